@@ -1,0 +1,69 @@
+//! Element types of cached values.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, error};
+
+/// The element type of a buffer. Both sides must use the same one: values are never converted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DType {
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    Fp16,
+    /// IEEE single precision.
+    Fp32,
+    /// 8-bit floats, E4M3.
+    Fp8,
+    /// 8-bit floats, E5M2.
+    Fp8E5m2,
+    /// 4-bit floats with one [`Fp8`](Self::Fp8) scale per 16 values, kept in a buffer of their own.
+    Nvfp4,
+    /// Bytes whose meaning is the engine's, such as rows that pack values and scales together.
+    Byte,
+}
+
+impl DType {
+    const NAMES: [(Self, &str); 7] = [
+        (Self::Bf16, "bf16"),
+        (Self::Fp16, "fp16"),
+        (Self::Fp32, "fp32"),
+        (Self::Fp8, "fp8"),
+        (Self::Fp8E5m2, "fp8_e5m2"),
+        (Self::Nvfp4, "nvfp4"),
+        (Self::Byte, "byte"),
+    ];
+
+    /// The width of one value.
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Fp32 => 32,
+            Self::Bf16 | Self::Fp16 => 16,
+            Self::Fp8 | Self::Fp8E5m2 | Self::Byte => 8,
+            Self::Nvfp4 => 4,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(Self::NAMES.iter().find(|(dtype, _)| dtype == self).map_or("", |(_, name)| name))
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
+        found.map(|(dtype, _)| *dtype).ok_or_else(|| {
+            let names = Self::NAMES.map(|(_, name)| name).join(", ");
+            error!(Invalid, "unknown element type {text:?}; use one of {names}")
+        })
+    }
+}

@@ -1,0 +1,255 @@
+//! The model: every cached buffer by layer and role, with no word on where it lies in memory.
+
+mod buffer;
+mod dtype;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+pub use buffer::{Buffer, LifeCycle, Role};
+pub use dtype::DType;
+
+use crate::{Error, Result, ensure, error};
+
+const MAX_LAYERS: u32 = 4096;
+const MAX_BUFFERS: usize = 32_768;
+const MAX_HEADS: u32 = 65_536;
+const MAX_ROW_BYTES: u64 = 1 << 30;
+const MAX_NAME_BYTES: usize = 256;
+const VALUES_PER_BLOCK_SCALE: u32 = 16;
+
+/// Everything that a model caches.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Model {
+    identity: String,
+    layers: u32,
+    /// Sorted by layer; within a layer, in the order given.
+    buffers: Vec<Buffer>,
+}
+
+impl Model {
+    /// A model of `layers` layers, some of which may cache nothing.
+    ///
+    /// Buffers numbered from `layers` up belong to draft layers, which lie on the last pipeline stage.
+    /// Each NVFP4 buffer gains its [block scales](Role::block_scale), unless they are listed.
+    ///
+    /// # Errors
+    /// If a buffer is empty or listed twice, or beyond the limits: 4,096 layers, 32,768 buffers,
+    /// 65,536 heads, 1 GiB per token and head, and 256 bytes in a name.
+    pub fn new(layers: u32, buffers: impl IntoIterator<Item = Buffer>) -> Result<Self> {
+        ensure!(
+            (1..=MAX_LAYERS).contains(&layers),
+            Invalid,
+            "a model has 1 to {MAX_LAYERS} layers, not {layers}"
+        );
+        let mut buffers: Vec<_> = buffers.into_iter().take(MAX_BUFFERS + 1).collect();
+        let mut seen = BTreeSet::new();
+        for buffer in &buffers {
+            check(buffer).map_err(|error| error.context(buffer))?;
+            ensure!(seen.insert((buffer.layer, buffer.role.clone())), Invalid, "{buffer} is listed twice");
+        }
+        let scales = buffers.iter().filter(|buffer| buffer.dtype == DType::Nvfp4).map(|buffer| Buffer {
+            role: buffer.role.block_scale(),
+            dtype: DType::Fp8,
+            values: buffer.values / VALUES_PER_BLOCK_SCALE,
+            ..buffer.clone()
+        });
+        let scales: Vec<_> =
+            scales.filter(|scale| !seen.contains(&(scale.layer, scale.role.clone()))).collect();
+        buffers.extend(scales);
+        ensure!(
+            (1..=MAX_BUFFERS).contains(&buffers.len()),
+            Invalid,
+            "a model caches 1 to {MAX_BUFFERS} buffers"
+        );
+        buffers.sort_by_key(|buffer| buffer.layer);
+        Ok(Self { identity: String::new(), layers, buffers })
+    }
+
+    /// A plain transformer: keys and values for every token of every layer.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn attention(layers: u32, kv_heads: u32, head_size: u32, dtype: DType) -> Result<Self> {
+        Self::new(layers, (0..layers).flat_map(|layer| Buffer::attention(layer, kv_heads, head_size, dtype)))
+    }
+
+    /// Adds buffers, such as a draft layer or per-request hidden states.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn with_buffers(self, more: impl IntoIterator<Item = Buffer>) -> Result<Self> {
+        Ok(Self::new(self.layers, self.buffers.into_iter().chain(more))?.with_identity(self.identity))
+    }
+
+    /// Names the weights. Peers whose names differ refuse each other.
+    #[must_use]
+    pub fn with_identity(self, identity: impl Into<String>) -> Self {
+        Self { identity: identity.into(), ..self }
+    }
+
+    /// The name given to [`with_identity`](Self::with_identity); empty by default.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// The layers that pipeline parallelism divides: all but the draft layers.
+    pub fn layers(&self) -> Range<u32> {
+        0..self.layers
+    }
+
+    /// Every buffer, by layer.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.buffers
+    }
+
+    /// One layer's buffer of a role.
+    pub fn buffer(&self, layer: u32, role: &Role) -> Option<&Buffer> {
+        let first = self.buffers.partition_point(|buffer| buffer.layer < layer);
+        self.buffers[first..]
+            .iter()
+            .take_while(|buffer| buffer.layer == layer)
+            .find(|buffer| buffer.role == *role)
+    }
+
+    /// The bytes that one token adds to the whole model, each head counted once, windows included.
+    pub fn bytes_per_token(&self) -> u64 {
+        let paged = self.buffers.iter().filter(|buffer| buffer.life != LifeCycle::PerRequest);
+        paged.map(|buffer| buffer.row_bytes() * u64::from(buffer.heads)).sum()
+    }
+
+    /// The buffers that are transferred.
+    pub(crate) fn shared(&self) -> impl Iterator<Item = &Buffer> {
+        self.buffers.iter().filter(|buffer| !buffer.one_sided)
+    }
+
+    /// Checks that `other` caches the same thing. `names` are what the refusal calls the two sides.
+    ///
+    /// # Errors
+    /// Names the first field that differs, and both its values.
+    pub fn check_same(&self, other: &Self, names: [&str; 2]) -> Result<()> {
+        let [we, they] = names;
+        let (ours, theirs) = (&self.identity, &other.identity);
+        ensure!(
+            ours == theirs,
+            Mismatch,
+            "{we} has model identity {ours:?}, {they} has {theirs:?}; serve the same model"
+        );
+        for (model, twin, we, they) in [(self, other, we, they), (other, self, they, we)] {
+            for ours in model.shared() {
+                let theirs = twin.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
+                let theirs = theirs.ok_or_else(|| {
+                    error!(Mismatch, "{we} transfers {ours}, {they} does not; declare it one-sided, or serve the same model")
+                })?;
+                if let Some((field, [a, b])) = difference(ours, theirs) {
+                    return Err(error!(
+                        Mismatch,
+                        "the {field} of {ours} is {a} on {we} and {b} on {they}; start both with the same cache"
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn difference(a: &Buffer, b: &Buffer) -> Option<(&'static str, [String; 2])> {
+    fn field<T: PartialEq + ToString>(name: &'static str, a: T, b: T) -> Option<(&'static str, [String; 2])> {
+        (a != b).then(|| (name, [a.to_string(), b.to_string()]))
+    }
+    field("element type", a.dtype, b.dtype)
+        .or_else(|| field("head count", a.heads, b.heads))
+        .or_else(|| field("head size", a.values, b.values))
+        .or_else(|| field("life cycle", a.life, b.life))
+}
+
+fn check(buffer: &Buffer) -> Result<()> {
+    let Buffer { layer, heads, values, .. } = *buffer;
+    ensure!(layer < MAX_LAYERS, Invalid, "layers are numbered below {MAX_LAYERS}");
+    ensure!(
+        buffer.role.as_str().len() <= MAX_NAME_BYTES,
+        Invalid,
+        "a role has at most {MAX_NAME_BYTES} bytes"
+    );
+    ensure!((1..=MAX_HEADS).contains(&heads), Invalid, "a buffer has 1 to {MAX_HEADS} heads, not {heads}");
+    ensure!(
+        buffer.dtype != DType::Nvfp4 || values.is_multiple_of(VALUES_PER_BLOCK_SCALE),
+        Invalid,
+        "nvfp4 needs a multiple of {VALUES_PER_BLOCK_SCALE} values per head, not {values}"
+    );
+    ensure!(
+        (1..=MAX_ROW_BYTES).contains(&buffer.row_bytes()),
+        Invalid,
+        "a head takes 1 byte to 1 GiB, not {values} values"
+    );
+    ensure!(!matches!(buffer.life, LifeCycle::Window { tokens: 0, .. }), Invalid, "its window is empty");
+    Ok(())
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    identity: String,
+    layers: u32,
+    buffers: Vec<Buffer>,
+}
+
+impl TryFrom<Unchecked> for Model {
+    type Error = Error;
+
+    fn try_from(model: Unchecked) -> Result<Self> {
+        Ok(Self::new(model.layers, model.buffers)?.with_identity(model.identity))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn small(dtype: DType) -> Model {
+        Model::attention(2, 4, 16, dtype).unwrap()
+    }
+
+    #[test]
+    fn nvfp4_buffers_gain_their_block_scales_once() {
+        let model = small(DType::Nvfp4).with_buffers([]).unwrap();
+        assert_eq!(model.buffer(1, &Role::VALUE.block_scale()).unwrap().row_bytes(), 1);
+        assert_eq!(model.bytes_per_token(), 2 * 2 * 4 * (8 + 1));
+    }
+
+    #[test]
+    fn a_refusal_names_the_field_and_both_values() {
+        let draft = Buffer::attention(2, 4, 16, DType::Bf16);
+        for (other, expected) in [
+            (small(DType::Fp16), "the element type of layer 0 key is bf16 on A and fp16 on B"),
+            (
+                Model::attention(2, 8, 16, DType::Bf16).unwrap(),
+                "head count of layer 0 key is 4 on A and 8 on B",
+            ),
+            (small(DType::Bf16).with_identity("v2"), r#"A has model identity "", B has "v2""#),
+            (small(DType::Bf16).with_buffers(draft.clone()).unwrap(), "B transfers layer 2 key, A does not"),
+        ] {
+            let error = small(DType::Bf16).check_same(&other, ["A", "B"]).unwrap_err();
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+        let declared = small(DType::Bf16).with_buffers(draft.map(Buffer::one_sided)).unwrap();
+        assert_eq!(small(DType::Bf16).check_same(&declared, ["A", "B"]), Ok(()));
+    }
+
+    #[test]
+    fn impossible_buffers_are_refused() {
+        let key = |values| Buffer::new(0, Role::KEY, DType::Bf16, values);
+        for (buffers, expected) in [
+            (vec![], "1 to 32768 buffers"),
+            (vec![key(8), key(8)], "listed twice"),
+            (vec![key(0)], "not 0 values"),
+            (vec![key(8).by_head(0)], "heads, not 0"),
+            (vec![Buffer::new(0, Role::KEY, DType::Nvfp4, 24)], "multiple of 16"),
+        ] {
+            let error = Model::new(1, buffers).unwrap_err();
+            assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+}
