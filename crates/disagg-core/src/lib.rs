@@ -1,7 +1,25 @@
 //! What disagg knows without touching a socket, a clock or a byte of cache.
+//!
+//! A [`model`] lists what is cached, a [`topology`] says which rank holds what, and a [`cache`] description
+//! says where. The [`planner`] turns two of those into copies. A [`Node`] runs the [`session`]s of one rank
+//! over the [`wire`] messages, and leaves all I/O to its driver.
+//!
+//! Engines depend on `disagg-transceiver`, which re-exports what they need of this crate.
 #![forbid(unsafe_code)]
 
+pub mod agreement;
+pub mod cache;
 mod error;
+mod halt;
 pub mod model;
+mod node;
+pub mod planner;
+pub mod request;
+pub mod session;
+pub mod staging;
+pub mod topology;
+pub mod wire;
 
 pub use error::{Error, ErrorKind, Remedy, Result};
+pub use halt::Halt;
+pub use node::{Census, Node};

@@ -1,0 +1,94 @@
+//! A request's pages: block lists, and the pin that keeps their allocator from reusing them.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use super::PageTable;
+use crate::{Result, ensure};
+
+/// Block ids by ordinal: entry `n` holds tokens from `n × block size` on. `None` is a hole.
+pub type BlockList = Vec<Option<u32>>;
+
+/// The pages of one request on one rank.
+///
+/// Clones share one counted pin. Pages from an allocator return to it when the last clone is dropped,
+/// and a session keeps a clone for as long as anything can reach them.
+#[derive(Clone)]
+pub struct Pages {
+    tokens: u32,
+    lists: Arc<[BlockList]>,
+    pin: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Pages {
+    /// Pages for `tokens` tokens, from one list of plain block ids per layer group.
+    ///
+    /// Nothing pins them: the engine must not reuse them until the session reports their release.
+    pub fn new<List>(tokens: u32, lists: impl IntoIterator<Item = List>) -> Self
+    where
+        List: IntoIterator<Item: Into<Option<u32>>>,
+    {
+        let lists = lists.into_iter().map(|list| list.into_iter().map(Into::into).collect()).collect();
+        Self { tokens, lists, pin: None }
+    }
+
+    /// No pages yet, for a prompt of `tokens` tokens whose slices will each bring their own.
+    pub fn unallocated(tokens: u32) -> Self {
+        Self { tokens, lists: Arc::new([]), pin: None }
+    }
+
+    /// Keeps `pin` until the last clone is dropped. Its `Drop` may run on any of the transceiver's
+    /// threads, so it must be brief, and must not call the transceiver.
+    #[must_use]
+    pub fn pinned_by(self, pin: impl Any + Send + Sync) -> Self {
+        Self { pin: Some(Arc::new(pin)), ..self }
+    }
+
+    /// The pin, if it is a `T`.
+    pub fn pin<T: Any>(&self) -> Option<&T> {
+        self.pin.as_ref()?.downcast_ref()
+    }
+
+    /// How many tokens the pages are for.
+    pub fn tokens(&self) -> u32 {
+        self.tokens
+    }
+
+    /// One list per layer group.
+    pub fn blocks(&self) -> &[BlockList] {
+        &self.lists
+    }
+
+    pub(crate) fn shared_blocks(&self) -> Arc<[BlockList]> {
+        self.lists.clone()
+    }
+}
+
+impl fmt::Debug for Pages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let blocks = self.lists.iter().flatten().flatten().count();
+        f.debug_struct("Pages").field("tokens", &self.tokens).field("blocks", &blocks).finish()
+    }
+}
+
+impl PageTable {
+    /// Checks that `lists` has one list per group, and only ids that exist.
+    ///
+    /// # Errors
+    /// Names the group and the id.
+    pub fn check_blocks(&self, lists: &[BlockList]) -> Result<()> {
+        let (given, groups) = (lists.len(), self.groups.len());
+        ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");
+        for (index, (list, group)) in lists.iter().zip(&self.groups).enumerate() {
+            let highest = list.iter().flatten().copied().max().unwrap_or(0);
+            ensure!(
+                highest < group.blocks,
+                Invalid,
+                "layer group {index} has {} blocks, so no block {highest}",
+                group.blocks
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The context instances that this rank receives from, and which of their ranks it has dialled.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::peers::Peers;
+use crate::planner::Routing;
+use crate::request::RequestParams;
+use crate::session::{Action, Effects, PeerId, RxLeg};
+use crate::topology::{InstanceId, RankId, Roster};
+use crate::wire::Greeting;
+use crate::{Result, error};
+
+struct Instance {
+    roster: Arc<Roster>,
+    /// The ranks to ask, for each of its attention-DP groups.
+    senders: BTreeMap<u32, Vec<RankId>>,
+}
+
+#[derive(Default)]
+pub(super) struct Directory {
+    /// By advertised endpoint; `None` while it is being asked.
+    instances: BTreeMap<String, Option<Instance>>,
+    dialled: BTreeMap<(InstanceId, RankId), PeerId>,
+}
+
+impl Directory {
+    /// Whether the instance at `endpoint` is known. If not, it is being asked.
+    pub fn look_up(&mut self, endpoint: &str, effects: &mut Effects) -> bool {
+        if let Some(entry) = self.instances.get(endpoint) {
+            return entry.is_some();
+        }
+        self.instances.insert(endpoint.into(), None);
+        effects.act(Action::Discover { endpoint: endpoint.into() });
+        false
+    }
+
+    pub fn learn(&mut self, endpoint: &str, theirs: Result<Greeting>, ours: &Greeting) -> Result<()> {
+        self.instances.remove(endpoint);
+        let Greeting { roster, cache, .. } = theirs?;
+        let generation = ours.roster.group(ours.cache.holding().dp_rank());
+        let mut senders = BTreeMap::new();
+        for dp_rank in roster.dp_ranks() {
+            let routing = Routing::new(cache.model(), &roster.group(dp_rank), &generation)?;
+            senders.insert(dp_rank, routing.senders(ours.rank).collect());
+        }
+        self.instances.insert(endpoint.into(), Some(Instance { roster, senders }));
+        Ok(())
+    }
+
+    /// The connections to ask for a request, with their groups. Those that do not exist yet are dialled.
+    pub fn senders(
+        &mut self,
+        params: &RequestParams,
+        peers: &mut Peers,
+        effects: &mut Effects,
+    ) -> Result<Vec<(PeerId, RxLeg)>> {
+        let endpoint = params.ctx_info_endpoint.as_deref().unwrap_or_default();
+        let instance = self.instances.get(endpoint).and_then(Option::as_ref);
+        let Instance { roster, senders } =
+            instance.ok_or_else(|| error!(PeerLost, "the instance at {endpoint} is gone"))?;
+        if let Some(dp_rank) = params.ctx_dp_rank.filter(|dp_rank| !senders.contains_key(dp_rank)) {
+            return Err(error!(
+                Invalid,
+                "ctx_dp_rank is {dp_rank}, but the instance at {endpoint} has {} groups",
+                senders.len()
+            ));
+        }
+        let mut found = Vec::new();
+        for (&dp_rank, ranks) in
+            senders.iter().filter(|(group, _)| params.ctx_dp_rank.is_none_or(|given| given == **group))
+        {
+            for (&rank, member) in ranks.iter().filter_map(|rank| Some((rank, roster.member(*rank)?))) {
+                let expected = (roster.instance(), rank);
+                let peer = match self.dialled.get(&expected) {
+                    Some(&peer) => peer,
+                    None => {
+                        let peer = peers.add()?;
+                        effects.act(Action::Dial { peer, endpoint: member.endpoint.clone(), expected });
+                        *self.dialled.entry(expected).or_insert(peer)
+                    }
+                };
+                found.push((peer, RxLeg::new(dp_rank, peers.pairing(peer).cloned())));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Forgets a connection, and what was known of its instance, which may have restarted.
+    pub fn forget(&mut self, peer: PeerId) {
+        if let Some(((instance, _), _)) = self.dialled.extract_if(.., |_, dialled| *dialled == peer).next() {
+            self.instances
+                .retain(|_, known| known.as_ref().is_none_or(|known| known.roster.instance() != instance));
+        }
+    }
+
+    /// Forgets the instances that no connection would tell us the end of.
+    pub fn prune(&mut self) {
+        let in_touch =
+            |known: &Instance| self.dialled.keys().any(|(instance, _)| *instance == known.roster.instance());
+        self.instances.retain(|_, known| known.as_ref().is_none_or(in_touch));
+    }
+}

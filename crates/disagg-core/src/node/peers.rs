@@ -1,0 +1,111 @@
+//! The connections of a rank, and whether the ranks behind them are alive.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::TIMER_STEP;
+use crate::session::{Action, Effects, Pairing, PeerId, Time};
+use crate::wire::Message;
+use crate::{Error, Result, ensure, error};
+
+const MAX_PEERS: usize = 8192;
+/// Also the most between heartbeats, whatever our own timeout, since the peer's may be shorter.
+const HEARTBEAT: Duration = Duration::from_millis(500);
+
+enum Peer {
+    Connecting,
+    Up {
+        pairing: Arc<Pairing>,
+        heard: Time,
+    },
+    /// Messages queued before its [`Action::Close`] still go out.
+    Closing,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    peers: BTreeMap<PeerId, Peer>,
+    last_id: u64,
+    next_beat: Option<Time>,
+}
+
+impl Peers {
+    pub fn add(&mut self) -> Result<PeerId> {
+        ensure!(self.peers.len() < MAX_PEERS, Exhausted, "a rank has at most {MAX_PEERS} connections");
+        self.last_id += 1;
+        self.peers.insert(PeerId(self.last_id), Peer::Connecting);
+        Ok(PeerId(self.last_id))
+    }
+
+    pub fn connect(&mut self, peer: PeerId, pairing: Arc<Pairing>, effects: &Effects) {
+        if let Some(state @ Peer::Connecting) = self.peers.get_mut(&peer) {
+            *state = Peer::Up { pairing, heard: effects.now };
+            self.next_beat.get_or_insert(effects.now + interval(effects));
+        }
+    }
+
+    /// Whether this is the first word of its end.
+    pub fn begin_closing(&mut self, peer: PeerId) -> bool {
+        self.peers
+            .get_mut(&peer)
+            .is_some_and(|state| !matches!(std::mem::replace(state, Peer::Closing), Peer::Closing))
+    }
+
+    pub fn forget(&mut self, peer: PeerId) -> PeerId {
+        self.peers.remove(&peer);
+        peer
+    }
+
+    pub fn accepts_messages(&self, peer: PeerId) -> bool {
+        self.peers.contains_key(&peer)
+    }
+
+    pub fn pairing(&self, peer: PeerId) -> Option<&Arc<Pairing>> {
+        match self.peers.get(&peer)? {
+            Peer::Up { pairing, .. } => Some(pairing),
+            _ => None,
+        }
+    }
+
+    pub fn pairings(&self) -> impl Iterator<Item = &Arc<Pairing>> {
+        self.peers.keys().filter_map(|&peer| self.pairing(peer))
+    }
+
+    pub fn name(&self, peer: PeerId) -> String {
+        self.pairing(peer).map_or_else(|| "a departed peer".into(), |pairing| pairing.name.clone())
+    }
+
+    pub fn hear(&mut self, peer: PeerId, now: Time) -> Option<Arc<Pairing>> {
+        let Peer::Up { pairing, heard } = self.peers.get_mut(&peer)? else { return None };
+        *heard = now;
+        Some(pairing.clone())
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.next_beat
+    }
+
+    /// Sends the heartbeats that are due, and gives the peers that have been silent too long.
+    pub fn on_time(&mut self, effects: &mut Effects) -> Vec<(PeerId, Error)> {
+        let mut silent = Vec::new();
+        if self.next_beat.take_if(|due| *due <= effects.now).is_none() {
+            return silent;
+        }
+        let timeout = effects.limits.peer_timeout;
+        for (&peer, state) in &self.peers {
+            let Peer::Up { pairing, heard } = state else { continue };
+            if *heard + timeout <= effects.now {
+                silent.push((peer, error!(PeerLost, "{} has been silent for {timeout:?}", pairing.name)));
+            } else {
+                effects.act(Action::Send(peer, Message::Heartbeat));
+                self.next_beat = Some(effects.now + interval(effects));
+            }
+        }
+        silent
+    }
+}
+
+fn interval(effects: &Effects) -> Duration {
+    (effects.limits.peer_timeout / 4).clamp(TIMER_STEP, HEARTBEAT)
+}

@@ -1,0 +1,83 @@
+//! A rank's receiving sessions.
+
+use std::collections::BTreeMap;
+
+use super::keys;
+use crate::request::{Grant, RequestParams};
+use crate::session::{Effects, RxSession, SessionId};
+use crate::wire::TransferId;
+use crate::{Result, ensure};
+
+/// A request may have several: one that is open, and earlier attempts whose pages are in quarantine.
+#[derive(Default)]
+pub(super) struct Receiving(BTreeMap<SessionId, RxSession>);
+
+impl Receiving {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn quarantined_pages(&self) -> usize {
+        self.0.values().map(RxSession::quarantined_pages).sum()
+    }
+
+    pub fn open(
+        &mut self,
+        id: SessionId,
+        params: &RequestParams,
+        grant: Option<Grant>,
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
+        ensure!(
+            earlier.all(|(_, session)| session.status().state.is_final()),
+            Duplicate,
+            "request {} is already being received",
+            id.request
+        );
+        let session = self.0.entry(id).or_insert(RxSession::new(id, params.clone()));
+        grant.map_or(Ok(()), |grant| session.grant(grant, effects))
+    }
+
+    /// The sessions that wait to learn the ranks at `endpoint`.
+    pub fn unrouted(&self, endpoint: &str) -> Vec<SessionId> {
+        let waits = |session: &&RxSession| {
+            !session.is_routed() && session.params.ctx_info_endpoint.as_deref() == Some(endpoint)
+        };
+        self.0.values().filter(waits).map(|session| session.id).collect()
+    }
+
+    pub fn each(&mut self, effects: &mut Effects, mut input: impl FnMut(&mut RxSession, &mut Effects)) {
+        for id in keys(&self.0) {
+            self.with(id, effects, &mut input);
+        }
+    }
+
+    /// A message for a transfer that has ended finds nothing.
+    pub fn with_transfer<T>(
+        &mut self,
+        transfer: TransferId,
+        effects: &mut Effects,
+        input: impl FnOnce(&mut RxSession) -> T,
+    ) -> Option<T> {
+        let id = SessionId { request: transfer.request, serial: transfer.serial };
+        self.0.get(&id).filter(|session| session.transfer() == transfer)?;
+        self.with(id, effects, |session, _| input(session))
+    }
+
+    /// Gives a session one input, lets it settle, and retires it if that was its last.
+    pub fn with<T>(
+        &mut self,
+        id: SessionId,
+        effects: &mut Effects,
+        input: impl FnOnce(&mut RxSession, &mut Effects) -> T,
+    ) -> Option<T> {
+        let session = self.0.get_mut(&id)?;
+        let output = input(session, effects);
+        session.settle(effects);
+        if session.is_over() {
+            self.0.remove(&id);
+        }
+        Some(output)
+    }
+}

@@ -1,0 +1,17 @@
+//! From two ranks' holdings to strided copies.
+//!
+//! [`Routing`] decides once per pair of instances which rank sends which heads. A [`Plan`] turns one
+//! pair's share into a few bands, once per connection. A request adds its block lists to get a [`View`]
+//! of each side, and the copy engines [`walk`] those.
+
+mod plan;
+mod routing;
+mod view;
+mod walk;
+mod wanted;
+
+pub use plan::Plan;
+pub use routing::{Pair, Routing};
+pub use view::{Address, Band, Span, View};
+pub use walk::{Run, Side, walk};
+pub use wanted::{Area, Wanted};

@@ -1,0 +1,292 @@
+//! One pair's copies, worked out once per connection.
+
+use std::ops::Range;
+
+use super::{Address, Area, Band, Pair, Span, View, Wanted};
+use crate::cache::{BlockList, Description, Placement, Strides};
+use crate::model::{Buffer, LifeCycle};
+use crate::topology::Split;
+use crate::{Error, Result, ensure, error};
+
+const SOURCE: usize = 0;
+const DESTINATION: usize = 1;
+
+/// What one context rank copies to one generation rank, for any request.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    bands: Vec<Template>,
+}
+
+/// A band before any request has given it tokens.
+#[derive(Clone, Debug)]
+struct Template {
+    shape: Shape,
+    /// The layer of each buffer, ascending.
+    layers: Vec<u32>,
+    bases: [Vec<Address>; 2],
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Shape {
+    life: LifeCycle,
+    heads: u32,
+    row_bytes: u64,
+    opaque: bool,
+    sides: [Paging; 2],
+}
+
+/// How one side pages a band.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Paging {
+    group: usize,
+    block_tokens: u32,
+    blocks: u32,
+    held: Split,
+    strides: Strides,
+}
+
+impl Paging {
+    /// The tokens over which the token stride holds.
+    fn unit(&self) -> u32 {
+        self.strides.sub_block.map_or(self.block_tokens, |(tokens, _)| tokens)
+    }
+}
+
+impl Plan {
+    /// Plans `pair`. `names` are what a refusal calls the two ranks.
+    ///
+    /// # Errors
+    /// [`Mismatch`](crate::ErrorKind::Mismatch), with the field and both values, for a difference that
+    /// cannot be converted.
+    pub fn new(pair: &Pair, sender: &Description, receiver: &Description, names: [&str; 2]) -> Result<Self> {
+        sender.model().check_same(receiver.model(), names)?;
+        let mut plan = Self::default();
+        for share in &pair.shares {
+            let buffer = sender.model().buffers().get(share.buffer);
+            let buffer =
+                buffer.ok_or_else(|| error!(Protocol, "{} routed a buffer that it lacks", names[SOURCE]))?;
+            let [from, to] = [sender, receiver].map(|rank| locate(rank, buffer, &share.heads));
+            let ((from, source, source_base), (to, destination, destination_base)) = (from?, to?);
+            check_convertible(buffer, [from, to], [source, destination], names)?;
+            let shape = Shape {
+                life: buffer.life,
+                heads: share.heads.len() as u32,
+                row_bytes: buffer.row_bytes(),
+                opaque: from.opaque,
+                sides: [source, destination],
+            };
+            let band = plan.bands.iter().position(|band| band.shape == shape).unwrap_or_else(|| {
+                plan.bands.push(Template { shape, layers: Vec::new(), bases: Default::default() });
+                plan.bands.len() - 1
+            });
+            plan.bands[band].layers.push(buffer.layer);
+            plan.bands[band].bases[SOURCE].push(source_base);
+            plan.bands[band].bases[DESTINATION].push(destination_base);
+        }
+        Ok(plan)
+    }
+
+    /// Whether the pair never moves a byte.
+    pub fn is_empty(&self) -> bool {
+        self.bands.is_empty()
+    }
+
+    /// The bytes that `area` moves. Those of disjoint areas add up to those of their union.
+    pub fn bytes(&self, wanted: Wanted, area: &Area) -> u64 {
+        let bytes = self.bands.iter().map(|band| {
+            let tokens: u64 = band.shape.spans(wanted, area).map(|span| span.len() as u64).sum();
+            (tokens * u64::from(band.shape.heads))
+                .saturating_mul(band.buffers(area).len() as u64 * band.shape.row_bytes)
+        });
+        bytes.fold(0, u64::saturating_add)
+    }
+
+    /// Where the bytes of `area` are, in the sender's `blocks`.
+    ///
+    /// # Errors
+    /// [`Missing`](crate::ErrorKind::Missing), with the layer and block, if a wanted block is a hole.
+    pub fn source(&self, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
+        self.view(SOURCE, wanted, area, blocks)
+    }
+
+    /// Where the bytes of `area` go, in the receiver's `blocks`.
+    ///
+    /// # Errors
+    /// As for [`source`](Self::source).
+    pub fn destination(&self, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
+        self.view(DESTINATION, wanted, area, blocks)
+    }
+
+    /// Names the first wanted block for which `covered(layer, token)` is false.
+    pub(crate) fn first_gap(&self, wanted: Wanted, covered: impl Fn(u32, u32) -> bool) -> Option<Error> {
+        self.bands.iter().find_map(|band| {
+            let block_tokens = band.shape.sides[SOURCE].block_tokens;
+            band.layers.iter().find_map(|&layer| {
+                if band.shape.life == LifeCycle::PerRequest {
+                    return (!covered(layer, wanted.prompt_tokens - 1)).then(|| not_held(layer, 0));
+                }
+                let mut tokens = band
+                    .shape
+                    .spans(wanted, &Area::ALL)
+                    .flatten()
+                    .take_while(|&token| token < wanted.prompt_tokens);
+                tokens
+                    .find(|&token| !covered(layer, token))
+                    .map(|token| not_held(layer, token / block_tokens))
+            })
+        })
+    }
+
+    fn view(&self, side: usize, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
+        let mut view = View::default();
+        for Template { shape, layers, bases } in &self.bands {
+            let buffers = within(layers, area);
+            let Some(&layer) = layers[buffers.clone()].first() else { continue };
+            let paging = &shape.sides[side];
+            let list = blocks.get(paging.group).map_or(&[][..], Vec::as_slice);
+            let (mut spans, mut tokens_before) = (Vec::new(), 0);
+            for span in shape.spans(wanted, area) {
+                let (ordinal, position) =
+                    (span.start / paging.block_tokens, span.start % paging.block_tokens);
+                let block =
+                    list.get(ordinal as usize).copied().flatten().filter(|&block| block < paging.blocks);
+                let block = block.ok_or_else(|| not_held(layer, ordinal))?;
+                let offset = u64::from(block) * paging.strides.block + paging.strides.token_offset(position);
+                spans.push(Span { offset, tokens_before, tokens: span.len() as u32 });
+                tokens_before += span.len() as u32;
+            }
+            let mut band = Band {
+                packed: view.len()..view.len(),
+                heads: shape.heads,
+                row_bytes: shape.row_bytes,
+                // The receiver's order, since scattered writes cost more than scattered reads.
+                token_major: shape.sides[DESTINATION].strides.token > shape.sides[DESTINATION].strides.head,
+                head_stride: paging.strides.head,
+                token_stride: paging.strides.token,
+                bases: bases[side][buffers].to_vec(),
+                spans,
+            };
+            let end = band
+                .token_bytes()
+                .checked_mul(tokens_before.into())
+                .and_then(|bytes| bytes.checked_add(view.len()));
+            band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
+            if !band.packed.is_empty() {
+                view.push(band);
+            }
+        }
+        Ok(view)
+    }
+}
+
+impl Template {
+    fn buffers(&self, area: &Area) -> Range<usize> {
+        within(&self.layers, area)
+    }
+}
+
+impl Shape {
+    /// The tokens of `area` that this pair moves, cut wherever either side's block ends.
+    fn spans(&self, wanted: Wanted, area: &Area) -> impl Iterator<Item = Range<u32>> {
+        let ranges = wanted.ranges(self.life, self.sides[DESTINATION].block_tokens);
+        let ranges = match self.life {
+            // State goes with the slice that brings its layer's last token.
+            LifeCycle::PerRequest if area.tokens.contains(&(wanted.prompt_tokens.saturating_sub(1))) => {
+                ranges
+            }
+            LifeCycle::PerRequest => [0..0, 0..0],
+            _ if self.opaque => whole_blocks(ranges, &area.tokens, self.sides[SOURCE].unit()),
+            _ => ranges.map(|range| range.start.max(area.tokens.start)..range.end.min(area.tokens.end)),
+        };
+        let cut = move |mut rest: Range<u32>| {
+            std::iter::from_fn(move || {
+                let start = rest.clone().next()?;
+                let boundaries = self.sides.iter().map(|side| (start / side.unit() + 1) * side.unit());
+                rest.start = boundaries.fold(rest.end, u32::min);
+                Some(start..rest.start)
+            })
+        };
+        let held =
+            |span: &Range<u32>| self.sides.iter().all(|side| side.held.takes(span.start / side.block_tokens));
+        ranges.into_iter().flat_map(cut).filter(held)
+    }
+}
+
+/// An opaque block moves whole, with the slice that brings its last wanted token.
+fn whole_blocks([sinks, rest]: [Range<u32>; 2], slice: &Range<u32>, block: u32) -> [Range<u32>; 2] {
+    let floor = |token: u32| token / block * block;
+    let share_a_block = !sinks.is_empty() && !rest.is_empty() && floor(sinks.end - 1) == floor(rest.start);
+    let ranges = if share_a_block { [0..0, sinks.start..rest.end] } else { [sinks, rest] };
+    ranges.map(|range| {
+        let (start, end) = (range.start.max(slice.start), range.end.min(slice.end));
+        match start < end {
+            true if end == range.end => floor(start)..end.next_multiple_of(block),
+            true => floor(start)..floor(end),
+            false => 0..0,
+        }
+    })
+}
+
+fn within(layers: &[u32], area: &Area) -> Range<usize> {
+    let first = layers.partition_point(|&layer| layer < area.layers.start);
+    first..first.max(layers.partition_point(|&layer| layer < area.layers.end))
+}
+
+fn not_held(layer: u32, ordinal: u32) -> Error {
+    error!(Missing, "block {ordinal} of layer {layer} is wanted, but was not offered")
+}
+
+fn locate<'a>(
+    rank: &'a Description,
+    buffer: &Buffer,
+    heads: &Range<u32>,
+) -> Result<(&'a Placement, Paging, Address)> {
+    let held = rank.holding().heads(buffer);
+    let placement = rank
+        .placement(buffer.layer, &buffer.role)
+        .filter(|_| held.start <= heads.start && heads.end <= held.end);
+    let placement = placement.ok_or_else(|| {
+        error!(Protocol, "a rank does not hold the heads of {buffer} that its roster lists")
+    })?;
+    let group = rank.table().groups[placement.group];
+    let paging = Paging {
+        group: placement.group,
+        block_tokens: group.block_tokens,
+        blocks: group.blocks,
+        held: rank.holding().blocks(buffer.life),
+        strides: placement.strides,
+    };
+    Ok((
+        placement,
+        paging,
+        Address { region: placement.region, offset: placement.address(0, heads.start - held.start, 0) },
+    ))
+}
+
+fn check_convertible(
+    buffer: &Buffer,
+    [from, to]: [&Placement; 2],
+    paging: [Paging; 2],
+    names: [&str; 2],
+) -> Result<()> {
+    let [sender, receiver] = names;
+    let [a, b] = [from, to].map(|placement| placement.scale.unwrap_or(1.0));
+    ensure!(
+        a == b,
+        Mismatch,
+        "the scale of {buffer} is {a} on {sender} and {b} on {receiver}; load the same scales"
+    );
+    let [a, b] = [from, to].map(|placement| if placement.opaque { "opaque" } else { "strided" });
+    ensure!(
+        a == b,
+        Mismatch,
+        "the layout of {buffer} is {a} on {sender} and {b} on {receiver}; use the same attention kernel"
+    );
+    let [a, b] = paging.map(|side| side.unit());
+    ensure!(
+        !from.opaque || a == b,
+        Mismatch,
+        "the block size of {buffer} is {a} on {sender} and {b} on {receiver}; opaque blocks must be equal"
+    );
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! Visits the contiguous runs of a copy, without listing them.
+
+use std::ops::{ControlFlow, Range};
+
+use super::{Address, Band, View};
+
+/// One end of a copy.
+#[derive(Clone, Copy, Debug)]
+pub enum Side<'a> {
+    /// A rank's pages.
+    Pages(&'a View),
+    /// Region 0, which holds the walked range in packed order from its start.
+    Packed,
+}
+
+/// Bytes that are contiguous on both sides.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    /// Where they are.
+    pub from: Address,
+    /// Where they go.
+    pub to: Address,
+    /// How many there are.
+    pub len: u64,
+}
+
+/// Calls `visit` with the longest possible runs of `range` of the packed order, until it breaks.
+///
+/// Two views must [pair](View::pairs_with). Between two packed sides there is nothing to walk.
+#[inline]
+pub fn walk(
+    from: Side,
+    to: Side,
+    range: Range<u64>,
+    mut visit: impl FnMut(Run) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    let ((Side::Pages(shape), _) | (_, Side::Pages(shape))) = (from, to) else {
+        return ControlFlow::Continue(());
+    };
+    let mut pending = Run::default();
+    let mut merge = |run: Run| {
+        let end = |start: Address| Address { offset: start.offset + pending.len, ..start };
+        if end(pending.from) == run.from && end(pending.to) == run.to {
+            pending.len += run.len;
+            return ControlFlow::Continue(());
+        }
+        let done = std::mem::replace(&mut pending, run);
+        if done.len == 0 { ControlFlow::Continue(()) } else { visit(done) }
+    };
+    for (index, band) in shape.bands().iter().enumerate() {
+        let sides = [from, to].map(|side| match side {
+            Side::Pages(view) => Some(&view.bands()[index]),
+            Side::Packed => None,
+        });
+        walk_band(band, sides, &range, &mut merge)?;
+    }
+    if pending.len == 0 { ControlFlow::Continue(()) } else { visit(pending) }
+}
+
+#[inline]
+fn walk_band(
+    shape: &Band,
+    sides: [Option<&Band>; 2],
+    range: &Range<u64>,
+    visit: &mut impl FnMut(Run) -> ControlFlow<()>,
+) -> ControlFlow<()> {
+    for index in shape.spans_within(range) {
+        let span = shape.spans[index];
+        let grid = Grid::new(shape, sides, span.tokens);
+        let span_start = shape.packed.start + u64::from(span.tokens_before) * shape.token_bytes();
+        let first = range.start.saturating_sub(span_start) / grid.bytes;
+        for buffer in first as usize..shape.bases.len() {
+            let cell_start = span_start + buffer as u64 * grid.bytes;
+            if cell_start >= range.end {
+                break;
+            }
+            // The packed side's cell may begin before the range: its offset wraps, and wraps back.
+            let origins = sides.map(|side| match side {
+                Some(band) => Address {
+                    offset: band.bases[buffer].offset + band.spans[index].offset,
+                    ..band.bases[buffer]
+                },
+                None => Address { region: 0, offset: cell_start.wrapping_sub(range.start) },
+            });
+            grid.walk(
+                origins,
+                range.start.saturating_sub(cell_start)..grid.bytes.min(range.end - cell_start),
+                visit,
+            )?;
+        }
+    }
+    ControlFlow::Continue(())
+}
+
+/// One span of one buffer, as rows and columns of equal runs.
+struct Grid {
+    bytes: u64,
+    run: u64,
+    columns: u64,
+    /// For each side, the distance between rows and between columns.
+    strides: [(u64, u64); 2],
+}
+
+impl Grid {
+    #[inline]
+    fn new(shape: &Band, sides: [Option<&Band>; 2], tokens: u32) -> Self {
+        let (heads, tokens, mut run) = (u64::from(shape.heads), u64::from(tokens), shape.row_bytes);
+        let bytes = heads * tokens * run;
+        let mut columns = if shape.token_major { heads } else { tokens };
+        let strides = sides.map(|side| match side {
+            Some(band) if shape.token_major => (band.token_stride, band.head_stride),
+            Some(band) => (band.head_stride, band.token_stride),
+            None => (columns * run, run),
+        });
+        if columns == 1 || strides.iter().all(|stride| stride.1 == run) {
+            (run, columns) = (run * columns, 1);
+            if strides.iter().all(|stride| stride.0 == run) {
+                run = bytes;
+            }
+        }
+        Self { bytes, run, columns, strides }
+    }
+
+    #[inline]
+    fn walk(
+        &self,
+        origins: [Address; 2],
+        part: Range<u64>,
+        visit: &mut impl FnMut(Run) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let (mut row, mut column, mut skip) = match part.start {
+            0 => (0, 0, 0),
+            start => (start / self.run / self.columns, start / self.run % self.columns, start % self.run),
+        };
+        let mut left = part.end - part.start;
+        while left > 0 {
+            let [from, to] = [0, 1].map(|side| {
+                let within = row * self.strides[side].0 + column * self.strides[side].1 + skip;
+                Address { offset: origins[side].offset.wrapping_add(within), ..origins[side] }
+            });
+            let len = left.min(self.run - skip);
+            visit(Run { from, to, len })?;
+            (left, skip, column) = (left - len, 0, column + 1);
+            if column == self.columns {
+                (row, column) = (row + 1, 0);
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Which tokens a request moves.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::{BlockList, Description};
+use crate::model::LifeCycle;
+use crate::{Result, ensure};
+
+/// The longest prompt.
+const MAX_TOKENS: u32 = 1 << 24;
+
+/// The tokens that the generation side asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wanted {
+    /// The prompt's length.
+    pub prompt_tokens: u32,
+    /// The prefix that it already has. This rounds down to one of its blocks.
+    pub cached_tokens: u32,
+}
+
+impl Wanted {
+    /// Every token of a prompt.
+    pub fn all(prompt_tokens: u32) -> Self {
+        Self { prompt_tokens, cached_tokens: 0 }
+    }
+
+    /// The sinks, then the rest, for a receiver with this block size. A per-request slot counts as token 0.
+    pub fn ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
+        let (cached, end) = (self.cached_tokens / block_tokens * block_tokens, self.prompt_tokens);
+        match life {
+            LifeCycle::Full => [0..0, cached..end],
+            LifeCycle::PerRequest => [0..0, 0..1],
+            LifeCycle::Window { tokens, sinks } => {
+                let start = end.saturating_sub(tokens.saturating_sub(1)).max(cached);
+                if sinks >= start { [0..0, cached..end] } else { [cached..sinks, start..end] }
+            }
+        }
+    }
+
+    /// The ordinals of the blocks that hold a wanted token, in order.
+    pub fn ordinals(self, life: LifeCycle, block_tokens: u32) -> impl Iterator<Item = u32> {
+        let blocks = |tokens: Range<u32>| match tokens.is_empty() {
+            true => 0..0,
+            false => tokens.start / block_tokens..tokens.end.div_ceil(block_tokens),
+        };
+        let [sinks, rest] = self.ranges(life, block_tokens).map(blocks);
+        sinks.clone().chain(rest.start.max(sinks.end)..rest.end)
+    }
+
+    /// The whole blocks that a rank must have for these tokens, in bytes.
+    pub fn nominal_bytes(self, rank: &Description) -> u64 {
+        let bytes = rank.held().filter(|(buffer, ..)| !buffer.one_sided).map(|(buffer, _, group)| {
+            let split = rank.holding().blocks(buffer.life);
+            let blocks =
+                self.ordinals(buffer.life, group.block_tokens).filter(|&ordinal| split.takes(ordinal));
+            let rows = blocks.count() as u64
+                * u64::from(group.block_tokens)
+                * rank.holding().heads(buffer).len() as u64;
+            rows.saturating_mul(buffer.row_bytes())
+        });
+        bytes.fold(0, u64::saturating_add)
+    }
+
+    /// Checks the lengths.
+    ///
+    /// # Errors
+    /// Unless the prompt has 1 to 2^24 tokens and the cached prefix lies within it.
+    pub fn check(self) -> Result<()> {
+        let Self { prompt_tokens, cached_tokens } = self;
+        ensure!(
+            (1..=MAX_TOKENS).contains(&prompt_tokens),
+            Invalid,
+            "a prompt has 1 to {MAX_TOKENS} tokens, not {prompt_tokens}"
+        );
+        ensure!(
+            cached_tokens <= prompt_tokens,
+            Invalid,
+            "{cached_tokens} cached tokens are more than the prompt's {prompt_tokens}"
+        );
+        Ok(())
+    }
+
+    /// Checks that `lists` give each wanted block of `rank` a page of its own.
+    pub(crate) fn check_pages(self, rank: &Description, lists: &[BlockList]) -> Result<()> {
+        self.check()?;
+        rank.table().check_blocks(lists)?;
+        for &(group, life) in rank.pagings() {
+            let split = rank.holding().blocks(life);
+            let mut ids = Vec::new();
+            for ordinal in
+                self.ordinals(life, rank.table().groups[group].block_tokens).filter(|&at| split.takes(at))
+            {
+                let id = lists[group].get(ordinal as usize).copied().flatten();
+                ensure!(
+                    id.is_some(),
+                    Invalid,
+                    "block {ordinal} of layer group {group} is wanted, but no page was granted for it"
+                );
+                ids.extend(id);
+            }
+            ids.sort_unstable();
+            if let Some(twins) = ids.windows(2).find(|pair| pair[0] == pair[1]) {
+                return Err(crate::error!(
+                    Invalid,
+                    "page {} of layer group {group} was granted twice",
+                    twins[0]
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Some tokens of some layers: what one slice covers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Area {
+    /// Positions in the prompt.
+    pub tokens: Range<u32>,
+    /// Layers of the whole model.
+    pub layers: Range<u32>,
+}
+
+impl Area {
+    /// Every token of every layer.
+    pub const ALL: Self = Self { tokens: 0..u32::MAX, layers: 0..u32::MAX };
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tokens.is_empty() || self.layers.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ordinals(prompt_tokens: u32, cached_tokens: u32, window: u32, sinks: u32) -> Vec<u32> {
+        let life = LifeCycle::Window { tokens: window, sinks };
+        Wanted { prompt_tokens, cached_tokens }.ordinals(life, 8).collect()
+    }
+
+    #[test]
+    fn a_window_of_24_keeps_the_blocks_that_the_next_token_sees() {
+        let cases =
+            [(1, 0, 0), (7, 0, 0), (8, 0, 0), (9, 0, 1), (23, 0, 2), (24, 0, 2), (25, 0, 3), (30, 0, 3)];
+        for (prompt, first, last) in
+            cases.into_iter().chain([(31, 1, 3), (32, 1, 3), (33, 1, 4), (60, 4, 7), (80, 7, 9)])
+        {
+            assert_eq!(ordinals(prompt, 0, 24, 0), Vec::from_iter(first..=last), "prompt {prompt}");
+        }
+    }
+
+    #[test]
+    fn the_later_of_the_window_and_the_cached_prefix_decides() {
+        for (cached, expected) in
+            [(0, &[2, 3][..]), (8, &[2, 3]), (16, &[2, 3]), (24, &[3]), (31, &[3]), (32, &[])]
+        {
+            assert_eq!(ordinals(32, cached, 16, 0), expected, "{cached} cached");
+        }
+        assert_eq!(ordinals(32, 16, 24, 0), [2, 3]);
+    }
+
+    #[test]
+    fn sinks_are_wanted_unless_they_are_cached() {
+        assert_eq!(ordinals(80, 0, 24, 9), [0, 1, 7, 8, 9]);
+        assert_eq!(ordinals(80, 8, 24, 9), [1, 7, 8, 9]);
+        assert_eq!(ordinals(80, 16, 24, 9), [7, 8, 9]);
+        assert_eq!(ordinals(28, 0, 24, 2), [0, 1, 2, 3]);
+    }
+}

@@ -1,0 +1,57 @@
+//! The pages that the generation side offers to be written.
+
+use std::sync::Arc;
+
+use super::Signal;
+use crate::cache::Pages;
+use crate::planner::Wanted;
+
+/// Pages to receive into, and the tokens wanted in them.
+///
+/// Wanted are the sinks, everything from the later of the window's start and the cached prefix to the
+/// prompt's end, and all per-request state. The rest of a wanted block is unspecified, and no other
+/// block is touched.
+#[derive(Clone)]
+pub struct Grant {
+    pub(crate) pages: Pages,
+    pub(crate) wanted: Wanted,
+    pub(crate) after: Option<Arc<dyn Signal>>,
+}
+
+impl Grant {
+    /// Wants a prompt as long as `pages` are for.
+    pub fn new(pages: Pages) -> Self {
+        Self { wanted: Wanted::all(pages.tokens()), pages, after: None }
+    }
+
+    /// Sets the prompt's length, where the pages have room for more. It must equal the context side's.
+    #[must_use]
+    pub fn prompt_tokens(mut self, tokens: u32) -> Self {
+        self.wanted.prompt_tokens = tokens;
+        self
+    }
+
+    /// Skips a prefix that this side already has, rounded down to a block. Its blocks may be holes.
+    #[must_use]
+    pub fn cached_tokens(mut self, tokens: u32) -> Self {
+        self.wanted.cached_tokens = tokens;
+        self
+    }
+
+    /// Holds the grant back until `signal` fires, for pages that queued device work still uses.
+    #[must_use]
+    pub fn after(self, signal: impl Signal) -> Self {
+        Self { after: Some(Arc::new(signal)), ..self }
+    }
+
+    /// The pages.
+    pub fn pages(&self) -> &Pages {
+        &self.pages
+    }
+}
+
+impl From<Pages> for Grant {
+    fn from(pages: Pages) -> Self {
+        Self::new(pages)
+    }
+}

@@ -1,0 +1,12 @@
+//! What an engine hands over for one request: its parameters, slices, grant and aux.
+
+mod auxiliary;
+mod grant;
+mod params;
+mod slice;
+
+pub use auxiliary::{Aux, Usage};
+pub use grant::Grant;
+pub(crate) use params::check_endpoint;
+pub use params::{RequestId, RequestParams, ScheduleStyle};
+pub use slice::{KvSlice, Signal};

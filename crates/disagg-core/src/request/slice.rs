@@ -1,0 +1,84 @@
+//! A part of a request's cache that prefill has written, or soon will have.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::cache::Pages;
+use crate::planner::Area;
+
+/// Tells when work on a device has finished, without waiting for it: a CUDA event, say.
+pub trait Signal: Send + Sync + 'static {
+    /// Whether the work is done. It is asked again and again, from one of the transceiver's threads.
+    ///
+    /// # Errors
+    /// An error fails the request that waits for it.
+    fn fired(&self) -> Result<bool>;
+}
+
+impl<T: Signal + ?Sized> Signal for Arc<T> {
+    fn fired(&self) -> Result<bool> {
+        T::fired(self)
+    }
+}
+
+/// Some tokens of some layers, ready to send.
+///
+/// Chunked prefill and layer-by-layer streaming are just several slices. Each layer's tokens must come
+/// in order and once. Per-request state goes with the slice that brings its layer's last token.
+#[derive(Clone)]
+pub struct KvSlice {
+    pub(crate) area: Area,
+    pub(crate) pages: Option<Pages>,
+    pub(crate) after: Option<Arc<dyn Signal>>,
+    pub(crate) last: bool,
+}
+
+impl KvSlice {
+    /// Every token of every layer.
+    pub fn all() -> Self {
+        Self { area: Area::ALL, pages: None, after: None, last: false }
+    }
+
+    /// Every token of one layer.
+    pub fn layer(layer: u32) -> Self {
+        Self::all().layers(layer..layer.saturating_add(1))
+    }
+
+    /// One prefill chunk of every layer. It need not start or end with a block.
+    pub fn chunk(tokens: Range<u32>) -> Self {
+        Self::all().tokens(tokens)
+    }
+
+    /// Keeps only these tokens.
+    #[must_use]
+    pub fn tokens(mut self, tokens: Range<u32>) -> Self {
+        self.area.tokens = tokens;
+        self
+    }
+
+    /// Keeps only these layers, numbered in the whole model. Those that the rank lacks are passed over.
+    #[must_use]
+    pub fn layers(mut self, layers: Range<u32>) -> Self {
+        self.area.layers = layers;
+        self
+    }
+
+    /// Reads from `pages` instead of the session's, for an engine that allocates as prefill advances.
+    #[must_use]
+    pub fn pages(self, pages: Pages) -> Self {
+        Self { pages: Some(pages), ..self }
+    }
+
+    /// Holds the slice back until `signal` fires. Without one, its bytes must be in place already.
+    #[must_use]
+    pub fn after(self, signal: impl Signal) -> Self {
+        Self { after: Some(Arc::new(signal)), ..self }
+    }
+
+    /// Says that no slice follows, so that the cache can complete ahead of the aux.
+    #[must_use]
+    pub fn last(self) -> Self {
+        Self { last: true, ..self }
+    }
+}

@@ -1,0 +1,24 @@
+//! The state machines of one request on one rank.
+//!
+//! Messages, completions and the time go in; [`Action`]s and the next deadline come out. A session owns a
+//! pin on its pages and drops it only when nothing can reach them, which may be long after its outcome.
+//! Each peer of a session is a *leg*.
+
+mod action;
+mod coverage;
+mod pairing;
+mod rx;
+mod rx_leg;
+mod status;
+mod tx;
+mod tx_leg;
+mod tx_source;
+
+pub(crate) use action::Effects;
+pub use action::{Action, Delivery, Limits, PeerId, Placing, SessionId, Time, Wait, Write};
+pub use pairing::{Direction, LinkFacts, Pairing, rank_name};
+pub(crate) use rx::RxSession;
+pub(crate) use rx_leg::RxLeg;
+pub use status::{Path, SessionState, Status};
+pub(crate) use tx::{Ending, TxSession};
+pub(crate) use tx_source::Source;

@@ -1,0 +1,109 @@
+//! What two ranks work out from each other's greetings. Both arrive at the same.
+
+use std::sync::Arc;
+
+use super::Path;
+use crate::cache::Description;
+use crate::planner::{Plan, Routing};
+use crate::topology::{InstanceId, RankId};
+use crate::wire::Greeting;
+use crate::{Result, error};
+
+/// This rank's part on one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It was dialled, and sends.
+    Send,
+    /// It dialled, and receives.
+    Receive,
+}
+
+/// What the sessions must know of the link that carries a pair's bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkFacts {
+    /// The transport's name.
+    pub transport: String,
+    /// The path of direct writes, if the sender can reach the receiver's pages at all.
+    pub direct: Option<Path>,
+    /// The path of chunks.
+    pub staged: Path,
+}
+
+/// One peer, as the sessions see it.
+#[derive(Debug)]
+pub struct Pairing {
+    /// What errors call the peer.
+    pub name: String,
+    /// This rank's part.
+    pub direction: Direction,
+    /// The peer's instance, and its attention-DP group there.
+    pub(crate) group: (InstanceId, u32),
+    pub(crate) rank: RankId,
+    pub(crate) cache: Arc<Description>,
+    /// Every generation rank of that group that will ask the sender for a request.
+    pub(crate) receivers: Vec<RankId>,
+    pub(crate) carries_aux: bool,
+    pub(crate) plan: Plan,
+    /// The link, or why the two ranks cannot work together. They still connect, to pass the reason on.
+    pub link: Result<LinkFacts>,
+}
+
+impl Pairing {
+    /// Pairs `ours` with `theirs`. Unless they are refused, `link` is left for the driver to fill.
+    ///
+    /// # Errors
+    /// If the greeting contradicts itself, or the two have no business with each other.
+    pub fn new(direction: Direction, ours: &Greeting, theirs: &Greeting) -> Result<Self> {
+        let (sender, receiver) = if direction == Direction::Send { (ours, theirs) } else { (theirs, ours) };
+        let names = [
+            rank_name(Direction::Send, sender.rank, &sender.member()?.endpoint),
+            rank_name(Direction::Receive, receiver.rank, &receiver.member()?.endpoint),
+        ];
+        let [context, generation] =
+            [sender, receiver].map(|rank| rank.roster.group(rank.cache.holding().dp_rank()));
+        let routing = Routing::new(sender.cache.model(), &context, &generation)?;
+        let pair = routing.pair(sender.rank, receiver.rank);
+        let pair = pair.ok_or_else(|| error!(Protocol, "{} has nothing for {}", names[0], names[1]))?;
+        let (plan, link) = match Plan::new(pair, &sender.cache, &receiver.cache, [&names[0], &names[1]]) {
+            Ok(plan) => {
+                (plan, Ok(LinkFacts { transport: "none".into(), direct: None, staged: Path::Staged }))
+            }
+            Err(refusal) => (Plan::default(), Err(refusal)),
+        };
+        let [sender_name, receiver_name] = names;
+        Ok(Self {
+            name: if direction == Direction::Send { receiver_name } else { sender_name },
+            direction,
+            group: (theirs.roster.instance(), theirs.cache.holding().dp_rank()),
+            rank: theirs.rank,
+            cache: theirs.cache.clone(),
+            receivers: routing.receivers(sender.rank).collect(),
+            carries_aux: pair.aux,
+            plan,
+            link,
+        })
+    }
+
+    /// Whether the two need a link: they are not refused, and have bytes to move.
+    pub fn needs_link(&self) -> bool {
+        self.link.is_ok() && !self.plan.is_empty()
+    }
+
+    /// The peer's cache.
+    pub fn cache(&self) -> &Description {
+        &self.cache
+    }
+
+    pub(crate) fn direct_path(&self) -> Option<Path> {
+        self.link.as_ref().ok()?.direct
+    }
+
+    pub(crate) fn staged_path(&self) -> Path {
+        self.link.as_ref().map_or(Path::Staged, |link| link.staged)
+    }
+}
+
+/// What errors call a rank that plays this part.
+pub fn rank_name(part: Direction, rank: RankId, endpoint: &str) -> String {
+    format!("{} rank {rank} ({endpoint})", if part == Direction::Send { "context" } else { "generation" })
+}

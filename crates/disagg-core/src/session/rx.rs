@@ -1,0 +1,294 @@
+//! The receiving session: one attempt at one request on one generation rank.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::rx_leg::{RxLeg, Told};
+use super::{Action, Effects, Pairing, Path, PeerId, Placing, SessionId, SessionState, Status, Wait};
+use crate::request::{Aux, Grant, RequestParams, ScheduleStyle};
+use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
+use crate::{Error, Halt, Result, ensure, error};
+
+/// It has no clock of its own: the senders enforce its deadline, and their silence ends their connections.
+pub(crate) struct RxSession {
+    pub id: SessionId,
+    pub params: RequestParams,
+    transfer: TransferId,
+    /// `None` until the context instance's ranks are known.
+    legs: Option<BTreeMap<PeerId, RxLeg>>,
+    /// The attention-DP group that has the request, once that is known.
+    group: Option<u32>,
+    failed_groups: BTreeMap<u32, Error>,
+    grant: Option<Grant>,
+    grant_is_ready: bool,
+    aux: Option<Aux>,
+    chunks_being_placed: u32,
+    status: Status,
+    reported: (SessionState, bool),
+    halt: Halt,
+}
+
+impl RxSession {
+    pub fn new(id: SessionId, params: RequestParams) -> Self {
+        let status = Status::default();
+        Self {
+            id,
+            transfer: TransferId { request: id.request, attempt: params.attempt, serial: id.serial },
+            params,
+            legs: None,
+            group: None,
+            failed_groups: BTreeMap::new(),
+            grant: None,
+            grant_is_ready: false,
+            aux: None,
+            chunks_being_placed: 0,
+            reported: status.news(),
+            status,
+            halt: Halt::default(),
+        }
+    }
+
+    pub fn transfer(&self) -> TransferId {
+        self.transfer
+    }
+
+    pub fn is_routed(&self) -> bool {
+        self.legs.is_some()
+    }
+
+    /// Learns its senders.
+    pub fn route(&mut self, senders: Result<Vec<(PeerId, RxLeg)>>) {
+        self.legs =
+            Some(senders.map_err(|error| self.fail(&error)).unwrap_or_default().into_iter().collect());
+        let first = self.legs().next().map(|leg| leg.dp_rank);
+        self.group = first.filter(|&group| self.legs().all(|leg| leg.dp_rank == group));
+    }
+
+    /// After the outcome a grant is dropped unused.
+    pub fn grant(&mut self, mut grant: Grant, effects: &mut Effects) -> Result<()> {
+        if self.status.state.is_final() {
+            return Ok(());
+        }
+        ensure!(self.grant.is_none(), Invalid, "request {} was granted pages twice", self.id.request);
+        match grant.after.take() {
+            Some(signal) => effects.act(Action::Watch(Wait::Grant(self.id), signal, self.halt.clone())),
+            None => self.grant_is_ready = true,
+        }
+        self.grant = Some(grant);
+        Ok(())
+    }
+
+    pub fn on_signal(&mut self, fired: Result<()>) {
+        match fired {
+            Ok(()) => self.grant_is_ready = true,
+            Err(error) => self.fail(&error.context("waiting for the pages to be free")),
+        }
+    }
+
+    pub fn fail(&mut self, error: &Error) {
+        self.status.fail(error);
+        self.halt.set();
+    }
+
+    pub fn on_connected(&mut self, peer: PeerId, pairing: &Arc<Pairing>) {
+        let Some(leg) = self.leg(peer) else { return };
+        leg.pairing = Some(pairing.clone());
+        if let Err(refusal) = &pairing.link {
+            self.fail(refusal);
+        }
+    }
+
+    /// The pages stay exposed: a closed connection does not prove that the sender has stopped.
+    pub fn on_peer_lost(&mut self, peer: PeerId, error: &Error) {
+        let needs_aux = self.aux.is_none();
+        let Some(leg) = self.leg(peer) else { return };
+        leg.told = Told::Everything;
+        let owes_aux = needs_aux && leg.pairing.as_ref().is_some_and(|pairing| pairing.carries_aux);
+        if !leg.is_complete() || owes_aux {
+            self.fail_leg(peer, error);
+        }
+    }
+
+    pub fn on_fenced(&mut self, peer: PeerId) {
+        if let Some(leg) = self.leg(peer) {
+            leg.exposed = false;
+        }
+    }
+
+    /// # Errors
+    /// If the sender broke the protocol.
+    pub fn on_message(&mut self, peer: PeerId, pairing: &Pairing, message: ToReceiver) -> Result<()> {
+        let (ended, wanted) = (self.status.state.is_final(), self.grant.as_ref().map(|grant| grant.wanted));
+        let Some(leg) = self.leg(peer) else { return Ok(()) };
+        let group = leg.dp_rank;
+        match message {
+            ToReceiver::Quiet => leg.exposed = false,
+            _ if ended => {}
+            ToReceiver::Offered => self.choose(group),
+            ToReceiver::Written(area) => {
+                let arrived = leg
+                    .on_written(area, wanted.ok_or_else(|| error!(Protocol, "it wrote before the grant"))?)?;
+                self.count(arrived);
+            }
+            ToReceiver::Aux(aux) => {
+                aux.check()?;
+                ensure!(
+                    pairing.carries_aux && leg.told >= Told::Grant,
+                    Protocol,
+                    "it sent an aux that is not its to send"
+                );
+                self.aux.get_or_insert(aux);
+            }
+            ToReceiver::Failed(error) => {
+                leg.told = Told::Everything;
+                self.fail_leg(peer, &error.context(&pairing.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// # Errors
+    /// If the chunk lies outside the grant.
+    pub fn place(&mut self, peer: PeerId, chunk: &Chunk) -> Result<Option<Placing>> {
+        let leg = self.legs.as_mut().and_then(|legs| legs.get_mut(&peer));
+        let (Some(leg), Some(grant), false) = (leg, &self.grant, self.status.state.is_final()) else {
+            return Ok(None);
+        };
+        let Some(destination) = leg.locate(chunk, grant)? else { return Ok(None) };
+        self.chunks_being_placed += 1;
+        self.status.reach(SessionState::Transferring);
+        Ok(Some(Placing { destination, halt: self.halt.clone() }))
+    }
+
+    /// # Errors
+    /// If the sender broke the protocol.
+    pub fn on_placed(&mut self, peer: PeerId, chunk: &Chunk, placed: bool) -> Result<()> {
+        self.chunks_being_placed = self.chunks_being_placed.saturating_sub(1);
+        if let Some(leg) = self.leg(peer).filter(|_| placed) {
+            let arrived = leg.on_placed(chunk)?;
+            self.count(arrived);
+        }
+        Ok(())
+    }
+
+    /// Does all that the last input made possible. Every input is followed by this.
+    pub fn settle(&mut self, effects: &mut Effects) {
+        // Twice, since a grant that wants nothing of its sender can complete the request as it goes out.
+        for _ in 0..2 {
+            self.note_progress();
+            self.tell_senders(effects);
+        }
+        let reachable = self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed);
+        if self.status.state.is_final() && !reachable && !self.status.released {
+            let pages = self.grant.take().map(|grant| grant.pages);
+            self.status.received = pages.zip(self.aux.take()).filter(|_| self.status.error.is_none());
+            self.status.released = true;
+        }
+        if std::mem::replace(&mut self.reported, self.status.news()) != self.status.news() {
+            let received = self.status.received.take();
+            effects.act(Action::Report(self.id, Status { received, ..self.status.clone() }));
+        }
+    }
+
+    /// Whether its pages are released and every sender knows the outcome.
+    pub fn is_over(&self) -> bool {
+        self.status.released && self.is_routed() && self.legs().all(|leg| leg.told == Told::Everything)
+    }
+
+    pub fn status(&self) -> &Status {
+        &self.status
+    }
+
+    /// The pages that it keeps, after a failure, until they are safe.
+    pub fn quarantined_pages(&self) -> usize {
+        let grant = self.grant.as_ref().filter(|_| self.status.state.is_final());
+        grant.map_or(0, |grant| grant.pages.blocks().iter().flatten().flatten().count())
+    }
+
+    fn note_progress(&mut self) {
+        let Some(group) = self.group else { return };
+        let all = |test: fn(&RxLeg) -> bool| self.legs().filter(|leg| leg.dp_rank == group).all(test);
+        let state = match (all(RxLeg::is_complete), all(|leg| leg.told >= Told::Grant)) {
+            (true, _) if self.aux.is_some() && self.chunks_being_placed == 0 => {
+                SessionState::FullyTransferred
+            }
+            (true, _) => SessionState::KvTransferred,
+            (false, true) => SessionState::Ready,
+            (false, false) => SessionState::Init,
+        };
+        self.status.reach(state);
+    }
+
+    fn tell_senders(&mut self, effects: &mut Effects) {
+        let grant = self.grant.as_ref().filter(|_| self.grant_is_ready && self.group.is_some());
+        for (&peer, leg) in self.legs.iter_mut().flatten() {
+            let Some(pairing) = leg.pairing.clone().filter(|_| leg.told < Told::Everything) else { continue };
+            let claim = |grant: Option<&Grant>| {
+                ToSender::Claim(Claim {
+                    tag: self.params.tag.clone(),
+                    generation_first: self.params.schedule_style == ScheduleStyle::GenerationFirst,
+                    probe: self.group.is_none(),
+                    timeout_ms: effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX),
+                    grant: grant
+                        .map(|grant| Granted { wanted: grant.wanted, blocks: grant.pages.shared_blocks() }),
+                })
+            };
+            let (told, message) = match (&self.status.error, grant) {
+                _ if self.group.is_some_and(|group| group != leg.dp_rank) => {
+                    (Told::Everything, ToSender::Withdraw)
+                }
+                (Some(error), _) => (Told::Everything, ToSender::Abandon(error.clone())),
+                _ if self.status.state.is_final() => (Told::Everything, ToSender::Received),
+                (None, Some(grant)) if leg.told < Told::Grant => {
+                    leg.on_granted(&pairing, grant.wanted);
+                    (Told::Grant, claim(Some(grant)))
+                }
+                _ if leg.told == Told::Nothing => (Told::Claim, claim(None)),
+                _ if leg.awaits_landed() => (Told::Landed, ToSender::Landed),
+                _ => continue,
+            };
+            leg.told = told;
+            effects.tell_sender(peer, self.transfer, message);
+        }
+    }
+
+    /// While several groups are being asked, the request fails only with the last of them.
+    fn fail_leg(&mut self, peer: PeerId, error: &Error) {
+        let Some(group) = self.leg(peer).map(|leg| leg.dp_rank) else { return };
+        self.failed_groups.entry(group).or_insert_with(|| error.clone());
+        let all_failed = || self.legs().all(|leg| self.failed_groups.contains_key(&leg.dp_rank));
+        if self.group.map_or_else(all_failed, |chosen| chosen == group) {
+            self.fail(error);
+        }
+    }
+
+    fn choose(&mut self, offering: u32) {
+        let group = *self.group.get_or_insert(offering);
+        if let Some(error) = self.failed_groups.get(&group).cloned() {
+            self.fail(&error);
+        }
+    }
+
+    fn count(&mut self, arrived: Option<(u64, Path)>) {
+        if let Some((bytes, path)) = arrived {
+            self.status.count(bytes, path);
+            self.status.reach(SessionState::Transferring);
+        }
+    }
+
+    fn leg(&mut self, peer: PeerId) -> Option<&mut RxLeg> {
+        self.legs.as_mut()?.get_mut(&peer)
+    }
+
+    fn legs(&self) -> impl Iterator<Item = &RxLeg> {
+        self.legs.iter().flat_map(BTreeMap::values)
+    }
+}
+
+impl Drop for RxSession {
+    fn drop(&mut self) {
+        if self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed) {
+            std::mem::forget(self.grant.take());
+        }
+    }
+}

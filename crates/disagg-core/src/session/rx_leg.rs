@@ -1,0 +1,151 @@
+//! A receiving session's account of what one context rank has delivered.
+
+use std::sync::Arc;
+
+use super::coverage::{ByteRanges, Coverage};
+use super::{Pairing, Path};
+use crate::planner::{Area, View, Wanted};
+use crate::request::Grant;
+use crate::wire::Chunk;
+use crate::{Result, ensure, error};
+
+/// A sender works on one slice of a request at a time, so it has at most one more than its ring has slots.
+const MAX_OPEN_SLICES: usize = 1024;
+
+/// How much the sender has been told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Told {
+    Nothing,
+    Claim,
+    Grant,
+    Landed,
+    /// The outcome; or the connection is gone, and nothing more can be said.
+    Everything,
+}
+
+struct OpenSlice {
+    area: Area,
+    view: Arc<View>,
+    arrived: ByteRanges,
+}
+
+pub(crate) struct RxLeg {
+    pub dp_rank: u32,
+    /// `None` until the connection is up.
+    pub pairing: Option<Arc<Pairing>>,
+    pub(super) told: Told,
+    /// Whether the sender may write to the granted pages by itself. Only proof clears this.
+    pub exposed: bool,
+    /// Set with the grant. The covered areas are disjoint, so none are missing exactly when this is 0.
+    missing_bytes: Option<u64>,
+    owed_nothing: bool,
+    covered: Coverage,
+    open: Vec<OpenSlice>,
+}
+
+impl RxLeg {
+    pub fn new(dp_rank: u32, pairing: Option<Arc<Pairing>>) -> Self {
+        let (covered, open) = Default::default();
+        Self {
+            dp_rank,
+            pairing,
+            told: Told::Nothing,
+            exposed: false,
+            missing_bytes: None,
+            owed_nothing: true,
+            covered,
+            open,
+        }
+    }
+
+    pub fn on_granted(&mut self, pairing: &Pairing, wanted: Wanted) {
+        let bytes = pairing.plan.bytes(wanted, &Area::ALL);
+        (self.missing_bytes, self.owed_nothing) = (Some(bytes), bytes == 0);
+        self.exposed = bytes > 0 && pairing.direct_path().is_some();
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.missing_bytes == Some(0)
+    }
+
+    /// Whether the sender's deadline runs until it hears that its bytes have landed.
+    pub fn awaits_landed(&self) -> bool {
+        self.is_complete() && !self.owed_nothing && self.told == Told::Grant
+    }
+
+    /// Gives the new bytes and their path, unless this is a repeat.
+    pub fn on_written(&mut self, area: Area, wanted: Wanted) -> Result<Option<(u64, Path)>> {
+        let pairing = self.granted()?;
+        let path = pairing
+            .direct_path()
+            .ok_or_else(|| error!(Protocol, "it claims a direct write on a staged link"))?;
+        let bytes = pairing.plan.bytes(wanted, &area);
+        Ok(self.cover(area, bytes)?.then_some((bytes, path)))
+    }
+
+    /// Where a chunk goes, unless its slice is already whole.
+    pub fn locate(&mut self, chunk: &Chunk, grant: &Grant) -> Result<Option<Arc<View>>> {
+        let pairing = self.granted()?;
+        if self.covered.touches(&chunk.area) {
+            return Ok(None);
+        }
+        let view = match self.open.iter().find(|slice| slice.area == chunk.area) {
+            Some(slice) => slice.view.clone(),
+            None => {
+                ensure!(
+                    self.open.len() < MAX_OPEN_SLICES,
+                    Protocol,
+                    "it has begun more than {MAX_OPEN_SLICES} slices"
+                );
+                let view =
+                    Arc::new(pairing.plan.destination(grant.wanted, &chunk.area, grant.pages.blocks())?);
+                self.open.push(OpenSlice {
+                    area: chunk.area.clone(),
+                    view: view.clone(),
+                    arrived: ByteRanges::default(),
+                });
+                view
+            }
+        };
+        let (offset, len, size) = (chunk.offset, chunk.len, view.len());
+        ensure!(
+            len > 0 && offset.checked_add(len).is_some_and(|end| end <= size),
+            Protocol,
+            "it sent {len} bytes at {offset} of a slice of {size}"
+        );
+        Ok(Some(view))
+    }
+
+    /// Gives the slice's bytes and their path, if this chunk completed it.
+    pub fn on_placed(&mut self, chunk: &Chunk) -> Result<Option<(u64, Path)>> {
+        let Some(index) = self.open.iter().position(|slice| slice.area == chunk.area) else {
+            return Ok(None);
+        };
+        let slice = &mut self.open[index];
+        slice.arrived.add(chunk.offset..chunk.offset + chunk.len)?;
+        if !slice.arrived.covers(slice.view.len()) {
+            return Ok(None);
+        }
+        let OpenSlice { area, view, .. } = self.open.swap_remove(index);
+        let path = self.granted()?.staged_path();
+        Ok(self.cover(area, view.len())?.then_some((view.len(), path)))
+    }
+
+    fn granted(&self) -> Result<Arc<Pairing>> {
+        self.pairing
+            .clone()
+            .filter(|_| self.missing_bytes.is_some())
+            .ok_or_else(|| error!(Protocol, "it sent data before the grant"))
+    }
+
+    fn cover(&mut self, area: Area, bytes: u64) -> Result<bool> {
+        if bytes == 0 || self.covered.touches(&area) {
+            return Ok(false);
+        }
+        self.covered.add(area)?;
+        self.missing_bytes = self.missing_bytes.map(|missing| missing.saturating_sub(bytes));
+        // A sender writes each byte once and reports it afterwards, so it has nothing left in flight.
+        self.exposed &= !self.is_complete();
+        Ok(true)
+    }
+}

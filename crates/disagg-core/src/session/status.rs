@@ -1,0 +1,121 @@
+//! What a session tells its owner.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Pages;
+use crate::request::Aux;
+use crate::{Error, ErrorKind};
+
+/// How far a session has come. It only moves forward, and the last three are final.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum SessionState {
+    /// Waiting for the other side, or for pages.
+    #[default]
+    Init,
+    /// Every receiver has granted pages.
+    Ready,
+    /// Bytes are moving.
+    Transferring,
+    /// The cache has arrived; the aux has not.
+    KvTransferred,
+    /// The cache and the aux have arrived.
+    FullyTransferred,
+    /// It failed.
+    Error,
+    /// One side cancelled it.
+    Cancelled,
+}
+
+impl SessionState {
+    /// Whether this is an outcome. The pages may still be in use.
+    pub fn is_final(self) -> bool {
+        self >= Self::FullyTransferred
+    }
+}
+
+/// The way that bytes took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Path {
+    /// In one pass, into a mapping of the receiver's pages.
+    Mapped,
+    /// By one-sided writes from page to page.
+    Direct,
+    /// In chunks, which the receiver placed.
+    Staged,
+    /// The same, with GPU memory passing through the host.
+    HostStaged,
+    /// More than one of these.
+    Mixed,
+}
+
+impl Path {
+    /// The path of two transfers taken together.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        if self == other { self } else { Self::Mixed }
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Mapped => "mapped",
+            Self::Direct => "direct",
+            Self::Staged => "staged",
+            Self::HostStaged => "host-staged",
+            Self::Mixed => "mixed",
+        })
+    }
+}
+
+/// A session's state, and what came of it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Status {
+    /// How far it has come.
+    pub state: SessionState,
+    /// Why it failed or was cancelled.
+    pub error: Option<Error>,
+    /// Whether nothing can reach its pages any more. Only this lets an engine reuse them.
+    pub released: bool,
+    /// The bytes moved, as of the last change of state.
+    pub bytes: u64,
+    /// The way that they took.
+    pub path: Option<Path>,
+    /// What a complete receiving session received.
+    pub received: Option<(Pages, Aux)>,
+}
+
+impl Status {
+    pub(super) fn reach(&mut self, state: SessionState) {
+        if !self.state.is_final() {
+            self.state = self.state.max(state);
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: &Error) {
+        if !self.state.is_final() {
+            self.state = if error.kind() == ErrorKind::Cancelled {
+                SessionState::Cancelled
+            } else {
+                SessionState::Error
+            };
+            self.error = Some(error.clone());
+        }
+    }
+
+    pub(super) fn count(&mut self, bytes: u64, path: Path) {
+        self.bytes += bytes;
+        self.path = Some(self.path.map_or(path, |before| before.and(path)));
+    }
+
+    /// What must change for the owner to be told.
+    pub(super) fn news(&self) -> (SessionState, bool) {
+        (self.state, self.released)
+    }
+}

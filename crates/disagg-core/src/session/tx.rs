@@ -1,0 +1,313 @@
+//! The sending session: one request on one context rank, over any number of attempts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::tx_leg::{Attempt, TxLeg};
+use super::{
+    Action, Delivery, Effects, Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
+};
+use crate::cache::PageTable;
+use crate::request::{Aux, KvSlice};
+use crate::topology::MAX_RANKS;
+use crate::wire::{ToSender, TransferId};
+use crate::{Error, ErrorKind, Halt, Result, ensure, error};
+
+const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
+const MAX_FAILED_ATTEMPTS: usize = 64;
+
+/// How a request ended on this rank, for those who ask too late.
+pub(crate) struct Ending {
+    /// `None` for success.
+    pub error: Option<Error>,
+    pub was_opened: bool,
+    pub last_attempt: u32,
+}
+
+/// A claim may come first: the session then exists before the engine opens it.
+pub(crate) struct TxSession {
+    pub id: SessionId,
+    source: Option<Source>,
+    opened: bool,
+    legs: BTreeMap<(PeerId, u64), TxLeg>,
+    failed: BTreeMap<Attempt, Error>,
+    last_attempt: u32,
+    lease_end: Time,
+    /// Set once no receiver is served any more. A failed attempt sets the outcome, but not this.
+    end: Option<Result<()>>,
+    status: Status,
+    reported: (SessionState, bool),
+    signals: Halt,
+}
+
+impl TxSession {
+    pub fn new(id: SessionId, effects: &Effects) -> Self {
+        let status = Status::default();
+        Self {
+            id,
+            source: None,
+            opened: false,
+            legs: BTreeMap::new(),
+            failed: BTreeMap::new(),
+            last_attempt: 0,
+            lease_end: effects.now + effects.limits.lease,
+            end: None,
+            reported: status.news(),
+            status,
+            signals: Halt::default(),
+        }
+    }
+
+    pub fn is_opened(&self) -> bool {
+        self.opened
+    }
+
+    pub fn open(&mut self, source: Source, effects: &Effects) {
+        (self.source, self.opened) = (Some(source), true);
+        self.renew_lease(effects);
+    }
+
+    /// After the end a slice is dropped: the outcome says why, or that nobody needs it.
+    pub fn push(&mut self, slice: KvSlice, table: &PageTable, effects: &mut Effects) -> Result<()> {
+        let Some(source) = self.source.as_mut().filter(|_| self.end.is_none()) else { return Ok(()) };
+        if let (Some(number), Some(signal)) = (source.push(&slice, table)?, slice.after) {
+            effects.act(Action::Watch(Wait::Slice(self.id, number), signal, self.signals.clone()));
+        }
+        self.renew_lease(effects);
+        Ok(())
+    }
+
+    pub fn finish(&mut self, aux: Aux, effects: &mut Effects) {
+        self.renew_lease(effects);
+        if let Some(Err(error)) = self.source.as_mut().map(|source| source.finish(aux)) {
+            self.close(Err(error), effects);
+        }
+    }
+
+    pub fn on_signal(&mut self, number: usize, fired: Result<()>, effects: &mut Effects) {
+        match (fired, &mut self.source) {
+            (Ok(()), Some(source)) => source.mark_ready(number),
+            (Ok(()), None) => {}
+            (Err(error), _) => self.close(Err(error.context("waiting for prefill")), effects),
+        }
+    }
+
+    /// # Errors
+    /// If the sender is to be turned away without a leg.
+    pub fn on_message(
+        &mut self,
+        peer: PeerId,
+        pairing: &Arc<Pairing>,
+        transfer: TransferId,
+        message: ToSender,
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let key = (peer, transfer.serial);
+        if !self.legs.contains_key(&key) {
+            if matches!(message, ToSender::Landed | ToSender::Withdraw) {
+                return Ok(());
+            }
+            if let Some(end) = &self.end {
+                return Err(end.clone().err().unwrap_or_else(already_transferred));
+            }
+            self.failed.get(&(pairing.group, transfer.attempt)).cloned().map_or(Ok(()), Err)?;
+            ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
+            self.last_attempt = self.last_attempt.max(transfer.attempt);
+        }
+        let leg = self.legs.entry(key).or_insert_with(|| TxLeg::new(peer, transfer, pairing.clone()));
+        let attempt = leg.attempt();
+        match message {
+            _ if leg.is_stopped() => {}
+            ToSender::Claim(claim) => match leg.on_claim(claim) {
+                Ok(()) if self.opened => self.renew_lease(effects),
+                Ok(()) => {}
+                Err(error) => self.fail_attempt(attempt, error, effects),
+            },
+            ToSender::Landed => (leg.landed, leg.deadline) = (true, None),
+            ToSender::Received => (leg.received, leg.deadline) = (true, None),
+            ToSender::Withdraw => leg.stop(None, effects),
+            ToSender::Abandon(error) => {
+                leg.stop(None, effects);
+                self.fail_attempt(attempt, error.context(&pairing.name), effects);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn on_written(&mut self, peer: PeerId, write: &Write, delivery: Delivery, effects: &mut Effects) {
+        let Some(leg) = self.legs.get_mut(&(peer, write.transfer.serial)) else { return };
+        leg.on_written(&write.area, delivery, effects);
+        match delivery {
+            Delivery::Direct => leg.pairing.direct_path(),
+            Delivery::Staged => Some(leg.pairing.staged_path()),
+            Delivery::Halted => None,
+        }
+        .inspect(|&path| self.status.count(write.source.len(), path));
+    }
+
+    pub fn on_peer_lost(&mut self, peer: PeerId, error: &Error, effects: &mut Effects) {
+        self.fail_legs(effects, |leg, _| (leg.peer == peer && !leg.received).then(|| error.clone()));
+    }
+
+    pub fn on_time(&mut self, effects: &mut Effects) {
+        self.fail_legs(effects, |leg, effects| {
+            let (name, timeout) = (&leg.pairing.name, leg.timeout(effects));
+            let stage = if leg.is_writing() {
+                "a slice was still being sent to"
+            } else {
+                "all was sent, but not confirmed by"
+            };
+            leg.deadline
+                .is_some_and(|deadline| deadline <= effects.now)
+                .then(|| error!(Timeout, "after {timeout:?} {stage} {name}"))
+        });
+        if self.lease().is_some_and(|end| end <= effects.now) {
+            let (request, lease) = (self.id.request, effects.limits.lease);
+            let error = match self.opened {
+                true => error!(
+                    Missing,
+                    "the lease of request {request} ended: not every generation rank claimed it within {lease:?}"
+                ),
+                false => error!(Missing, "the context side did not offer request {request} within {lease:?}"),
+            };
+            self.close(Err(error), effects);
+        }
+    }
+
+    /// Stops serving the request.
+    pub fn close(&mut self, end: Result<()>, effects: &mut Effects) {
+        if self.end.is_some() {
+            return;
+        }
+        match &end {
+            Ok(()) => self.status.reach(SessionState::FullyTransferred),
+            Err(error) => self.status.fail(error),
+        }
+        let reason = end.clone().err().unwrap_or_else(already_transferred);
+        for leg in self.legs.values_mut() {
+            if self.opened {
+                leg.offer(effects);
+            }
+            leg.stop(Some(&reason), effects);
+        }
+        self.signals.set();
+        self.end = Some(end);
+    }
+
+    /// Does all that the last input made possible. Every input is followed by this.
+    pub fn settle(&mut self, effects: &mut Effects) {
+        if let Some(source) = self.source.take() {
+            self.fail_legs(effects, |leg, effects| leg.advance(&source, effects).err());
+            self.source = Some(source);
+            self.note_progress(effects);
+        }
+        self.legs.retain(|_, leg| !leg.is_stopped() || leg.is_writing());
+        if self.end.is_some() && self.legs.is_empty() {
+            (self.source, self.status.released) = (None, true);
+        }
+        if self.opened && std::mem::replace(&mut self.reported, self.status.news()) != self.status.news() {
+            effects.act(Action::Report(self.id, self.status.clone()));
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        self.legs.values().filter_map(|leg| leg.deadline).chain(self.lease()).min()
+    }
+
+    /// Whether the session has nothing left to do or to remember.
+    pub fn is_over(&self) -> bool {
+        self.status.released || (!self.opened && self.legs.is_empty() && self.failed.is_empty())
+    }
+
+    /// What to remember. A claim that merely went away leaves nothing.
+    pub fn ending(&self) -> Option<Ending> {
+        let error = self.end.clone()?.err();
+        let cancelled = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Cancelled);
+        (self.opened || cancelled).then_some(Ending {
+            error,
+            was_opened: self.opened,
+            last_attempt: self.last_attempt,
+        })
+    }
+
+    fn note_progress(&mut self, effects: &mut Effects) {
+        if self.all_legs(|leg| leg.received) {
+            self.close(Ok(()), effects);
+        } else if self.all_legs(TxLeg::has_landed) && self.status.bytes > 0 {
+            self.status.reach(SessionState::KvTransferred);
+        } else if self.legs.values().any(TxLeg::has_started) {
+            self.status.reach(SessionState::Transferring);
+        } else if self.all_legs(TxLeg::is_granted) {
+            self.status.reach(SessionState::Ready);
+        }
+    }
+
+    /// Whether, in some attempt, every rank that must come has come and passes `test`.
+    fn all_legs(&self, test: impl Fn(&TxLeg) -> bool) -> bool {
+        let passing = || self.legs.values().filter(|leg| !leg.is_stopped() && test(leg));
+        let mut tried = BTreeSet::new();
+        passing().filter(|leg| tried.insert(leg.attempt())).any(|first| {
+            let ranks: BTreeSet<_> = passing()
+                .filter(|leg| leg.attempt() == first.attempt())
+                .map(|leg| leg.pairing.rank)
+                .collect();
+            first.pairing.receivers.iter().all(|rank| ranks.contains(rank))
+        })
+    }
+
+    /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it.
+    fn lease(&self) -> Option<Time> {
+        (self.end.is_none() && !(self.opened && self.all_legs(|_| true))).then_some(self.lease_end)
+    }
+
+    fn renew_lease(&mut self, effects: &Effects) {
+        self.lease_end = effects.now + effects.limits.lease;
+    }
+
+    fn fail_legs(
+        &mut self,
+        effects: &mut Effects,
+        mut check: impl FnMut(&mut TxLeg, &mut Effects) -> Option<Error>,
+    ) {
+        let live = self.legs.values_mut().filter(|leg| !leg.is_stopped());
+        let failures: Vec<_> = live.filter_map(|leg| Some((leg.attempt(), check(leg, effects)?))).collect();
+        for (attempt, error) in failures {
+            self.fail_attempt(attempt, error, effects);
+        }
+    }
+
+    /// The source stays for another lease, for a retry, unless the request was cancelled.
+    fn fail_attempt(&mut self, attempt: Attempt, error: Error, effects: &mut Effects) {
+        for leg in self.legs.values_mut().filter(|leg| leg.attempt() == attempt) {
+            leg.stop(Some(&error), effects);
+        }
+        self.renew_lease(effects);
+        let alone = self.legs.values().all(TxLeg::is_stopped);
+        if (alone && error.kind() == ErrorKind::Cancelled) || self.failed.len() == MAX_FAILED_ATTEMPTS {
+            return self.close(Err(error), effects);
+        }
+        if alone {
+            self.status.fail(&error);
+        }
+        self.failed.entry(attempt).or_insert(error);
+    }
+}
+
+impl Drop for TxSession {
+    fn drop(&mut self) {
+        if self.legs.values().any(TxLeg::is_writing) {
+            std::mem::forget(self.source.take());
+        }
+    }
+}
+
+impl Ending {
+    /// What a late receiver is told.
+    pub fn reason(&self) -> Error {
+        self.error.clone().unwrap_or_else(already_transferred)
+    }
+}
+
+fn already_transferred() -> Error {
+    error!(Missing, "the request has been transferred already, and its pages are gone")
+}

@@ -1,0 +1,207 @@
+//! A sending session's dealings with one generation rank.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Action, Delivery, Effects, Pairing, PeerId, Source, Time, Write};
+use crate::cache::BlockList;
+use crate::planner::Area;
+use crate::topology::InstanceId;
+use crate::wire::{Claim, Granted, ToReceiver, TransferId};
+use crate::{Error, Halt, Result, ensure, error};
+
+/// The legs that succeed or fail together: one try by one attention-DP group of one instance.
+pub(super) type Attempt = ((InstanceId, u32), u32);
+
+pub(super) struct TxLeg {
+    pub peer: PeerId,
+    pub transfer: TransferId,
+    pub pairing: Arc<Pairing>,
+    claim: Option<Claim>,
+    /// What the grant wants of this rank, and how much of that has been given to the driver.
+    owed_bytes: u64,
+    issued_bytes: u64,
+    slices_taken: usize,
+    writes_in_flight: u32,
+    offered: bool,
+    aux_sent: bool,
+    pub landed: bool,
+    pub received: bool,
+    pub deadline: Option<Time>,
+    halt: Halt,
+}
+
+impl TxLeg {
+    pub fn new(peer: PeerId, transfer: TransferId, pairing: Arc<Pairing>) -> Self {
+        Self {
+            peer,
+            transfer,
+            pairing,
+            claim: None,
+            owed_bytes: 0,
+            issued_bytes: 0,
+            slices_taken: 0,
+            writes_in_flight: 0,
+            offered: false,
+            aux_sent: false,
+            landed: false,
+            received: false,
+            deadline: None,
+            halt: Halt::default(),
+        }
+    }
+
+    pub fn attempt(&self) -> Attempt {
+        (self.pairing.group, self.transfer.attempt)
+    }
+
+    fn grant(&self) -> Option<&Granted> {
+        self.claim.as_ref()?.grant.as_ref()
+    }
+
+    pub fn is_granted(&self) -> bool {
+        self.grant().is_some() || self.received
+    }
+
+    /// Whether the receiver has all the cache that it wants of this rank.
+    pub fn has_landed(&self) -> bool {
+        self.landed || self.received || (self.grant().is_some() && self.owed_bytes == 0)
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.issued_bytes > 0
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.writes_in_flight > 0
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.halt.is_set()
+    }
+
+    /// A repeated claim changes nothing: the first grant stands.
+    pub fn on_claim(&mut self, claim: Claim) -> Result<()> {
+        if self.grant().is_some() {
+            return Ok(());
+        }
+        self.pairing.link.as_ref().map_err(Error::clone)?;
+        if let Some(grant) = &claim.grant {
+            grant.wanted.check()?;
+            self.pairing.cache.table().check_blocks(&grant.blocks)?;
+        }
+        self.claim = Some(claim);
+        Ok(())
+    }
+
+    /// Sends whatever the source and the claim now allow.
+    pub fn advance(&mut self, source: &Source, effects: &mut Effects) -> Result<()> {
+        let Some(claim) = self.claim.clone().filter(|_| !self.is_stopped() && !self.received) else {
+            return Ok(());
+        };
+        self.offer(effects);
+        let (name, ours, theirs) = (&self.pairing.name, &source.tag, &claim.tag);
+        let [ours_shown, theirs_shown] =
+            [ours, theirs].map(|tag| tag.as_ref().map_or("unset".into(), |tag| format!("{tag:?}")));
+        ensure!(
+            ours == theirs,
+            Mismatch,
+            "the request's tag is {ours_shown} on the context side and {theirs_shown} on {name}"
+        );
+        let Some(grant) = &claim.grant else { return Ok(()) };
+        let (ours, theirs) = (source.prompt_tokens(), grant.wanted.prompt_tokens);
+        ensure!(
+            ours == theirs,
+            Mismatch,
+            "the prompt has {ours} tokens on the context side and {theirs} on {name}"
+        );
+
+        if self.slices_taken == 0 {
+            self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
+        }
+        while let Some((area, pages)) = source.take_ready(&mut self.slices_taken) {
+            self.write(grant, area, pages.blocks(), effects)?;
+        }
+        if source.is_exhausted(self.slices_taken) && self.issued_bytes != self.owed_bytes {
+            let gap = self
+                .pairing
+                .plan
+                .first_gap(grant.wanted, |layer, token| source.coverage.contains(layer, token));
+            return Err(gap.unwrap_or_else(|| error!(Missing, "the slices do not cover the prompt")));
+        }
+        if let Some(aux) = source.aux.as_ref().filter(|_| self.pairing.carries_aux && !self.aux_sent) {
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Aux(aux.clone()));
+            self.aux_sent = true;
+        }
+        Ok(())
+    }
+
+    /// Tells a receiver that asked several groups that this one has the request.
+    pub fn offer(&mut self, effects: &mut Effects) {
+        if self.claim.as_ref().is_some_and(|claim| claim.probe) && !std::mem::replace(&mut self.offered, true)
+        {
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Offered);
+        }
+    }
+
+    fn write(
+        &mut self,
+        grant: &Granted,
+        area: Area,
+        blocks: &[BlockList],
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let plan = &self.pairing.plan;
+        let source = Arc::new(plan.source(grant.wanted, &area, blocks)?);
+        if source.is_empty() {
+            return Ok(());
+        }
+        let destination =
+            self.pairing.direct_path().map(|_| plan.destination(grant.wanted, &area, &grant.blocks));
+        let destination = destination.transpose()?.map(Arc::new);
+        self.issued_bytes += source.len();
+        self.writes_in_flight += 1;
+        self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
+        let write = Write { transfer: self.transfer, area, source, destination, halt: self.halt.clone() };
+        effects.act(Action::Write(self.peer, write));
+        Ok(())
+    }
+
+    pub fn timeout(&self, effects: &Effects) -> Duration {
+        let theirs =
+            self.claim.as_ref().map_or(Duration::MAX, |claim| Duration::from_millis(claim.timeout_ms));
+        effects.limits.transfer_timeout.min(theirs)
+    }
+
+    pub fn on_written(&mut self, area: &Area, delivery: Delivery, effects: &mut Effects) {
+        self.writes_in_flight = self.writes_in_flight.saturating_sub(1);
+        if self.is_stopped() {
+            return self.confirm_if_quiet(effects);
+        }
+        if delivery == Delivery::Direct {
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(area.clone()));
+        }
+        // Between slices the wait is prefill's, which the lease covers.
+        let waiting = self.is_writing() || (self.issued_bytes == self.owed_bytes && !self.has_landed());
+        self.deadline = waiting.then(|| effects.now + self.timeout(effects));
+    }
+
+    /// Ends the leg. The receiver hears the reason at once, and that we are quiet once we are.
+    pub fn stop(&mut self, reason: Option<&Error>, effects: &mut Effects) {
+        if self.is_stopped() {
+            return;
+        }
+        self.halt.set();
+        self.deadline = None;
+        if let Some(reason) = reason.filter(|_| !self.received) {
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Failed(reason.clone()));
+        }
+        self.confirm_if_quiet(effects);
+    }
+
+    fn confirm_if_quiet(&self, effects: &mut Effects) {
+        if !self.is_writing() && !self.received {
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Quiet);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What the context engine has offered for one request: its slices, their pages and the aux.
+
+use std::sync::Arc;
+
+use super::coverage::{Coverage, join};
+use crate::cache::{PageTable, Pages};
+use crate::planner::{Area, Wanted};
+use crate::request::{Aux, KvSlice};
+use crate::{Result, ensure};
+
+const MAX_SLICES: usize = 1 << 20;
+
+struct Slice {
+    area: Area,
+    pages: Pages,
+    ready: bool,
+}
+
+/// It outlives attempts, so that a late or a second receiver gets everything from the start.
+pub(crate) struct Source {
+    pub(super) tag: Option<String>,
+    pub(super) aux: Option<Aux>,
+    pub(super) coverage: Coverage,
+    pages: Pages,
+    slices: Vec<Slice>,
+    closed: bool,
+}
+
+impl Source {
+    pub fn new(tag: Option<String>, pages: Pages, table: &PageTable) -> Result<Self> {
+        Wanted::all(pages.tokens()).check()?;
+        if !pages.blocks().is_empty() {
+            table.check_blocks(pages.blocks())?;
+        }
+        Ok(Self { tag, aux: None, coverage: Coverage::default(), pages, slices: Vec::new(), closed: false })
+    }
+
+    pub(super) fn prompt_tokens(&self) -> u32 {
+        self.pages.tokens()
+    }
+
+    /// Adds a slice, and gives its number unless it is empty.
+    pub(super) fn push(&mut self, slice: &KvSlice, table: &PageTable) -> Result<Option<usize>> {
+        ensure!(!self.closed, Invalid, "a slice cannot follow the last one");
+        ensure!(self.slices.len() < MAX_SLICES, Exhausted, "a request has at most {MAX_SLICES} slices");
+        let mut area = slice.area.clone();
+        area.tokens.end = area.tokens.end.min(self.prompt_tokens());
+        let mut number = None;
+        if !area.is_empty() {
+            let pages = slice.pages.as_ref().unwrap_or(&self.pages);
+            table.check_blocks(pages.blocks())?;
+            let Area { tokens, layers } = &area;
+            let from_here_on = Area { tokens: tokens.start..u32::MAX, layers: layers.clone() };
+            ensure!(
+                !self.coverage.touches(&from_here_on),
+                Invalid,
+                "a slice of tokens {tokens:?} repeats or precedes an earlier one; send each layer's tokens once, in order"
+            );
+            self.coverage.add(area.clone())?;
+            number = Some(self.slices.len());
+            self.slices.push(Slice { area, pages: pages.clone(), ready: slice.after.is_none() });
+        }
+        self.closed = slice.last;
+        Ok(number)
+    }
+
+    pub(super) fn finish(&mut self, aux: Aux) -> Result<()> {
+        aux.check()?;
+        ensure!(self.aux.is_none(), Invalid, "the request was finished twice");
+        (self.closed, self.aux) = (true, Some(aux));
+        Ok(())
+    }
+
+    pub(super) fn mark_ready(&mut self, number: usize) {
+        if let Some(slice) = self.slices.get_mut(number) {
+            slice.ready = true;
+        }
+    }
+
+    /// The ready slices from number `*next` on, joined while they make one area in the same pages.
+    pub(super) fn take_ready(&self, next: &mut usize) -> Option<(Area, &Pages)> {
+        let mut ready = self.slices[*next..].iter().take_while(|slice| slice.ready);
+        let first = ready.next()?;
+        let mut area = first.area.clone();
+        *next += 1;
+        for slice in
+            ready.take_while(|slice| Arc::ptr_eq(&slice.pages.shared_blocks(), &first.pages.shared_blocks()))
+        {
+            let Some(joined) = join(&area, &slice.area) else { break };
+            (area, *next) = (joined, *next + 1);
+        }
+        Some((area, &first.pages))
+    }
+
+    /// Whether a receiver that has taken `taken` slices will get no more.
+    pub(super) fn is_exhausted(&self, taken: usize) -> bool {
+        self.closed && taken == self.slices.len()
+    }
+}

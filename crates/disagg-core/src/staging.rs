@@ -1,0 +1,140 @@
+//! The bookkeeping of a staging ring: which slots have credit, and whose chunk goes next.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use crate::wire::TransferId;
+use crate::{Result, ensure};
+
+/// Which slots of a ring are out on credit. Each end keeps one, so that neither trusts the other's count.
+#[derive(Debug)]
+pub struct Credits {
+    lent: Vec<bool>,
+}
+
+impl Credits {
+    /// A ring of `slots` free slots.
+    pub fn new(slots: u32) -> Self {
+        Self { lent: vec![false; slots as usize] }
+    }
+
+    /// Whether a slot is free.
+    pub fn is_free(&self, slot: u32) -> bool {
+        self.lent.get(slot as usize) == Some(&false)
+    }
+
+    /// Marks a slot as holding a chunk.
+    ///
+    /// # Errors
+    /// If it holds one already, or does not exist.
+    pub fn lend(&mut self, slot: u32) -> Result<()> {
+        ensure!(self.is_free(slot), Protocol, "staging slot {slot} was used without credit");
+        self.lent[slot as usize] = true;
+        Ok(())
+    }
+
+    /// Frees a slot.
+    ///
+    /// # Errors
+    /// If it held no chunk.
+    pub fn repay(&mut self, slot: u32) -> Result<()> {
+        ensure!(
+            self.lent.get(slot as usize) == Some(&true),
+            Protocol,
+            "staging slot {slot} was credited twice"
+        );
+        self.lent[slot as usize] = false;
+        Ok(())
+    }
+}
+
+/// Slices that wait for slots. Transfers take turns chunk by chunk, so that a large one starves no small
+/// one; within a transfer, slices go in order.
+#[derive(Debug)]
+pub struct ChunkQueue<T> {
+    turns: VecDeque<TransferId>,
+    slices: BTreeMap<TransferId, VecDeque<(T, Range<u64>)>>,
+}
+
+impl<T> Default for ChunkQueue<T> {
+    fn default() -> Self {
+        Self { turns: VecDeque::new(), slices: BTreeMap::new() }
+    }
+}
+
+impl<T: Clone> ChunkQueue<T> {
+    /// Queues a slice of `len` bytes.
+    pub fn push(&mut self, transfer: TransferId, slice: T, len: u64) {
+        let slices = self.slices.entry(transfer).or_default();
+        if slices.is_empty() {
+            self.turns.push_back(transfer);
+        }
+        slices.push_back((slice, 0..len));
+    }
+
+    /// The next chunk, of at most `most` bytes.
+    pub fn pop(&mut self, most: u64) -> Option<(T, Range<u64>)> {
+        let transfer = self.turns.pop_front()?;
+        let slices = self.slices.get_mut(&transfer)?;
+        let (slice, rest) = slices.pop_front()?;
+        let end = rest.end.min(rest.start + most);
+        if end < rest.end {
+            slices.push_front((slice.clone(), end..rest.end));
+        }
+        if slices.is_empty() {
+            self.slices.remove(&transfer);
+        } else {
+            self.turns.push_back(transfer);
+        }
+        Some((slice, rest.start..end))
+    }
+
+    /// Takes out what is left of a transfer.
+    pub fn remove(&mut self, transfer: TransferId) -> Vec<T> {
+        let slices = self.slices.remove(&transfer).unwrap_or_default();
+        if !slices.is_empty() {
+            self.turns.retain(|other| *other != transfer);
+        }
+        slices.into_iter().map(|(slice, _)| slice).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn transfer(serial: u64) -> TransferId {
+        TransferId { request: serial.into(), attempt: 0, serial }
+    }
+
+    #[test]
+    fn a_small_transfer_waits_for_one_chunk_of_a_large_one() {
+        let mut queue = ChunkQueue::default();
+        queue.push(transfer(1), "large", 25);
+        queue.push(transfer(1), "its next slice", 1);
+        queue.push(transfer(2), "small", 3);
+        queue.push(transfer(3), "cancelled", 3);
+        assert_eq!(queue.remove(transfer(3)), ["cancelled"]);
+        let order: Vec<_> = std::iter::from_fn(|| queue.pop(10)).collect();
+        assert_eq!(
+            order,
+            [
+                ("large", 0..10),
+                ("small", 0..3),
+                ("large", 10..20),
+                ("large", 20..25),
+                ("its next slice", 0..1)
+            ]
+        );
+    }
+
+    #[test]
+    fn a_slot_is_lent_and_repaid_once_each() {
+        let mut credits = Credits::new(2);
+        assert!(credits.repay(0).is_err() && credits.lend(2).is_err() && credits.repay(2).is_err());
+        credits.lend(0).unwrap();
+        assert!(credits.lend(0).is_err());
+        credits.repay(0).unwrap();
+        assert!(credits.is_free(0));
+    }
+}

@@ -1,0 +1,113 @@
+//! The messages that open a connection.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Description;
+use crate::topology::{Member, RankId, Roster};
+use crate::{Error, Result, ensure, error};
+
+const MAGIC: &[u8; 8] = b"disagg\r\n";
+
+/// The protocol versions that one side speaks. Its form never changes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Preamble(pub RangeInclusive<u16>);
+
+impl Preamble {
+    /// Those of this build.
+    pub const OURS: Self = Self(1..=1);
+    /// Its size on the wire.
+    pub const BYTES: usize = 12;
+
+    /// Its form on the wire.
+    pub fn to_bytes(&self) -> [u8; Self::BYTES] {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..8].copy_from_slice(MAGIC);
+        bytes[8..10].copy_from_slice(&self.0.start().to_le_bytes());
+        bytes[10..].copy_from_slice(&self.0.end().to_le_bytes());
+        bytes
+    }
+
+    /// The highest version that both we and the sender of `theirs` speak.
+    ///
+    /// # Errors
+    /// If it is something else than disagg, or no version is common.
+    pub fn agree(&self, theirs: [u8; Self::BYTES]) -> Result<u16> {
+        ensure!(theirs.starts_with(MAGIC), Protocol, "the peer does not speak disagg's protocol");
+        let [oldest, newest] = [8, 10].map(|at| u16::from_le_bytes([theirs[at], theirs[at + 1]]));
+        let (ours, version) = (&self.0, newest.min(*self.0.end()));
+        ensure!(
+            version >= oldest && ours.contains(&version),
+            Mismatch,
+            "the protocol versions are {oldest} to {newest} on the peer and {} to {} here; upgrade the older side",
+            ours.start(),
+            ours.end()
+        );
+        Ok(version)
+    }
+}
+
+/// Who a rank is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    /// Its instance.
+    pub roster: Arc<Roster>,
+    /// Its place there.
+    pub rank: RankId,
+    /// Its cache.
+    pub cache: Arc<Description>,
+}
+
+impl Greeting {
+    /// Its line in the roster.
+    ///
+    /// # Errors
+    /// If the roster says otherwise than its cache.
+    pub fn member(&self) -> Result<&Member> {
+        let member = self
+            .roster
+            .member(self.rank)
+            .filter(|member| **member == self.cache.member(member.endpoint.clone()));
+        member.ok_or_else(|| error!(Protocol, "rank {} is not the one that its roster lists", self.rank))
+    }
+}
+
+/// The first frame of the rank that dials.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Hello {
+    /// Answer with a [`Greeting`] and close.
+    Discover,
+    /// Answer with a [`Greeting`] and set up a link.
+    Pair(Greeting),
+}
+
+/// One step in trying a transport, after the greetings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkStep {
+    /// Something that one end of the transport tells the other.
+    Relay(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// This end is ready.
+    Ready,
+    /// This end cannot use the transport.
+    Failed(Error),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_highest_common_version_is_chosen() {
+        let agree = |ours, theirs| Preamble(ours).agree(Preamble(theirs).to_bytes());
+        assert_eq!(agree(1..=3, 2..=5), Ok(3));
+        assert_eq!(agree(2..=5, 1..=3), Ok(3));
+        let error = agree(1..=1, 2..=3).unwrap_err();
+        assert!(error.to_string().contains("2 to 3 on the peer and 1 to 1 here"), "{error}");
+        assert!(agree(2..=3, 1..=1).is_err());
+        assert!(Preamble::OURS.agree(*b"GET / HTTP/1").is_err());
+    }
+}

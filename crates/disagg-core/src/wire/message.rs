@@ -1,0 +1,108 @@
+//! The messages of an open connection.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::cache::BlockList;
+use crate::planner::{Area, Wanted};
+use crate::request::{Aux, RequestId};
+
+/// One try, by one generation rank, at receiving one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TransferId {
+    /// The request.
+    pub request: RequestId,
+    /// The try, as all ranks of the instance count it.
+    pub attempt: u32,
+    /// The receiving session. It is never reused, so a stale message matches nothing even if ids are.
+    pub serial: u64,
+}
+
+/// Any frame after the handshake.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// For a sending session.
+    ToSender(TransferId, ToSender),
+    /// For a receiving session.
+    ToReceiver(TransferId, ToReceiver),
+    /// A staging slot has been filled, or its bytes are about to be sent.
+    Chunk(Chunk),
+    /// That slot is free again.
+    Credit(u32),
+    /// The rank is alive, which renews the leases of all its requests.
+    Heartbeat,
+}
+
+/// From a generation rank to a context rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToSender {
+    /// Keep the request for me. Sent again with the grant, if the first had none.
+    Claim(Claim),
+    /// All of your bytes are here, but the request still waits for others.
+    Landed,
+    /// The request is complete on this rank.
+    Received,
+    /// The request is in another attention-DP group: forget the claim.
+    Withdraw,
+    /// The request failed or was cancelled here. Stop, and answer [`ToReceiver::Quiet`].
+    Abandon(Error),
+}
+
+/// The body of [`ToSender::Claim`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Claim {
+    /// The request's tag, which must be the sender's.
+    pub tag: Option<String>,
+    /// Whether prefill may not have begun.
+    pub generation_first: bool,
+    /// Whether the receiver waits for [`ToReceiver::Offered`] to learn which group has the request.
+    pub probe: bool,
+    /// The receiver's transfer deadline. The sender enforces the shorter of the two.
+    pub timeout_ms: u64,
+    /// The pages, once there are some.
+    pub grant: Option<Granted>,
+}
+
+/// A grant, on the wire.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Granted {
+    /// The tokens to send.
+    pub wanted: Wanted,
+    /// The receiver's block ids, by its layer groups.
+    pub blocks: Arc<[BlockList]>,
+}
+
+/// From a context rank to a generation rank.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ToReceiver {
+    /// This group has the request.
+    Offered,
+    /// My bytes of this area are in your pages, and visible.
+    Written(Area),
+    /// The aux.
+    Aux(Aux),
+    /// The request failed or was cancelled here. Writes may still be in flight.
+    Failed(Error),
+    /// After a failure: nothing of mine can reach your pages any more.
+    Quiet,
+}
+
+/// Says what a staging slot holds: part of one slice, in packed order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunk {
+    /// Whose it is.
+    pub transfer: TransferId,
+    /// The slice.
+    pub area: Area,
+    /// Where it starts in the slice's packed order.
+    pub offset: u64,
+    /// Its size.
+    pub len: u64,
+    /// The slot of the receiver's ring.
+    pub slot: u32,
+}
