@@ -1,6 +1,7 @@
 //! The model: every cached buffer by layer and role, with no word on where it lies in memory.
 
 mod buffer;
+mod config;
 mod dtype;
 
 use std::collections::BTreeSet;

@@ -1,0 +1,88 @@
+//! Families with multi-head latent attention, some with the keys of a sparse-attention indexer.
+
+use super::attention::{layer_types, meaning};
+use super::family::Config;
+use crate::Result;
+use crate::model::{Buffer, DType, Model, Role};
+
+const INDEXED: &[(&str, ())] = &[("indexed_attention", ()), ("deepseek_sparse_attention", ())];
+
+pub(super) fn deepseek(config: &Config, dtype: DType) -> Result<Model> {
+    dense(config, 512, dtype)
+}
+
+pub(super) fn mistral4(config: &Config, dtype: DType) -> Result<Model> {
+    dense(config, 256, dtype)
+}
+
+fn dense(config: &Config, default_rank: u32, dtype: DType) -> Result<Model> {
+    // Some engines take this key as the sign of an indexer, whereas transformers ignores it.
+    if config.has("index_topk") {
+        let why = "this type has no indexer; if the model has one, its `model_type` is \"deepseek_v32\"";
+        return Err(config.wrong("index_topk", why));
+    }
+    let (layers, latent) = (config.layers()?, latent_size(config, default_rank)?);
+    layer_types(config, "layer_types", layers, &[("full_attention", ())])?;
+    Model::new(layers, (0..layers).map(|layer| Buffer::new(layer, Role::LATENT, dtype, latent)))
+}
+
+pub(super) fn deepseek_v32(config: &Config, dtype: DType) -> Result<Model> {
+    sparse(config, dtype, |_| true, |_| true)
+}
+
+/// A layer may borrow an earlier layer's latent, and, apart from that, its choice of tokens.
+pub(super) fn mistral_large4(config: &Config, dtype: DType) -> Result<Model> {
+    let layers = config.layers()?;
+    let sources =
+        config.per_layer::<u32>("kv_source_layers", layers)?.unwrap_or_else(|| (0..layers).collect());
+    let owns = |layer: u32| sources[layer as usize] == layer;
+    if !(0..layers).zip(&sources).all(|(layer, &source)| source <= layer && owns(source)) {
+        return Err(config.wrong("kv_source_layers", "a layer borrows only from an earlier one with a cache"));
+    }
+    let indexers = indexers(config, layers)?;
+    sparse(config, dtype, owns, |layer| indexers[layer as usize])
+}
+
+/// Which layers run an indexer, from the first of four ways of saying so.
+fn indexers(config: &Config, layers: u32) -> Result<Vec<bool>> {
+    const PATTERN: &str = "index_topk_pattern";
+    let key = config.spelling(&["indexer_types", PATTERN]);
+    if let Ok(Some(pattern)) = config.string(key) {
+        if pattern.len() != layers as usize {
+            return Err(config.wrong(key, format_args!("it must have a letter for each of {layers} layers")));
+        }
+        let letter = |letter: char| meaning(config, key, &letter.to_string(), &[("F", true), ("S", false)]);
+        return pattern.chars().map(letter).collect();
+    }
+    if let Some(listed) = layer_types(config, key, layers, &[("full", true), ("shared", false)])? {
+        return Ok(listed);
+    }
+    let period = config.number("index_topk_freq", 0..=u32::MAX)?.unwrap_or(1).max(1);
+    let offset = config.number("index_skip_topk_offset", 0..=u32::MAX)?.unwrap_or(2);
+    Ok((0..layers).map(|layer| (layer + 1).saturating_sub(offset).is_multiple_of(period)).collect())
+}
+
+fn sparse(
+    config: &Config,
+    dtype: DType,
+    has_latent: impl Fn(u32) -> bool,
+    has_indexer: impl Fn(u32) -> bool,
+) -> Result<Model> {
+    let (layers, latent) = (config.layers()?, latent_size(config, 512)?);
+    layer_types(config, "layer_types", layers, INDEXED)?;
+    // All of the indexer's heads score against one key.
+    let index_key = config.size("index_head_dim", 128)?;
+    let buffers = (0..layers).flat_map(|layer| {
+        [
+            has_latent(layer).then(|| Buffer::new(layer, Role::LATENT, dtype, latent)),
+            has_indexer(layer).then(|| Buffer::new(layer, Role::INDEX_KEY, dtype, index_key)),
+        ]
+    });
+    Model::new(layers, buffers.flatten())
+}
+
+fn latent_size(config: &Config, default_rank: u32) -> Result<u32> {
+    let (rank, rotary) = (config.size("kv_lora_rank", default_rank)?, config.size("qk_rope_head_dim", 64)?);
+    rank.checked_add(rotary)
+        .ok_or_else(|| config.wrong("kv_lora_rank", "with `qk_rope_head_dim`, it overflows"))
+}

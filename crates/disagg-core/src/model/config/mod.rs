@@ -1,0 +1,48 @@
+//! Reads a model's cache from its Hugging Face `config.json`, as transformers 5.27 understands it.
+
+mod attention;
+mod family;
+mod latent;
+mod named;
+mod nesting;
+mod recurrent;
+mod section;
+#[cfg(test)]
+mod tests;
+
+use self::section::Section;
+use super::{DType, Model};
+use crate::{Result, ensure};
+
+/// Most files are a few KiB, but a quantised release may list every tensor of every expert.
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+impl Model {
+    /// Reads a Hugging Face `config.json`. Every buffer takes `dtype`, whatever the file says.
+    ///
+    /// It knows the Llama, Mistral, Qwen, Phi, Gemma, Falcon, GPT-2, gpt-oss, DeepSeek and Nemotron-H
+    /// families, alone or as the text model of a multimodal one. Draft layers are left out, layers of
+    /// chunked attention keep every token, and a convolution state has one column fewer than its kernel.
+    ///
+    /// A key that real files omit, such as `num_key_value_heads`, `head_dim` or `sliding_window`, takes
+    /// the default of the family's config class. A size that transformers always writes, such as
+    /// `num_hidden_layers` or `kv_lora_rank`, must be there, except in the `text_config` of a known
+    /// multimodal type, which is saved as its difference from the defaults.
+    ///
+    /// The text is UTF-8, or UTF-16 with a byte-order mark. Bare `Infinity` and `NaN` are allowed.
+    ///
+    /// # Errors
+    /// [`Invalid`](crate::ErrorKind::Invalid), naming the key, if one is missing or out of range, or if
+    /// the `model_type` is unknown or its cache cannot be described exactly. Also if the file is not
+    /// JSON, exceeds 16 MiB, or describes a model beyond the limits of [`new`](Self::new).
+    pub fn from_config_json(bytes: &[u8], dtype: DType) -> Result<Self> {
+        ensure!(
+            bytes.len() <= MAX_FILE_BYTES,
+            Invalid,
+            "a model config has at most {} MiB; is this the model's config.json?",
+            MAX_FILE_BYTES >> 20
+        );
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+        nesting::text_model(Section::parse(&text)?)?.model(dtype)
+    }
+}
