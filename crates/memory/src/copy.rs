@@ -1,0 +1,168 @@
+//! A checked copy, and the engine that runs it on the host or on a GPU.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use disagg_core::planner::{Side, View};
+use disagg_core::{Halt, Result, ensure, error};
+
+use crate::{Device, Region, cuda, host};
+
+/// One end of a copy.
+#[derive(Clone, Debug)]
+pub enum End {
+    /// Pages: a rank's regions, and a view of them.
+    Pages(Arc<[Region]>, Arc<View>),
+    /// A buffer that holds the copied range in packed order, from its start.
+    Packed(Region),
+}
+
+impl End {
+    /// The end as the planner walks it.
+    pub fn side(&self) -> Side<'_> {
+        match self {
+            Self::Pages(_, view) => Side::Pages(view),
+            Self::Packed(_) => Side::Packed,
+        }
+    }
+
+    /// The regions that its addresses count from.
+    pub fn regions(&self) -> &[Region] {
+        match self {
+            Self::Pages(regions, _) => regions,
+            Self::Packed(region) => std::slice::from_ref(region),
+        }
+    }
+
+    /// Checks that `range` of the packed order lies inside the end's regions.
+    ///
+    /// # Errors
+    /// If it does not.
+    pub fn check(&self, range: &Range<u64>) -> Result<()> {
+        let inside = match self {
+            Self::Packed(region) => range.end.checked_sub(range.start).is_some_and(|len| len <= region.len()),
+            Self::Pages(regions, view) => {
+                let fits =
+                    view.reach().iter().zip(regions.iter()).all(|(reach, region)| *reach <= region.len());
+                fits && view.reach().len() <= regions.len()
+                    && range.start <= range.end
+                    && range.end <= view.len()
+            }
+        };
+        ensure!(inside, Invalid, "a copy reaches outside its memory");
+        Ok(())
+    }
+}
+
+/// A range of a slice's packed order, to be copied between two ends. It keeps their memory alive.
+#[derive(Clone, Debug)]
+pub struct CopyJob {
+    pub(crate) from: End,
+    pub(crate) to: End,
+    pub(crate) range: Range<u64>,
+    pub(crate) halt: Halt,
+}
+
+impl CopyJob {
+    /// A copy that stops early, where it can, once `halt` is set.
+    ///
+    /// # Errors
+    /// If it would reach outside a region, or the ends do not belong together.
+    pub fn new(from: End, to: End, range: Range<u64>, halt: Halt) -> Result<Self> {
+        from.check(&range)?;
+        to.check(&range)?;
+        let pair = match (from.side(), to.side()) {
+            (Side::Pages(from), Side::Pages(to)) => from.pairs_with(to),
+            (Side::Packed, Side::Packed) => false,
+            _ => true,
+        };
+        ensure!(pair, Invalid, "the ends of a copy differ in shape");
+        Ok(Self { from, to, range, halt })
+    }
+
+    /// The start of each region of both ends, as `device` addresses them.
+    pub(crate) fn bases(&self, device: Device) -> Result<[Vec<u64>; 2]> {
+        let bases =
+            |end: &End| end.regions().iter().map(|region| region.address_from(device)).collect::<Result<_>>();
+        Ok([bases(&self.from)?, bases(&self.to)?])
+    }
+}
+
+/// How a copy ended. Either way it touches no memory any more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copied {
+    /// Every byte is in place, and visible to other processes and streams.
+    All,
+    /// It was halted first.
+    Halted,
+}
+
+/// Called once, on any thread, when a copy has ended.
+pub(crate) type Done = Box<dyn FnOnce(Result<Copied>) + Send>;
+
+/// How much of the machine a [`CopyEngine`] may use.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// Copy threads on the host. By default one per core, up to 8.
+    pub threads: Option<usize>,
+    /// The most SMs that copies occupy on a GPU. By default there is no cap.
+    pub max_sms: Option<u32>,
+}
+
+/// Runs copies on one device. Dropping it lets those already submitted finish.
+pub struct CopyEngine {
+    device: Device,
+    engine: Engine,
+}
+
+enum Engine {
+    Host(host::Engine),
+    Cuda(cuda::Engine),
+}
+
+impl CopyEngine {
+    /// Starts the threads and, on a GPU, loads the kernel and reserves its memory.
+    ///
+    /// # Errors
+    /// If the device is not there.
+    pub fn new(device: Device, options: EngineOptions) -> Result<Self> {
+        let engine = match device {
+            Device::Host => Engine::Host(host::Engine::new(options.threads)?),
+            Device::Cuda(ordinal) => Engine::Cuda(cuda::Engine::new(ordinal, options.max_sms)?),
+        };
+        Ok(Self { device, engine })
+    }
+
+    /// Its device. Every region of a job must be [reachable](Region::reachable_from) from it.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Starts a copy whose bytes nobody will read soon. `done` may be called before this returns.
+    pub fn submit(&self, job: CopyJob, done: impl FnOnce(Result<Copied>) + Send + 'static) {
+        match &self.engine {
+            Engine::Host(engine) => engine.submit(job, Box::new(done)),
+            Engine::Cuda(engine) => engine.submit(job, Box::new(done)),
+        }
+    }
+
+    /// Copies one staging chunk. On the host that happens on the calling thread, whose cache then holds it.
+    /// If the future is dropped, the copy goes on.
+    ///
+    /// # Errors
+    /// If a region is out of the device's reach, or the device fails.
+    pub async fn copy_chunk(&self, job: CopyJob) -> Result<Copied> {
+        if let Engine::Host(_) = self.engine {
+            return host::copy_here(&job);
+        }
+        let (sender, receiver) = futures_channel::oneshot::channel();
+        self.submit(job, move |result| drop(sender.send(result)));
+        receiver.await.map_err(|_| error!(Device, "the copy engine has stopped"))?
+    }
+}
+
+pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
+    thread.map(drop).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))
+}

@@ -1,0 +1,45 @@
+//! Takes the place of the `cuda` module when that feature is off: every GPU is an error that says so.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use disagg_core::{Result, error};
+
+use crate::copy::Done;
+use crate::share::{CudaBacking, Files};
+use crate::{CopyJob, Region};
+
+macro_rules! unavailable {
+    ($(fn $name:ident($($input:ty),*) -> $output:ty;)*) => {$(
+        pub(crate) fn $name($(_: $input),*) -> Result<$output> {
+            Err(error!(Unavailable, "this build has no GPU support; enable the `cuda` feature"))
+        }
+    )*};
+}
+
+unavailable! {
+    fn device_count() -> u32;
+    fn free_bytes(u32) -> u64;
+    fn allocate(u32, u64) -> Region;
+    fn check_on_device(u32, Range<u64>) -> ();
+    fn fill(u32, &Region, u8) -> ();
+    fn pin(u32, &Region) -> (Region, u64);
+    fn export(u32, &Region) -> (CudaBacking, u64, Files);
+    fn import(u32, &CudaBacking, &mut dyn FnMut() -> Result<OwnedFd>) -> Region;
+}
+
+pub(crate) unsafe fn copy(_: u32, _: u64, _: u64, _: usize) -> Result<()> {
+    device_count().map(drop)
+}
+
+pub(crate) enum Engine {}
+
+impl Engine {
+    unavailable! {
+        fn new(u32, Option<u32>) -> Self;
+    }
+
+    pub fn submit(&self, _: CopyJob, _: Done) {
+        match *self {}
+    }
+}

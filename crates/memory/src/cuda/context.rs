@@ -1,0 +1,221 @@
+//! The driver, each GPU's primary context, and our kernels in it.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+use disagg_core::{Error, ErrorKind, Result, ensure, error};
+use parking_lot::Mutex;
+
+const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+/// cudarc panics on a missing symbol, and this is the version whose symbols it binds.
+const OLDEST_DRIVER: i32 = 12_000;
+
+/// Makes a driver call and names it in the error. The caller supplies the `unsafe` block and its reason.
+macro_rules! cu {
+    ($call:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::context::check(cudarc::driver::sys::$call($($argument),*), stringify!($call))
+    };
+}
+pub(super) use cu;
+
+pub(super) fn check(status: CUresult, call: &str) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(error!(Exhausted, "{call} failed: out of memory")),
+        _ => {
+            let mut name = c"an unknown error".as_ptr();
+            // SAFETY: the driver leaves a static string in `name`, or null.
+            let name = unsafe {
+                sys::cuGetErrorName(status, &mut name);
+                if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+            };
+            Err(error!(Device, "{call} failed: {}", name.to_string_lossy()))
+        }
+    }
+}
+
+pub(crate) fn device_count() -> Result<u32> {
+    static COUNT: OnceLock<Result<u32>> = OnceLock::new();
+    let count = || {
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: loading the driver runs only its own initialisers, and the calls get valid pointers.
+        unsafe {
+            ensure!(sys::is_culib_present(), Unavailable, "libcuda.so.1 is not installed");
+            cu!(cuDriverGetVersion(&mut version))?;
+            ensure!(version >= OLDEST_DRIVER, Unavailable, "the NVIDIA driver is older than CUDA 12");
+            cu!(cuInit(0))?;
+            cu!(cuDeviceGetCount(&mut count))?;
+        }
+        ensure!(count > 0, Unavailable, "the driver lists none");
+        Ok(count as u32)
+    };
+    COUNT
+        .get_or_init(|| count().map_err(|cause| Error::new(ErrorKind::Unavailable, cause).context("no GPU")))
+        .clone()
+}
+
+pub(crate) fn free_bytes(ordinal: u32) -> Result<u64> {
+    let (_current, mut free, mut total) = (Gpu::get(ordinal)?.enter()?, 0, 0);
+    // SAFETY: both pointers are valid.
+    unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total))? };
+    Ok(free as u64)
+}
+
+/// The ordinal's UUID, and its handle.
+pub(super) fn identify(ordinal: u32) -> Result<([u8; 16], sys::CUdevice)> {
+    let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: both pointers are valid.
+    unsafe {
+        cu!(cuDeviceGet(&mut device, ordinal as i32))?;
+        cu!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+    }
+    Ok((uuid.bytes.map(|byte| byte as u8), device))
+}
+
+/// One GPU. It is set up on first use and kept for the life of the process, like the runtime's own.
+pub(super) struct Gpu {
+    pub ordinal: u32,
+    pub device: sys::CUdevice,
+    pub uuid: [u8; 16],
+    context: sys::CUcontext,
+    pub copy_bands: Kernel,
+    pub bump: Kernel,
+    #[cfg(feature = "testing")]
+    pub keep_busy: Kernel,
+    /// For the blocking reads and writes of a region.
+    pub service: sys::CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and from several at once.
+unsafe impl Sync for Gpu {}
+
+#[derive(Clone, Copy)]
+pub(super) struct Kernel(sys::CUfunction);
+
+impl Gpu {
+    pub fn get(ordinal: u32) -> Result<&'static Self> {
+        static GPUS: Mutex<BTreeMap<u32, &Gpu>> = Mutex::new(BTreeMap::new());
+        let count = device_count()?;
+        ensure!(ordinal < count, Unavailable, "there is no GPU {ordinal}; this process sees {count}");
+        let mut gpus = GPUS.lock();
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let gpu = Box::leak(Box::new(Self::open(ordinal)?));
+        Ok(gpus.entry(ordinal).or_insert(gpu))
+    }
+
+    fn open(ordinal: u32) -> Result<Self> {
+        let (uuid, device) = identify(ordinal)?;
+        let (mut context, mut module, mut service) = (null_mut(), null_mut(), null_mut());
+        // SAFETY: every pointer is valid, the PTX ends with a zero, and nothing made here is ever destroyed.
+        unsafe {
+            cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            let _current = Current::new(context)?;
+            cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
+            cu!(cuStreamCreate(&mut service, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let kernel = |name: &CStr| {
+                let mut function = null_mut();
+                cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| Kernel(function))
+            };
+            Ok(Self {
+                ordinal,
+                device,
+                uuid,
+                context,
+                copy_bands: kernel(c"copy_bands")?,
+                bump: kernel(c"bump")?,
+                #[cfg(feature = "testing")]
+                keep_busy: kernel(c"keep_busy")?,
+                service,
+            })
+        }
+    }
+
+    /// Makes this GPU the thread's current one until the guard is dropped.
+    pub fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is retained for good.
+        unsafe { Current::new(self.context) }
+    }
+}
+
+impl Kernel {
+    /// # Safety
+    /// The GPU must be current, and `arguments` be the kernel's, with addresses that stay valid while it runs.
+    pub unsafe fn launch<const N: usize>(
+        self,
+        stream: sys::CUstream,
+        blocks: u32,
+        threads: u32,
+        mut arguments: [u64; N],
+    ) -> Result<()> {
+        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
+        // SAFETY: the caller's promise; the driver copies the arguments before it returns.
+        unsafe {
+            cu!(cuLaunchKernel(
+                self.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream,
+                pointers.as_mut_ptr(),
+                null_mut()
+            ))
+        }
+    }
+}
+
+/// Leaves the calling thread, which may be the engine's, as it was found.
+pub(super) struct Current {
+    capture_mode: CUstreamCaptureMode,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl Current {
+    /// # Safety
+    /// `context` must be live.
+    unsafe fn new(context: sys::CUcontext) -> Result<Self> {
+        let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the caller's promise, and the pointer is valid.
+        unsafe {
+            cu!(cuCtxPushCurrent_v2(context))?;
+            sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode);
+        }
+        Ok(Self { capture_mode, same_thread: PhantomData })
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: it undoes `new`, on the same thread.
+        unsafe {
+            sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+            sys::cuCtxPopCurrent_v2(&mut null_mut());
+        }
+    }
+}
+
+/// Runs a driver call with its GPU current when dropped: the owner of whatever the call frees.
+pub(super) struct OnDrop(&'static Gpu, Option<Box<dyn FnOnce() + Send + Sync>>);
+
+impl OnDrop {
+    pub fn new(gpu: &'static Gpu, free: impl FnOnce() + Send + Sync + 'static) -> Self {
+        Self(gpu, Some(Box::new(free)))
+    }
+}
+
+impl Drop for OnDrop {
+    fn drop(&mut self) {
+        if let (Ok(_current), Some(free)) = (self.0.enter(), self.1.take()) {
+            free();
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The GPU's copy engine: one kernel launch per job, and one thread that polls for their ends.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use disagg_core::Result;
+use disagg_core::request::Signal;
+use parking_lot::{Condvar, Mutex};
+
+use super::context::{Gpu, cu};
+use super::table::{TABLE_WORDS, Table};
+use super::{CudaEvent, CudaStream};
+use crate::copy::{Done, spawn};
+use crate::{Copied, CopyJob, Device, Region};
+
+/// Launches in flight. Each has a stream of its own, so that they overlap.
+const LANES: u64 = 8;
+const TABLE_BYTES: u64 = (TABLE_WORDS * size_of::<u64>()) as u64;
+const WARP: u32 = 32;
+const THREADS: u32 = 256;
+/// Under a cap each block should fill its SM.
+const CAPPED_THREADS: u32 = 1024;
+/// Enough to saturate PCIe, which leaves the other SMs to the model while a copy waits on the bus.
+const BLOCKS_OVER_PCIE: u32 = 16;
+const MAX_BLOCKS: u32 = 1 << 20;
+
+pub(crate) struct Engine(Arc<Shared>);
+
+struct Shared {
+    gpu: &'static Gpu,
+    max_sms: Option<u32>,
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    idle: Vec<Lane>,
+    waiting: VecDeque<Task>,
+    /// Those that the polling thread has not taken over yet.
+    launched: Vec<(Lane, Task)>,
+    closed: bool,
+}
+
+/// The stream comes first, so that dropping a lane waits for its work before it frees the tables.
+struct Lane {
+    stream: CudaStream,
+    end: CudaEvent,
+    host_table: Region,
+    device_table: Region,
+}
+
+struct Task {
+    job: CopyJob,
+    /// Where the next launch starts.
+    next: u64,
+    done: Done,
+}
+
+impl Engine {
+    pub fn new(ordinal: u32, max_sms: Option<u32>) -> Result<Self> {
+        let (gpu, device) = (Gpu::get(ordinal)?, Device::Cuda(ordinal));
+        // Launches that overlapped would each take the whole cap.
+        let lanes = if max_sms.is_some() { 1 } else { LANES };
+        let host = Region::allocate_private(lanes * TABLE_BYTES)?.reachable_from(device)?;
+        let tables = Region::allocate(device, lanes * TABLE_BYTES)?;
+        let mut state = State::default();
+        for part in (0..lanes).map(|lane| lane * TABLE_BYTES..(lane + 1) * TABLE_BYTES) {
+            let (stream, end) = (CudaStream::new(ordinal)?, CudaEvent::new(gpu)?);
+            state.idle.push(Lane {
+                stream,
+                end,
+                host_table: host.slice(part.clone())?,
+                device_table: tables.slice(part)?,
+            });
+        }
+        let shared = Arc::new(Shared { gpu, max_sms, state: Mutex::new(state), wake: Condvar::new() });
+        let engine = Self(shared.clone());
+        spawn("disagg-gpu", move || shared.poll())?;
+        Ok(engine)
+    }
+
+    /// Launches from the calling thread, while the polling thread wakes.
+    pub fn submit(&self, job: CopyJob, done: Done) {
+        let task = Task { next: job.range.start, job, done };
+        let mut state = self.0.state.lock();
+        let Some(lane) = state.idle.pop() else { return state.waiting.push_back(task) };
+        drop(state);
+        self.0.run(lane, Some(task));
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.0.state.lock().closed = true;
+        self.0.wake.notify_one();
+    }
+}
+
+impl Shared {
+    /// Launches `task` on the lane, or else the next waiting one, or lets the lane rest.
+    fn run(&self, lane: Lane, mut task: Option<Task>) {
+        loop {
+            let mut state = self.state.lock();
+            let Some(mut current) = task.take().or_else(|| state.waiting.pop_front()) else {
+                return state.idle.push(lane);
+            };
+            drop(state);
+            let result = match current.next {
+                next if next == current.job.range.end => Ok(Copied::All),
+                _ if current.job.halt.is_set() => Ok(Copied::Halted),
+                _ => match self.launch(&lane, &mut current) {
+                    Ok(()) => break self.state.lock().launched.push((lane, current)),
+                    Err(error) => Err(error),
+                },
+            };
+            (current.done)(result);
+        }
+        self.wake.notify_one();
+    }
+
+    fn launch(&self, lane: &Lane, task: &mut Task) -> Result<()> {
+        let job = &task.job;
+        let table = Table::new(job, &job.bases(Device::Cuda(self.gpu.ordinal))?, task.next);
+        let over_pcie = [&job.from, &job.to]
+            .iter()
+            .any(|end| end.regions().iter().any(|region| !region.device().is_gpu()));
+        let cap = self.max_sms.into_iter().chain(over_pcie.then_some(BLOCKS_OVER_PCIE)).min();
+        let threads = if cap.is_some() { CAPPED_THREADS } else { THREADS };
+        let blocks =
+            table.items.div_ceil((threads / WARP).into()).min(cap.unwrap_or(MAX_BLOCKS).max(1).into()) as u32;
+
+        let (_current, stream) = (self.gpu.enter()?, lane.stream.raw());
+        let (bytes, address) = (size_of_val(&table.words[..]), lane.device_table.addresses().start);
+        let host_table = lane.host_table.slice(0..bytes as u64)?.as_ptr();
+        // SAFETY: the words fit the lane's tables, which nothing else uses until the event fires. The kernel
+        // stays inside the job's regions, as `CopyJob::new` checked, and the task keeps those until then too;
+        // if the event cannot be recorded, we wait here instead.
+        unsafe {
+            host_table.copy_from_nonoverlapping(table.words.as_ptr().cast(), bytes);
+            let queued = cu!(cuMemcpyHtoDAsync_v2(address, host_table.cast(), bytes, stream))
+                .and_then(|()| self.gpu.copy_bands.launch(stream, blocks, threads, table.arguments(address)))
+                .and_then(|()| lane.end.record_on(&lane.stream));
+            queued.inspect_err(|_| _ = cu!(cuStreamSynchronize(stream)))?;
+        }
+        task.next = table.range.end;
+        Ok(())
+    }
+
+    /// Spins while a kernel runs, and sleeps otherwise.
+    fn poll(&self) {
+        let mut running = VecDeque::new();
+        loop {
+            let mut state = self.state.lock();
+            self.wake.wait_while(&mut state, |state| {
+                running.is_empty() && state.launched.is_empty() && !state.closed
+            });
+            running.extend(state.launched.drain(..));
+            drop(state);
+            let Some((lane, task)) = running.pop_front() else { return };
+            match lane.end.fired() {
+                Ok(false) => {
+                    running.push_back((lane, task));
+                    std::thread::yield_now();
+                }
+                Ok(true) => self.run(lane, Some(task)),
+                // Such an error has ended every kernel of the context.
+                Err(error) => {
+                    (task.done)(Err(error));
+                    self.run(lane, None);
+                }
+            }
+        }
+    }
+}

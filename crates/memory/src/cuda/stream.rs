@@ -1,0 +1,134 @@
+//! Streams and events: how an engine says that its kernels have written, or are done with, some pages.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+use disagg_core::Result;
+use disagg_core::request::Signal;
+use parking_lot::Mutex;
+
+use super::context::{Gpu, OnDrop, check, cu};
+use crate::{Device, ProgressWord, Region};
+
+/// A stream of a GPU's primary context.
+pub struct CudaStream {
+    pub(super) gpu: &'static Gpu,
+    handle: usize,
+    _owner: Option<OnDrop>,
+    /// What queued or captured work may still touch, by its addresses. It is dropped after the owner.
+    kept: Mutex<BTreeMap<(u64, u64), Region>>,
+}
+
+impl CudaStream {
+    /// A new non-blocking stream. Dropping it waits for its work.
+    ///
+    /// # Errors
+    /// If the GPU is not there.
+    pub fn new(ordinal: u32) -> Result<Self> {
+        let gpu = Gpu::get(ordinal)?;
+        let (_current, mut stream) = (gpu.enter()?, null_mut());
+        // SAFETY: the pointer is valid.
+        unsafe { cu!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        let handle = stream.expose_provenance();
+        // SAFETY: the guard runs once, when nothing else has the stream.
+        let owner = OnDrop::new(gpu, move || unsafe {
+            sys::cuStreamSynchronize(pointer(handle));
+            sys::cuStreamDestroy_v2(pointer(handle));
+        });
+        Ok(Self { gpu, handle, _owner: Some(owner), kept: Mutex::default() })
+    }
+
+    /// The engine's own stream: a `CUstream` or `cudaStream_t`. It is not destroyed on drop.
+    ///
+    /// # Safety
+    /// `stream` must belong to that GPU's primary context and outlive the result. The result, or each word
+    /// that it [bumps](Self::bump), must outlive the kernels and graphs that do the bumping.
+    ///
+    /// # Errors
+    /// If the GPU is not there.
+    pub unsafe fn from_raw(ordinal: u32, stream: *mut c_void) -> Result<Self> {
+        Ok(Self {
+            gpu: Gpu::get(ordinal)?,
+            handle: stream.expose_provenance(),
+            _owner: None,
+            kept: Mutex::default(),
+        })
+    }
+
+    /// The `CUstream`, for launching kernels on it.
+    pub fn as_raw(&self) -> *mut c_void {
+        pointer(self.handle)
+    }
+
+    /// An event that fires when the work queued so far has ended. It cannot be used inside a graph capture.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn record(&self) -> Result<CudaEvent> {
+        let event = CudaEvent::new(self.gpu)?;
+        event.record_on(self).map(|()| event)
+    }
+
+    /// Queues a bump of `word` after the work queued so far. A graph may capture it.
+    ///
+    /// # Errors
+    /// If the word was made for another device, or the device fails.
+    pub fn bump(&self, word: &ProgressWord) -> Result<()> {
+        let (_current, address) = (self.gpu.enter()?, word.address(Device::Cuda(self.gpu.ordinal))?);
+        self.keep(&word.0);
+        // SAFETY: the kernel takes one address, of a word that this stream now keeps alive.
+        unsafe { self.gpu.bump.launch(self.raw(), 1, 1, [address]) }
+    }
+
+    pub(super) fn keep(&self, region: &Region) {
+        self.kept.lock().entry((region.addresses().start, region.len())).or_insert_with(|| region.clone());
+    }
+
+    pub(super) fn raw(&self) -> sys::CUstream {
+        pointer(self.handle)
+    }
+}
+
+/// A point in a stream. As a [`Signal`] it holds back a slice or a grant until the stream gets there.
+#[derive(Clone)]
+pub struct CudaEvent {
+    gpu: &'static Gpu,
+    handle: usize,
+    _owner: Arc<OnDrop>,
+}
+
+impl CudaEvent {
+    pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (_current, mut event) = (gpu.enter()?, null_mut());
+        // SAFETY: the pointer is valid.
+        unsafe { cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
+        let handle = event.expose_provenance();
+        // SAFETY: the guard runs once, when no clone is left. An event may be destroyed before it fires.
+        let owner = OnDrop::new(gpu, move || _ = unsafe { sys::cuEventDestroy_v2(pointer(handle)) });
+        Ok(Self { gpu, handle, _owner: Arc::new(owner) })
+    }
+
+    pub(super) fn record_on(&self, stream: &CudaStream) -> Result<()> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuEventRecord(pointer(self.handle), stream.raw())) }
+    }
+}
+
+impl Signal for CudaEvent {
+    fn fired(&self) -> Result<bool> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: the handle is live.
+        match unsafe { sys::cuEventQuery(pointer(self.handle)) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check(status, "cuEventQuery").map(|()| true),
+        }
+    }
+}
+
+fn pointer<T>(handle: usize) -> *mut T {
+    std::ptr::with_exposed_provenance_mut(handle)
+}

@@ -1,0 +1,121 @@
+//! An engine's side of the GPU: its allocators, its compute and its graphs.
+
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use cudarc::driver::sys;
+use disagg_core::{Result, ensure};
+
+use super::CudaStream;
+use super::context::{Gpu, OnDrop, cu};
+use super::memory::{FILE_HANDLE, Handle, granularity, map_chunks};
+use crate::testing::Allocator;
+use crate::{Device, Region};
+
+pub(crate) fn allocate(allocator: Allocator, len: u64) -> Result<Region> {
+    let gpu = Gpu::get(0)?;
+    let _current = gpu.enter()?;
+    if allocator == Allocator::CudaMalloc {
+        let mut start = 0;
+        // SAFETY: the pointer is valid, and the region owns the allocation.
+        unsafe {
+            cu!(cuMemAlloc_v2(&mut start, len as usize))?;
+            return Ok(Region::owned_by(
+                Device::Cuda(0),
+                start,
+                len,
+                OnDrop::new(gpu, move || _ = sys::cuMemFree_v2(start)),
+            ));
+        }
+    }
+    let shared_as = if allocator == Allocator::VmmChunks {
+        FILE_HANDLE
+    } else {
+        sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE
+    };
+    let chunk = granularity(gpu)?;
+    map_chunks(gpu, &vec![chunk; len.div_ceil(chunk) as usize], |size| Handle::create(gpu, size, shared_as))
+}
+
+/// Captured work, which can be replayed on its stream. Dropping it waits for the replays.
+pub struct CudaGraph<'a> {
+    stream: &'a CudaStream,
+    graph: sys::CUgraphExec,
+}
+
+impl CudaStream {
+    /// Queues a kernel that takes `time`.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn keep_busy(&self, time: Duration) -> Result<()> {
+        let _current = self.gpu.enter()?;
+        // SAFETY: the kernel takes one number, and touches no memory.
+        unsafe { self.gpu.keep_busy.launch(self.raw(), 1, 1, [time.as_nanos() as u64]) }
+    }
+
+    /// Queues a copy of all of `from` to `to`. The stream keeps both alive.
+    ///
+    /// # Errors
+    /// If their sizes differ, or the device fails.
+    pub fn copy(&self, from: &Region, to: &Region) -> Result<()> {
+        let (_current, device) = (self.gpu.enter()?, Device::Cuda(self.gpu.ordinal));
+        ensure!(from.len() == to.len(), Invalid, "the regions differ in size");
+        self.keep(from);
+        self.keep(to);
+        // SAFETY: both are whole regions, which this stream now keeps alive.
+        unsafe {
+            cu!(cuMemcpyAsync(
+                to.address_from(device)?,
+                from.address_from(device)?,
+                from.len() as usize,
+                self.raw()
+            ))
+        }
+    }
+
+    /// Captures what `work` queues, in the strictest mode: an unsafe call on any thread spoils the capture.
+    ///
+    /// # Errors
+    /// If `work` fails, or the capture was spoilt.
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph<'_>> {
+        let (mut template, mut graph) = (null_mut(), null_mut());
+        // SAFETY: the stream is live, and every pointer valid. The template is not needed once instantiated.
+        unsafe {
+            self.gpu.enter().and_then(|_current| {
+                cu!(cuStreamBeginCapture_v2(
+                    self.raw(),
+                    sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
+                ))
+            })?;
+            let (worked, _current) = (work(), self.gpu.enter()?);
+            cu!(cuStreamEndCapture(self.raw(), &mut template))?;
+            let made = worked.and_then(|()| cu!(cuGraphInstantiateWithFlags(&mut graph, template, 0)));
+            sys::cuGraphDestroy(template);
+            made.map(|()| CudaGraph { stream: self, graph })
+        }
+    }
+}
+
+impl CudaGraph<'_> {
+    /// Queues one replay.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn replay(&self) -> Result<()> {
+        let _current = self.stream.gpu.enter()?;
+        // SAFETY: the graph is live, and so is the stream, which keeps the memory that the graph touches.
+        unsafe { cu!(cuGraphLaunch(self.graph, self.stream.raw())) }
+    }
+}
+
+impl Drop for CudaGraph<'_> {
+    fn drop(&mut self) {
+        let _current = self.stream.gpu.enter();
+        // SAFETY: both handles are live, and the graph is not used again.
+        unsafe {
+            sys::cuStreamSynchronize(self.stream.raw());
+            sys::cuGraphExecDestroy(self.graph);
+        }
+    }
+}

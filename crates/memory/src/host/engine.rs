@@ -1,0 +1,144 @@
+//! The host's copy engine: a few threads that take pieces of the waiting jobs in turn.
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use disagg_core::Result;
+use disagg_core::planner::walk;
+use parking_lot::{Condvar, Mutex};
+
+use super::stores;
+use crate::copy::{Done, spawn};
+use crate::{Copied, CopyJob, Device, End};
+
+const DEFAULT_THREADS: usize = 8;
+/// About 50 µs of one thread's work: the longest that a new job waits for its turn.
+const PIECE_BYTES: u64 = 512 << 10;
+/// Waking a thread takes longer than copying this much.
+const INLINE_BYTES: u64 = 128 << 10;
+/// The hardware prefetcher follows a long run but cannot guess the next, so the start of each is fetched
+/// this many runs ahead.
+const RUNS_AHEAD: usize = 8;
+const PREFETCH_BYTES: u64 = 512;
+
+pub(crate) struct Engine(Arc<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    state: Mutex<State>,
+    wake: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Each task with the part of it that no thread has taken.
+    tasks: VecDeque<(Arc<Task>, Range<u64>)>,
+    closed: bool,
+}
+
+struct Task {
+    job: CopyJob,
+    bases: [Vec<u64>; 2],
+    halted: AtomicBool,
+    done: Mutex<Done>,
+}
+
+impl Engine {
+    pub fn new(threads: Option<usize>) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let engine = Self(Arc::default());
+        for _ in 0..threads.unwrap_or(cores.min(DEFAULT_THREADS)).max(1) {
+            let queue = engine.0.clone();
+            spawn("disagg-copy", move || queue.work())?;
+        }
+        Ok(engine)
+    }
+
+    pub fn submit(&self, job: CopyJob, done: Done) {
+        let range = job.range.clone();
+        if range.end - range.start <= INLINE_BYTES {
+            return done(copy_here(&job));
+        }
+        let bases = match job.bases(Device::Host) {
+            Ok(bases) => bases,
+            Err(error) => return done(Err(error)),
+        };
+        let task = Task { job, bases, halted: AtomicBool::new(false), done: Mutex::new(done) };
+        self.0.state.lock().tasks.push_back((Arc::new(task), range));
+        self.0.wake.notify_one();
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.0.state.lock().closed = true;
+        self.0.wake.notify_all();
+    }
+}
+
+impl Queue {
+    fn work(&self) {
+        while let Some((task, piece)) = self.next_piece() {
+            if task.job.halt.is_set() {
+                task.halted.store(true, Ordering::Relaxed);
+            } else {
+                copy_range(&task.job, &task.bases, piece);
+            }
+            // Whoever holds the task last has seen every other thread finish with it.
+            if let Some(Task { halted, done, .. }) = Arc::into_inner(task) {
+                done.into_inner()(Ok(if halted.into_inner() { Copied::Halted } else { Copied::All }));
+            }
+        }
+    }
+
+    fn next_piece(&self) -> Option<(Arc<Task>, Range<u64>)> {
+        let mut state = self.state.lock();
+        self.wake.wait_while(&mut state, |state| state.tasks.is_empty() && !state.closed);
+        let (task, rest) = state.tasks.pop_front()?;
+        let end = rest.end.min(rest.start + PIECE_BYTES);
+        if end < rest.end {
+            state.tasks.push_back((task.clone(), end..rest.end));
+        }
+        if !state.tasks.is_empty() {
+            self.wake.notify_one();
+        }
+        Some((task, rest.start..end))
+    }
+}
+
+/// Runs a whole job on this thread.
+pub(crate) fn copy_here(job: &CopyJob) -> Result<Copied> {
+    if job.halt.is_set() {
+        return Ok(Copied::Halted);
+    }
+    copy_range(job, &job.bases(Device::Host)?, job.range.clone());
+    Ok(Copied::All)
+}
+
+fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
+    // The walk counts a packed end from the start of `range`, but its buffer starts with the job.
+    let [from_shift, to_shift] = [&job.from, &job.to]
+        .map(|end| if let End::Packed(_) = end { range.start - job.range.start } else { 0 });
+    // A packed destination is about to be read, so it should stay in the cache.
+    let streaming = matches!(job.to, End::Pages(..));
+    let copy = |(from, to, len): (u64, u64, usize)| {
+        // SAFETY: `CopyJob::new` checked that the walk stays inside the regions, which the job keeps alive,
+        // and `bases` that they are host memory.
+        unsafe {
+            if streaming { stores::copy_streaming(from, to, len) } else { stores::copy_cached(from, to, len) }
+        }
+    };
+    let (mut ahead, mut seen) = ([None; RUNS_AHEAD], 0);
+    let _ = walk(job.from.side(), job.to.side(), range, |run| {
+        let from = bases[0][run.from.region] + run.from.offset + from_shift;
+        let to = bases[1][run.to.region] + run.to.offset + to_shift;
+        (from..from + run.len.min(PREFETCH_BYTES)).step_by(stores::CACHE_LINE).for_each(stores::prefetch);
+        ahead[seen % RUNS_AHEAD].replace((from, to, run.len as usize)).map(copy);
+        seen += 1;
+        ControlFlow::Continue(())
+    });
+    ahead.into_iter().flatten().for_each(copy);
+    stores::fence();
+}

@@ -1,0 +1,11 @@
+//! Host memory and the host's copy engine.
+
+mod engine;
+mod mapping;
+mod procfs;
+mod stores;
+
+pub(crate) use engine::{Engine, copy_here};
+pub(crate) use mapping::{allocate_private, allocate_shared, map_file};
+pub(crate) use procfs::{backing_file, free_bytes};
+pub(crate) use stores::copy_cached;

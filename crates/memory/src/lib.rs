@@ -1,0 +1,24 @@
+//! Host and CUDA memory, its sharing between processes, and the two engines that copy planned bytes.
+//!
+//! Nothing here knows of peers or sessions. Memory that a peer can write is never lent as a slice: a
+//! [`Region`] is read and written by copying.
+#![allow(unsafe_code)]
+
+mod copy;
+#[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
+mod cuda;
+mod device;
+mod host;
+mod progress;
+mod region;
+mod share;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
+#[cfg(feature = "cuda")]
+pub use cuda::{CudaEvent, CudaStream};
+pub use device::Device;
+pub use progress::ProgressWord;
+pub use region::Region;
+pub use share::{Descriptor, Export};

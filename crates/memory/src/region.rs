@@ -1,0 +1,257 @@
+//! A range of host or GPU memory that keeps its allocation alive.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use disagg_core::{Result, ensure};
+
+use crate::{Device, cuda, host};
+
+/// Contiguous memory on one device. Clones and slices share the allocation, which lives until the last goes.
+///
+/// Peers and copy engines may write it at any time, so it is never lent as a slice. Reading bytes that are
+/// being written gives some mixture of the old and the new.
+#[derive(Clone)]
+pub struct Region {
+    address: u64,
+    len: u64,
+    device: Device,
+    /// For pinned host memory: the GPU that can reach it, and what to add to an address for that GPU.
+    pinned: Option<(u32, u64)>,
+    _owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Region {
+    /// Memory that other processes on this host can map: a memfd, or a CUDA VMM allocation.
+    ///
+    /// # Errors
+    /// [`Exhausted`](disagg_core::ErrorKind::Exhausted) if it does not fit.
+    pub fn allocate(device: Device, len: u64) -> Result<Self> {
+        check_fits(device, len)?;
+        match device {
+            Device::Host => host::allocate_shared(len),
+            Device::Cuda(ordinal) => cuda::allocate(ordinal, len),
+        }
+    }
+
+    /// Host memory for this process alone, which takes room only once it is touched.
+    ///
+    /// # Errors
+    /// If it does not fit.
+    pub fn allocate_private(len: u64) -> Result<Self> {
+        check_fits(Device::Host, len)?;
+        host::allocate_private(len)
+    }
+
+    /// Memory that an engine allocated itself. `owner` is dropped once nothing of ours can reach it.
+    ///
+    /// A peer on this host maps it if it lies in a shared file mapping (a memfd, say), in a `cudaMalloc`
+    /// allocation, or in VMM allocations made with a POSIX file handle; the start of the allocation may be
+    /// elsewhere. Other memory is staged.
+    ///
+    /// # Safety
+    /// `len` bytes from `address` must be readable and writable memory of `device` for as long as `owner`
+    /// lives, and no Rust reference to bytes that a transfer may write may exist meanwhile.
+    ///
+    /// # Errors
+    /// If the range is empty or null, or the driver knows that it is not on that GPU.
+    pub unsafe fn from_raw(
+        device: Device,
+        address: *mut u8,
+        len: u64,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let address = address.expose_provenance() as u64;
+        ensure!(
+            address != 0 && len > 0 && address.checked_add(len).is_some(),
+            Invalid,
+            "{len} bytes at {address:#x} are no region"
+        );
+        if let Device::Cuda(ordinal) = device {
+            cuda::check_on_device(ordinal, address..address + len)?;
+        }
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { Self::owned_by(device, address, len, owner) })
+    }
+
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw).
+    pub(crate) unsafe fn owned_by(
+        device: Device,
+        address: u64,
+        len: u64,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self { address, len, device, pinned: None, _owner: Arc::new(owner) }
+    }
+
+    /// Where it is.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Its size in bytes.
+    #[allow(clippy::len_without_is_empty)]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Its address on its device, for kernels and C libraries. It is valid while the region lives.
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address as usize)
+    }
+
+    /// A part of it.
+    ///
+    /// # Errors
+    /// If `range` is not inside it.
+    pub fn slice(&self, range: Range<u64>) -> Result<Self> {
+        let len = range.end.wrapping_sub(range.start);
+        Ok(Self { address: self.address_of(range.start, len)?, len, ..self.clone() })
+    }
+
+    /// The same memory, made reachable by `device`'s copy engine: host memory is pinned for a GPU.
+    ///
+    /// # Errors
+    /// If that cannot be done.
+    pub fn reachable_from(&self, device: Device) -> Result<Self> {
+        match (self.device, device) {
+            (Device::Host, Device::Cuda(ordinal)) if self.pinned.is_none() => {
+                let (pin, gpu_address) = cuda::pin(ordinal, self)?;
+                let pinned = Some((ordinal, gpu_address.wrapping_sub(self.address)));
+                Ok(Self { pinned, _owner: Arc::new(pin), ..self.clone() })
+            }
+            _ => self.address_from(device).map(|_| self.clone()),
+        }
+    }
+
+    /// Copies bytes out, from `offset` on. On a GPU it does not wait for the engine's own streams.
+    ///
+    /// # Errors
+    /// If the range is not inside the region, or the device fails.
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        let from = self.address_of(offset, into.len() as u64)?;
+        // SAFETY: the one range was just checked, and the other is a slice that we hold exclusively.
+        unsafe { copy(self.device, from, into.as_mut_ptr().expose_provenance() as u64, into.len()) }
+    }
+
+    /// Copies bytes in, from `offset` on, and returns when they are there.
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read).
+    pub fn write(&self, offset: u64, from: &[u8]) -> Result<()> {
+        let to = self.address_of(offset, from.len() as u64)?;
+        // SAFETY: the one range was just checked, and the other is a slice that is only read.
+        unsafe { copy(self.device, from.as_ptr().expose_provenance() as u64, to, from.len()) }
+    }
+
+    /// Copies all of `source` to the start of this region by the device's plainest call.
+    ///
+    /// # Errors
+    /// If it does not fit, or the device fails.
+    pub fn copy_from(&self, source: &Self) -> Result<()> {
+        let to = self.address_of(0, source.len)?;
+        let device = if self.device.is_gpu() { self.device } else { source.device };
+        // SAFETY: both ranges lie in live regions.
+        unsafe { copy(device, source.address, to, source.len as usize) }
+    }
+
+    /// Sets every byte.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn fill(&self, byte: u8) -> Result<()> {
+        match self.device {
+            // SAFETY: the region is live host memory to which no reference exists.
+            Device::Host => unsafe { self.as_ptr().write_bytes(byte, self.len as usize) },
+            Device::Cuda(ordinal) => cuda::fill(ordinal, self, byte)?,
+        }
+        Ok(())
+    }
+
+    /// Its start, as `device` addresses it.
+    pub(crate) fn address_from(&self, device: Device) -> Result<u64> {
+        match (self.pinned, device) {
+            (Some((gpu, shift)), Device::Cuda(ordinal)) if gpu == ordinal => {
+                Ok(self.address.wrapping_add(shift))
+            }
+            _ => {
+                ensure!(self.device == device, Invalid, "{device} cannot reach memory on {}", self.device);
+                Ok(self.address)
+            }
+        }
+    }
+
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        self.address..self.address + self.len
+    }
+
+    fn address_of(&self, offset: u64, len: u64) -> Result<u64> {
+        let inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
+        ensure!(inside, Invalid, "{len} bytes at {offset} are outside a region of {}", self.len);
+        Ok(self.address + offset)
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes on {}", self.len, self.device)
+    }
+}
+
+/// Asking first gives an error where overcommitted memory would give the out-of-memory killer.
+fn check_fits(device: Device, len: u64) -> Result<()> {
+    ensure!(len > 0, Invalid, "a region cannot be empty");
+    let free = device.free_bytes()?;
+    ensure!(len <= free, Exhausted, "{len} bytes do not fit on {device}, which has {free} free");
+    Ok(())
+}
+
+/// # Safety
+/// Both ranges must be valid: on the host, or on `device` if that is a GPU.
+unsafe fn copy(device: Device, from: u64, to: u64, len: usize) -> Result<()> {
+    match device {
+        // SAFETY: the caller's promise.
+        Device::Host => unsafe { host::copy_cached(from, to, len) },
+        // SAFETY: the caller's promise.
+        Device::Cuda(ordinal) => unsafe { cuda::copy(ordinal, from, to, len)? },
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use disagg_core::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn access_outside_a_region_is_an_error() {
+        let region = Region::allocate(Device::Host, 100).unwrap().slice(10..20).unwrap();
+        region.write(0, &[7; 10]).unwrap();
+        assert!(region.write(1, &[0; 10]).is_err() && region.read(u64::MAX, &mut [0; 2]).is_err());
+        assert!(region.slice(0..11).is_err() && region.slice(Range { start: 5, end: 4 }).is_err());
+        let mut bytes = [0; 10];
+        region.read(0, &mut bytes).unwrap();
+        assert_eq!(bytes, [7; 10]);
+    }
+
+    #[test]
+    fn more_than_the_host_has_is_refused() {
+        assert_eq!(Region::allocate(Device::Host, 1 << 50).unwrap_err().kind(), ErrorKind::Exhausted);
+    }
+
+    #[test]
+    fn an_owner_lives_as_long_as_any_slice() {
+        let alive = Arc::new(());
+        let mut bytes = vec![0_u8; 64];
+        // SAFETY: the vector moves into the owner, and its buffer stays where it is.
+        let whole = unsafe { Region::from_raw(Device::Host, bytes.as_mut_ptr(), 64, (bytes, alive.clone())) };
+        let part = whole.unwrap().slice(8..16).unwrap();
+        assert_eq!(Arc::strong_count(&alive), 2);
+        drop(part);
+        assert_eq!(Arc::strong_count(&alive), 1);
+    }
+}
