@@ -3,8 +3,50 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::wire::TransferId;
 use crate::{Result, ensure};
+
+/// The size of a link's staging ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RingShape {
+    /// Ordered streams that move chunks side by side: 1 to 64.
+    pub lanes: u32,
+    /// Slots for each lane, 1 to 8, so that gather, wire and scatter overlap.
+    pub depth: u32,
+    /// The size of a slot, and so of the largest chunk: 64 bytes to 256 MiB.
+    pub slot_bytes: u64,
+}
+
+impl RingShape {
+    /// The slots of all lanes.
+    pub fn slots(self) -> u32 {
+        self.lanes * self.depth
+    }
+
+    /// The lane that carries a slot's chunks.
+    pub fn lane_of(self, slot: u32) -> usize {
+        (slot % self.lanes) as usize
+    }
+
+    /// The largest ring that both ends want.
+    ///
+    /// # Errors
+    /// If it is outside the limits.
+    pub fn meet(self, other: Self) -> Result<Self> {
+        let (lanes, depth, slot_bytes) =
+            (self.lanes.min(other.lanes), self.depth.min(other.depth), self.slot_bytes.min(other.slot_bytes));
+        ensure!((1..=64).contains(&lanes), Invalid, "a link has 1 to 64 streams, not {lanes}");
+        ensure!((1..=8).contains(&depth), Invalid, "a stream has 1 to 8 chunks in flight, not {depth}");
+        ensure!(
+            (64..=256 << 20).contains(&slot_bytes),
+            Invalid,
+            "a chunk has 64 bytes to 256 MiB, not {slot_bytes}"
+        );
+        Ok(Self { lanes, depth, slot_bytes })
+    }
+}
 
 /// Which slots of a ring are out on credit. Each end keeps one, so that neither trusts the other's count.
 #[derive(Debug)]

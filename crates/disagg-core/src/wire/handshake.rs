@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Description;
+use crate::staging::RingShape;
 use crate::topology::{Member, RankId, Roster};
 use crate::{Error, Result, ensure, error};
 
@@ -84,7 +85,20 @@ pub enum Hello {
     Pair(Greeting),
 }
 
-/// One step in trying a transport, after the greetings.
+/// The links that a rank can make. Both send one after the greetings, unless they have nothing to move.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkOffer {
+    /// Its transports, best first. The receiver's order decides.
+    pub transports: Vec<String>,
+    /// Whether its cache is on a GPU.
+    pub on_gpu: bool,
+    /// Whether it lets the sender write to the receiver's pages.
+    pub direct: bool,
+    /// The largest ring that it wants.
+    pub ring: RingShape,
+}
+
+/// One step in trying a transport.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LinkStep {

@@ -10,7 +10,7 @@ mod message;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use handshake::{Greeting, Hello, LinkStep, Preamble};
+pub use handshake::{Greeting, Hello, LinkOffer, LinkStep, Preamble};
 pub use message::{Chunk, Claim, Granted, Message, ToReceiver, ToSender, TransferId};
 
 use crate::{Result, ensure, error};

@@ -1,0 +1,108 @@
+//! A Unix socket between the two ends, which passes file descriptors. Its name is abstract, so it leaves no
+//! file behind, and reaching it shows that the peer is on this host.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use disagg_core::{Error, Result, ensure, error};
+use disagg_transport::{Relay, Token};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::{UnixListener, UnixStream};
+
+#[derive(Serialize, Deserialize)]
+struct Invitation {
+    name: u64,
+    token: Token,
+}
+
+/// Each message is one byte, with at most one file.
+#[derive(Clone)]
+pub(crate) struct Channel(Arc<UnixStream>);
+
+impl Channel {
+    pub async fn accept(relay: &mut Relay) -> Result<Self> {
+        let (name, token) = (u128::from_ne_bytes(Token::random()?.0) as u64, Token::random()?);
+        let listener = UnixListener::bind(address(name)).map_err(broken)?;
+        relay.send(&Invitation { name, token })?;
+        loop {
+            let (mut stream, mut shown) = (listener.accept().await.map_err(broken)?.0, [0; 16]);
+            if is_same_user(&stream) && stream.read_exact(&mut shown).await.is_ok() && token.matches(shown) {
+                return Ok(Self(Arc::new(stream)));
+            }
+        }
+    }
+
+    pub async fn dial(relay: &mut Relay) -> Result<Self> {
+        let Invitation { name, token } = relay.receive().await?;
+        let stream = UnixStream::connect(address(name)).await;
+        let mut stream = stream.map_err(|cause| {
+            error!(Unavailable, "the peer is on another host or in another network namespace ({cause})")
+        })?;
+        ensure!(is_same_user(&stream), Unavailable, "the peer runs as another user");
+        stream.write_all(&token.0).await.map_err(broken)?;
+        Ok(Self(Arc::new(stream)))
+    }
+
+    /// The peer's process id, if it is visible from our namespace.
+    pub fn peer_pid(&self) -> Option<i32> {
+        self.0.peer_cred().ok()?.pid()
+    }
+
+    pub async fn send(&self, byte: u8, file: Option<OwnedFd>) -> Result<()> {
+        let file = file.as_ref().map(AsFd::as_fd);
+        self.0.async_io(Interest::WRITABLE, || self.try_send(byte, file)).await.map_err(broken)
+    }
+
+    pub fn try_send(&self, byte: u8, file: Option<BorrowedFd>) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        rustix::net::sendmsg(&*self.0, &[IoSlice::new(&[byte])], &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+
+    pub async fn receive(&self) -> Result<(u8, Option<OwnedFd>)> {
+        let receive = || {
+            let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut control = RecvAncillaryBuffer::new(&mut space);
+            if rustix::net::recvmsg(
+                &*self.0,
+                &mut [IoSliceMut::new(&mut byte)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )?
+            .bytes
+                == 0
+            {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            let file = control.drain().find_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+                _ => None,
+            });
+            Ok((byte[0], file))
+        };
+        self.0.async_io(Interest::READABLE, receive).await.map_err(broken)
+    }
+}
+
+fn address(name: u64) -> String {
+    format!("\0disagg-{name:016x}")
+}
+
+fn is_same_user(stream: &UnixStream) -> bool {
+    stream.peer_cred().is_ok_and(|peer| peer.uid() == rustix::process::geteuid().as_raw())
+}
+
+fn broken(cause: io::Error) -> Error {
+    error!(PeerLost, "the local socket failed: {cause}")
+}

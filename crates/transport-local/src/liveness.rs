@@ -1,0 +1,91 @@
+//! Proof that a sender can no longer write through its mapping: its own word, or its exit.
+//!
+//! A closed socket is no proof. It closes while a dying process's threads and kernels may still run.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use disagg_core::Result;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::channel::Channel;
+
+const INTRODUCTION: u8 = b'i';
+const FAREWELL: u8 = b'b';
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The sender's side. Dropping it says that nothing of ours will write again.
+pub(crate) struct Farewell(Channel);
+
+impl Farewell {
+    /// Passes a pidfd of this process, which works even where the peer cannot see our process id.
+    pub async fn introduce(channel: &Channel) -> Result<Self> {
+        channel
+            .send(
+                INTRODUCTION,
+                rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).ok(),
+            )
+            .await?;
+        Ok(Self(channel.clone()))
+    }
+}
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        // The socket is idle, so this fails only if the receiver has gone.
+        let _ = self.0.try_send(FAREWELL, None);
+    }
+}
+
+/// The receiver's side.
+pub(crate) struct Watch {
+    channel: Channel,
+    process: Process,
+}
+
+enum Process {
+    Pidfd(AsyncFd<OwnedFd>),
+    /// For kernels and sandboxes without pidfds. A reused id only delays the proof.
+    Polled(Pid),
+}
+
+impl Watch {
+    /// `None` if the sender's exit could not be noticed.
+    pub async fn meet(channel: &Channel) -> Result<Option<Self>> {
+        #[allow(unsafe_code)]
+        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+        let register =
+            |file: OwnedFd| unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }.ok();
+        let pidfd = channel.receive().await?.1.and_then(register);
+        let process =
+            pidfd.map(Process::Pidfd).or_else(|| Pid::from_raw(channel.peer_pid()?).map(Process::Polled));
+        Ok(process.map(|process| Self { channel: channel.clone(), process }))
+    }
+
+    pub async fn gone(&self) {
+        tokio::select! {
+            Ok((FAREWELL, _)) = self.channel.receive() => {}
+            () = self.process.exited() => {}
+        }
+    }
+}
+
+impl Process {
+    async fn exited(&self) {
+        match self {
+            Self::Pidfd(file) => {
+                if file.readable().await.is_err() {
+                    std::future::pending().await
+                }
+            }
+            Self::Polled(pid) => {
+                while rustix::process::test_kill_process(*pid) != Err(Errno::SRCH) {
+                    tokio::time::sleep(POLL_INTERVAL).await;
+                }
+            }
+        }
+    }
+}

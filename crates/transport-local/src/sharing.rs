@@ -1,0 +1,60 @@
+//! One trial mapping: the receiver offers regions, and the sender maps them or says why it cannot.
+//!
+//! The outer result of each is the link's; the inner one is the trial's, and is the same at both ends.
+
+use disagg_core::{Result, error};
+use disagg_memory::{Descriptor, Device, Export, Region};
+use disagg_transport::Relay;
+use tokio::runtime::Handle;
+
+use crate::channel::Channel;
+
+/// Files are fetched one at a time, so that a pool of thousands of chunks never has more than one open.
+const NEXT_FILE: u8 = b'n';
+const FILE: u8 = b'f';
+const ENOUGH: u8 = b'e';
+
+pub(crate) async fn offer(
+    channel: &Channel,
+    relay: &mut Relay,
+    regions: Result<Vec<Region>>,
+) -> Result<Result<()>> {
+    let exports =
+        blocking(move || regions?.iter().map(Region::export).collect::<Result<Vec<Export>>>()).await?;
+    relay.send(
+        &exports.as_ref().map(|exports| exports.iter().map(|export| &export.descriptor).collect::<Vec<_>>()),
+    )?;
+    let mut files = exports.into_iter().flatten().flat_map(|export| export.files);
+    while channel.receive().await?.0 == NEXT_FILE {
+        let file = files.next().and_then(|file| {
+            file.inspect_err(|error| tracing::warn!("cannot share the cache: {error}")).ok()
+        });
+        channel.send(FILE, file).await?;
+    }
+    relay.receive().await
+}
+
+pub(crate) async fn map(channel: &Channel, relay: &mut Relay, device: Device) -> Result<Result<Vec<Region>>> {
+    let descriptors: Result<Vec<Descriptor>> = relay.receive().await?;
+    let (files, runtime) = (channel.clone(), Handle::current());
+    let fetch = async move || {
+        files.send(NEXT_FILE, None).await?;
+        files
+            .receive()
+            .await?
+            .1
+            .ok_or_else(|| error!(Unavailable, "a file of the shared memory did not arrive"))
+    };
+    let import = move |descriptor| Region::import(&descriptor, device, &mut || runtime.block_on(fetch()));
+    let regions = blocking(move || descriptors?.into_iter().map(import).collect::<Result<Vec<_>>>()).await?;
+    channel.send(ENOUGH, None).await?;
+    relay.send(&regions.as_ref().map(drop))?;
+    Ok(regions)
+}
+
+/// Mapping a large pool takes long enough to stall other links.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| error!(Shutdown, "mapping was interrupted: {cause}"))
+}

@@ -1,0 +1,86 @@
+//! Carries chunks anywhere, over several TCP streams.
+//!
+//! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
+//! and written where they lie; short ones, and GPU memory, pass through a host ring. The sender never touches
+//! the receiver's pages, so stopping our own readers is the whole fence.
+
+mod connect;
+#[allow(unsafe_code)]
+mod vectored;
+
+use disagg_core::{Result, error};
+use disagg_transport::{
+    Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
+};
+use tokio::net::TcpStream;
+
+/// Below this a gather with prefetching beats the kernel's walk over an `iovec`.
+const IN_PLACE_FROM: u64 = 2048;
+
+/// The `tcp` transport.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Tcp;
+
+#[async_trait]
+impl Transport for Tcp {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>> {
+        Ok(Box::new(Link::new(setup, connect::accept(setup, relay).await?)?))
+    }
+
+    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>> {
+        Ok(Box::new(Link::new(setup, connect::dial(setup, relay).await?)?))
+    }
+}
+
+struct Link {
+    profile: Profile,
+    /// One for each lane.
+    streams: Vec<TcpStream>,
+}
+
+impl Link {
+    fn new(setup: &LinkSetup, streams: Vec<TcpStream>) -> Result<Self> {
+        let ring = Ring::on_host(setup.ring, setup.device)?;
+        Ok(Self {
+            profile: Profile::staged(ring, Carriage::Stream { in_place_from: IN_PLACE_FROM }),
+            streams,
+        })
+    }
+
+    fn stream(&self, slot: u32) -> &TcpStream {
+        &self.streams[slot as usize % self.streams.len()]
+    }
+}
+
+#[async_trait]
+impl Outlet for Link {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
+        vectored::send(self.stream(slot), payload).await.map_err(broken)
+    }
+}
+
+#[async_trait]
+impl Inlet for Link {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    async fn receive(&self, slot: u32, payload: &Payload) -> Result<()> {
+        vectored::receive(self.stream(slot), payload).await.map_err(broken)
+    }
+
+    async fn fence(&self) {}
+}
+
+fn broken(cause: std::io::Error) -> disagg_core::Error {
+    error!(PeerLost, "a tcp data connection failed: {cause}")
+}

@@ -1,0 +1,185 @@
+//! The traits of a back end.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use disagg_core::planner::Run;
+use disagg_core::session::{LinkFacts, Path};
+use disagg_core::staging::RingShape;
+use disagg_core::{Result, error};
+use disagg_memory::{Device, Region};
+
+use crate::{Payload, Relay, Ring};
+
+/// A way to carry bytes between ranks.
+///
+/// For each pair of ranks the sender calls [`outlet`](Self::outlet) while the receiver calls
+/// [`inlet`](Self::inlet), on a tokio runtime. If either fails, the other's future is dropped and the next
+/// transport is tried.
+#[async_trait]
+pub trait Transport: Send + Sync + 'static {
+    /// The name by which settings and peers know it.
+    fn name(&self) -> &str;
+
+    /// Makes the sender's end.
+    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>>;
+
+    /// Makes the receiver's end.
+    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>>;
+}
+
+/// The sender's end of a link. It is dropped only when no call and no copy of ours uses it any more.
+#[async_trait]
+pub trait Outlet: Send + Sync + 'static {
+    /// How it works. It must match the inlet's.
+    fn profile(&self) -> &Profile;
+
+    /// Moves a chunk to the same slot of the receiver's ring.
+    ///
+    /// A one-sided link returns once the bytes are visible there; a two-sided one, once the slot may be
+    /// refilled. Calls on one lane never overlap. The future is dropped only when the link is closing.
+    async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
+
+    /// With [`Direct::Mapped`], the receiver's pools.
+    fn mapping(&self) -> Option<Arc<[Region]>> {
+        None
+    }
+
+    /// With [`Direct::Writes`], copies runs from our pools to the receiver's, in any order. It returns once
+    /// they are visible there or, with an error, once our pools are no longer read.
+    async fn write(&self, _runs: &[Run]) -> Result<()> {
+        Err(error!(Unavailable, "this link has no direct writes"))
+    }
+}
+
+/// The receiver's end of a link.
+#[async_trait]
+pub trait Inlet: Send + Sync + 'static {
+    /// How it works. It must match the outlet's.
+    fn profile(&self) -> &Profile;
+
+    /// On a two-sided link, takes the lane's next chunk. It is called only for a chunk that the sender has
+    /// ready, in the order of its sends. The future is dropped only when the link is closing.
+    async fn receive(&self, _slot: u32, _payload: &Payload) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called when the sender is gone without a word. It resolves only once the sender cannot write our pools
+    /// any more, which may be never; until then, granted pages stay in quarantine.
+    async fn fence(&self);
+}
+
+/// What an end knows when it makes its link.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LinkSetup {
+    /// This rank's cache.
+    pub pools: Arc<[Region]>,
+    /// Where that is.
+    pub device: Device,
+    /// Whether the peer's cache is on a GPU.
+    pub peer_on_gpu: bool,
+    /// Whether both ends allow the sender to write to the receiver's pools.
+    pub allow_direct: bool,
+    /// The ring that both ends have agreed on. A link may use fewer lanes.
+    pub ring: RingShape,
+    /// This end of the control connection.
+    pub local_ip: IpAddr,
+    /// The peer's end of it.
+    pub peer_ip: IpAddr,
+    /// The ports that it may listen on; `0..=0` for any.
+    pub ports: RangeInclusive<u16>,
+}
+
+impl LinkSetup {
+    /// A link over loopback, to a peer with the same kind of memory.
+    pub fn new(pools: Arc<[Region]>, device: Device, ring: RingShape) -> Self {
+        let loopback = Ipv4Addr::LOCALHOST.into();
+        Self {
+            pools,
+            device,
+            peer_on_gpu: device.is_gpu(),
+            allow_direct: true,
+            ring,
+            local_ip: loopback,
+            peer_ip: loopback,
+            ports: 0..=0,
+        }
+    }
+}
+
+/// How a link works, which tells the pipeline how to drive it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Profile {
+    /// This end's ring, and how chunks cross. Only a mapped link can do without.
+    pub staging: Option<(Ring, Carriage)>,
+    /// Whether the sender can bypass it.
+    pub direct: Direct,
+}
+
+/// How a chunk gets from the sender's ring to the receiver's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Carriage {
+    /// The sender puts it there, and the receiver is told afterwards.
+    OneSided,
+    /// The receiver is told first, and posts a matching receive.
+    TwoSided,
+    /// Two-sided, through [`Payload::advance`], so that host pages can skip the ring at either end.
+    Stream {
+        /// Pages skip it if their runs average at least this many bytes.
+        in_place_from: u64,
+    },
+}
+
+/// Whether the sender can write to the receiver's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Direct {
+    /// No: every byte is staged.
+    Never,
+    /// Its copy engine writes to [`Outlet::mapping`].
+    Mapped,
+    /// By [`Outlet::write`].
+    Writes {
+        /// A slice is staged instead if its runs average fewer bytes than this.
+        from: u64,
+    },
+}
+
+impl Profile {
+    /// A link that stages every byte.
+    pub fn staged(ring: Ring, carriage: Carriage) -> Self {
+        Self { staging: Some((ring, carriage)), direct: Direct::Never }
+    }
+
+    /// A link whose sender has mapped the receiver's pools.
+    pub fn mapped() -> Self {
+        Self { staging: None, direct: Direct::Mapped }
+    }
+
+    /// Lets a staged link write runs of `from` bytes and more from page to page.
+    #[must_use]
+    pub fn with_writes(self, from: u64) -> Self {
+        Self { direct: Direct::Writes { from }, ..self }
+    }
+
+    /// What the sessions must know of it.
+    pub fn facts(&self, transport: &str, setup: &LinkSetup) -> LinkFacts {
+        let on_host = self.staging.as_ref().is_some_and(|(ring, _)| !ring.region().device().is_gpu());
+        let staged = if on_host && (setup.device.is_gpu() || setup.peer_on_gpu) {
+            Path::HostStaged
+        } else {
+            Path::Staged
+        };
+        let direct = match self.direct {
+            Direct::Never => None,
+            Direct::Mapped => Some(Path::Mapped),
+            Direct::Writes { .. } => Some(Path::Direct),
+        };
+        LinkFacts { transport: transport.into(), direct, staged }
+    }
+}

@@ -1,0 +1,104 @@
+//! The bytes of one chunk: in a ring's slot or, on a stream, where they lie in the pages.
+
+use std::io;
+use std::ops::{ControlFlow, Range};
+
+use disagg_core::planner::{Side, walk};
+use disagg_memory::{End, Region};
+use parking_lot::Mutex;
+
+/// The most that one `readv` or `writev` takes.
+const MAX_EXTENTS: usize = 1024;
+
+/// A range of host memory. It is laid out like `iovec`, and its address has exposed provenance.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Extent {
+    address: usize,
+    len: usize,
+}
+
+/// One chunk on its way.
+pub struct Payload {
+    slot: Region,
+    cursor: Mutex<Cursor>,
+}
+
+struct Cursor {
+    /// Those from `next` on have not moved yet.
+    extents: Vec<Extent>,
+    next: usize,
+    moved: usize,
+    /// Keeps the extents valid while they are not the slot's.
+    pages: Option<End>,
+}
+
+impl Payload {
+    pub(crate) fn in_slot(slot: Region) -> Self {
+        Self { cursor: Mutex::new(Cursor::in_slot(&slot, 0)), slot }
+    }
+
+    /// `range` of `pages` where it lies, if that is on the host and in runs that average `least` bytes.
+    pub(crate) fn in_place(slot: &Region, pages: &End, range: Range<u64>, least: u64) -> Option<Self> {
+        let regions = pages.regions();
+        if regions.iter().any(|region| region.device().is_gpu()) || pages.check(&range).is_err() {
+            return None;
+        }
+        let (mut extents, most) = (Vec::new(), (range.end - range.start).div_ceil(least.max(1)) as usize + 1);
+        let listed = walk(pages.side(), Side::Packed, range, |run| {
+            let address = regions[run.from.region].as_ptr().expose_provenance() + run.from.offset as usize;
+            extents.push(Extent { address, len: run.len as usize });
+            if extents.len() > most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        let cursor = || Mutex::new(Cursor { extents, next: 0, moved: 0, pages: Some(pages.clone()) });
+        listed.is_continue().then(|| Self { slot: slot.clone(), cursor: cursor() })
+    }
+
+    /// The chunk's part of its slot. Unless the link is a [stream](crate::Carriage::Stream), its bytes are there.
+    pub fn slot(&self) -> &Region {
+        &self.slot
+    }
+
+    /// Calls `io` with memory that has yet to move, and notes how many bytes of it `io` did move. Returns
+    /// whether the chunk is complete. The extents are valid only during the call, which must not block.
+    ///
+    /// # Errors
+    /// Those of `io`; and moving no byte is the end of the stream.
+    pub fn advance(&self, io: impl FnOnce(&[Extent]) -> io::Result<usize>) -> io::Result<bool> {
+        let cursor = &mut *self.cursor.lock();
+        let rest = &mut cursor.extents[cursor.next..];
+        let mut moved = io(&rest[..rest.len().min(MAX_EXTENTS)])?;
+        if moved == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        for extent in rest {
+            let part = moved.min(extent.len);
+            *extent = Extent { address: extent.address + part, len: extent.len - part };
+            (moved, cursor.moved) = (moved - part, cursor.moved + part);
+            if extent.len > 0 {
+                break;
+            }
+            cursor.next += 1;
+        }
+        Ok(cursor.next == cursor.extents.len())
+    }
+
+    pub(crate) fn is_in_place(&self) -> bool {
+        self.cursor.lock().pages.is_some()
+    }
+
+    /// Lets go of the pages: the rest of the chunk moves through the slot. So a cancel need not wait for a
+    /// stalled stream, nor break it.
+    pub(crate) fn withdraw(&self) {
+        let mut cursor = self.cursor.lock();
+        *cursor = Cursor::in_slot(&self.slot, cursor.moved);
+    }
+}
+
+impl Cursor {
+    fn in_slot(slot: &Region, moved: usize) -> Self {
+        let rest =
+            Extent { address: slot.as_ptr().expose_provenance() + moved, len: slot.len() as usize - moved };
+        Self { extents: vec![rest], next: 0, moved, pages: None }
+    }
+}

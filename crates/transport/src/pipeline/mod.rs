@@ -1,0 +1,45 @@
+//! Drives a link. A slice goes straight to the receiver's pages where the link allows it. Otherwise it is
+//! cut into chunks, which are gathered, carried and scattered, several at a time.
+//!
+//! Chunk notices and credits travel on the control connection, so every back end shares this one mechanism.
+
+mod receiver;
+mod sender;
+mod staged;
+
+use std::sync::Arc;
+
+use disagg_core::Error;
+use disagg_core::session::Placing;
+use disagg_core::wire::{Chunk, Message};
+use disagg_memory::{CopyEngine, Region};
+use tokio::runtime::Handle;
+
+pub use receiver::Receiver;
+pub use sender::Sender;
+
+/// The pipeline's way to the peer and to the sessions. Its calls must not block.
+pub trait Control: Send + Sync + 'static {
+    /// Sends a message to the peer, after those before it.
+    fn send(&self, message: Message);
+
+    /// The link is broken.
+    fn fail(&self, error: Error);
+
+    /// Asks where a chunk goes; `None` to discard it.
+    fn place(&self, chunk: &Chunk) -> Option<Placing>;
+
+    /// Ends what [`place`](Self::place) began: the chunk is in its pages, or it was given up.
+    fn placed(&self, chunk: &Chunk, placed: bool);
+}
+
+/// What all pipelines of a rank share.
+#[derive(Clone)]
+pub struct Resources {
+    /// The rank's cache.
+    pub pools: Arc<[Region]>,
+    /// Its copy engine.
+    pub engine: Arc<CopyEngine>,
+    /// Where chunks are moved. Host copies and socket calls keep its threads busy for a while each.
+    pub runtime: Handle,
+}

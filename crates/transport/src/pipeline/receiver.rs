@@ -1,0 +1,156 @@
+//! The receiver's half: takes each announced chunk, puts it into its pages, and returns the credit.
+
+use std::pin::pin;
+use std::sync::Arc;
+
+use disagg_core::session::Placing;
+use disagg_core::staging::Credits;
+use disagg_core::wire::{Chunk, Message};
+use disagg_core::{Halt, Result, error};
+use disagg_memory::{Copied, CopyJob, End, Region};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::{Control, Resources};
+use crate::{Carriage, Inlet, Payload};
+
+/// Receives chunks over one link. Dropping it stops its readers; chunks being placed still report.
+pub struct Receiver {
+    shared: Arc<Shared>,
+    /// The credits bound these queues.
+    lanes: Vec<mpsc::UnboundedSender<(Chunk, Region)>>,
+}
+
+struct Shared {
+    inlet: Box<dyn Inlet>,
+    resources: Resources,
+    control: Arc<dyn Control>,
+    credits: Mutex<Credits>,
+    closed: Halt,
+}
+
+impl Receiver {
+    /// Takes over `inlet`.
+    pub fn new(inlet: Box<dyn Inlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
+        let shape = inlet.profile().staging.as_ref().map(|(ring, _)| ring.shape());
+        let credits = Mutex::new(Credits::new(shape.map_or(0, |shape| shape.slots())));
+        let shared = Arc::new(Shared { inlet, resources, control, credits, closed: Halt::default() });
+        let lane = |_| {
+            let (queue, chunks) = mpsc::unbounded_channel();
+            shared.resources.runtime.spawn(shared.clone().read_lane(chunks));
+            queue
+        };
+        Self { lanes: (0..shape.map_or(0, |shape| shape.lanes)).map(lane).collect(), shared }
+    }
+
+    /// The sender has announced a chunk.
+    ///
+    /// # Errors
+    /// If it does not fit its slot, or the slot is not free.
+    pub fn on_chunk(&self, chunk: Chunk) -> Result<()> {
+        let staging = self.shared.inlet.profile().staging.as_ref().filter(|_| chunk.len > 0);
+        let (ring, _) = staging
+            .ok_or_else(|| error!(Protocol, "it sent an empty chunk, or one on a link without a ring"))?;
+        let buffer = ring.slot(chunk.slot, chunk.len)?;
+        self.shared.credits.lock().lend(chunk.slot)?;
+        // The lane has stopped only if the link has failed, which is reported already.
+        let _ = self.lanes[ring.shape().lane_of(chunk.slot)].send((chunk, buffer));
+        Ok(())
+    }
+
+    /// Stops reading, and resolves once the sender cannot reach our pages.
+    pub async fn fence(&self) {
+        self.shared.closed.set();
+        self.shared.inlet.fence().await;
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.shared.closed.set();
+    }
+}
+
+impl Shared {
+    async fn read_lane(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
+        while let Some((chunk, buffer)) = chunks.recv().await.filter(|_| !self.closed.is_set()) {
+            let mut placing = self.control.place(&chunk);
+            let payload = self.payload(&chunk, buffer, placing.as_ref());
+            let received = self.receive(&chunk, &payload, &mut placing).await;
+            match (received, placing) {
+                (Ok(true), Some(placing)) if !payload.is_in_place() => {
+                    self.resources.runtime.spawn(self.clone().scatter(
+                        chunk,
+                        payload.slot().clone(),
+                        placing,
+                    ));
+                }
+                (received, placing) => self.finish(&chunk, placing.is_some(), received),
+            }
+        }
+    }
+
+    fn payload(&self, chunk: &Chunk, buffer: Region, placing: Option<&Placing>) -> Payload {
+        let in_place = match (&self.inlet.profile().staging, placing) {
+            (Some((_, Carriage::Stream { in_place_from })), Some(placing)) => Payload::in_place(
+                &buffer,
+                &self.pages(placing),
+                chunk.offset..chunk.offset + chunk.len,
+                *in_place_from,
+            ),
+            _ => None,
+        };
+        in_place.unwrap_or_else(|| Payload::in_slot(buffer))
+    }
+
+    /// Whether the chunk arrived. If its request ends meanwhile, the pages are given up at once.
+    async fn receive(&self, chunk: &Chunk, payload: &Payload, placing: &mut Option<Placing>) -> Result<bool> {
+        let mut receiving = pin!(async {
+            tokio::select! {
+                biased;
+                () = self.closed.wait() => Ok(false),
+                received = self.inlet.receive(chunk.slot, payload) => received.map(|()| true),
+            }
+        });
+        if let Some(Placing { halt, .. }) = placing.clone() {
+            tokio::select! {
+                biased;
+                () = halt.wait() => {}
+                received = &mut receiving => return received,
+            }
+            payload.withdraw();
+            *placing = None;
+            self.control.placed(chunk, false);
+        }
+        receiving.await
+    }
+
+    async fn scatter(self: Arc<Self>, chunk: Chunk, buffer: Region, placing: Placing) {
+        let job = CopyJob::new(
+            End::Packed(buffer),
+            self.pages(&placing),
+            chunk.offset..chunk.offset + chunk.len,
+            placing.halt,
+        );
+        let copied = async { self.resources.engine.copy_chunk(job?).await }.await;
+        self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
+    }
+
+    fn finish(&self, chunk: &Chunk, was_placing: bool, placed: Result<bool>) {
+        if was_placing {
+            self.control.placed(chunk, placed == Ok(true));
+        }
+        match placed.and_then(|_| self.credits.lock().repay(chunk.slot)) {
+            Ok(()) if self.closed.is_set() => {}
+            Ok(()) => self.control.send(Message::Credit(chunk.slot)),
+            Err(error) => {
+                self.closed.set();
+                self.control.fail(error);
+            }
+        }
+    }
+
+    fn pages(&self, placing: &Placing) -> End {
+        End::Pages(self.resources.pools.clone(), placing.destination.clone())
+    }
+}

@@ -1,0 +1,121 @@
+//! The sender's half: chooses each slice's path.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use disagg_core::planner::{Run, Side, View, walk};
+use disagg_core::session::{Delivery, Write};
+use disagg_core::{Result, error};
+use disagg_memory::{Copied, CopyJob, End, Region};
+
+use super::staged::Staged;
+use super::{Control, Resources};
+use crate::{Direct, Outlet};
+
+/// Bounds a batch of direct writes: its list of runs, and how long a halt waits.
+const BATCH_BYTES: u64 = 16 << 20;
+/// The start of a slice tells how fragmented it is.
+const SAMPLE_BYTES: u64 = 1 << 20;
+
+/// Sends slices over one link. Dropping it stops the chunks; the outlet goes when the last copy has ended.
+pub struct Sender {
+    outlet: Arc<dyn Outlet>,
+    resources: Resources,
+    staged: Option<Arc<Staged>>,
+}
+
+impl Sender {
+    /// Takes over `outlet`.
+    pub fn new(outlet: Box<dyn Outlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
+        let outlet: Arc<dyn Outlet> = outlet.into();
+        let staging = outlet.profile().staging.clone();
+        let staged = staging
+            .map(|(ring, carriage)| Staged::new(outlet.clone(), ring, carriage, resources.clone(), control));
+        Self { outlet, resources, staged }
+    }
+
+    /// Starts a slice. `done` is called once, on any thread and perhaps before this returns, when its source
+    /// is no longer read.
+    pub fn write(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
+        match (self.outlet.profile().direct, self.outlet.mapping(), write.destination.clone(), &self.staged) {
+            (Direct::Mapped, Some(mapping), Some(destination), _) => {
+                self.copy_mapped(write, mapping, destination, done)
+            }
+            (Direct::Writes { from }, _, Some(destination), _)
+                if has_long_runs(&write.source, &destination, from) =>
+            {
+                let outlet = self.outlet.clone();
+                self.resources
+                    .runtime
+                    .spawn(async move { done(write_runs(&*outlet, &write, &destination).await) });
+            }
+            (.., Some(staged)) => staged.write(write, Box::new(done)),
+            (.., None) => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
+        }
+    }
+
+    /// The receiver has emptied a slot.
+    ///
+    /// # Errors
+    /// If that slot held nothing.
+    pub fn on_credit(&self, slot: u32) -> Result<()> {
+        self.staged
+            .as_ref()
+            .ok_or_else(|| error!(Protocol, "it sent a credit on a link without a ring"))?
+            .on_credit(slot)
+    }
+
+    fn copy_mapped(
+        &self,
+        write: Write,
+        mapping: Arc<[Region]>,
+        destination: Arc<View>,
+        done: impl FnOnce(Result<Delivery>) + Send + 'static,
+    ) {
+        let range = 0..write.source.len();
+        let from = End::Pages(self.resources.pools.clone(), write.source);
+        let job = match CopyJob::new(from, End::Pages(mapping, destination), range, write.halt) {
+            Ok(job) => job,
+            Err(error) => return done(Err(error)),
+        };
+        // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
+        let outlet = self.outlet.clone();
+        self.resources.engine.submit(job, move |copied| {
+            drop(outlet);
+            done(
+                copied.map(|copied| if copied == Copied::All { Delivery::Direct } else { Delivery::Halted }),
+            );
+        });
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.staged.iter().for_each(|staged| staged.close());
+    }
+}
+
+fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
+    let sample = source.len().min(SAMPLE_BYTES);
+    runs(source, destination, 0..sample).len() as u64 <= sample.div_ceil(least.max(1))
+}
+
+async fn write_runs(outlet: &dyn Outlet, write: &Write, destination: &View) -> Result<Delivery> {
+    let len = write.source.len();
+    for start in (0..len).step_by(BATCH_BYTES as usize) {
+        if write.halt.is_set() {
+            return Ok(Delivery::Halted);
+        }
+        outlet.write(&runs(&write.source, destination, start..len.min(start + BATCH_BYTES))).await?;
+    }
+    Ok(Delivery::Direct)
+}
+
+fn runs(source: &View, destination: &View, range: Range<u64>) -> Vec<Run> {
+    let mut runs = Vec::new();
+    let _ = walk(Side::Pages(source), Side::Pages(destination), range, |run| {
+        runs.push(run);
+        ControlFlow::Continue(())
+    });
+    runs
+}
