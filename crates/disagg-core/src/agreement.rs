@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind};
 pub struct Vote {
     /// Its receivers have granted pages.
     pub ready: bool,
+    /// Its engine has done its part, so that an outcome will come.
+    pub under_way: bool,
     /// It succeeded.
     pub completed: bool,
     /// It failed or was cancelled.
@@ -26,6 +28,7 @@ impl From<&Status> for Vote {
     fn from(status: &Status) -> Self {
         Self {
             ready: status.state >= SessionState::Ready && status.error.is_none(),
+            under_way: true,
             completed: status.state == SessionState::FullyTransferred,
             error: status.error.clone(),
             released: status.released,
@@ -33,7 +36,7 @@ impl From<&Status> for Vote {
     }
 }
 
-/// One rank's votes. A request of which it has nothing to say yet may be left out.
+/// One rank's votes on all the requests that it has open.
 pub type Ballot = BTreeMap<RequestId, Vote>;
 
 /// Merges one ballot from each rank. Errors are a union, in which a cancel outranks a failure, so one rank's
@@ -46,10 +49,13 @@ pub fn agree(ballots: &[Ballot]) -> Ballot {
             let errors = votes().flatten().filter_map(|vote| vote.error.as_ref());
             let error = errors.min_by_key(|error| error.kind() != ErrorKind::Cancelled).cloned();
             let all = |test: fn(&Vote) -> bool| votes().all(|vote| vote.is_some_and(test));
+            // A rank that never opened a failed request has no pages of it.
+            let released = votes().all(|vote| vote.map_or(error.is_some(), |vote| vote.released));
             Vote {
                 ready: all(|vote| vote.ready),
+                under_way: all(|vote| vote.under_way),
                 completed: all(|vote| vote.completed),
-                released: all(|vote| vote.released),
+                released,
                 error,
             }
         });
@@ -65,7 +71,7 @@ mod tests {
     #[test]
     fn failures_are_unions_and_successes_intersections() {
         let pending = Vote::default();
-        let done = Vote { ready: true, completed: true, released: true, error: None };
+        let done = Vote { ready: true, under_way: true, completed: true, released: true, error: None };
         let failed = Vote { error: Some(error!(Timeout, "late")), released: true, ..Vote::default() };
         let cancelled = Vote { error: Some(error!(Cancelled, "stop")), ..Vote::default() };
         for (first, second, expected) in [
@@ -73,6 +79,7 @@ mod tests {
             (&done, Some(&pending), pending.clone()),
             (&done, None, pending.clone()),
             (&failed, Some(&done), failed.clone()),
+            (&failed, None, failed.clone()),
             (&failed, Some(&pending), Vote { released: false, ..failed.clone() }),
             (&failed, Some(&cancelled), cancelled.clone()),
         ] {

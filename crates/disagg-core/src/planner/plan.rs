@@ -1,8 +1,9 @@
 //! One pair's copies, worked out once per connection.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Range};
 
-use super::{Address, Area, Band, Pair, Span, View, Wanted};
+use super::{Address, Area, Band, Pair, Side, Span, View, Wanted, walk};
 use crate::cache::{BlockList, Description, Placement, Strides};
 use crate::model::{Buffer, LifeCycle};
 use crate::topology::Split;
@@ -117,6 +118,40 @@ impl Plan {
         self.view(DESTINATION, wanted, area, blocks)
     }
 
+    /// The pair's share of the receiver's wanted blocks, counted whole: its bytes, and the contiguous runs
+    /// that they make if no two blocks are adjacent.
+    pub fn nominal_traffic(&self, wanted: Wanted) -> (u64, u64) {
+        let (mut bytes, mut fragments) = (0_u64, 0_u64);
+        for template in &self.bands {
+            let Shape { life, sides, .. } = &template.shape;
+            let block = sides[DESTINATION].block_tokens;
+            // Spans of one length have equally many runs, so each length is walked once.
+            let mut lengths = BTreeMap::<usize, u64>::new();
+            for ordinal in wanted.ordinals(*life, block) {
+                template
+                    .shape
+                    .cut(ordinal * block..(ordinal + 1) * block)
+                    .for_each(|span| *lengths.entry(span.len()).or_default() += 1);
+            }
+            for (tokens, count) in lengths {
+                let [from, to] = [SOURCE, DESTINATION].map(|side| {
+                    let spans = vec![Span { offset: 0, tokens_before: 0, tokens: tokens as u32 }];
+                    let mut view = View::default();
+                    template
+                        .push_band(&mut view, side, 0..template.layers.len(), spans)
+                        .map(|()| view)
+                        .unwrap_or_default()
+                });
+                bytes = bytes.saturating_add(from.len().saturating_mul(count));
+                let _ = walk(Side::Pages(&from), Side::Pages(&to), 0..from.len(), |_| {
+                    fragments = fragments.saturating_add(count);
+                    ControlFlow::Continue(())
+                });
+            }
+        }
+        (bytes, fragments)
+    }
+
     /// Names the first wanted block for which `covered(layer, token)` is false.
     pub(crate) fn first_gap(&self, wanted: Wanted, covered: impl Fn(u32, u32) -> bool) -> Option<Error> {
         self.bands.iter().find_map(|band| {
@@ -139,8 +174,8 @@ impl Plan {
 
     fn view(&self, side: usize, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
         let mut view = View::default();
-        for Template { shape, layers, bases } in &self.bands {
-            let buffers = within(layers, area);
+        for template @ Template { shape, layers, .. } in &self.bands {
+            let buffers = template.buffers(area);
             let Some(&layer) = layers[buffers.clone()].first() else { continue };
             let paging = &shape.sides[side];
             let list = blocks.get(paging.group).map_or(&[][..], Vec::as_slice);
@@ -155,25 +190,7 @@ impl Plan {
                 spans.push(Span { offset, tokens_before, tokens: span.len() as u32 });
                 tokens_before += span.len() as u32;
             }
-            let mut band = Band {
-                packed: view.len()..view.len(),
-                heads: shape.heads,
-                row_bytes: shape.row_bytes,
-                // The receiver's order, since scattered writes cost more than scattered reads.
-                token_major: shape.sides[DESTINATION].strides.token > shape.sides[DESTINATION].strides.head,
-                head_stride: paging.strides.head,
-                token_stride: paging.strides.token,
-                bases: bases[side][buffers].to_vec(),
-                spans,
-            };
-            let end = band
-                .token_bytes()
-                .checked_mul(tokens_before.into())
-                .and_then(|bytes| bytes.checked_add(view.len()));
-            band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
-            if !band.packed.is_empty() {
-                view.push(band);
-            }
+            template.push_band(&mut view, side, buffers, spans)?;
         }
         Ok(view)
     }
@@ -181,12 +198,35 @@ impl Plan {
 
 impl Template {
     fn buffers(&self, area: &Area) -> Range<usize> {
-        within(&self.layers, area)
+        let first = self.layers.partition_point(|&layer| layer < area.layers.start);
+        first..first.max(self.layers.partition_point(|&layer| layer < area.layers.end))
+    }
+
+    /// Appends one side of these buffers and spans to `view`, unless they are empty.
+    fn push_band(&self, view: &mut View, side: usize, buffers: Range<usize>, spans: Vec<Span>) -> Result<()> {
+        let Some(tokens) = spans.last().map(|last| last.tokens_before + last.tokens) else { return Ok(()) };
+        let (strides, written) = (self.shape.sides[side].strides, self.shape.sides[DESTINATION].strides);
+        let mut band = Band {
+            packed: view.len()..view.len(),
+            heads: self.shape.heads,
+            row_bytes: self.shape.row_bytes,
+            // The receiver's order, since scattered writes cost more than scattered reads.
+            token_major: written.token > written.head,
+            head_stride: strides.head,
+            token_stride: strides.token,
+            bases: self.bases[side][buffers].to_vec(),
+            spans,
+        };
+        let end =
+            band.token_bytes().checked_mul(tokens.into()).and_then(|bytes| bytes.checked_add(view.len()));
+        band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
+        view.push(band);
+        Ok(())
     }
 }
 
 impl Shape {
-    /// The tokens of `area` that this pair moves, cut wherever either side's block ends.
+    /// The tokens of `area` that this pair moves.
     fn spans(&self, wanted: Wanted, area: &Area) -> impl Iterator<Item = Range<u32>> {
         let ranges = wanted.ranges(self.life, self.sides[DESTINATION].block_tokens);
         let ranges = match self.life {
@@ -198,17 +238,18 @@ impl Shape {
             _ if self.opaque => whole_blocks(ranges, &area.tokens, self.sides[SOURCE].unit()),
             _ => ranges.map(|range| range.start.max(area.tokens.start)..range.end.min(area.tokens.end)),
         };
-        let cut = move |mut rest: Range<u32>| {
-            std::iter::from_fn(move || {
-                let start = rest.clone().next()?;
-                let boundaries = self.sides.iter().map(|side| (start / side.unit() + 1) * side.unit());
-                rest.start = boundaries.fold(rest.end, u32::min);
-                Some(start..rest.start)
-            })
-        };
-        let held =
-            |span: &Range<u32>| self.sides.iter().all(|side| side.held.takes(span.start / side.block_tokens));
-        ranges.into_iter().flat_map(cut).filter(held)
+        ranges.into_iter().flat_map(|tokens| self.cut(tokens))
+    }
+
+    /// Those of `rest` that both sides hold, cut wherever either side's block ends.
+    fn cut(&self, mut rest: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let spans = std::iter::from_fn(move || {
+            let start = rest.clone().next()?;
+            let boundaries = self.sides.iter().map(|side| (start / side.unit() + 1) * side.unit());
+            rest.start = boundaries.fold(rest.end, u32::min);
+            Some(start..rest.start)
+        });
+        spans.filter(|span| self.sides.iter().all(|side| side.held.takes(span.start / side.block_tokens)))
     }
 }
 
@@ -225,11 +266,6 @@ fn whole_blocks([sinks, rest]: [Range<u32>; 2], slice: &Range<u32>, block: u32) 
             false => 0..0,
         }
     })
-}
-
-fn within(layers: &[u32], area: &Area) -> Range<usize> {
-    let first = layers.partition_point(|&layer| layer < area.layers.start);
-    first..first.max(layers.partition_point(|&layer| layer < area.layers.end))
 }
 
 fn not_held(layer: u32, ordinal: u32) -> Error {

@@ -50,6 +50,11 @@ impl KvSlice {
         Self::all().tokens(tokens)
     }
 
+    /// No tokens, only the mark that no slice follows.
+    pub fn end() -> Self {
+        Self::chunk(0..0).last()
+    }
+
     /// Keeps only these tokens.
     #[must_use]
     pub fn tokens(mut self, tokens: Range<u32>) -> Self {
@@ -80,5 +85,17 @@ impl KvSlice {
     #[must_use]
     pub fn last(self) -> Self {
         Self { last: true, ..self }
+    }
+
+    /// Whether it is marked as the last.
+    pub fn is_last(&self) -> bool {
+        self.last
+    }
+}
+
+/// The whole prompt, as the only slice.
+impl From<Pages> for KvSlice {
+    fn from(pages: Pages) -> Self {
+        Self::all().pages(pages).last()
     }
 }

@@ -59,9 +59,10 @@ impl Receiver {
     }
 
     /// Stops reading, and resolves once the sender cannot reach our pages.
-    pub async fn fence(&self) {
+    pub fn fence(&self) -> impl Future<Output = ()> + Send + use<> {
         self.shared.closed.set();
-        self.shared.inlet.fence().await;
+        let shared = self.shared.clone();
+        async move { shared.inlet.fence().await }
     }
 }
 

@@ -1,0 +1,322 @@
+//! The calls themselves, and the rounds in which the ranks agree.
+
+use std::ops::Deref;
+use std::time::{Duration, Instant};
+
+use disagg_core::agreement::{Ballot, agree};
+use disagg_core::cache::Pages;
+use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
+use disagg_core::{Census, Error, ErrorKind, Result, ensure, error};
+use serde::{Deserialize, Serialize};
+
+use super::ledger::{Entry, Ledger};
+use super::{Request, RequestState, TransferStatus};
+use crate::{RxSession, Session, Transceiver, TxSession, group};
+
+/// The longest that a waiting rank stays out of a round, and so that a failure elsewhere stays unknown to it.
+const ROUND_INTERVAL: Duration = Duration::from_millis(2);
+
+/// A [`Transceiver`] behind the blocking calls of TensorRT-LLM's transceiver.
+///
+/// **Only [`TransferStatus::released`], or [`cancel_request`](Self::cancel_request) returning true, lets an
+/// engine reuse a request's pages.** "Failed" does not.
+///
+/// The calls marked *collective* agree over the instance's [`RankGroup`](crate::RankGroup): every rank must
+/// make them in the same order. They fail, rather than hang, if a rank makes another call or stays away for
+/// the group timeout. Attention-DP groups of one rank each need no collective.
+pub struct KvCacheTransceiver {
+    sends: Ledger<TxSession>,
+    receives: Ledger<RxSession>,
+    transceiver: Transceiver,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Round {
+    call: String,
+    dp_rank: u32,
+    ballot: Ballot,
+    /// Whether this rank would return after this round. The call goes on until all would.
+    satisfied: bool,
+}
+
+impl KvCacheTransceiver {
+    /// Wraps `transceiver`.
+    pub fn new(transceiver: Transceiver) -> Self {
+        Self { sends: Ledger::default(), receives: Ledger::default(), transceiver }
+    }
+
+    /// The transceiver inside.
+    pub fn transceiver(&self) -> &Transceiver {
+        &self.transceiver
+    }
+
+    /// What a router needs to call both sides at once: add a request id, and mark it generation-first.
+    pub fn get_disaggregated_params(&self) -> RequestParams {
+        self.transceiver.params()
+    }
+
+    /// *Collective.* Holds each new generation-first request in `ContextWaitScheduler`, and moves those whose
+    /// generation ranks have all granted pages on to `ContextInit`. Call it in every iteration.
+    ///
+    /// # Errors
+    /// If the ranks cannot agree. A request that cannot be opened only fails itself.
+    pub fn prepare_context_requests<'a>(
+        &mut self,
+        requests: impl IntoIterator<Item = &'a Request>,
+    ) -> Result<()> {
+        for request in requests {
+            let is_new = request.state() == RequestState::ContextInit && !self.sends.tracks(request);
+            if is_new
+                && request.params().schedule_style == ScheduleStyle::GenerationFirst
+                && self.open_send(request).is_ok()
+            {
+                request.record().state = RequestState::ContextWaitScheduler;
+            }
+        }
+        self.context_rounds("prepare_context_requests", Some(0))
+    }
+
+    /// Offers a request's next slice, which must bring its pages; [`Pages`] alone stand for the whole prompt.
+    /// The [last](KvSlice::last) slice also sends the request's aux and moves it to `ContextTransInProgress`.
+    ///
+    /// # Errors
+    /// If the request has failed, another has its id, or the slice is wrong.
+    pub fn respond_and_send_async(&mut self, request: &Request, slice: impl Into<KvSlice>) -> Result<()> {
+        request.error().map_or(Ok(()), Err)?;
+        let state = request.state();
+        let takes_slices = matches!(state, RequestState::ContextInit | RequestState::ContextWaitScheduler);
+        ensure!(takes_slices, Invalid, "request {} is in state {state:?}, and takes no slice", request.id());
+        if !self.sends.tracks(request) {
+            self.open_send(request)?;
+        }
+        let (slice, Some(session)) = (slice.into(), self.sends.session(request)) else { return Ok(()) };
+        let is_last = slice.is_last();
+        session.send(slice)?;
+        if is_last {
+            session.finish(request.aux());
+            request.record().state = RequestState::ContextTransInProgress;
+        }
+        Ok(())
+    }
+
+    /// Starts receiving a request, and moves it to `GenerationTransInProgress`. With the `overlap` setting
+    /// off it is *collective* and also waits for the outcome, which the next status call lists as usual.
+    ///
+    /// # Errors
+    /// If another request has its id, which leaves that one unharmed; or if it cannot be opened, which the
+    /// next status call makes known to all ranks.
+    pub fn request_and_receive_async(&mut self, request: &Request, grant: impl Into<Grant>) -> Result<()> {
+        let opened = self.open_receive(request, grant.into());
+        if self.transceiver.settings().overlap { opened } else { self.wait_for(request, opened) }
+    }
+
+    /// *Collective.* Receives a request, and ends with it `GenerationTransComplete` and its aux applied, or
+    /// with an error, on all ranks alike. No status call lists it, unless a failure leaves its pages in
+    /// quarantine for longer than the `status_wait` setting: then [`has_inflight_transfer`] stays true, and a
+    /// later status call lists the release.
+    ///
+    /// # Errors
+    /// Why it failed on some rank, or as for [`request_and_receive_async`](Self::request_and_receive_async).
+    ///
+    /// [`has_inflight_transfer`]: Self::has_inflight_transfer
+    pub fn request_and_receive_sync(&mut self, request: &Request, grant: impl Into<Grant>) -> Result<()> {
+        let opened = self.open_receive(request, grant.into());
+        let is_ours = self.receives.tracks(request)
+            && opened.as_ref().err().is_none_or(|error| error.kind() != ErrorKind::Duplicate);
+        let before = self.receives.unread.clone();
+        let waited = self.wait_for(request, opened);
+        if is_ours {
+            self.receives.unread.forget(request.id(), &before);
+        }
+        waited.and_then(|()| request.error().map_or(Ok(()), Err))
+    }
+
+    /// *Collective.* What has become of the requests being sent.
+    ///
+    /// With `None` it blocks until all whose last slice has been offered have an outcome. With `Some(0)` it
+    /// takes one round and does not wait. With `Some(n)` it waits for `n` outcomes, or as many as there can
+    /// be, for at most the `status_wait` setting.
+    ///
+    /// A failed request keeps its pages for a lease, in case of a retry; `cancel_request` cuts that short.
+    ///
+    /// # Errors
+    /// If the ranks cannot agree.
+    pub fn check_context_transfer_status(
+        &mut self,
+        at_least_request_num: Option<usize>,
+    ) -> Result<TransferStatus> {
+        self.context_rounds("check_context_transfer_status", at_least_request_num)?;
+        Ok(std::mem::take(&mut self.sends.unread))
+    }
+
+    /// *Collective.* What has become of the requests being received. It waits as
+    /// [`check_context_transfer_status`](Self::check_context_transfer_status) does.
+    ///
+    /// # Errors
+    /// If the ranks cannot agree.
+    pub fn check_gen_transfer_status(
+        &mut self,
+        at_least_request_num: Option<usize>,
+    ) -> Result<TransferStatus> {
+        count_outcomes(
+            &self.transceiver,
+            &mut self.receives,
+            "check_gen_transfer_status",
+            at_least_request_num,
+            |_| true,
+        )?;
+        Ok(std::mem::take(&mut self.receives.unread))
+    }
+
+    /// Whether every request being received has been released.
+    pub fn check_gen_transfer_complete(&self) -> bool {
+        self.receives.entries.is_empty()
+    }
+
+    /// Whether the request has begun and has not been released.
+    pub fn has_inflight_transfer(&self, request: &Request) -> bool {
+        self.sends.tracks(request) || self.receives.tracks(request)
+    }
+
+    /// Cancels a request on both sides, even one that has not begun here. The other ranks learn of it in the
+    /// next status call.
+    ///
+    /// Returns whether this rank's pages are free to reuse. If not, ask again, or wait for its release.
+    pub fn cancel_request(&mut self, request: &Request) -> bool {
+        let error = error!(Cancelled, "request {} was cancelled", request.id());
+        // Opening it is what tells the other side, which would otherwise wait out a lease.
+        let _ = match request.state() {
+            _ if self.has_inflight_transfer(request) => Ok(()),
+            RequestState::ContextInit => self.open_send(request),
+            RequestState::GenerationInit => {
+                self.receives.open(request, || self.transceiver.claim(&request.params()))
+            }
+            _ => Ok(()),
+        };
+        self.sends.cancel(request, &error) & self.receives.cancel(request, &error)
+    }
+
+    /// As [`Transceiver::shutdown`].
+    pub fn shutdown(&mut self) -> Census {
+        self.transceiver.shutdown()
+    }
+
+    fn open_send(&mut self, request: &Request) -> Result<()> {
+        self.sends.open(request, || {
+            let mut record = request.record();
+            let session = self.transceiver.send(&record.params, &Pages::unallocated(record.prompt_tokens))?;
+            record.params = session.params().clone();
+            Ok(session)
+        })
+    }
+
+    fn open_receive(&mut self, request: &Request, grant: Grant) -> Result<()> {
+        let is_new = request.state() == RequestState::GenerationInit;
+        ensure!(is_new, Duplicate, "request {} has been asked for already", request.id());
+        self.receives.open(request, || self.transceiver.receive(&request.params(), grant))?;
+        request.record().state = RequestState::GenerationTransInProgress;
+        Ok(())
+    }
+
+    /// A failure leaves the other context ranks' sessions alone, so that a retry finds them.
+    fn context_rounds(&mut self, call: &str, at_least: Option<usize>) -> Result<()> {
+        count_outcomes(&self.transceiver, &mut self.sends, call, at_least, |error| {
+            error.kind() == ErrorKind::Cancelled
+        })
+    }
+
+    /// Takes part in the rounds even if this rank could not open the request, since the others may have.
+    fn wait_for(&mut self, request: &Request, opened: Result<()>) -> Result<()> {
+        let is_duplicate = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate);
+        let (mut failed_at, patience) = (None, self.transceiver.settings().status_wait);
+        fn entry<'a>(ledger: &'a Ledger<RxSession>, request: &Request) -> Option<&'a Entry<RxSession>> {
+            ledger.entries.get(&request.id())
+        }
+        let satisfied = |ledger: &Ledger<RxSession>| match entry(ledger, request).filter(|_| !is_duplicate) {
+            Some(entry) if entry.outcome_is_listed => {
+                failed_at.get_or_insert_with(Instant::now).elapsed() >= patience
+            }
+            Some(entry) => !entry.awaited,
+            None => true,
+        };
+        let has_news = |ledger: &Ledger<RxSession>| {
+            entry(ledger, request).is_none_or(|entry| {
+                entry.vote().released || (entry.vote().error.is_some() && !entry.outcome_is_listed)
+            })
+        };
+        rounds(
+            &self.transceiver,
+            &mut self.receives,
+            "request_and_receive_sync",
+            |_| true,
+            satisfied,
+            has_news,
+        )?;
+        if self.receives.entries.get(&request.id()).is_some_and(|entry| !entry.outcome_is_listed)
+            && !is_duplicate
+        {
+            let error = error!(Invalid, "not every rank is receiving request {}", request.id());
+            self.receives.cancel(request, &error);
+        }
+        opened
+    }
+}
+
+fn count_outcomes<S: Deref<Target = Session>>(
+    transceiver: &Transceiver,
+    ledger: &mut Ledger<S>,
+    call: &str,
+    at_least: Option<usize>,
+    stops: fn(&Error) -> bool,
+) -> Result<()> {
+    let deadline = at_least.map(|_| Instant::now() + transceiver.settings().status_wait);
+    let wanted = at_least.unwrap_or(usize::MAX);
+    ledger.entries.values_mut().for_each(|entry| entry.awaited = true);
+    let satisfied = |ledger: &Ledger<S>| {
+        ledger.unread.outcomes() >= wanted
+            || !ledger.awaits_any()
+            || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    };
+    let has_news = |ledger: &Ledger<S>| {
+        let (ended, awaits_no_other) = ledger.local_outcomes();
+        awaits_no_other || ledger.unread.outcomes() + ended >= wanted
+    };
+    rounds(transceiver, ledger, call, stops, satisfied, has_news)
+}
+
+/// Agrees again and again until every rank is `satisfied`. Before each round a rank that is not waits a little
+/// for news of its own.
+fn rounds<S: Deref<Target = Session>>(
+    transceiver: &Transceiver,
+    ledger: &mut Ledger<S>,
+    call: &str,
+    stops: fn(&Error) -> bool,
+    mut satisfied: impl FnMut(&Ledger<S>) -> bool,
+    has_news: impl Fn(&Ledger<S>) -> bool,
+) -> Result<()> {
+    let (driver, mut group) = (&transceiver.driver, transceiver.group.lock());
+    let dp_rank = driver.greeting.cache.holding().dp_rank();
+    let is_collective = driver.greeting.roster.dp_ranks().len() < group.size() as usize;
+    loop {
+        let satisfied = satisfied(ledger);
+        if !satisfied {
+            driver.wait_until(ROUND_INTERVAL, || has_news(ledger));
+        }
+        let ours = Round { call: call.into(), dp_rank, ballot: ledger.ballot(), satisfied };
+        let all = if is_collective {
+            group::gather(&mut **group, &ours, driver.settings.group_timeout)?
+        } else {
+            vec![ours]
+        };
+        if let Some((rank, round)) = all.iter().enumerate().find(|(_, round)| round.call != call) {
+            return Err(error!(Invalid, "this rank called {call} while rank {rank} called {}", round.call));
+        }
+        let done = all.iter().all(|round| round.satisfied);
+        let ballots: Vec<_> =
+            all.into_iter().filter(|round| round.dp_rank == dp_rank).map(|round| round.ballot).collect();
+        ledger.apply(agree(&ballots), stops);
+        if done {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! TensorRT-LLM's blocking calls, for an engine's loop, over the awaitable sessions.
+
+mod face;
+mod ledger;
+mod request;
+
+pub use face::KvCacheTransceiver;
+pub use ledger::TransferStatus;
+pub use request::{Request, RequestState};

@@ -1,0 +1,127 @@
+//! A request as an engine's loop sees it.
+
+use std::sync::Arc;
+
+use disagg_core::request::{Aux, RequestId, RequestParams};
+use disagg_core::{Error, ErrorKind, Result};
+use parking_lot::{Mutex, MutexGuard};
+
+/// TensorRT-LLM's states of a disaggregated request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RequestState {
+    /// Generation-first: held back until every generation rank has granted pages.
+    ContextWaitScheduler,
+    /// Prefill may run.
+    ContextInit,
+    /// Its last slice has been offered.
+    ContextTransInProgress,
+    /// Every context rank has delivered it.
+    ContextComplete,
+    /// Not yet asked for.
+    GenerationInit,
+    /// Asked for.
+    GenerationTransInProgress,
+    /// Every generation rank has its cache and aux.
+    GenerationTransComplete,
+    /// It failed on some rank. Its pages are **not** free until it is also released.
+    TransError,
+    /// It was cancelled on some rank of either side. The same holds for its pages.
+    Cancelled,
+}
+
+/// One request on one rank. Clones share it, so the engine sees what the transceiver does to it.
+#[derive(Clone, Debug)]
+pub struct Request {
+    id: RequestId,
+    record: Arc<Mutex<Record>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Record {
+    pub params: RequestParams,
+    pub prompt_tokens: u32,
+    pub state: RequestState,
+    pub aux: Aux,
+    pub error: Option<Error>,
+}
+
+impl Request {
+    /// A request to prefill and send.
+    ///
+    /// # Errors
+    /// If `params` have no id.
+    pub fn context(params: RequestParams, prompt_tokens: u32) -> Result<Self> {
+        Self::new(params, prompt_tokens, RequestState::ContextInit)
+    }
+
+    /// A request to receive and decode.
+    ///
+    /// # Errors
+    /// If `params` have no id.
+    pub fn generation(params: RequestParams) -> Result<Self> {
+        Self::new(params, 0, RequestState::GenerationInit)
+    }
+
+    fn new(params: RequestParams, prompt_tokens: u32, state: RequestState) -> Result<Self> {
+        let id = params.id()?;
+        Ok(Self {
+            id,
+            record: Arc::new(Mutex::new(Record {
+                params,
+                prompt_tokens,
+                state,
+                aux: Aux::default(),
+                error: None,
+            })),
+        })
+    }
+
+    /// The id by which a [`TransferStatus`](crate::TransferStatus) lists it.
+    pub fn id(&self) -> RequestId {
+        self.id
+    }
+
+    /// Where it stands, as all ranks have agreed.
+    pub fn state(&self) -> RequestState {
+        self.record().state
+    }
+
+    /// Its parameters. Once the context side has opened it, they are the ones to answer the router with.
+    pub fn params(&self) -> RequestParams {
+        self.record().params.clone()
+    }
+
+    /// On the generation side, what arrived with the cache.
+    pub fn aux(&self) -> Aux {
+        self.record().aux.clone()
+    }
+
+    /// On the context side, sets what goes with the last slice.
+    pub fn set_aux(&self, aux: Aux) {
+        self.record().aux = aux;
+    }
+
+    /// Why it failed or was cancelled.
+    pub fn error(&self) -> Option<Error> {
+        self.record().error.clone()
+    }
+
+    pub(super) fn record(&self) -> MutexGuard<'_, Record> {
+        self.record.lock()
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.record, &other.record)
+    }
+
+    pub(super) fn fail(&self, error: &Error) {
+        let mut record = self.record();
+        record.state = if error.kind() == ErrorKind::Cancelled {
+            RequestState::Cancelled
+        } else {
+            RequestState::TransError
+        };
+        record.error = Some(error.clone());
+    }
+}

@@ -1,0 +1,196 @@
+//! Starts a transceiver: its threads, its listener, and the roster of its instance.
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use disagg_core::model::Model;
+use disagg_core::planner::Routing;
+use disagg_core::topology::{InstanceId, Member, RankId, Roster};
+use disagg_core::wire::Greeting;
+use disagg_core::{Result, ensure, error};
+use disagg_memory::{CopyEngine, EngineOptions};
+use disagg_transport::pipeline::Resources;
+use disagg_transport::{Token, Transport};
+use serde::{Deserialize, Serialize};
+
+use crate::driver::Driver;
+use crate::group::{self, Alone};
+use crate::transceiver::Runtime;
+use crate::{KvCache, RankGroup, Settings, Transceiver};
+
+/// Builds a [`Transceiver`].
+#[must_use]
+pub struct TransceiverBuilder {
+    cache: KvCache,
+    group: Box<dyn RankGroup>,
+    settings: Settings,
+    reads_environment: bool,
+    transports: Vec<Arc<dyn Transport>>,
+}
+
+/// What a rank needs before it can be listed.
+struct Parts {
+    settings: Settings,
+    transports: Vec<Arc<dyn Transport>>,
+    resources: Resources,
+    runtimes: [Runtime; 2],
+    listener: TcpListener,
+    introduction: Introduction,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Introduction {
+    member: Member,
+    model: Model,
+    /// Rank 0's becomes the instance's.
+    incarnation: InstanceId,
+}
+
+impl TransceiverBuilder {
+    pub(crate) fn new(cache: KvCache) -> Self {
+        let transports: Vec<Arc<dyn Transport>> = vec![
+            #[cfg(feature = "local")]
+            Arc::new(disagg_transport_local::Local::default()),
+            #[cfg(feature = "tcp")]
+            Arc::new(disagg_transport_tcp::Tcp::default()),
+        ];
+        Self {
+            cache,
+            group: Box::new(Alone),
+            settings: Settings::default(),
+            reads_environment: true,
+            transports,
+        }
+    }
+
+    /// The ranks of this instance. Without a group, this rank must hold the whole model.
+    pub fn group(self, group: impl RankGroup) -> Self {
+        Self { group: Box::new(group), ..self }
+    }
+
+    /// Replaces the default settings.
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// Keeps `DISAGG_*` variables from overriding the settings.
+    pub fn ignore_environment(self) -> Self {
+        Self { reads_environment: false, ..self }
+    }
+
+    /// Adds a transport, ahead of those that are there. It replaces one of the same name.
+    pub fn transport(mut self, transport: Arc<dyn Transport>) -> Self {
+        self.transports.retain(|other| other.name() != transport.name());
+        self.transports.insert(0, transport);
+        self
+    }
+
+    /// [`start_blocking`](Self::start_blocking), on a thread of its own.
+    ///
+    /// # Errors
+    /// The same.
+    pub async fn start(self) -> Result<Transceiver> {
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        std::thread::Builder::new()
+            .spawn(move || _ = sender.send(self.start_blocking()))
+            .map_err(no_thread)?;
+        receiver.await.map_err(|_| error!(Device, "the rank group panicked"))?
+    }
+
+    /// Starts the transceiver. Every rank of the group must call it.
+    ///
+    /// # Errors
+    /// If a setting is wrong, the device or the port cannot be had, or the ranks do not make up one whole
+    /// model. One rank's error is every rank's.
+    pub fn start_blocking(mut self) -> Result<Transceiver> {
+        let parts = self.prepare();
+        let timeout =
+            parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
+        let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
+        let all = group::gather(&mut *self.group, &ours, timeout);
+        let Parts { settings, transports, resources, runtimes, listener, .. } = parts?;
+        let roster = Arc::new(roster(all?)?);
+        let greeting =
+            Greeting { roster, rank: RankId(self.group.rank()), cache: self.cache.description.clone() };
+        let driver =
+            Driver::start(greeting, settings, transports, resources, runtimes[0].handle(), listener)?;
+        Ok(Transceiver::new(driver, self.group, runtimes))
+    }
+
+    fn prepare(&self) -> Result<Parts> {
+        let settings = if self.reads_environment {
+            self.settings.clone().with_environment()?
+        } else {
+            self.settings.clone()
+        };
+        settings.check()?;
+        let transports = self.choose_transports(&settings.transports)?;
+        let listener = disagg_transport::listen(settings.bind, settings.ports.clone())?;
+        let port = listener.local_addr().map_err(|cause| error!(Device, "cannot listen: {cause}"))?.port();
+        let endpoint = match settings.advertise.as_ref().map(|host| (host, host.parse::<IpAddr>())) {
+            None => SocketAddr::new(settings.bind, port).to_string(),
+            Some((_, Ok(ip))) => SocketAddr::new(ip, port).to_string(),
+            Some((host, Err(_))) if host.contains(':') => {
+                return Err(error!(Invalid, "advertise is a host without a port, not {host:?}"));
+            }
+            Some((host, Err(_))) => format!("{host}:{port}"),
+        };
+        let mut options = EngineOptions::default();
+        (options.threads, options.max_sms) = (settings.copy_threads, settings.max_sms);
+        let engine = Arc::new(CopyEngine::new(self.cache.device(), options)?);
+        let runtimes = [
+            Runtime::new("disagg-control", 1).map_err(no_thread)?,
+            Runtime::new("disagg-chunks", settings.ring().lanes).map_err(no_thread)?,
+        ];
+        let introduction = Introduction {
+            member: self.cache.description().member(endpoint),
+            model: self.cache.description().model().clone(),
+            incarnation: InstanceId(u128::from_ne_bytes(Token::random()?.0) as u64),
+        };
+        let resources =
+            Resources { pools: self.cache.regions.clone(), engine, runtime: runtimes[1].handle() };
+        Ok(Parts { settings, transports, resources, runtimes, listener, introduction })
+    }
+
+    fn choose_transports(&self, names: &[String]) -> Result<Vec<Arc<dyn Transport>>> {
+        ensure!(
+            !self.transports.is_empty(),
+            Unavailable,
+            "this build has no transport; enable the `tcp` or `local` feature"
+        );
+        let find = |name: &String| {
+            self.transports.iter().find(|transport| transport.name() == name).cloned().ok_or_else(|| {
+                let known: Vec<_> = self.transports.iter().map(|transport| transport.name()).collect();
+                error!(Unavailable, "this build has no transport {name:?}, only {}", known.join(", "))
+            })
+        };
+        if names.is_empty() { Ok(self.transports.clone()) } else { names.iter().map(find).collect() }
+    }
+}
+
+fn roster(introductions: Vec<Result<Introduction>>) -> Result<Roster> {
+    let started = introductions
+        .into_iter()
+        .enumerate()
+        .map(|(rank, ours)| ours.map_err(|error| error.context(format_args!("rank {rank}"))));
+    let ranks = started.collect::<Result<Vec<_>>>()?;
+    let Introduction { model, incarnation, .. } = &ranks[0];
+    for (rank, other) in ranks.iter().enumerate() {
+        model.check_same(&other.model, ["rank 0", &format!("rank {rank}")])?;
+        ensure!(
+            *model == other.model,
+            Mismatch,
+            "rank 0 and rank {rank} list the model's buffers differently"
+        );
+    }
+    let roster = Roster::new(*incarnation, ranks.iter().map(|rank| rank.member.clone()).collect())?;
+    for group in roster.dp_ranks().into_iter().map(|dp_rank| roster.group(dp_rank)) {
+        Routing::new(model, &group, &group[..1])
+            .map_err(|cause| error!(Invalid, "{cause}; is a rank missing from the group?"))?;
+    }
+    Ok(roster)
+}
+
+fn no_thread(cause: std::io::Error) -> disagg_core::Error {
+    error!(Device, "cannot start a thread: {cause}")
+}

@@ -1,0 +1,110 @@
+//! Hands out slot ids, and counts who holds each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use disagg_core::cache::BlockList;
+use disagg_core::{Result, ensure};
+use parking_lot::Mutex;
+
+pub(super) struct Allocator {
+    pool_group_of: Vec<usize>,
+    pool_groups: Mutex<BTreeMap<usize, Slots>>,
+}
+
+struct Slots {
+    free: Vec<u32>,
+    holders: Vec<u32>,
+}
+
+/// What a request needs at one ordinal of one layer group.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Need {
+    Nothing,
+    Fresh,
+    /// A slot that a live pin holds already.
+    Shared(u32),
+}
+
+/// Holds each slot of its lists once, until it is dropped.
+pub(super) struct Pin {
+    pub allocator: Arc<Allocator>,
+    pub lists: Vec<BlockList>,
+}
+
+impl Allocator {
+    /// `slots` has one count for each layer group, and those that share a pool group agree.
+    pub fn new(pool_group_of: Vec<usize>, slots: impl Iterator<Item = u32>) -> Self {
+        let slots =
+            slots.map(|count| Slots { free: (0..count).rev().collect(), holders: vec![0; count as usize] });
+        Self { pool_groups: Mutex::new(pool_group_of.iter().copied().zip(slots).collect()), pool_group_of }
+    }
+
+    /// Takes all that is needed, or nothing.
+    pub fn pin(self: &Arc<Self>, needs: &[Vec<Need>]) -> Result<Pin> {
+        let mut pool_groups = self.pool_groups.lock();
+        let mut lists = vec![Vec::new(); needs.len()];
+        let groups_of = |pool_group: usize| {
+            (0..needs.len()).filter(move |&group| self.pool_group_of[group] == pool_group)
+        };
+        for (&pool_group, slots) in pool_groups.iter() {
+            let fresh = groups_of(pool_group)
+                .flat_map(|group| &needs[group])
+                .filter(|need| **need == Need::Fresh)
+                .count();
+            let (free, all) = (slots.free.len(), slots.holders.len());
+            ensure!(
+                fresh <= free,
+                Exhausted,
+                "the cache is full: the request needs {fresh} pages of a pool that has {free} of {all} free"
+            );
+        }
+        for (&pool_group, slots) in pool_groups.iter_mut() {
+            for group in groups_of(pool_group) {
+                lists[group] = needs[group].iter().map(|need| slots.take(*need)).collect();
+            }
+        }
+        Ok(Pin { allocator: self.clone(), lists })
+    }
+
+    /// The slots that are free, and all slots.
+    pub fn counts(&self) -> (usize, usize) {
+        self.pool_groups
+            .lock()
+            .values()
+            .fold((0, 0), |(free, all), slots| (free + slots.free.len(), all + slots.holders.len()))
+    }
+
+    pub fn shuffle(&self, seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        self.pool_groups.lock().values_mut().for_each(|slots| random.shuffle(&mut slots.free));
+    }
+}
+
+impl Slots {
+    fn take(&mut self, need: Need) -> Option<u32> {
+        let slot = match need {
+            Need::Nothing => None,
+            Need::Fresh => self.free.pop(),
+            Need::Shared(slot) => Some(slot),
+        }?;
+        self.holders[slot as usize] += 1;
+        Some(slot)
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let mut pool_groups = self.allocator.pool_groups.lock();
+        for (list, pool_group) in self.lists.iter().zip(&self.allocator.pool_group_of) {
+            let Some(slots) = pool_groups.get_mut(pool_group) else { continue };
+            // In reverse, so that the next request gets neighbours in their order.
+            for &slot in list.iter().rev().flatten() {
+                slots.holders[slot as usize] -= 1;
+                if slots.holders[slot as usize] == 0 {
+                    slots.free.push(slot);
+                }
+            }
+        }
+    }
+}

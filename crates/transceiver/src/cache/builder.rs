@@ -1,0 +1,135 @@
+//! The shape and size of a manager-v2 cache.
+
+use disagg_core::cache::Description;
+use disagg_core::model::{LifeCycle, Model};
+use disagg_core::planner::Wanted;
+use disagg_core::topology::{Holding, Rank};
+use disagg_core::{Result, ensure};
+use disagg_memory::{Device, Region};
+
+use super::layout::{Layout, Pools, arrange};
+use super::manager::live_ordinals;
+use super::{KvCache, KvCacheManager};
+
+/// Builds a [`KvCacheManager`]. Only its capacity has no default.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CacheBuilder {
+    model: Model,
+    holding: Result<Holding>,
+    device: Device,
+    layout: Layout,
+    block_tokens: u32,
+    tokens: u32,
+    requests: u32,
+    tokens_are_per_request: bool,
+}
+
+impl CacheBuilder {
+    pub(super) fn new(model: &Model) -> Self {
+        Self {
+            model: model.clone(),
+            holding: Rank::default().holding(model),
+            device: Device::Host,
+            layout: Layout::V2,
+            block_tokens: 32,
+            tokens: 0,
+            requests: 16,
+            tokens_are_per_request: false,
+        }
+    }
+
+    /// Holds this rank's part of the model. The default is the whole.
+    pub fn rank(self, rank: Rank) -> Self {
+        Self { holding: rank.holding(&self.model), ..self }
+    }
+
+    /// Holds a part that no [`Rank`] describes.
+    pub fn holding(self, holding: Holding) -> Self {
+        Self { holding: Ok(holding), ..self }
+    }
+
+    /// Where the pools are. The default is the host.
+    pub fn device(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    /// How they are arranged. The default is [`Layout::V2`].
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    /// The tokens in a block. The default is 32.
+    pub fn block_tokens(self, block_tokens: u32) -> Self {
+        Self { block_tokens, ..self }
+    }
+
+    /// Makes room for this many tokens in every layer, over all requests.
+    pub fn capacity_tokens(self, tokens: u32) -> Self {
+        Self { tokens, tokens_are_per_request: false, ..self }
+    }
+
+    /// Makes room for the per-request state of this many requests. The default is 16.
+    pub fn max_requests(self, requests: u32) -> Self {
+        Self { requests, ..self }
+    }
+
+    /// Instead makes room for exactly `requests` [allocations](KvCacheManager::allocate) of `tokens` tokens,
+    /// in which windowed layers keep only their window.
+    pub fn capacity_prompts(self, requests: u32, tokens: u32) -> Self {
+        Self { requests, tokens, tokens_are_per_request: true, ..self }
+    }
+
+    /// The page table and the pools' sizes, without allocating them.
+    ///
+    /// # Errors
+    /// If the rank, the block size or the capacity is impossible.
+    pub fn describe(&self) -> Result<Description> {
+        self.arrange().map(|(description, _)| description)
+    }
+
+    /// Allocates the pools, so that peers on this host can map them.
+    ///
+    /// # Errors
+    /// As for [`describe`](Self::describe), or if they do not fit on the device.
+    pub fn build(self) -> Result<KvCacheManager> {
+        let (description, pool_group_of) = self.arrange()?;
+        let (needed, free) = (description.region_bytes().iter().sum::<u64>(), self.device.free_bytes()?);
+        ensure!(
+            needed <= free,
+            Exhausted,
+            "the cache needs {needed} bytes, but {} has {free} free",
+            self.device
+        );
+        let regions = description
+            .region_bytes()
+            .iter()
+            .map(|&bytes| Region::allocate(self.device, bytes))
+            .collect::<Result<_>>()?;
+        Ok(KvCacheManager::new(KvCache { description: description.into(), regions }, pool_group_of))
+    }
+
+    fn arrange(&self) -> Result<(Description, Vec<usize>)> {
+        let (holding, block_tokens) = (self.holding.clone()?, self.block_tokens);
+        ensure!(block_tokens > 0, Invalid, "a block holds at least one token");
+        ensure!(
+            self.tokens > 0 && self.requests > 0,
+            Invalid,
+            "the cache has no capacity; give it some tokens and requests"
+        );
+        if self.tokens_are_per_request {
+            Wanted::all(self.tokens).check()?;
+        }
+        let blocks = |life| match life {
+            LifeCycle::PerRequest => self.requests.into(),
+            _ if self.tokens_are_per_request => {
+                let live = live_ordinals(life, block_tokens, holding.blocks(life), self.tokens, self.tokens);
+                live.filter(|live| *live).count().max(1) as u64 * u64::from(self.requests)
+            }
+            _ => self.tokens.div_ceil(block_tokens).div_ceil(holding.blocks(life).of.max(1)).into(),
+        };
+        let Pools { table, region_bytes, pool_group_of } =
+            arrange(&self.model, &holding, self.layout, block_tokens, blocks)?;
+        Ok((Description::new(self.model.clone(), holding, table, region_bytes)?, pool_group_of))
+    }
+}

@@ -1,0 +1,135 @@
+//! Memory together with the page table that describes it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use disagg_core::cache::{Description, PageTable, Pages};
+use disagg_core::model::{Model, Role};
+use disagg_core::topology::Holding;
+use disagg_core::{Result, ensure, error};
+use disagg_memory::{Device, Region};
+
+/// One rank's cache, as a transceiver sees it. Clones share the memory.
+#[derive(Clone, Debug)]
+pub struct KvCache {
+    pub(crate) description: Arc<Description>,
+    pub(crate) regions: Arc<[Region]>,
+}
+
+impl KvCache {
+    /// Registers memory that the engine allocated: `table` says where in `regions` each buffer lies.
+    ///
+    /// # Errors
+    /// Names a buffer that this rank holds and the table lacks or misplaces; or if the regions are on
+    /// different devices.
+    pub fn new(model: &Model, holding: Holding, table: PageTable, regions: Vec<Region>) -> Result<Self> {
+        let one_device = regions.windows(2).all(|pair| pair[0].device() == pair[1].device());
+        ensure!(one_device, Invalid, "all regions of a cache must be on one device");
+        let description =
+            Description::new(model.clone(), holding, table, regions.iter().map(Region::len).collect())?;
+        Ok(Self { description: Arc::new(description), regions: regions.into() })
+    }
+
+    /// The model, this rank's holding and its page table.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// The memory, as the page table numbers it.
+    pub fn regions(&self) -> &[Region] {
+        &self.regions
+    }
+
+    /// Where the memory is.
+    pub fn device(&self) -> Device {
+        self.regions.first().map_or(Device::Host, Region::device)
+    }
+
+    /// Copies `tokens` of one buffer out of `pages`, by token and then by this rank's heads. A per-request
+    /// buffer has the one token 0. It goes row by row, which suits tests and engines on the host.
+    ///
+    /// # Errors
+    /// If this rank lacks the buffer, or `pages` one of the tokens.
+    pub fn read(&self, pages: &Pages, layer: u32, role: &Role, tokens: Range<u32>) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.for_each_row(
+            pages,
+            layer,
+            role,
+            |_| Ok(tokens),
+            |token, place, row| {
+                let (region, offset) =
+                    place.ok_or_else(|| error!(Invalid, "the pages lack token {token} of layer {layer}"))?;
+                bytes.resize(row.end, 0);
+                region.read(offset, &mut bytes[row])
+            },
+        )?;
+        Ok(bytes)
+    }
+
+    /// The reverse of [`read`](Self::read), from `first_token` on. Tokens whose block is a hole are passed over.
+    ///
+    /// # Errors
+    /// If this rank lacks the buffer, or `bytes` are not whole tokens within the block list.
+    pub fn write(
+        &self,
+        pages: &Pages,
+        layer: u32,
+        role: &Role,
+        first_token: u32,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let tokens = |token_bytes: usize| {
+            ensure!(
+                bytes.len().is_multiple_of(token_bytes),
+                Invalid,
+                "{} bytes are not whole tokens of {token_bytes}",
+                bytes.len()
+            );
+            Ok(first_token
+                ..first_token.saturating_add((bytes.len() / token_bytes).try_into().unwrap_or(u32::MAX)))
+        };
+        self.for_each_row(pages, layer, role, tokens, |_, place, row| {
+            place.map_or(Ok(()), |(region, offset)| region.write(offset, &bytes[row]))
+        })
+    }
+
+    /// Visits each token and head with its place, unless that is a hole, and its range among the packed rows.
+    fn for_each_row(
+        &self,
+        pages: &Pages,
+        layer: u32,
+        role: &Role,
+        tokens: impl FnOnce(usize) -> Result<Range<u32>>,
+        mut visit: impl FnMut(u32, Option<(&Region, u64)>, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let rank = self.description();
+        let found = rank.model().buffer(layer, role).zip(rank.placement(layer, role));
+        let (buffer, placement) =
+            found.ok_or_else(|| error!(Invalid, "this rank does not hold layer {layer} {role}"))?;
+        rank.table().check_blocks(pages.blocks())?;
+        let (heads, row_bytes) = (rank.holding().heads(buffer).len(), buffer.row_bytes() as usize);
+        let (blocks, block_tokens) =
+            (&pages.blocks()[placement.group], rank.table().groups[placement.group].block_tokens);
+        let mut at = 0;
+        for token in tokens(heads * row_bytes)? {
+            let block = blocks
+                .get((token / block_tokens) as usize)
+                .ok_or_else(|| error!(Invalid, "the pages end before token {token}"))?;
+            for head in 0..heads as u32 {
+                let place = block.map(|block| {
+                    (&self.regions[placement.region], placement.address(block, head, token % block_tokens))
+                });
+                visit(token, place, at..at + row_bytes)?;
+                at += row_bytes;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AsRef<Self> for KvCache {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}

@@ -1,0 +1,151 @@
+//! A control connection: frames in through its task, and frames out from any thread.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use disagg_core::wire::{self, Preamble};
+use disagg_core::{Error, Result, error};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::Notify;
+
+/// A peer that lets this much pile up is not reading.
+const MAX_BACKLOG_BYTES: usize = 4 * wire::MAX_FRAME_BYTES;
+const READ_BYTES: usize = 16 << 10;
+
+pub(super) struct Connection {
+    reader: OwnedReadHalf,
+    /// It grows with the bytes that arrive, never with the length that a frame announces.
+    inbox: Vec<u8>,
+    consumed: usize,
+    pub outbox: Arc<Outbox>,
+    pub local_ip: IpAddr,
+    pub peer_ip: IpAddr,
+}
+
+pub(super) struct Outbox {
+    writer: OwnedWriteHalf,
+    unsent: Mutex<Result<Vec<u8>>>,
+    /// Tells the connection's task that a flush left bytes behind, or failed.
+    stuck: Notify,
+}
+
+impl Connection {
+    /// Exchanges preambles.
+    pub async fn open(mut stream: TcpStream) -> Result<Self> {
+        let mut theirs = [0; Preamble::BYTES];
+        stream.set_nodelay(true).map_err(lost)?;
+        stream.write_all(&Preamble::OURS.to_bytes()).await.map_err(lost)?;
+        stream.read_exact(&mut theirs).await.map_err(lost)?;
+        Preamble::OURS.agree(theirs)?;
+        let (local_ip, peer_ip) =
+            (stream.local_addr().map_err(lost)?.ip(), stream.peer_addr().map_err(lost)?.ip());
+        let (reader, writer) = stream.into_split();
+        let outbox = Arc::new(Outbox { writer, unsent: Mutex::new(Ok(Vec::new())), stuck: Notify::new() });
+        Ok(Self { reader, inbox: Vec::new(), consumed: 0, outbox, local_ip, peer_ip })
+    }
+
+    /// The next frame. Meanwhile it sends what flushes left behind. It is cancel-safe.
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        loop {
+            if let Some(value) = self.try_receive()? {
+                return Ok(value);
+            }
+            self.inbox.drain(..std::mem::take(&mut self.consumed));
+            if self.inbox.is_empty() {
+                self.inbox.shrink_to(4 * READ_BYTES);
+            }
+            self.inbox.reserve(READ_BYTES);
+            tokio::select! {
+                biased;
+                error = self.outbox.keep_flushing() => return Err(error),
+                read = self.reader.read_buf(&mut self.inbox) => {
+                    if read.map_err(lost)? == 0 {
+                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
+                    }
+                }
+            }
+        }
+    }
+
+    /// The next frame, if it has arrived already.
+    pub fn try_receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let Some((header, rest)) = self.inbox[self.consumed..].split_first_chunk() else { return Ok(None) };
+        let Some(body) = rest.get(..wire::frame_len(*header)?) else { return Ok(None) };
+        self.consumed += header.len() + body.len();
+        wire::decode(body).map(Some)
+    }
+}
+
+impl Outbox {
+    /// Queues a frame. Returns whether the caller must flush: otherwise someone else is about to.
+    pub fn push(&self, value: &impl Serialize) -> bool {
+        let mut unsent = self.unsent.lock();
+        let Ok(bytes) = unsent.as_mut() else { return false };
+        let was_empty = bytes.is_empty();
+        let overflow = (bytes.len() > MAX_BACKLOG_BYTES).then(|| error!(PeerLost, "it has stopped reading"));
+        let Some(error) = overflow.or_else(|| wire::encode(value, bytes).err()) else { return was_empty };
+        *unsent = Err(error);
+        true
+    }
+
+    /// Writes what the socket takes at once, and leaves the rest to the connection's task.
+    pub fn flush(&self) {
+        if self.write_some() != Ok(true) {
+            self.stuck.notify_one();
+        }
+    }
+
+    pub fn send(&self, value: &impl Serialize) {
+        if self.push(value) {
+            self.flush();
+        }
+    }
+
+    /// Resolves once everything is written.
+    pub async fn drain(&self) -> Result<()> {
+        while !self.write_some()? {
+            self.writer.writable().await.map_err(lost)?;
+        }
+        Ok(())
+    }
+
+    /// Resolves only with an error. A failed write is left to the reader, which first delivers what the peer
+    /// said before it closed.
+    async fn keep_flushing(&self) -> Error {
+        loop {
+            match self.drain().await {
+                Err(error) if self.unsent.lock().is_err() => return error,
+                _ => self.stuck.notified().await,
+            }
+        }
+    }
+
+    /// Whether nothing is left.
+    fn write_some(&self) -> Result<bool> {
+        let mut unsent = self.unsent.lock();
+        let bytes = unsent.as_mut().map_err(|error| error.clone())?;
+        while !bytes.is_empty() {
+            match self.writer.try_write(bytes) {
+                Ok(written) => drop(bytes.drain(..written)),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+                Err(cause) => return Err(lost(cause)),
+            }
+        }
+        Ok(true)
+    }
+}
+
+pub(super) fn lost(cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::UnexpectedEof => {
+            error!(PeerLost, "the connection closed; the rank has exited or shut down")
+        }
+        _ => error!(PeerLost, "the connection failed: {cause}"),
+    }
+}

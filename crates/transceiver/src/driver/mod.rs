@@ -1,0 +1,267 @@
+//! Gives the sans-I/O [`Node`] its sockets, its clock and its copies.
+//!
+//! There is no driver task. Whichever thread has an input locks the node, and afterwards carries out what the
+//! node asked for, so a request crosses as few threads as it can.
+
+mod connection;
+mod handshake;
+mod link;
+mod peer;
+mod signals;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use disagg_core::session::{Action, PeerId, SessionId, Time};
+use disagg_core::wire::Greeting;
+use disagg_core::{Census, Halt, Node, Result, error};
+use disagg_transport::Transport;
+use disagg_transport::pipeline::Resources;
+use event_listener::{Event, Listener};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use crate::Settings;
+use crate::session::Watch;
+use peer::Peer;
+use signals::Signals;
+
+/// Long enough to flush a connection that works.
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(crate) struct Driver {
+    pub greeting: Greeting,
+    pub settings: Settings,
+    /// Fires when any session has an outcome or releases its pages, and on every step during shutdown.
+    pub news: Event,
+    transports: Vec<Arc<dyn Transport>>,
+    resources: Resources,
+    /// Serves the control connections. It is apart from the chunks' runtime so that they never delay it.
+    control: Handle,
+    state: Mutex<State>,
+    epoch: Instant,
+    timer: Notify,
+    signals: Signals,
+    stopping: Halt,
+    /// The listener and the connections that are still open.
+    sockets: AtomicUsize,
+}
+
+struct State {
+    node: Node,
+    peers: HashMap<PeerId, Arc<Peer>>,
+    sessions: HashMap<SessionId, Arc<Watch>>,
+    /// When the timer task will next wake by itself.
+    timer_at: Option<Time>,
+}
+
+/// What a step does once it has let go of the lock, in the order of urgency.
+#[derive(Default)]
+struct Errands {
+    actions: Vec<(Action, Option<Arc<Peer>>)>,
+    watches: Vec<(Arc<Watch>, bool)>,
+    flushes: Vec<Arc<Peer>>,
+}
+
+impl Driver {
+    pub fn start(
+        greeting: Greeting,
+        settings: Settings,
+        transports: Vec<Arc<dyn Transport>>,
+        resources: Resources,
+        control: Handle,
+        listener: std::net::TcpListener,
+    ) -> Result<Arc<Self>> {
+        let node = Node::new(greeting.clone(), settings.limits());
+        let driver = Arc::new(Self {
+            greeting,
+            settings,
+            news: Event::new(),
+            transports,
+            resources,
+            control,
+            state: Mutex::new(State {
+                node,
+                peers: HashMap::new(),
+                sessions: HashMap::new(),
+                timer_at: None,
+            }),
+            epoch: Instant::now(),
+            timer: Notify::new(),
+            signals: Signals::default(),
+            stopping: Halt::default(),
+            sockets: AtomicUsize::new(0),
+        });
+        let _runtime = driver.control.enter();
+        let listener = tokio::net::TcpListener::from_std(listener)
+            .map_err(|cause| error!(Device, "cannot listen: {cause}"))?;
+        signals::start(&driver)?;
+        tokio::spawn(peer::accept(driver.clone(), listener, driver.open_socket()));
+        tokio::spawn(driver.clone().keep_time());
+        drop(_runtime);
+        Ok(driver)
+    }
+
+    /// Gives the node one input, and carries out what follows from it.
+    pub fn step<T>(self: &Arc<Self>, input: impl FnOnce(&mut Node) -> T) -> T {
+        self.step_state(|state| input(&mut state.node))
+    }
+
+    /// A step that opens a session, which is watched from its very first report.
+    pub fn open(
+        self: &Arc<Self>,
+        open: impl FnOnce(&mut Node) -> Result<SessionId>,
+    ) -> Result<(SessionId, Arc<Watch>)> {
+        self.step_state(|state| {
+            let id = open(&mut state.node)?;
+            Ok((id, state.sessions.entry(id).or_default().clone()))
+        })
+    }
+
+    /// Fails what is open, waits a while for the peers to let go, and closes every socket.
+    pub fn shut_down(self: &Arc<Self>) -> Census {
+        self.stopping.set();
+        self.step(Node::shut_down);
+        let census = || self.state.lock().node.census();
+        self.wait_until(self.settings.shutdown_timeout, || {
+            matches!(census(), Census { sending: 0, receiving: 0, .. })
+        });
+        self.step_state(|State { node, peers, .. }| {
+            peers.keys().for_each(|&peer| {
+                node.on_disconnected(peer, &error!(Shutdown, "the transceiver has shut down"))
+            });
+        });
+        self.wait_until(2 * CLOSING_TIMEOUT, || self.sockets.load(Ordering::Acquire) == 0);
+        self.signals.close();
+        let mut state = self.state.lock();
+        state.sessions.drain().for_each(|(_, watch)| watch.abandon());
+        let census = state.node.census();
+        if census.quarantined_pages > 0 {
+            tracing::error!(
+                "{} pages stay allocated for good, since a peer may still write to them",
+                census.quarantined_pages
+            );
+            std::mem::forget(self.resources.pools.clone());
+        }
+        census
+    }
+
+    /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.
+    pub fn wait_until(&self, timeout: Duration, mut done: impl FnMut() -> bool) {
+        let deadline = Instant::now() + timeout;
+        loop {
+            let news = self.news.listen();
+            if done() || news.wait_deadline(deadline).is_none() {
+                return;
+            }
+        }
+    }
+
+    fn step_state<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        state.node.at(self.epoch.elapsed());
+        let output = input(&mut state);
+        let errands = state.take_errands();
+        if let Some(deadline) =
+            state.node.deadline().filter(|&deadline| state.timer_at.is_none_or(|at| deadline < at))
+        {
+            state.timer_at = Some(deadline);
+            self.timer.notify_one();
+        }
+        drop(state);
+
+        errands.actions.into_iter().for_each(|(action, peer)| self.perform(action, peer));
+        errands.watches.iter().for_each(|(watch, settled)| watch.wake(*settled));
+        if self.stopping.is_set() || errands.watches.iter().any(|(_, settled)| *settled) {
+            self.news.notify(usize::MAX);
+        }
+        errands.flushes.iter().for_each(|peer| peer.outbox.flush());
+        output
+    }
+
+    fn perform(self: &Arc<Self>, action: Action, peer: Option<Arc<Peer>>) {
+        match action {
+            Action::Write(id, write) => {
+                let (driver, written) = (self.clone(), write.clone());
+                let done = move |result| driver.step(|node| node.on_written(id, &written, result));
+                match peer.as_ref().and_then(|peer| peer.link.sender()) {
+                    Some(sender) => sender.write(write, done),
+                    None => done(Err(error!(PeerLost, "the link is gone"))),
+                }
+            }
+            Action::Discover { endpoint } => _ = self.control.spawn(peer::discover(self.clone(), endpoint)),
+            Action::Dial { peer, endpoint, expected } => {
+                _ = self.control.spawn(peer::dial(self.clone(), peer, endpoint, expected))
+            }
+            Action::Watch(wait, signal, halt) => self.signals.watch(wait, signal, halt),
+            Action::Close(_) => peer.iter().for_each(|peer| peer.closing.set()),
+            Action::Send(..) | Action::Report(..) => {}
+        }
+    }
+
+    async fn keep_time(self: Arc<Self>) {
+        loop {
+            let next = self.step_state(|state| {
+                state.node.on_time();
+                state.timer_at = state.node.deadline();
+                state.timer_at
+            });
+            match next {
+                Some(next) => {
+                    _ = tokio::time::timeout_at((self.epoch + next).into(), self.timer.notified()).await
+                }
+                None => self.timer.notified().await,
+            }
+        }
+    }
+
+    fn open_socket(self: &Arc<Self>) -> OpenSocket {
+        self.sockets.fetch_add(1, Ordering::Relaxed);
+        OpenSocket(self.clone())
+    }
+}
+
+impl State {
+    /// Messages and reports are recorded under the lock, which keeps each in the order that the node chose.
+    fn take_errands(&mut self) -> Errands {
+        let mut errands = Errands::default();
+        while let Some(action) = self.node.next_action() {
+            match action {
+                Action::Send(id, message) => {
+                    let Some(peer) = self.peers.get(&id) else { continue };
+                    if peer.outbox.push(&message) {
+                        errands.flushes.push(peer.clone());
+                    }
+                }
+                Action::Report(id, status) => {
+                    let settled = status.state.is_final();
+                    let watch = if status.released {
+                        self.sessions.remove(&id)
+                    } else {
+                        self.sessions.get(&id).cloned()
+                    };
+                    errands
+                        .watches
+                        .extend(watch.inspect(|watch| watch.record(status)).map(|watch| (watch, settled)));
+                }
+                Action::Write(id, _) => errands.actions.push((action, self.peers.get(&id).cloned())),
+                Action::Close(id) => errands.actions.push((action, self.peers.remove(&id))),
+                _ => errands.actions.push((action, None)),
+            }
+        }
+        errands
+    }
+}
+
+/// Keeps shutdown waiting while a socket is open.
+struct OpenSocket(Arc<Driver>);
+
+impl Drop for OpenSocket {
+    fn drop(&mut self) {
+        self.0.sockets.fetch_sub(1, Ordering::Release);
+        self.0.news.notify(usize::MAX);
+    }
+}

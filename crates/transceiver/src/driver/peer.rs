@@ -1,0 +1,154 @@
+//! The tasks that accept, dial and serve control connections.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use disagg_core::session::{Direction, PeerId, Placing, rank_name};
+use disagg_core::topology::{InstanceId, RankId};
+use disagg_core::wire::{Chunk, Message};
+use disagg_core::{Error, Halt, Node, Result, error};
+use disagg_transport::pipeline::Control;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::connection::{Connection, Outbox};
+use super::handshake::{self, Established};
+use super::link::Link;
+use super::{CLOSING_TIMEOUT, Driver, OpenSocket};
+
+/// Accepting fails when descriptors run out, and trying again at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub(super) struct Peer {
+    pub outbox: Arc<Outbox>,
+    pub link: Link,
+    pub closing: Halt,
+}
+
+pub(super) async fn accept(driver: Arc<Driver>, listener: TcpListener, socket: OpenSocket) {
+    loop {
+        tokio::select! {
+            () = driver.stopping.wait() => break,
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => _ = tokio::spawn(answer(driver.clone(), stream)),
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
+            },
+        }
+    }
+    drop((listener, socket));
+}
+
+async fn answer(driver: Arc<Driver>, stream: TcpStream) {
+    let Ok(id) = driver.step(Node::accept) else { return };
+    let error = match handshake::answer(&driver, stream).await {
+        Ok(Some(established)) => return serve(driver, id, established).await,
+        Ok(None) => error!(PeerLost, "it only asked who is here"),
+        Err(error) => {
+            tracing::warn!("closed a connection during its handshake: {error}");
+            error
+        }
+    };
+    driver.step(|node| node.on_disconnected(id, &error));
+}
+
+pub(super) async fn discover(driver: Arc<Driver>, endpoint: String) {
+    let greeting = handshake::discover(&driver, &endpoint).await;
+    let greeting =
+        greeting.map_err(|error| error.context(format_args!("the context instance at {endpoint}")));
+    driver.step(|node| node.on_discovered(&endpoint, greeting));
+}
+
+pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expected: (InstanceId, RankId)) {
+    match handshake::dial(&driver, &endpoint, expected).await {
+        Ok(established) => serve(driver, id, established).await,
+        Err(error) => driver.step(|node| {
+            node.on_disconnected(id, &error.context(rank_name(Direction::Send, expected.1, &endpoint)))
+        }),
+    }
+}
+
+async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pairing, end }: Established) {
+    let (socket, name, outbox) = (driver.open_socket(), pairing.name.clone(), connection.outbox.clone());
+    let control =
+        Arc::new(PeerControl { driver: Arc::downgrade(&driver), id, name, outbox: Arc::downgrade(&outbox) });
+    let peer = Arc::new(Peer {
+        outbox,
+        link: Link::new(end, driver.resources.clone(), control.clone()),
+        closing: Halt::default(),
+    });
+    driver.step_state(|state| {
+        state.peers.insert(id, peer.clone());
+        state.node.on_connected(id, pairing);
+    });
+    tokio::select! {
+        () = peer.closing.wait() => {}
+        Err(error) = read(&driver, id, &peer.link, &mut connection) => control.fail(error),
+    }
+    let fence = peer.link.fence();
+    let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
+    // This stops our chunks and closes the socket, which a sender must see before it lets go of our pages.
+    drop((peer, connection, socket));
+    if let Some(fence) = fence {
+        fence.await;
+        driver.step(|node| node.on_fenced(id));
+    }
+}
+
+/// Messages that arrived together are given to the node together, so that their answers leave together.
+async fn read(driver: &Arc<Driver>, id: PeerId, link: &Link, connection: &mut Connection) -> Result<()> {
+    let mut batch = Vec::new();
+    loop {
+        let mut next = connection.receive().await.map(Some);
+        while let Ok(Some(message)) = next {
+            let handled = match (message, link) {
+                (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk),
+                (Message::Credit(slot), Link::Out(sender)) => sender.on_credit(slot),
+                (message, _) => {
+                    batch.push(message);
+                    Ok(())
+                }
+            };
+            next = handled.and_then(|()| connection.try_receive());
+        }
+        if !batch.is_empty() {
+            driver.step(|node| batch.drain(..).for_each(|message| node.on_message(id, message)));
+        }
+        next?;
+    }
+}
+
+/// A pipeline's way back. It holds nothing alive, since the peer holds the pipeline.
+struct PeerControl {
+    driver: Weak<Driver>,
+    id: PeerId,
+    name: String,
+    outbox: Weak<Outbox>,
+}
+
+impl PeerControl {
+    fn step<T>(&self, input: impl FnOnce(&mut Node) -> T) -> Option<T> {
+        Some(self.driver.upgrade()?.step(input))
+    }
+}
+
+impl Control for PeerControl {
+    fn send(&self, message: Message) {
+        self.outbox.upgrade().inspect(|outbox| outbox.send(&message));
+    }
+
+    fn fail(&self, error: Error) {
+        let error = error.context(&self.name);
+        tracing::debug!("disconnected: {error}");
+        self.step(|node| node.on_disconnected(self.id, &error));
+    }
+
+    fn place(&self, chunk: &Chunk) -> Option<Placing> {
+        self.step(|node| node.place(self.id, chunk)).flatten()
+    }
+
+    fn placed(&self, chunk: &Chunk, placed: bool) {
+        self.step(|node| node.on_placed(self.id, chunk, placed));
+    }
+}

@@ -1,0 +1,83 @@
+//! The thread that polls events and progress words, so that only ready work is ever queued on a device.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use disagg_core::request::Signal;
+use disagg_core::session::{SessionId, Wait};
+use disagg_core::{Halt, Result, error};
+use parking_lot::{Condvar, Mutex};
+
+use super::Driver;
+
+/// Beside a GPU the thread spins this long after any news, which covers a layer or two. On the host the
+/// cores are the model's, so it never does.
+const SPIN: Duration = Duration::from_millis(20);
+const NAP: Duration = Duration::from_micros(50);
+
+type Watched = (Wait, Arc<dyn Signal>, Halt);
+
+#[derive(Default)]
+pub(super) struct Signals {
+    /// Those that the thread has not taken over yet, and whether it must stop.
+    fresh: Mutex<(Vec<Watched>, bool)>,
+    wake: Condvar,
+}
+
+impl Signals {
+    pub fn watch(&self, wait: Wait, signal: Arc<dyn Signal>, halt: Halt) {
+        self.fresh.lock().0.push((wait, signal, halt));
+        self.wake.notify_one();
+    }
+
+    pub fn close(&self) {
+        self.fresh.lock().1 = true;
+        self.wake.notify_one();
+    }
+
+    fn take(&self, block: bool) -> Option<Vec<Watched>> {
+        let mut fresh = self.fresh.lock();
+        self.wake.wait_while(&mut fresh, |(watched, closed)| block && watched.is_empty() && !*closed);
+        (!fresh.1).then(|| std::mem::take(&mut fresh.0))
+    }
+}
+
+pub(super) fn start(driver: &Arc<Driver>) -> Result<()> {
+    let driver = driver.clone();
+    let thread = std::thread::Builder::new().name("disagg-signals".into()).spawn(move || poll(&driver));
+    thread.map(drop).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))
+}
+
+fn poll(driver: &Arc<Driver>) {
+    let spin = if driver.resources.engine.device().is_gpu() { SPIN } else { Duration::ZERO };
+    // A session's slices go in order, so only the first of each is asked.
+    let mut sessions = BTreeMap::<SessionId, VecDeque<Watched>>::new();
+    let (mut fired, mut last_news) = (Vec::new(), Instant::now());
+    while let Some(fresh) = driver.signals.take(sessions.is_empty()) {
+        for watched in fresh {
+            let (Wait::Slice(session, _) | Wait::Grant(session)) = watched.0;
+            sessions.entry(session).or_default().push_back(watched);
+            last_news = Instant::now();
+        }
+        sessions.retain(|_, queue| {
+            while let Some((wait, signal, halt)) = queue.front() {
+                match signal.fired() {
+                    _ if halt.is_set() => return false,
+                    Ok(false) => return true,
+                    result => fired.push((*wait, result.map(drop))),
+                }
+                queue.pop_front();
+            }
+            false
+        });
+        if !fired.is_empty() {
+            driver.step(|node| fired.drain(..).for_each(|(wait, result)| node.on_signal(wait, result)));
+            last_news = Instant::now();
+        } else if last_news.elapsed() < spin {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(NAP);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Moves a request's paged KV cache from the ranks that ran prefill (*context*) to the ranks that will decode
+//! (*generation*), whatever the topology, block size and memory order of either side.
+//!
+//! **An outcome and the release of pages are two events.** A failure or a cancel is reported at once, but a
+//! peer may still be writing. [`Pages`] from a [`KvCacheManager`] return to it by themselves when that is
+//! over. An engine with its own allocator must wait for [`Session::released`].
+//!
+//! ```
+//! use disagg_transceiver::*;
+//!
+//! # block_on(async {
+//! let model = Model::named("smollm2-135m", DType::Bf16)?;
+//! let prefill = KvCacheManager::builder(&model).capacity_tokens(1024).build()?;
+//! let decode = KvCacheManager::builder(&model).capacity_tokens(1024).block_tokens(16).build()?;
+//! let context = Transceiver::builder(&prefill).start().await?;
+//! let generation = Transceiver::builder(&decode).start().await?;
+//!
+//! let tx = context.send(&context.params().with_id(1), &prefill.allocate(100)?)?;
+//! tx.send(KvSlice::all())?;
+//! tx.finish(Aux::first_token(42));
+//!
+//! let received = generation.receive(tx.params(), decode.allocate(100)?)?.await?;
+//! assert_eq!(received.aux.first_tokens, [42]);
+//! tx.outcome().await
+//! # }).unwrap();
+//! ```
+//!
+//! [`Transceiver`] has awaitable sessions; [`KvCacheTransceiver`] wraps it in TensorRT-LLM's blocking calls.
+#![forbid(unsafe_code)]
+
+mod blocking;
+mod builder;
+mod cache;
+mod driver;
+mod files;
+mod group;
+mod session;
+mod settings;
+mod traffic;
+mod transceiver;
+
+pub use blocking::{KvCacheTransceiver, Request, RequestState, TransferStatus};
+pub use builder::TransceiverBuilder;
+pub use cache::{CacheBuilder, KvCache, KvCacheManager, Layout};
+pub use disagg_core::cache::{BlockList, Description, LayerGroup, PageTable, Pages, Placement, Strides};
+pub use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
+pub use disagg_core::request::{Aux, Grant, KvSlice, RequestId, RequestParams, ScheduleStyle, Signal, Usage};
+pub use disagg_core::session::{Path, SessionState, Status};
+pub use disagg_core::topology::{Holding, Rank, Split, Topology};
+pub use disagg_core::{Census, Error, ErrorKind, Remedy, Result};
+#[cfg(feature = "cuda")]
+pub use disagg_memory::{CudaEvent, CudaStream};
+pub use disagg_memory::{Device, ProgressWord, Region};
+pub use disagg_transport as transport;
+pub use files::load_model;
+pub use futures_lite::future::block_on;
+pub use group::{GroupListener, RankGroup, TcpGroup};
+pub use session::{Received, RxSession, Session, TxSession};
+pub use settings::Settings;
+pub use traffic::{PairTraffic, traffic};
+pub use transceiver::{PeerInfo, Transceiver};

@@ -1,0 +1,69 @@
+//! The context side's handle.
+
+use std::ops::Deref;
+use std::pin::Pin;
+
+use disagg_core::Result;
+use disagg_core::request::{Aux, KvSlice};
+use disagg_core::session::SessionState;
+
+use super::Session;
+
+/// Sends one request's cache from this rank. Awaiting a reference to it gives the [outcome](Session::outcome).
+///
+/// Slices may be given before or after the generation side asks; a late receiver gets them all.
+#[derive(Debug)]
+#[must_use = "dropping a session cancels it"]
+pub struct TxSession(pub(crate) Session);
+
+impl TxSession {
+    /// Resolves once every generation rank that needs this one has granted pages.
+    ///
+    /// # Errors
+    /// The session's own, if it fails or is cancelled.
+    pub async fn ready(&self) -> Result<()> {
+        self.reached(SessionState::Ready).await
+    }
+
+    /// Offers a slice, and returns at once. After the session's end it does nothing.
+    ///
+    /// # Errors
+    /// If the slice repeats tokens, follows the last, or names pages that do not exist. The session goes on.
+    pub fn send(&self, slice: KvSlice) -> Result<()> {
+        self.0.driver.step(|node| node.push_slice(self.0.id, slice))
+    }
+
+    /// Ends the slices and supplies the aux, at once. Await the result for the outcome, now or later.
+    ///
+    /// Every rank must call it, but only the last pipeline stage's aux is delivered. An aux beyond its limits
+    /// fails the session.
+    pub fn finish(&self, aux: Aux) -> &Self {
+        self.0.driver.step(|node| node.finish(self.0.id, aux));
+        self
+    }
+
+    /// Blocks for the [outcome](Session::outcome).
+    ///
+    /// # Errors
+    /// The same.
+    pub fn wait(&self) -> Result<()> {
+        crate::block_on(self.outcome())
+    }
+}
+
+impl<'a> IntoFuture for &'a TxSession {
+    type Output = Result<()>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<()>> + Send + 'a>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.outcome())
+    }
+}
+
+impl Deref for TxSession {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}

@@ -1,0 +1,313 @@
+//! A transceiver's settings, from code, a TOML file and the environment.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::path::Path;
+use std::time::Duration;
+
+use disagg_core::session::Limits;
+use disagg_core::staging::RingShape;
+use disagg_core::{Result, ensure, error};
+
+const PREFIX: &str = "DISAGG_";
+const FILE_VERSION: i64 = 1;
+const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_THREADS: usize = 256;
+/// Gather, wire and scatter each have a chunk to work on, given the socket's own buffer.
+const CHUNKS_PER_STREAM: u32 = 2;
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])* $field:ident: $type:ty = $default:expr, $key:literal;)*) => {
+        /// How a transceiver listens, waits and copies.
+        ///
+        /// Each setting has a method here, a key in a TOML file, and a variable: `DISAGG_` and the key in
+        /// capitals. Variables are applied last, when a transceiver starts.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Settings {
+            $($(#[doc = $doc])* #[doc = concat!("\n\nKey: `", $key, "`.")] pub $field: $type,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl Settings {
+            const KEYS: &[&str] = &[$($key),*];
+
+            $(
+                #[doc = concat!("Sets [`", stringify!($field), "`](#structfield.", stringify!($field), ").")]
+                #[must_use]
+                pub fn $field(self, $field: $type) -> Self {
+                    Self { $field, ..self }
+                }
+            )*
+
+            fn set(&mut self, key: &str, text: &str) -> Result<()> {
+                match key {
+                    $($key => self.$field = parse(text)?,)*
+                    _ => return Err(error!(Invalid, "there is no such setting; the keys are {}", Self::KEYS.join(", "))),
+                }
+                Ok(())
+            }
+        }
+    };
+}
+
+settings! {
+    /// The address to listen on. The default is loopback.
+    bind: IpAddr = Ipv4Addr::LOCALHOST.into(), "bind";
+    /// The host name or address that peers dial. The default is `bind`.
+    advertise: Option<String> = None, "advertise";
+    /// The ports to listen on, as `7400-7499`: one for each rank, and one more while a `tcp` link is being
+    /// made. The default, 0, takes any.
+    ports: RangeInclusive<u16> = 0..=0, "ports";
+    /// Allows listening beyond loopback. Whoever can reach the port can then claim and read requests.
+    allow_unauthenticated: bool = false, "allow_unauthenticated";
+    /// The transports to try, best first. The default, `auto`, is all that this build has.
+    transports: Vec<String> = Vec::new(), "transports";
+    /// Never lets a sender write to pages itself. It costs a copy, but a frozen peer then holds no page.
+    force_staging: bool = false, "force_staging";
+    /// Whether `request_and_receive_async` returns before its transfer has ended. The default is true.
+    overlap: bool = true, "overlap";
+    /// How long a request waits for its other half to appear, or for a retry. The default is 30 s.
+    lease: Duration = Duration::from_secs(30), "lease_ms";
+    /// How long a slice that is ready and granted may take to arrive. The default is 60 s.
+    transfer_timeout: Duration = Duration::from_secs(60), "transfer_timeout_ms";
+    /// How long a peer may miss its heartbeats, which come at least twice a second. The default is 10 s.
+    peer_timeout: Duration = Duration::from_secs(10), "peer_timeout_ms";
+    /// How long first contact may take, mapping the peer's pools included. The default is 30 s.
+    connect_timeout: Duration = Duration::from_secs(30), "connect_timeout_ms";
+    /// How long the ranks of an instance wait for one another. The default is 120 s.
+    group_timeout: Duration = Duration::from_secs(120), "group_timeout_ms";
+    /// How long a status call waits for `at_least_request_num` requests. The default is 1 s.
+    status_wait: Duration = Duration::from_secs(1), "status_wait_ms";
+    /// How long shutdown waits for peers to let go of pages. The default is 5 s.
+    shutdown_timeout: Duration = Duration::from_secs(5), "shutdown_timeout_ms";
+    /// How many sessions may be open, each holding one aux slot. The default is 16,384.
+    aux_slots: usize = 16_384, "aux_slots";
+    /// Threads that copy host memory. The default is one for each core, up to 8.
+    copy_threads: Option<usize> = None, "copy_threads";
+    /// The most SMs that copies may occupy on a GPU. By default there is no cap.
+    max_sms: Option<u32> = None, "max_sms";
+    /// Streams of chunks to each peer, and threads that serve them. The default is one for each core, up to 8.
+    streams: Option<u32> = None, "streams";
+    /// The size of a staged chunk. The default is 2 MiB.
+    chunk_bytes: u64 = 2 << 20, "chunk_bytes";
+}
+
+impl Settings {
+    /// The defaults, with the keys of a TOML file applied. It may also say `version = 1`.
+    ///
+    /// # Errors
+    /// Names the file, and the key that is unknown or wrong.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let read = crate::files::read(path.as_ref())
+            .and_then(|bytes| Self::from_toml(&encoding_rs::UTF_8.decode(&bytes).0));
+        read.map_err(|error| error.context(path.as_ref().display()))
+    }
+
+    /// As [`from_file`](Self::from_file), from the text.
+    ///
+    /// # Errors
+    /// Names the key that is unknown or wrong.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        let mut table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
+            let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            error!(Invalid, "line {} is not TOML: {}", before.matches('\n').count() + 1, cause.message())
+        })?;
+        let version = table.remove("version").map_or(Some(FILE_VERSION), |version| version.as_integer());
+        ensure!(
+            version == Some(FILE_VERSION),
+            Invalid,
+            "this build reads settings of version {FILE_VERSION} only"
+        );
+        let mut settings = Self::default();
+        for (key, value) in &table {
+            settings.set(key, &as_text(value)).map_err(|error| error.context(key))?;
+        }
+        Ok(settings)
+    }
+
+    /// Applies the `DISAGG_*` variables. An unknown one only warns, since Kubernetes injects such names.
+    ///
+    /// # Errors
+    /// Names the variable whose value is wrong.
+    pub fn with_environment(self) -> Result<Self> {
+        self.with_variables(
+            std::env::vars_os()
+                .map(|(name, value)| [name, value].map(|text| text.to_string_lossy().into_owned())),
+        )
+    }
+
+    fn with_variables(mut self, variables: impl IntoIterator<Item = [String; 2]>) -> Result<Self> {
+        for [name, value] in variables {
+            match name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) {
+                Some(key) if !Self::KEYS.contains(&key.as_str()) => {
+                    tracing::warn!("{name:?} is no setting, and is ignored")
+                }
+                Some(key) if !value.is_empty() => {
+                    self.set(&key, &value).map_err(|error| error.context(name))?
+                }
+                _ => {}
+            }
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let bind = self.bind;
+        ensure!(
+            bind.is_loopback() || self.allow_unauthenticated,
+            Invalid,
+            "peers are not authenticated, so listening on {bind} needs allow_unauthenticated = true and a trusted network"
+        );
+        ensure!(
+            !bind.is_unspecified() || self.advertise.is_some(),
+            Invalid,
+            "peers cannot dial {bind}; set advertise"
+        );
+        ensure!(!self.ports.is_empty(), Invalid, "ports must start with the lower one");
+        ensure!(
+            self.aux_slots > 0 && self.max_sms != Some(0),
+            Invalid,
+            "aux_slots and max_sms must be at least 1"
+        );
+        ensure!(
+            self.copy_threads.is_none_or(|threads| (1..=MAX_THREADS).contains(&threads)),
+            Invalid,
+            "copy_threads must be 1 to {MAX_THREADS}"
+        );
+        let Self { lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout, .. } = *self;
+        let deadlines = [lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout];
+        ensure!(!deadlines.contains(&Duration::ZERO), Invalid, "the lease and the timeouts cannot be 0");
+        let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]);
+        ensure!(waits.max() <= Some(LONGEST_WAIT), Invalid, "no wait may be longer than 30 days");
+        self.ring().meet(self.ring()).map(drop)
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        let Self { lease, transfer_timeout, peer_timeout, aux_slots, .. } = *self;
+        Limits { lease, transfer_timeout, peer_timeout, aux_slots }
+    }
+
+    pub(crate) fn ring(&self) -> RingShape {
+        let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8) as u32);
+        RingShape {
+            lanes: self.streams.unwrap_or_else(cores),
+            depth: CHUNKS_PER_STREAM,
+            slot_bytes: self.chunk_bytes,
+        }
+    }
+}
+
+/// A TOML value as a variable would spell it, so that both go through one parser.
+fn as_text(value: &toml::Value) -> String {
+    match value {
+        toml::Value::String(text) => text.clone(),
+        toml::Value::Integer(number) => number.to_string(),
+        toml::Value::Float(number) => format!("{number:?}"),
+        toml::Value::Boolean(flag) => flag.to_string(),
+        toml::Value::Array(items) => items.iter().map(as_text).collect::<Vec<_>>().join(","),
+        other => format!("a {}", other.type_str()),
+    }
+}
+
+fn parse<T: Value>(text: &str) -> Result<T> {
+    T::parse(text.trim()).ok_or_else(|| error!(Invalid, "{text:?} is not {}", T::EXPECTED))
+}
+
+trait Value: Sized {
+    const EXPECTED: &str;
+    fn parse(text: &str) -> Option<Self>;
+}
+
+macro_rules! values {
+    ($($type:ty, $expected:expr, $parse:expr;)*) => {$(
+        impl Value for $type {
+            const EXPECTED: &str = $expected;
+            fn parse(text: &str) -> Option<Self> {
+                let parse: fn(&str) -> Option<Self> = $parse;
+                parse(text)
+            }
+        }
+    )*};
+}
+
+values! {
+    u32, "a whole number", |text| text.parse().ok();
+    u64, "a whole number", |text| text.parse().ok();
+    usize, "a whole number", |text| text.parse().ok();
+    IpAddr, "an IP address", |text| text.parse().ok();
+    Duration, "a whole number of milliseconds", |text| text.parse().ok().map(Duration::from_millis);
+    String, "a host name or address", |text| text.bytes().all(|byte| byte.is_ascii_graphic()).then(|| text.into());
+    bool, "true or false", |text| match text.to_ascii_lowercase().as_str() {
+        "true" | "1" => Some(true),
+        "false" | "0" => Some(false),
+        _ => None,
+    };
+    RangeInclusive<u16>, "a port, or a range such as \"7400-7499\"", |text| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
+    };
+    Vec<String>, "a list of names", |text| {
+        Some(text.split(',').map(str::trim).filter(|name| !name.is_empty() && text != "auto").map(String::from).collect())
+    };
+}
+
+impl<T: Value> Value for Option<T> {
+    const EXPECTED: &str = T::EXPECTED;
+
+    fn parse(text: &str) -> Option<Self> {
+        if text == "auto" { Some(None) } else { T::parse(text).map(Some) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_sets_its_keys_and_variables_override_them() {
+        let file = "version = 1\nlease_ms = 5_000\nports = '7400-7499'\ntransports = ['tcp', 'local']\nmax_sms = 8\n";
+        let variables = [
+            ["DISAGG_LEASE_MS", "7"],
+            ["DISAGG_OVERLAP", "0"],
+            ["DISAGG_PORT", "tcp://10.0.0.1:80"],
+            ["PATH", "x"],
+        ];
+        let settings =
+            Settings::from_toml(file).unwrap().with_variables(variables.map(|pair| pair.map(String::from)));
+        let expected = Settings::default()
+            .ports(7400..=7499)
+            .transports(vec!["tcp".into(), "local".into()])
+            .max_sms(Some(8));
+        assert_eq!(settings, Ok(expected.lease(Duration::from_millis(7)).overlap(false)));
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named() {
+        for (file, expected) in [
+            ("leas_ms = 5", "leas_ms: there is no such setting; the keys are bind,"),
+            ("[disagg]\nlease_ms = 5", "disagg: there is no such setting"),
+            ("lease_ms = 1.5", r#"lease_ms: "1.5" is not a whole number of milliseconds"#),
+            ("lease_ms = -1", "is not a whole number"),
+            ("ports = [7400, 7499]", "is not a port, or a range"),
+            ("overlap = true\nbind = localhost", "line 2 is not TOML"),
+            ("version = 2", "version 1 only"),
+            ("bind = '0.0.0.0'", "needs allow_unauthenticated"),
+            ("bind = '0.0.0.0'\nallow_unauthenticated = true", "set advertise"),
+            ("peer_timeout_ms = 0", "cannot be 0"),
+            ("lease_ms = 9223372036854775807", "30 days"),
+            ("streams = 0", "1 to 64 streams"),
+        ] {
+            let error = Settings::from_toml(file).and_then(|settings| settings.check()).unwrap_err();
+            assert!(error.to_string().contains(expected), "{file}: {error}");
+        }
+        let error =
+            Settings::default().with_variables([["DISAGG_STREAMS".into(), "many".into()]]).unwrap_err();
+        assert_eq!(error.to_string(), r#"DISAGG_STREAMS: "many" is not a whole number"#);
+    }
+}
