@@ -1,0 +1,256 @@
+//! Gives each request its own bytes, and checks a whole pool against them.
+//!
+//! It reads the page table and nothing of the planner. Every pool of the manager is an array of slots, which
+//! it visits a window at a time, so that the same code serves the host and the GPU.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use disagg_transceiver::{Buffer, KvCache, LifeCycle, Pages, Placement, Region, Result};
+
+use crate::failed;
+
+/// What every byte that no transfer may touch holds.
+pub const MARKER: u8 = 0xA5;
+/// Small enough for the cache; on a GPU, large enough to make each copy worth its call.
+const HOST_WINDOW_BYTES: u64 = 1 << 20;
+const GPU_WINDOW_BYTES: u64 = 8 << 20;
+const MAX_THREADS: usize = 4;
+const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
+
+pub fn fill(cache: &KvCache, requests: &[(u64, Pages)]) -> Result<()> {
+    let filled = for_each_window(cache, requests, |pool, slots, bytes| {
+        for (slot, bytes) in slots.clone().zip(bytes.chunks_mut(pool.slot_bytes as usize)) {
+            pool.for_each_row(slot, |_, _, _| true, |row| generate(row.seed, &mut bytes[row.bytes]));
+        }
+        pool.region.write(slots.start * pool.slot_bytes, bytes).map(|()| None)
+    });
+    filled.map(drop)
+}
+
+/// Describes the first wrong byte, if there is one, and leaves only the marker behind.
+pub fn check_and_wipe(
+    cache: &KvCache,
+    requests: &[(u64, Pages)],
+    cached_tokens: u32,
+) -> Result<Option<String>> {
+    let is_wanted = |life, block_tokens: u32, (token, prompt): (u32, u32)| {
+        let is_new = token >= cached_tokens / block_tokens * block_tokens;
+        match life {
+            LifeCycle::PerRequest => true,
+            LifeCycle::Window { tokens, sinks } => is_new && (token < sinks || prompt - token < tokens),
+            _ => is_new,
+        }
+    };
+    let wrong = for_each_window(cache, requests, |pool, slots, bytes| {
+        pool.region.read(slots.start * pool.slot_bytes, bytes)?;
+        let (mut expected, mut wrong) = (Vec::new(), None);
+        for (slot, bytes) in slots.zip(bytes.chunks(pool.slot_bytes as usize)) {
+            let mut was_granted = false;
+            pool.for_each_row(slot, is_wanted, |row| {
+                was_granted = true;
+                expected.resize(row.bytes.len(), 0);
+                generate(row.seed, &mut expected);
+                if bytes[row.bytes] != expected[..] {
+                    wrong.get_or_insert_with(|| {
+                        format!(
+                            "request {}, {}, head {}, token {} is wrong",
+                            row.request, row.buffer, row.head, row.token
+                        )
+                    });
+                }
+            });
+            if !was_granted && bytes.iter().fold(0, |differences, byte| differences | (byte ^ MARKER)) != 0 {
+                wrong.get_or_insert_with(|| format!("page {slot}, which no request wanted, was written"));
+            }
+        }
+        Ok(wrong)
+    })?;
+    cache.regions().iter().try_for_each(|region| region.fill(MARKER))?;
+    Ok(wrong)
+}
+
+/// One region, and who has each of its slots.
+struct Pool<'a> {
+    region: &'a Region,
+    slot_bytes: u64,
+    buffers: Vec<(&'a Buffer, &'a Placement, Range<u32>, u32)>,
+    owners: Vec<Option<Owner>>,
+}
+
+#[derive(Clone, Copy)]
+struct Owner {
+    request: u64,
+    prompt_tokens: u32,
+    group: usize,
+    ordinal: u32,
+}
+
+/// One token of one head.
+struct Row<'a> {
+    request: u64,
+    buffer: &'a Buffer,
+    head: u32,
+    token: u32,
+    seed: u64,
+    /// Its place in the slot.
+    bytes: Range<usize>,
+}
+
+impl<'a> Pool<'a> {
+    fn new(cache: &'a KvCache, index: usize, requests: &[(u64, Pages)]) -> Self {
+        let (rank, region) = (cache.description(), &cache.regions()[index]);
+        let held = rank.held().filter(|(_, placement, _)| placement.region == index);
+        let buffers: Vec<_> = held
+            .map(|(buffer, placement, group)| {
+                (buffer, placement, rank.holding().heads(buffer), group.block_tokens)
+            })
+            .collect();
+        let slot_bytes = buffers.first().map_or(region.len(), |(_, placement, ..)| placement.strides.block);
+        let mut owners = vec![None; (region.len() / slot_bytes) as usize];
+        for (request, pages) in requests {
+            let lists = pages
+                .blocks()
+                .iter()
+                .enumerate()
+                .filter(|(group, _)| buffers.iter().any(|(_, placement, ..)| placement.group == *group));
+            for (group, list) in lists {
+                for (ordinal, block) in
+                    (0..).zip(list).filter_map(|(ordinal, block)| Some((ordinal, (*block)?)))
+                {
+                    owners[block as usize] =
+                        Some(Owner { request: *request, prompt_tokens: pages.tokens(), group, ordinal });
+                }
+            }
+        }
+        Self { region, slot_bytes, buffers, owners }
+    }
+
+    /// Visits the rows of the prompt in one slot for which `keep(life, block size, (token, prompt length))`.
+    fn for_each_row(
+        &self,
+        slot: u64,
+        keep: impl Fn(LifeCycle, u32, (u32, u32)) -> bool,
+        mut visit: impl FnMut(Row),
+    ) {
+        let Some(Owner { request, prompt_tokens, group, ordinal }) = self.owners[slot as usize] else {
+            return;
+        };
+        for (buffer, placement, heads, block_tokens) in
+            self.buffers.iter().filter(|(_, placement, ..)| placement.group == group)
+        {
+            let seed = buffer
+                .role
+                .as_str()
+                .bytes()
+                .map(u64::from)
+                .chain([request, buffer.layer.into()])
+                .fold(1, mix);
+            let tokens = (ordinal * block_tokens..prompt_tokens).zip(0..u64::from(*block_tokens));
+            for (token, position) in
+                tokens.filter(|(token, _)| keep(buffer.life, *block_tokens, (*token, prompt_tokens)))
+            {
+                for (local, head) in (0..).zip(heads.clone()) {
+                    let start = (placement.offset
+                        + local * placement.strides.head
+                        + position * placement.strides.token) as usize;
+                    let seed = mix(seed, u64::from(head) << 32 | u64::from(token));
+                    visit(Row {
+                        request,
+                        buffer,
+                        head,
+                        token,
+                        seed,
+                        bytes: start..start + buffer.row_bytes() as usize,
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Calls `work` on a few threads, with slots of a pool and a buffer of their size, and gives one of its findings.
+fn for_each_window(
+    cache: &KvCache,
+    requests: &[(u64, Pages)],
+    work: impl Fn(&Pool, Range<u64>, &mut [u8]) -> Result<Option<String>> + Sync,
+) -> Result<Option<String>> {
+    let pools: Vec<_> = (0..cache.regions().len()).map(|index| Pool::new(cache, index, requests)).collect();
+    let window_bytes = if cache.device().is_gpu() { GPU_WINDOW_BYTES } else { HOST_WINDOW_BYTES };
+    let windows = pools.iter().flat_map(|pool| {
+        let (slots, step) = (pool.owners.len() as u64, (window_bytes / pool.slot_bytes).max(1));
+        (0..slots).step_by(step as usize).map(move |first| (pool, first..slots.min(first + step)))
+    });
+    let (windows, next) = (windows.collect::<Vec<_>>(), AtomicU64::new(0));
+    let take_windows = || -> Result<_> {
+        let (mut bytes, mut finding) = (Vec::new(), None);
+        while let Some((pool, slots)) = windows.get(next.fetch_add(1, Ordering::Relaxed) as usize) {
+            bytes.resize(((slots.end - slots.start) * pool.slot_bytes) as usize, 0);
+            finding = finding.or(work(pool, slots.clone(), &mut bytes)?);
+        }
+        Ok(finding)
+    };
+    let threads =
+        std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(windows.len());
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..threads).map(|_| scope.spawn(take_windows)).collect();
+        threads.into_iter().try_fold(None, |first, thread| {
+            Ok(first.or(thread.join().map_err(|_| failed("a checker panicked"))??))
+        })
+    })
+}
+
+fn mix(seed: u64, value: u64) -> u64 {
+    let product = (seed ^ value).wrapping_mul(ODD);
+    (product ^ product >> 32).wrapping_mul(ODD).rotate_left(29)
+}
+
+fn generate(seed: u64, row: &mut [u8]) {
+    let (words, tail) = row.as_chunks_mut();
+    let mut value = seed;
+    for word in words {
+        *word = value.to_le_bytes();
+        value = value.wrapping_add(ODD);
+    }
+    tail.copy_from_slice(&value.to_le_bytes()[..tail.len()]);
+}
+
+#[cfg(test)]
+mod tests {
+    use disagg_transceiver::{DType, KvCacheManager, Model, Role};
+
+    use super::*;
+
+    /// The verdict on a cache that holds request 7, after `spoil`.
+    fn verdict(
+        checked_as: u64,
+        cached_tokens: u32,
+        spoil: impl Fn(&KvCacheManager, &Pages),
+    ) -> Option<String> {
+        let model = Model::attention(2, 2, 5, DType::Bf16).unwrap();
+        let cache = KvCacheManager::builder(&model).block_tokens(4).capacity_prompts(2, 10).build().unwrap();
+        let pages = cache.allocate(10).unwrap();
+        let free = cache.allocate(10).unwrap();
+        fill(&cache, &[(7, pages.clone())]).unwrap();
+        for (layer, role) in [0, 1].into_iter().flat_map(|layer| [(layer, Role::KEY), (layer, Role::VALUE)]) {
+            cache.write(&free, layer, &role, 0, &[MARKER; 12 * 20]).unwrap();
+        }
+        spoil(&cache, &free);
+        check_and_wipe(&cache, &[(checked_as, pages)], cached_tokens).unwrap()
+    }
+
+    #[test]
+    fn the_check_passes_only_the_right_bytes_in_the_right_pages() {
+        assert_eq!(verdict(7, 0, |_, _| ()), None);
+        assert!(verdict(8, 0, |_, _| ()).unwrap().contains("is wrong"));
+        assert!(verdict(7, 4, |_, _| ()).unwrap().contains("no request wanted"));
+        let stray = verdict(7, 0, |cache, free| cache.write(free, 1, &Role::VALUE, 11, &[0; 20]).unwrap());
+        assert!(stray.unwrap().contains("no request wanted"));
+        let flipped = verdict(7, 0, |cache, _| {
+            let mut byte = [0];
+            cache.regions()[0].read(49, &mut byte).unwrap();
+            cache.regions()[0].write(49, &[byte[0] ^ 1]).unwrap();
+        });
+        assert_eq!(flipped.unwrap(), "request 7, layer 0 key, head 1, token 0 is wrong");
+    }
+}

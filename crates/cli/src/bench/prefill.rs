@@ -1,0 +1,69 @@
+//! Stands in for a prefill that streams: each layer takes a set time, and is offered as it ends.
+
+use std::time::Duration;
+
+use disagg_transceiver::{
+    Aux, CudaStream, Device, KvCache, KvSlice, ProgressWord, Result, Signal, TxSession,
+};
+
+use super::job::{Streaming, now};
+
+pub struct Prefill {
+    streaming: Streaming,
+    layers: Vec<u32>,
+    gpu: Option<(CudaStream, ProgressWord)>,
+}
+
+impl Prefill {
+    pub fn new(streaming: Streaming, cache: &KvCache) -> Result<Self> {
+        let mut layers: Vec<_> = cache.description().held().map(|(buffer, ..)| buffer.layer).collect();
+        layers.sort_unstable();
+        layers.dedup();
+        let gpu = match cache.device() {
+            device @ Device::Cuda(ordinal) => Some((CudaStream::new(ordinal)?, ProgressWord::new(device)?)),
+            _ => None,
+        };
+        Ok(Self { streaming, layers, gpu })
+    }
+
+    /// Returns the time at which the last layer ended.
+    pub fn run(&self, session: &TxSession, aux: Aux) -> Result<Duration> {
+        let time = self.streaming.layer_time;
+        let Some((stream, word)) = &self.gpu else {
+            let mut end = now();
+            for &layer in &self.layers {
+                std::thread::sleep(time);
+                end = now();
+                session.send(KvSlice::layer(layer))?;
+            }
+            session.finish(aux);
+            return Ok(end);
+        };
+        if self.streaming.graph {
+            let graph = stream.capture(|| {
+                self.layers.iter().try_for_each(|_| stream.keep_busy(time).and_then(|()| stream.bump(word)))
+            })?;
+            let before = word.value();
+            (before + 1..).zip(&self.layers).try_for_each(|(bumps, &layer)| {
+                session.send(KvSlice::layer(layer).after(word.reaches(bumps)))
+            })?;
+            graph.replay()?;
+            return finish_after(&word.reaches(before + self.layers.len() as u64), session, aux);
+        }
+        for &layer in &self.layers {
+            stream.keep_busy(time)?;
+            session.send(KvSlice::layer(layer).after(stream.record()?))?;
+        }
+        finish_after(&stream.record()?, session, aux)
+    }
+}
+
+/// As in an engine, the first token is known only once the last layer has ended.
+fn finish_after(last_layer: &impl Signal, session: &TxSession, aux: Aux) -> Result<Duration> {
+    while !last_layer.fired()? {
+        std::thread::yield_now();
+    }
+    let end = now();
+    session.finish(aux);
+    Ok(end)
+}

@@ -1,0 +1,93 @@
+//! A benchmark's result. Scripts depend on the JSON keys.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use disagg_transceiver::Path;
+use serde::Serialize;
+
+use super::conductor::Measured;
+use super::job::{Job, Workflow};
+use crate::output::{figure, size, table, time};
+
+#[derive(Serialize)]
+pub struct Report {
+    bytes: u64,
+    p50_ms: f64,
+    p99_ms: f64,
+    gb_per_s: f64,
+    limit_gb_per_s: f64,
+    verified: bool,
+    transport: String,
+    memory: &'static str,
+    path: Path,
+    workflow: Workflow,
+    requests: u32,
+    concurrency: u32,
+    /// The median time that a streamed request has left after its last layer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stream_tail_ms: Option<f64>,
+}
+
+impl Report {
+    pub fn new(job: &Job, bytes: u64, measured: &Measured, limit_gb_per_s: f64) -> Self {
+        let p50_ms = percentile(&measured.latencies, 50);
+        let ms_per_request = if job.concurrency == 1 {
+            p50_ms
+        } else {
+            measured.wall_time.as_secs_f64() * 1e3 / f64::from(job.requests)
+        };
+        Self {
+            bytes,
+            p50_ms,
+            p99_ms: percentile(&measured.latencies, 99),
+            gb_per_s: bytes as f64 / ms_per_request / 1e6,
+            limit_gb_per_s,
+            verified: measured.wrong.is_none(),
+            transport: measured.transport.clone(),
+            memory: if job.on_gpu { "gpu" } else { "host" },
+            path: measured.path.unwrap_or(Path::Staged),
+            workflow: job.workflow,
+            requests: job.requests,
+            concurrency: job.concurrency,
+            stream_tail_ms: job.streaming.map(|_| percentile(&measured.tails, 50)),
+        }
+    }
+
+    pub fn to_text(&self, job: &Job) -> String {
+        let Self { transport, memory, requests, concurrency, .. } = self;
+        let workflow =
+            self.workflow.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
+        let run = format!(
+            "run          {transport}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
+        );
+        let row = [
+            size(self.bytes),
+            time(self.p50_ms),
+            time(self.p99_ms),
+            figure(self.gb_per_s),
+            figure(self.limit_gb_per_s),
+            format!("{:.0}%", 100.0 * self.gb_per_s / self.limit_gb_per_s),
+            self.path.to_string(),
+            if self.verified { "yes" } else { "NO" }.into(),
+        ];
+        let results = table(["size", "p50", "p99", "GB/s", "limit", "share", "path", "verified"], [row]);
+        let streamed = self.stream_tail_ms.map_or(String::new(), |tail| {
+            format!(
+                "\n\nStreamed, {} remains after the last layer: {:.1}% of the p50 above.",
+                time(tail),
+                100.0 * tail / self.p50_ms
+            )
+        });
+        format!("{}\n{run}\n\n{results}{streamed}", job.shape.heading())
+    }
+}
+
+/// By nearest rank, in milliseconds.
+fn percentile(times: &[Duration], percent: usize) -> f64 {
+    let mut sorted = times.to_vec();
+    sorted.sort_unstable();
+    sorted
+        .get((times.len() * percent).div_ceil(100).saturating_sub(1))
+        .map_or(0.0, |time| time.as_secs_f64() * 1e3)
+}

@@ -1,0 +1,66 @@
+//! Prints results: JSON for scripts, and tables for people.
+
+use std::io::Write;
+
+use disagg_transceiver::Result;
+use serde::Serialize;
+
+/// A reader that has seen enough and closed the pipe is no failure.
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(crate::failed(format!("cannot write the result: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&serde_json::to_string(value).map_err(crate::failed)?)
+}
+
+/// Right-aligned columns under their headings.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = std::iter::once(headings.map(String::from)).chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:>width$}")).collect::<Vec<_>>().join("   ")
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    let (amount, unit) =
+        (bytes as f64 / (1_u64 << (10 * power)) as f64, ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]);
+    if amount.fract() == 0.0 { format!("{amount} {unit}") } else { format!("{} {unit}", figure(amount)) }
+}
+
+pub fn time(milliseconds: f64) -> String {
+    match milliseconds {
+        ..1.0 => format!("{} µs", figure(milliseconds * 1e3)),
+        ..1e3 => format!("{} ms", figure(milliseconds)),
+        _ => format!("{} s", figure(milliseconds / 1e3)),
+    }
+}
+
+/// Three significant digits, or all before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().take_while(|&&limit| value < limit).count();
+    format!("{value:.decimals$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_take_the_unit_that_fits() {
+        assert_eq!(
+            [0, 512, 1 << 30, 204_472_320, 1500].map(size),
+            ["0 B", "512 B", "1 GiB", "195 MiB", "1.46 KiB"]
+        );
+        assert_eq!([0.0184, 12.34, 2500.0].map(time), ["18.4 µs", "12.3 ms", "2.50 s"]);
+    }
+}

@@ -1,0 +1,155 @@
+//! The flags that `bench` and `plan` share: the model, the prompt, and how each side holds its cache.
+
+use std::path::Path;
+
+use clap::Args;
+use disagg_transceiver::{
+    CacheBuilder, DType, Description, KvCacheManager, Layout, Model, PairTraffic, Result, Topology,
+    load_model, traffic,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::invalid;
+
+#[derive(Args)]
+pub struct Flags {
+    /// A built-in name (llama-3.1-8b, deepseek-v3, gpt-oss-20b, ...), a config.json, or its folder
+    #[arg(long, default_value = "llama-3.1-8b")]
+    model: String,
+    /// The cache's element type: bf16, fp16, fp32, fp8 or nvfp4
+    #[arg(long, default_value = "bf16")]
+    dtype: DType,
+    /// The prompt's length
+    #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    tokens: u32,
+    /// The prefix that the generation side already has
+    #[arg(long, default_value_t = 0)]
+    cached_tokens: u32,
+    /// The context side's topology, such as tp2pp2, dp4 or tp2cp2 [default: tp2pp2; tp1 if --gen is given]
+    #[arg(long)]
+    ctx: Option<Topology>,
+    /// The generation side's topology [default: tp4; tp1 if --ctx is given]
+    #[arg(long = "gen", value_name = "GEN")]
+    generation: Option<Topology>,
+    /// v2, v2-nhd, layers (a tensor per layer, K and V apart) or layers-nhd
+    #[arg(long, default_value = "v2")]
+    layout: Layout,
+    /// The generation side's layout [default: --layout]
+    #[arg(long)]
+    gen_layout: Option<Layout>,
+    /// The tokens in a block
+    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    block_tokens: u32,
+    /// The tokens in a generation-side block [default: --block-tokens]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    gen_block_tokens: Option<u32>,
+}
+
+/// One request between two instances.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Shape {
+    title: String,
+    pub model: Model,
+    pub tokens: u32,
+    pub cached_tokens: u32,
+    pub context: Side,
+    pub generation: Side,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Side {
+    #[serde(with = "as_text")]
+    pub topology: Topology,
+    #[serde(with = "as_text")]
+    layout: Layout,
+    block_tokens: u32,
+}
+
+impl Flags {
+    pub fn resolve(&self) -> Result<Shape> {
+        let [context, generation] = match (&self.ctx, &self.generation) {
+            (None, None) => [Topology::default().tp(2).pp(2), Topology::default().tp(4)],
+            (context, generation) => [context, generation].map(|side| side.clone().unwrap_or_default()),
+        };
+        let model = match Model::named(&self.model, self.dtype) {
+            Ok(model) => model,
+            Err(_) if Path::new(&self.model).exists() => load_model(&self.model, self.dtype)?,
+            Err(error) => return Err(error.context("--model names no file or folder")),
+        };
+        if self.cached_tokens > self.tokens {
+            return Err(invalid(format!(
+                "--cached-tokens {} is more than --tokens {}",
+                self.cached_tokens, self.tokens
+            )));
+        }
+        Ok(Shape {
+            title: format!("{}, {}", self.model.escape_debug(), self.dtype),
+            model,
+            tokens: self.tokens,
+            cached_tokens: self.cached_tokens,
+            context: Side { topology: context, layout: self.layout, block_tokens: self.block_tokens },
+            generation: Side {
+                topology: generation,
+                layout: self.gen_layout.unwrap_or(self.layout),
+                block_tokens: self.gen_block_tokens.unwrap_or(self.block_tokens),
+            },
+        })
+    }
+}
+
+impl Shape {
+    /// One rank's cache, with room for `prompts` requests.
+    pub fn cache(&self, side: &Side, rank: u32, prompts: u32) -> CacheBuilder {
+        let builder = KvCacheManager::builder(&self.model).rank(side.topology.rank(rank));
+        builder.layout(side.layout).block_tokens(side.block_tokens).capacity_prompts(prompts, self.tokens)
+    }
+
+    /// Every rank of the context side, and of the generation side.
+    pub fn describe(&self, prompts: u32) -> Result<[Vec<Description>; 2]> {
+        let ranks = |side: &Side| {
+            (0..side.topology.size())
+                .map(|rank| self.cache(side, rank, prompts).describe())
+                .collect::<Result<_>>()
+        };
+        Ok([ranks(&self.context)?, ranks(&self.generation)?])
+    }
+
+    pub fn traffic(&self) -> Result<Vec<PairTraffic>> {
+        let [context, generation] = self.describe(1)?;
+        traffic(&context, &generation, self.tokens, self.cached_tokens)
+    }
+
+    /// The lines above a table.
+    pub fn heading(&self) -> String {
+        let side = |side: &Side| {
+            format!("{}, layout {}, blocks of {}", side.topology, side.layout, side.block_tokens)
+        };
+        let cached = if self.cached_tokens > 0 {
+            format!(", {} of them cached", self.cached_tokens)
+        } else {
+            String::new()
+        };
+        let (title, tokens, context, generation) =
+            (&self.title, self.tokens, side(&self.context), side(&self.generation));
+        format!(
+            "model        {title}, {tokens} tokens{cached}\ncontext      {context}\ngeneration   {generation}"
+        )
+    }
+}
+
+mod as_text {
+    use std::fmt::Display;
+    use std::str::FromStr;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(value)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>, T: FromStr<Err: Display>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
