@@ -96,6 +96,10 @@ impl Staged {
     }
 
     pub fn write(self: &Arc<Self>, write: Write, done: Done) {
+        // The receiver refuses an empty chunk.
+        if write.source.is_empty() {
+            return done(Ok(Delivery::Staged));
+        }
         let (transfer, len, halt, ended) =
             (write.transfer, write.source.len(), write.halt.clone(), Halt::default());
         let slice =
