@@ -1,0 +1,136 @@
+//! The runtime, the two caches and the workloads that all checks share.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use disagg_core::model::{Buffer, DType, Model, Role};
+use disagg_core::planner::Wanted;
+use disagg_core::staging::RingShape;
+use disagg_core::topology::RankId;
+use disagg_memory::testing::Allocator;
+use disagg_memory::{CopyEngine, Device, EngineOptions, Region};
+use disagg_transport::Transport;
+use tokio::runtime::Runtime;
+
+use super::link::Link;
+use crate::cases::{Blueprint, Case, Layout, MAX_REGION_BYTES, MAX_REGIONS, Move};
+use crate::oracle::{self, MARKER, STALE};
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const SMALL_RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 4096 };
+/// Engines hand over tensors that start inside an allocation.
+const OFFSET: u64 = 4096 + 256;
+const ONLY_RANK: RankId = RankId(0);
+
+pub(super) struct Rig {
+    pub transport: Arc<dyn Transport>,
+    pub device: Device,
+    pub engine: Arc<CopyEngine>,
+    pub source: Arc<[Region]>,
+    pub destination: Arc<[Region]>,
+    /// 8 MiB and then 128 KiB in runs of 32 KiB; 1 MiB and then 4 KiB in runs of 64 bytes.
+    pub long_and_short: [Workload; 2],
+    pub runtime: Runtime,
+}
+
+impl Rig {
+    pub fn new(transport: Arc<dyn Transport>, allocator: Allocator) -> Self {
+        let region = |_| allocator.allocate(OFFSET, MAX_REGION_BYTES).expect("memory for a cache");
+        let [source, destination] = [(); 2].map(|()| (0..MAX_REGIONS).map(region).collect());
+        let device = allocator.device();
+        let engine = CopyEngine::new(device, EngineOptions::default()).expect("a copy engine").into();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(3).enable_all().build();
+        let long_and_short = [Workload::long_runs(&[2048, 32]), Workload::short_runs(&[1024, 4])];
+        Self {
+            transport,
+            device,
+            engine,
+            source,
+            destination,
+            long_and_short,
+            runtime: runtime.expect("a runtime"),
+        }
+    }
+
+    pub fn connect(&self, ring: RingShape, allow_direct: bool) -> Link<'_> {
+        Link::new(self, ring, allow_direct)
+    }
+
+    /// The link that the transport prefers and, unless that stages every byte, one that is made to.
+    pub fn links(&self, ring: RingShape) -> Vec<Link<'_>> {
+        let preferred = self.connect(ring, true);
+        let staged = preferred.facts.direct.map(|_| self.connect(ring, false));
+        [preferred].into_iter().chain(staged).collect()
+    }
+
+    pub fn wait<T>(&self, what: &str, future: impl Future<Output = T>) -> T {
+        self.within(TIMEOUT, future).unwrap_or_else(|| panic!("waited {TIMEOUT:?} for {what}"))
+    }
+
+    pub fn within<T>(&self, limit: Duration, future: impl Future<Output = T>) -> Option<T> {
+        self.runtime.block_on(async { tokio::time::timeout(limit, future).await.ok() })
+    }
+
+    /// Prefills the sender, and blanks the receiver.
+    pub fn load(&self, workload: &Workload) {
+        oracle::write(&workload.prefilled, &self.source);
+        self.blank();
+    }
+
+    pub fn blank(&self) {
+        self.destination.iter().for_each(|region| region.fill(MARKER).expect("filling a region"));
+    }
+
+    /// Stands in for the next owner of the sender's pages.
+    pub fn reuse_source(&self) {
+        self.source.iter().for_each(|region| region.fill(STALE).expect("filling a region"));
+    }
+
+    /// Checks that the receiver has these of the workload's requests, and no other byte.
+    pub fn check(&self, workload: &Workload, arrived: impl IntoIterator<Item = usize>) {
+        let rank = workload.case.generation.rank(ONLY_RANK);
+        let request = |index: usize| workload.case.transfers[index].generation[&ONLY_RANK].clone();
+        let requests: Vec<_> = arrived.into_iter().map(request).collect();
+        oracle::check_regions(rank, &requests, &parts(&self.destination, rank.region_bytes())).unwrap();
+    }
+}
+
+/// The start of each pool, with a little to spare so that an overrun shows.
+pub(super) fn parts(pools: &[Region], sizes: &[u64]) -> Vec<Region> {
+    let part = |(pool, size): (&Region, &u64)| pool.slice(0..pool.len().min(size + 64)).expect("a part");
+    pools.iter().zip(sizes).map(part).collect()
+}
+
+/// Requests between two single ranks, each in one move.
+pub(super) struct Workload {
+    case: Case,
+    prefilled: Vec<Vec<u8>>,
+    pub moves: Vec<Move>,
+}
+
+impl Workload {
+    /// 4 KiB to a token.
+    pub fn long_runs(prompts: &[u32]) -> Self {
+        let layout = Layout { regions: 4, ..Layout::hnd(32) };
+        Self::new(Model::attention(4, 1, 256, DType::Bf16), [layout.clone(), layout], prompts)
+    }
+
+    /// 1 KiB to a token. Neither side's order is the packed one.
+    pub fn short_runs(prompts: &[u32]) -> Self {
+        let padded = Layout { padding: [0, 0, 0, 0, 16], ..Layout::nhd(16) };
+        Self::new(Model::attention(2, 4, 32, DType::Bf16), [Layout::hnd(16), padded], prompts)
+    }
+
+    /// `bytes` to a token, and one token to a block.
+    pub fn rows(bytes: u32, prompts: &[u32]) -> Self {
+        let model = Model::new(1, [Buffer::new(0, Role::LATENT, DType::Byte, bytes)]);
+        Self::new(model, [Layout::hnd(1), Layout::hnd(1)], prompts)
+    }
+
+    fn new(model: disagg_core::Result<Model>, layouts: [Layout; 2], prompts: &[u32]) -> Self {
+        let model = model.expect("a valid model");
+        let [from, to] = layouts.map(|layout| Blueprint::new(&model, "tp1", layout));
+        let case = Case::new(from, to, &Vec::from_iter(prompts.iter().copied().map(Wanted::all)));
+        Self { prefilled: case.prefilled(ONLY_RANK), moves: case.moves(), case }
+    }
+}

@@ -1,0 +1,195 @@
+//! Checks that a transfer can stop at any point, and that its pages are then left alone.
+
+use std::time::Duration;
+
+use disagg_core::Halt;
+use disagg_core::session::Delivery;
+use disagg_core::staging::RingShape;
+use disagg_transport::Carriage;
+
+use super::link::{Link, Started};
+use super::rig::{Rig, Workload};
+use super::wire::Record;
+use crate::oracle::{self, STALE};
+
+/// Less than either workload.
+const RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 64 << 10 };
+/// A chunk of this is more than a socket buffers, so a stall catches it half sent.
+const DEEP_RING: RingShape = RingShape { lanes: 1, depth: 1, slot_bytes: 7 << 20 };
+/// How long a fence that ought to wait for the sender is given to resolve too early.
+const GRACE: Duration = Duration::from_millis(30);
+
+/// Who makes no progress when a write is stopped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Stalled {
+    Nobody,
+    Sender,
+    Receiver,
+}
+
+/// Starts a workload's large write, and returns in the midst of it. A direct write cannot be stalled.
+fn start_stalled(rig: &Rig, link: &Link, workload: &Workload, stalled: Stalled) -> Started {
+    rig.load(workload);
+    let Some((ring, carriage)) = link.staging.filter(|_| link.facts.direct.is_none()) else {
+        return link.start(&workload.moves[0]);
+    };
+    if stalled == Stalled::Nobody {
+        let before = link.read(|record| record.notices.len());
+        let write = link.start(&workload.moves[0]);
+        link.expect("a first chunk", |record| record.notices.len() > before);
+        return write;
+    }
+    let gate = if stalled == Stalled::Sender { &link.operations } else { &link.notices };
+    gate.hold_after(if ring.slots() > 1 { 2 } else { 0 });
+    let write = link.start(&workload.moves[0]);
+    rig.wait("the link to stall", gate.holding());
+    if stalled == Stalled::Sender && carriage != Carriage::OneSided {
+        link.expect("a receive that waits for its send", |record| record.placing > 0);
+    }
+    write
+}
+
+fn resume(link: &Link) {
+    link.operations.open();
+    link.notices.open();
+}
+
+/// Each way to be in the midst of a write.
+fn for_each_stall(rig: &Rig, mut check: impl FnMut(&Link, &Workload, Stalled)) {
+    for link in rig.links(RING) {
+        let stalls = [Stalled::Nobody, Stalled::Sender, Stalled::Receiver];
+        for workload in &rig.long_and_short {
+            for &stalled in &stalls[..if link.facts.direct.is_some() { 1 } else { 3 }] {
+                check(&link, workload, stalled);
+            }
+        }
+    }
+    check(&rig.connect(DEEP_RING, false), &rig.long_and_short[0], Stalled::Receiver);
+}
+
+/// Sends the small request to a receiver that was blanked, and finds nothing else there.
+fn check_only_the_next_request_arrives(rig: &Rig, link: &Link, workload: &Workload) {
+    link.carry([&workload.moves[1]]);
+    rig.check(workload, [1]);
+}
+
+pub(super) fn a_write_halted_from_the_start_touches_nothing(rig: &Rig) {
+    let halt = Halt::default();
+    halt.set();
+    for link in rig.links(RING) {
+        for workload in &rig.long_and_short {
+            rig.load(workload);
+            assert_eq!(link.end_of(&link.start_with(&workload.moves[0], halt.clone())), Ok(Delivery::Halted));
+            check_only_the_next_request_arrives(rig, &link, workload);
+        }
+    }
+}
+
+pub(super) fn a_halted_sender_lets_go_of_its_pages(rig: &Rig) {
+    for_each_stall(rig, |link, workload, stalled| {
+        let write = start_stalled(rig, link, workload, stalled);
+        write.sender_halt.set();
+        let delivery = link.end_of(&write).expect("a halted write");
+        assert!(
+            stalled == Stalled::Nobody || delivery == Delivery::Halted,
+            "a stalled write ended as {delivery:?}"
+        );
+
+        // The receiver has not heard yet, and places what is on its way. That must be the request's bytes.
+        rig.reuse_source();
+        resume(link);
+        link.expect("the chunks on their way", Record::is_drained);
+        write.receiver_halt.set();
+        link.expect("the receiver to let go", |record| record.placing == 0);
+        let reused = oracle::read(&rig.destination).iter().any(|image| image.contains(&STALE));
+        assert!(!reused, "with {stalled:?} stalled, the source was read after the write had ended");
+        rig.load(workload);
+        check_only_the_next_request_arrives(rig, link, workload);
+    });
+}
+
+pub(super) fn a_halted_receiver_lets_go_of_its_pages(rig: &Rig) {
+    for_each_stall(rig, |link, workload, stalled| {
+        let write = start_stalled(rig, link, workload, stalled);
+        write.receiver_halt.set();
+        link.expect("the receiver to let go", |record| record.placing == 0);
+        // Only the sender's word frees pages that it can reach. Chunks keep coming, and must be discarded.
+        if link.facts.direct.is_some() {
+            write.sender_halt.set();
+            link.end_of(&write).expect("a halted write");
+        }
+        rig.blank();
+        resume(link);
+        link.end_of(&write).expect("a write that nobody wants");
+        check_only_the_next_request_arrives(rig, link, workload);
+    });
+}
+
+/// The driver drops the second end when the control connection closes.
+pub(super) fn dropping_either_end_leaves_nothing_waiting(rig: &Rig) {
+    let [long, short] = &rig.long_and_short;
+    for (allow_direct, workload, stalled) in
+        [(true, long, Stalled::Nobody), (false, long, Stalled::Receiver), (false, short, Stalled::Sender)]
+    {
+        for sender_first in [true, false] {
+            let mut link = rig.connect(RING, allow_direct);
+            let write = start_stalled(rig, &link, workload, stalled);
+            if !sender_first {
+                link.receiver = None;
+                link.until("a dropped receiver to let go", |record| record.placing == 0);
+                link.operations.open();
+            }
+            link.sender = None;
+            let end = link.end_of(&write);
+            assert!(
+                stalled == Stalled::Nobody || matches!(end, Err(_) | Ok(Delivery::Halted)),
+                "it ended as {end:?}"
+            );
+            resume(&link);
+            link.until("the receiver to give up on a dropped sender", |record| record.placing == 0);
+            if let Some(receiver) = &link.receiver {
+                rig.wait("the fence behind a dropped sender", receiver.fence());
+            }
+            link.receiver = None;
+            write.receiver_halt.set();
+            link.until("the receiver to let go", |record| record.placing == 0);
+        }
+    }
+}
+
+pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
+    let workload = &rig.long_and_short[0];
+    for mut link in rig.links(RING) {
+        rig.load(workload);
+        link.operations.hold_after(0);
+        let (early, receiver) = (link.start(&workload.moves[0]), link.receiver().clone());
+        let mut fence = Box::pin(receiver.fence());
+        let cuts_off = rig.within(GRACE, &mut fence).is_some();
+        let let_go = |link: &Link| {
+            early.receiver_halt.set();
+            link.until("the receiver to let go", |record| record.placing == 0);
+            rig.blank();
+        };
+        if cuts_off {
+            let_go(&link);
+        }
+
+        // The sender knows of no fence, and carries on.
+        let late = link.start(&workload.moves[0]);
+        resume(&link);
+        if link.facts.direct.is_none() {
+            link.until("a chunk or an error", |record| {
+                !record.notices.is_empty() || !record.failures.is_empty()
+            });
+        } else if cuts_off {
+            let _ = link.end_of(&late);
+        }
+        link.sender = None;
+        if !cuts_off {
+            rig.wait("the fence behind a dropped sender", fence);
+            let_go(&link);
+        }
+        let _ = [&early, &late].map(|write| link.end_of(write));
+        rig.check(workload, []);
+    }
+}
