@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::model::{Buffer, DType, Model, Role};
-use disagg_core::planner::Wanted;
+use disagg_core::planner::{Area, Wanted};
 use disagg_core::staging::RingShape;
 use disagg_core::topology::RankId;
 use disagg_memory::testing::Allocator;
@@ -92,6 +92,16 @@ impl Rig {
         let request = |index: usize| workload.case.transfers[index].generation[&ONLY_RANK].clone();
         let requests: Vec<_> = arrived.into_iter().map(request).collect();
         oracle::check_regions(rank, &requests, &parts(&self.destination, rank.region_bytes())).unwrap();
+    }
+
+    /// Whether each byte of the receiver is either blank or what the workload's first request puts there.
+    pub fn has_part_of(&self, workload: &Workload) -> bool {
+        let rank = workload.case.generation.rank(ONLY_RANK);
+        let mut whole = oracle::blank(rank, MARKER);
+        oracle::fill(rank, &workload.case.transfers[0].generation[&ONLY_RANK], &Area::ALL, &mut whole);
+        let images = oracle::read(&parts(&self.destination, rank.region_bytes()));
+        let mut pairs = images.iter().zip(&whole).flat_map(|(image, whole)| image.iter().zip(whole));
+        pairs.all(|(found, right)| found == right || *found == MARKER)
     }
 }
 

@@ -10,7 +10,6 @@ use disagg_transport::Carriage;
 use super::link::{Link, Started};
 use super::rig::{Rig, Workload};
 use super::wire::Record;
-use crate::oracle::{self, STALE};
 
 /// Less than either workload.
 const RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 64 << 10 };
@@ -101,8 +100,7 @@ pub(super) fn a_halted_sender_lets_go_of_its_pages(rig: &Rig) {
         link.expect("the chunks on their way", Record::is_drained);
         write.receiver_halt.set();
         link.expect("the receiver to let go", |record| record.placing == 0);
-        let reused = oracle::read(&rig.destination).iter().any(|image| image.contains(&STALE));
-        assert!(!reused, "with {stalled:?} stalled, the source was read after the write had ended");
+        assert!(rig.has_part_of(workload), "with {stalled:?} stalled, a halted write sent wrong bytes");
         rig.load(workload);
         check_only_the_next_request_arrives(rig, link, workload);
     });
