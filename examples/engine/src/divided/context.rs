@@ -1,0 +1,77 @@
+//! The context side: runs the prompt, and sends this rank's shard of its cache.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use disagg_transceiver::{Aux, KvSlice, Request, RequestParams, RequestState, ScheduleStyle, block_on};
+
+use super::messages::{Prefill, RankReport};
+use super::paged::PrefillStore;
+use super::rank::Worker;
+use crate::{Llama, greedy};
+
+pub(super) fn serve(worker: &mut Worker, llama: &Llama) -> Result<()> {
+    worker.announce()?;
+    while let Some(Prefill { params, prompt }) = worker.router.receive()? {
+        let slices = match params.schedule_style {
+            ScheduleStyle::GenerationFirst => stream_layers(worker, llama, params, &prompt)?,
+            _ => block_on(send_whole(worker, llama, params, &prompt))?,
+        };
+        worker.report(RankReport { slices, tokens_run: llama.tokens_run(), ..RankReport::default() })?;
+    }
+    Ok(())
+}
+
+/// Context-first and sync, with an awaitable session. Returns how many slices it sent.
+async fn send_whole(worker: &Worker, llama: &Llama, params: RequestParams, prompt: &[u32]) -> Result<usize> {
+    let pages = worker.cache.allocate(prompt.len().try_into()?)?;
+    let withheld = worker.deployment.withheld_layer;
+    let mut store = PrefillStore::new(llama.shape(), &worker.cache, &pages, withheld, |_| Ok(()));
+    let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
+
+    let tx = worker.face.transceiver().send(&params, &pages)?;
+    tx.send(KvSlice::all())?;
+    tx.finish(Aux::first_token(first_token));
+    // Nothing moves until the router has passed these parameters on and the generation side has asked.
+    worker.router.send(tx.params())?;
+    tx.outcome().await?;
+    // The session pins its pages, so this wait is not for safety: it makes room for the next request.
+    tx.released().await?;
+    Ok(1)
+}
+
+/// Generation-first, with the blocking calls. Returns how many slices it sent.
+fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prompt: &[u32]) -> Result<usize> {
+    let Worker { face, cache, deployment, .. } = worker;
+    let prompt_tokens = prompt.len().try_into()?;
+    let request = Request::context(params, prompt_tokens)?;
+
+    // The request is held, and takes no pages, until every generation rank has granted its own.
+    face.prepare_context_requests([&request])?;
+    while request.state() == RequestState::ContextWaitScheduler {
+        // A real engine runs a step of its other requests here.
+        thread::sleep(Duration::from_millis(1));
+        face.prepare_context_requests([&request])?;
+    }
+    request.error().map_or(Ok(()), Err)?;
+
+    // Each layer travels while the next is computed.
+    let (pages, mut slices) = (cache.allocate(prompt_tokens)?, 0);
+    let send_layer = |layer| {
+        slices += 1;
+        Ok(face.respond_and_send_async(&request, KvSlice::layer(layer).pages(pages.clone()))?)
+    };
+    let mut store = PrefillStore::new(llama.shape(), cache, &pages, deployment.withheld_layer, send_layer);
+    let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
+
+    // The first token exists only after the last layer has left, so it follows with an empty last slice.
+    request.set_aux(Aux::first_token(first_token));
+    face.respond_and_send_async(&request, KvSlice::end().pages(pages))?;
+
+    // Only `released` says that the pages are free; `completed` and `failed` do not.
+    while !face.check_context_transfer_status(Some(1))?.released.contains(&request.id()) {
+        request.error().map_or(Ok(()), Err)?;
+    }
+    request.error().map_or(Ok(slices), |error| Err(error.into()))
+}

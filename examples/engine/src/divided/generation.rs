@@ -1,0 +1,63 @@
+//! The generation side: receives this rank's shard of a prompt's cache, and decodes from it.
+
+use anyhow::{Context, Result};
+use disagg_transceiver::{Aux, Pages, Request, RequestParams, block_on};
+
+use super::messages::{Decode, RankReport, Workflow};
+use super::paged::DecodeStore;
+use super::pooling::Pooling;
+use super::rank::Worker;
+use crate::{KvStore, Llama, decode};
+
+/// `llama` is for the rank that decodes, and `pooling` for an instance of several ranks.
+pub(super) fn serve(worker: &mut Worker, llama: Option<Llama>, mut pooling: Option<Pooling>) -> Result<()> {
+    worker.announce()?;
+    while let Some(Decode { params, prompt_tokens, new_tokens }) = worker.router.receive()? {
+        let pages = worker.cache.allocate(prompt_tokens)?;
+        let aux = receive(worker, params, pages.clone())?;
+        let first_token = *aux.first_tokens.first().context("no first token came with the cache")?;
+
+        let mut store: Box<dyn KvStore> = match &mut pooling {
+            None => Box::new(DecodeStore { cache: &worker.cache, pages }),
+            Some(pooling) => Box::new(pooling.gather(&worker.cache, pages)?),
+        };
+        let mut report = RankReport::default();
+        if let Some(llama) = &llama {
+            let completion = decode(llama, &mut *store, prompt_tokens as usize, first_token, new_tokens)?;
+            (report.completion, report.tokens_run) = (Some(completion), llama.tokens_run());
+        }
+        // Pages return to the cache when their last holder is dropped.
+        drop(store);
+        worker.report(report)?;
+    }
+    Ok(())
+}
+
+/// Fills `pages` with the prompt's cache, in each of the three ways that there are to wait for it.
+///
+/// An early return is safe: the transceiver keeps the pages pinned for as long as a sender can write to them.
+fn receive(worker: &mut Worker, params: RequestParams, pages: Pages) -> Result<Aux> {
+    let face = &mut worker.face;
+    match worker.deployment.workflow {
+        // A session is a future for any executor. Its outcome is this rank's alone.
+        Workflow::ContextFirst => block_on(async {
+            let received = face.transceiver().receive(&params, pages)?.await?;
+            Ok(received.aux)
+        }),
+        // An engine's loop asks, and then polls between its steps. All ranks get the same answers.
+        Workflow::GenerationFirst => {
+            let request = Request::generation(params)?;
+            face.request_and_receive_async(&request, pages)?;
+            while !face.check_gen_transfer_status(Some(1))?.released.contains(&request.id()) {
+                request.error().map_or(Ok(()), Err)?;
+            }
+            request.error().map_or(Ok(request.aux()), |error| Err(error.into()))
+        }
+        // One call does both.
+        Workflow::Sync => {
+            let request = Request::generation(params)?;
+            face.request_and_receive_sync(&request, pages)?;
+            Ok(request.aux())
+        }
+    }
+}
