@@ -1,0 +1,115 @@
+//! The stages of a request, each alone: planning, the host's copy engine, and a session's round trip.
+
+use std::sync::{Arc, mpsc};
+
+use criterion::{Criterion, Throughput};
+use disagg_core::Halt;
+use disagg_core::planner::{Area, Plan, Routing, View, Wanted};
+use disagg_core::topology::RankId;
+use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
+use disagg_transceiver::{
+    Aux, DType, Device, KvCacheManager, KvSlice, Layout, Model, Pages, Rank, Result, Settings, Transceiver,
+};
+
+const TOKENS: u32 = 2048;
+/// Name, generation-side TP, layout and block size: from 4 MiB fragments down to 512 bytes.
+const WORKLOADS: [(&str, u32, Layout, u32); 4] = [
+    ("block", 1, Layout::V2, 32),
+    ("page", 1, Layout::Layers, 16),
+    ("shard", 4, Layout::Layers, 16),
+    ("token", 4, Layout::LayersNhd, 16),
+];
+
+/// A whole-model context rank and generation rank 0, with one request in shuffled pages.
+struct Pair {
+    plan: Plan,
+    caches: [KvCacheManager; 2],
+    pages: [Pages; 2],
+}
+
+impl Pair {
+    fn new(tp: u32, layout: Layout, block_tokens: u32) -> Result<Self> {
+        let model = Model::named("llama-3.1-8b", DType::Bf16)?;
+        let builder = KvCacheManager::builder(&model)
+            .layout(layout)
+            .block_tokens(block_tokens)
+            .capacity_prompts(2, TOKENS);
+        let caches = [builder.clone().build()?, builder.rank(Rank::tp(tp, 0)).build()?];
+        caches.iter().zip(1..).for_each(|(cache, seed)| cache.shuffle_free_pages(seed));
+        let [sender, receiver] = caches.each_ref().map(|cache| cache.description());
+        let members = [sender, receiver].map(|rank| rank.member(String::new()));
+        let routing = Routing::new(&model, &[(RankId(0), &members[0])], &[(RankId(0), &members[1])])?;
+        let pair = routing.pair(RankId(0), RankId(0)).cloned().unwrap_or_default();
+        let plan = Plan::new(&pair, sender, receiver, ["the sender", "the receiver"])?;
+        Ok(Self { plan, pages: [caches[0].allocate(TOKENS)?, caches[1].allocate(TOKENS)?], caches })
+    }
+
+    fn views(&self) -> Result<[View; 2]> {
+        let (wanted, [source, destination]) = (Wanted::all(TOKENS), self.pages.each_ref().map(Pages::blocks));
+        Ok([
+            self.plan.source(wanted, &Area::ALL, source)?,
+            self.plan.destination(wanted, &Area::ALL, destination)?,
+        ])
+    }
+}
+
+fn planning_and_copying(criterion: &mut Criterion) -> Result<()> {
+    let engine = CopyEngine::new(Device::Host, EngineOptions::default())?;
+    for (name, tp, layout, block_tokens) in WORKLOADS {
+        let pair = Pair::new(tp, layout, block_tokens)?;
+        criterion.bench_function(&format!("plan/{name}"), |bencher| {
+            bencher.iter(|| pair.views().expect("the pages are there"))
+        });
+
+        let views = pair.views()?.map(Arc::new);
+        let [from, to] =
+            [0, 1].map(|side| End::Pages(pair.caches[side].regions().into(), views[side].clone()));
+        let job = CopyJob::new(from, to, 0..views[0].len(), Halt::default())?;
+        criterion
+            .benchmark_group("copy")
+            .throughput(Throughput::BytesDecimal(views[0].len()))
+            .bench_function(name, |bencher| {
+                bencher.iter(|| {
+                    let (done, ended) = mpsc::channel();
+                    engine.submit(job.clone(), move |copied| _ = done.send(copied));
+                    ended.recv().expect("the engine answers").expect("the copy succeeds")
+                });
+            });
+    }
+    Ok(())
+}
+
+/// One request of 16 KiB between two transceivers, from `send` to both outcomes.
+fn round_trip(criterion: &mut Criterion) -> Result<()> {
+    let builder = KvCacheManager::builder(&Model::attention(2, 1, 128, DType::Bf16)?)
+        .block_tokens(16)
+        .capacity_tokens(64);
+    let (prefill, decode) = (builder.clone().build()?, builder.build()?);
+    for transport in ["local", "tcp"] {
+        let start = |cache| {
+            Transceiver::builder(cache)
+                .settings(Settings::default().transports(vec![transport.into()]))
+                .start_blocking()
+        };
+        let (context, generation, mut id) = (start(&prefill)?, start(&decode)?, 0);
+        let mut transfer = || {
+            id += 1;
+            let tx = context.send(&context.params().with_id(id), &prefill.allocate(16)?)?;
+            tx.send(KvSlice::all())?;
+            tx.finish(Aux::first_token(1));
+            generation.receive(tx.params(), decode.allocate(16)?)?.wait().and_then(|_| tx.wait())
+        };
+        criterion.bench_function(&format!("round-trip/{transport}"), |bencher| {
+            bencher.iter(|| transfer().expect("the request arrives"))
+        });
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let mut criterion = Criterion::default().configure_from_args();
+    planning_and_copying(&mut criterion)?;
+    round_trip(&mut criterion)?;
+    criterion.final_summary();
+    Ok(())
+}

@@ -1,0 +1,138 @@
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, ChildStderr, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::{command, json};
+
+const SMALL: &str = "bench --memory host --model smollm2-135m --tokens 75 --requests 2";
+
+#[test]
+fn eight_processes_verify_in_every_workflow_over_both_transports() {
+    for (transport, path) in [("auto", "mapped"), ("tcp", "staged")] {
+        for workflow in ["context-first", "generation-first", "sync"] {
+            let report =
+                json(&mut command(&format!("{SMALL} --transport {transport} --workflow {workflow}")));
+            let named = if transport == "auto" { "local" } else { transport };
+            assert_eq!(
+                [&report["transport"], &report["path"], &report["memory"]],
+                [named, path, "host"],
+                "{workflow}"
+            );
+            assert_eq!(report["verified"], true);
+            assert_eq!(report["bytes"], 96 * 23_040 * 4 / 3);
+            let number = |key: &str| report[key].as_f64().unwrap();
+            assert!((number("gb_per_s") * number("p50_ms") * 1e6 / number("bytes") - 1.0).abs() < 1e-9);
+            assert!(number("p99_ms") >= number("p50_ms") && number("limit_gb_per_s") > 0.0);
+        }
+    }
+}
+
+#[test]
+fn unlike_sides_verify() {
+    for flags in [
+        "--ctx dp2pp2 --gen dp2tp2 --workflow generation-first",
+        "--ctx dp2 --gen dp2pp2 --workflow sync",
+        "--ctx cp2 --gen tp2cp2 --gen-block-tokens 7 --gen-layout layers-nhd --dtype nvfp4",
+        "--ctx pp2 --cached-tokens 70 --concurrency 2 --transport tcp",
+        "--gen tp2 --block-tokens 25 --cached-tokens 75",
+    ] {
+        assert_eq!(json(&mut command(&format!("{SMALL} {flags}")))["verified"], true, "{flags}");
+    }
+}
+
+#[test]
+fn settings_reach_the_ranks_and_the_path_is_the_one_taken() {
+    for workflow in ["context-first", "sync"] {
+        let mut bench = command(&format!("{SMALL} --gen tp2 --workflow {workflow}"));
+        let report = json(bench.env("DISAGG_FORCE_STAGING", "true"));
+        assert_eq!([&report["transport"], &report["path"]], ["local", "staged"]);
+    }
+}
+
+#[test]
+fn streaming_reports_what_remains_after_the_last_layer() {
+    let report = json(&mut command(&format!("{SMALL} --ctx pp2 --workflow generation-first --layer-us 100")));
+    assert!(report["verified"] == true && report["stream_tail_ms"].is_f64(), "{report}");
+}
+
+#[test]
+fn a_bad_run_names_its_cause_and_sets_the_exit_status() {
+    for (flags, status, cause) in [
+        ("--frobnicate", 2, "--frobnicate"),
+        ("--ctx tp0", 2, "1 to 1024 ranks"),
+        ("--gen 4", 2, "is no topology"),
+        ("--ctx pp33", 2, "more stages than the model's 32 layers"),
+        ("--dtype int3", 2, "unknown element type"),
+        ("--model nonesuch", 2, "llama-3.1-8b"),
+        ("--tokens 0", 2, "--tokens"),
+        ("--tokens 5 --cached-tokens 6", 2, "--cached-tokens 6 is more than"),
+        ("--tokens 16000000 --concurrency 8", 2, "lower --tokens"),
+        ("--settings /nonesuch.toml", 2, "/nonesuch.toml"),
+        ("--tokens 1 --ctx tp1 --transport efa", 1, "efa"),
+    ] {
+        let output = command(&format!("bench --memory host {flags}")).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(message.contains(cause) && output.stdout.is_empty(), "{flags}: {message}");
+        assert_eq!(output.status.code(), Some(status), "{flags}: {message}");
+    }
+}
+
+#[test]
+fn a_missing_gpu_is_a_failed_run() {
+    let output = command("bench --memory gpu").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("no GPU"));
+    assert_eq!(output.status.code(), Some(1));
+}
+
+/// A benchmark that is moving requests and would go on for long, with its two ranks.
+fn running() -> (Child, BufReader<ChildStderr>, Vec<Pid>) {
+    let mut bench = command("bench --memory host --tokens 64 --ctx tp1 --requests 1000000")
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut log = BufReader::new(bench.stderr.take().unwrap());
+    assert!(log.by_ref().lines().any(|line| line.unwrap().starts_with("moving")));
+    let is_rank = |pid: &Pid| stat(*pid).is_some_and(|(_, parent)| parent == bench.id());
+    let all = std::fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
+    let ranks: Vec<_> = all.filter(is_rank).collect();
+    assert_eq!(ranks.len(), 2);
+    (bench, log, ranks)
+}
+
+/// Whether the process is alive, and its parent.
+fn stat(pid: Pid) -> Option<(bool, u32)> {
+    let text = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+    let mut fields = text.rsplit_once(") ")?.1.split(' ');
+    Some((fields.next()? != "Z", fields.next()?.parse().ok()?))
+}
+
+fn assert_all_end(ranks: &[Pid]) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while ranks.iter().any(|rank| stat(*rank).is_some_and(|(alive, _)| alive)) {
+        assert!(Instant::now() < deadline, "a rank outlived the command");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_and_ends_the_run() {
+    let (mut bench, mut log, ranks) = running();
+    kill_process(ranks[0], Signal::KILL).unwrap();
+    let mut message = String::new();
+    log.read_to_string(&mut message).unwrap();
+    assert!(message.contains("rank 0: its process was killed by signal 9"), "{message}");
+    assert_eq!(bench.wait().unwrap().code(), Some(1));
+    assert_all_end(&ranks);
+}
+
+#[test]
+fn no_rank_outlives_a_killed_command() {
+    let (mut bench, _log, ranks) = running();
+    bench.kill().unwrap();
+    bench.wait().unwrap();
+    assert_all_end(&ranks);
+}

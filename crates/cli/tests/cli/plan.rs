@@ -1,0 +1,80 @@
+use serde_json::{Value, json};
+
+use crate::command;
+
+fn plan(flags: &str) -> Value {
+    crate::json(&mut command(&format!("plan {flags}")))
+}
+
+fn pairs(plan: &Value) -> Vec<[u64; 4]> {
+    let pair = |pair: &Value| ["ctx", "gen", "bytes", "fragments"].map(|key| pair[key].as_u64().unwrap());
+    plan["pairs"].as_array().unwrap().iter().map(pair).collect()
+}
+
+#[test]
+fn the_standard_workloads_have_their_fragment_sizes() {
+    for (flags, fragment) in [
+        ("--gen tp1 --layout v2 --block-tokens 32", 4 << 20),
+        ("--gen tp1 --layout layers --block-tokens 16", 32 << 10),
+        ("--gen tp4 --layout layers --block-tokens 16", 8 << 10),
+        ("--gen tp4 --layout layers-nhd --block-tokens 16", 512),
+        ("--gen tp1 --layout v2 --gen-layout v2-nhd", 256),
+    ] {
+        let plan = plan(&format!("--tokens 8192 {flags}"));
+        assert_eq!(plan["bytes"], 1 << 30);
+        assert!(
+            pairs(&plan).iter().all(|[.., bytes, fragments]| *bytes == fragments * fragment),
+            "{flags}: {plan}"
+        );
+    }
+}
+
+#[test]
+fn the_default_is_two_stages_of_two_ranks_to_four() {
+    let plan = plan("");
+    let ranks: Vec<_> = pairs(&plan).iter().map(|pair| (pair[0], pair[1])).collect();
+    assert_eq!(ranks, [(0, 0), (0, 1), (1, 2), (1, 3), (2, 0), (2, 1), (3, 2), (3, 3)]);
+    assert_eq!((&plan["bytes"], &plan["bytes_per_token"]), (&json!(256 << 20), &json!(131_072)));
+    assert_eq!(plan["time_ms"], f64::from(64 << 20) / 50e6);
+}
+
+#[test]
+fn bytes_are_whole_generation_blocks_with_replicas_scales_and_state() {
+    for (flags, bytes) in [
+        ("--gen tp1 --tokens 33", 64 * 131_072_u64),
+        ("--gen tp1 --tokens 33 --gen-block-tokens 7", 35 * 131_072),
+        ("--gen tp1 --tokens 100 --cached-tokens 95", 64 * 131_072),
+        ("--gen tp1 --tokens 64 --cached-tokens 64", 0),
+        ("--gen tp16 --tokens 32", 2 * 32 * 131_072),
+        ("--gen dp4 --ctx dp2 --tokens 32", 32 * 131_072),
+        ("--gen tp2cp3 --ctx cp2 --tokens 320 --gen-block-tokens 20", 320 * 131_072),
+        ("--gen tp1 --tokens 32 --dtype nvfp4", 32 * 65_536 * 9 / 16),
+        ("--gen tp2 --tokens 32 --model smollm2-135m", 32 * 23_040),
+        ("--gen tp4 --ctx tp2 --tokens 32 --model deepseek-v3", 4 * 32 * 70_272),
+        ("--gen tp1 --tokens 8192 --model gpt-oss-20b", 204_472_320),
+        ("--gen tp1 --tokens 8192 --model gemma-3-27b", 1_107_296_256),
+        ("--gen tp4 --tokens 32 --model nemotron-h-56b", 32 * 40_960 + 459_620_352),
+        ("--gen tp2 --ctx pp3 --tokens 32 --model qwen3-next-80b", 32 * 24_576 + 39_518_208),
+    ] {
+        let plan = plan(flags);
+        assert_eq!(plan["bytes"], bytes, "{flags}");
+        assert_eq!(pairs(&plan).iter().map(|pair| pair[2]).sum::<u64>(), bytes, "{flags}");
+    }
+}
+
+#[test]
+fn a_config_is_read_from_its_file_or_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("config.json");
+    let config =
+        json!({"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 32});
+    std::fs::write(&file, config.to_string()).unwrap();
+    for path in [folder.path(), &file] {
+        assert_eq!(crate::json(command("plan --model").arg(path))["bytes_per_token"], 2 * 2 * 32 * 2);
+    }
+    std::fs::write(&file, r#"{"model_type": "llama"}"#).unwrap();
+    let output = command("plan --model").arg(&file).output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(message.contains("config.json") && message.contains("num_hidden_layers"), "{message}");
+    assert_eq!(output.status.code(), Some(2));
+}
