@@ -147,6 +147,14 @@ impl CopyEngine {
         }
     }
 
+    /// Looks once for copies that have ended, and calls their `done`. The engine's own thread does so too, but
+    /// a caller that is polling anyway need not wait for it to wake.
+    pub fn poll(&self) {
+        if let Engine::Cuda(engine) = &self.engine {
+            engine.poll();
+        }
+    }
+
     /// Copies one staging chunk. On the host that happens on the calling thread, whose cache then holds it.
     /// If the future is dropped, the copy goes on.
     ///

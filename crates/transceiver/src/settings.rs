@@ -8,10 +8,13 @@ use std::time::Duration;
 use disagg_core::session::Limits;
 use disagg_core::staging::RingShape;
 use disagg_core::{Result, ensure, error};
+use disagg_memory::Device;
 
 const PREFIX: &str = "DISAGG_";
 const FILE_VERSION: i64 = 1;
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Covers a router's hop, or a layer or two of prefill.
+const GPU_SPIN: Duration = Duration::from_millis(20);
 const MAX_THREADS: usize = 256;
 /// Gather, wire and scatter each have a chunk to work on, given the socket's own buffer.
 const CHUNKS_PER_STREAM: u32 = 2;
@@ -92,6 +95,10 @@ settings! {
     copy_threads: Option<usize> = None, "copy_threads";
     /// The most SMs that copies may occupy on a GPU. By default there is no cap.
     max_sms: Option<u32> = None, "max_sms";
+    /// How long threads poll instead of sleeping, after any news of an open request. Waking a thread takes
+    /// longer than a GPU needs for a short request. The default is 20 ms beside a GPU, and 0 on the host,
+    /// whose cores do the copying.
+    spin: Option<Duration> = None, "spin_ms";
     /// Streams of chunks to each peer, and threads that serve them. The default is one for each core, up to 8.
     streams: Option<u32> = None, "streams";
     /// The size of a staged chunk. The default is 2 MiB.
@@ -183,7 +190,7 @@ impl Settings {
         let Self { lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout, .. } = *self;
         let deadlines = [lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout];
         ensure!(!deadlines.contains(&Duration::ZERO), Invalid, "the lease and the timeouts cannot be 0");
-        let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]);
+        let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]).chain(self.spin);
         ensure!(waits.max() <= Some(LONGEST_WAIT), Invalid, "no wait may be longer than 30 days");
         self.ring().meet(self.ring()).map(drop)
     }
@@ -191,6 +198,10 @@ impl Settings {
     pub(crate) fn limits(&self) -> Limits {
         let Self { lease, transfer_timeout, peer_timeout, aux_slots, .. } = *self;
         Limits { lease, transfer_timeout, peer_timeout, aux_slots }
+    }
+
+    pub(crate) fn spin_on(&self, device: Device) -> Duration {
+        self.spin.unwrap_or(if device.is_gpu() { GPU_SPIN } else { Duration::ZERO })
     }
 
     pub(crate) fn ring(&self) -> RingShape {

@@ -25,7 +25,7 @@ fn the_heap_is_staged() {
 }
 
 #[test]
-fn shareable_vmm_chunks_are_mapped() {
+fn gpu_memory_in_shareable_vmm_chunks_is_mapped() {
     conforms(Allocator::VmmChunks, Some(Path::Mapped));
 }
 

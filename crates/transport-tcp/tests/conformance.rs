@@ -25,16 +25,16 @@ fn a_memfd_is_staged() {
 }
 
 #[test]
-fn cuda_malloc_memory_passes_through_the_host() {
+fn gpu_memory_from_cuda_malloc_passes_through_the_host() {
     conforms(Allocator::CudaMalloc, Path::HostStaged);
 }
 
 #[test]
-fn shareable_vmm_chunks_pass_through_the_host() {
+fn gpu_memory_in_shareable_vmm_chunks_passes_through_the_host() {
     conforms(Allocator::VmmChunks, Path::HostStaged);
 }
 
 #[test]
-fn private_vmm_memory_passes_through_the_host() {
+fn gpu_memory_without_a_shareable_handle_passes_through_the_host() {
     conforms(Allocator::VmmPrivate, Path::HostStaged);
 }

@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use clap::Args;
 use disagg_transceiver::{
-    Aux, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Request, RequestParams, Result,
-    RxSession, TcpGroup, Transceiver, block_on,
+    Aux, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request, RequestParams,
+    Result, RxSession, TcpGroup, Transceiver, block_on,
 };
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -42,6 +42,7 @@ struct Rank {
     index: u32,
     is_context: bool,
     cache: KvCacheManager,
+    scratch: Region,
     face: KvCacheTransceiver,
     params: RequestParams,
 }
@@ -74,7 +75,9 @@ impl Rank {
             Workflow::GenerationFirst => params = params.generation_first(),
             _ => params.ctx_dp_rank = Some(0),
         }
+        let scratch = Region::allocate(job.device(), 1 << 20)?;
         Ok(Self {
+            scratch,
             job,
             world,
             index: arguments.index,
@@ -127,6 +130,10 @@ impl Rank {
 
     fn send(&mut self, requests: &[(u64, Pages)], prefill: Option<&Prefill>) -> Result<Timing> {
         content::fill(&self.cache, requests)?;
+        // A context rank's last act is a kernel, as after a real prefill. Otherwise the clock would include the
+        // GPU's switch away from the process that checked the last request, which ranks with GPUs of their own
+        // never pay.
+        self.scratch.fill(MARKER)?;
         let open = |(id, pages): &(u64, Pages)| {
             self.face.transceiver().send(&self.params.clone().with_id(*id), pages)
         };
@@ -177,12 +184,17 @@ impl Rank {
             }
             timing.requests.push(start..now());
         }
-        let arrivals = sessions
-            .iter()
-            .enumerate()
-            .map(async |(index, session)| (index, session.received().await, now()));
-        for (index, received, end) in block_on(arrivals.collect::<FuturesUnordered<_>>().collect::<Vec<_>>())
-        {
+        let arrivals = match &sessions[..] {
+            [only] => vec![(0, only.wait(), now())],
+            _ => {
+                let arrivals = sessions
+                    .iter()
+                    .enumerate()
+                    .map(async |(index, session)| (index, session.received().await, now()));
+                block_on(arrivals.collect::<FuturesUnordered<_>>().collect())
+            }
+        };
+        for (index, received, end) in arrivals {
             check_aux(sessions[index].id().0, &received?.aux)?;
             timing.requests[index].end = end;
         }

@@ -6,6 +6,7 @@
 
 mod plan;
 mod routing;
+mod shape;
 mod view;
 mod walk;
 mod wanted;

@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 
+use super::shape::{DESTINATION, Paging, SOURCE, Shape};
 use super::{Address, Area, Band, Pair, Side, Span, View, Wanted, walk};
-use crate::cache::{BlockList, Description, Placement, Strides};
+use crate::cache::{BlockList, Description, Placement};
 use crate::model::{Buffer, LifeCycle};
-use crate::topology::Split;
 use crate::{Error, Result, ensure, error};
-
-const SOURCE: usize = 0;
-const DESTINATION: usize = 1;
 
 /// What one context rank copies to one generation rank, for any request.
 #[derive(Clone, Debug, Default)]
@@ -25,32 +22,6 @@ struct Template {
     /// The layer of each buffer, ascending.
     layers: Vec<u32>,
     bases: [Vec<Address>; 2],
-}
-
-#[derive(Clone, Debug, PartialEq)]
-struct Shape {
-    life: LifeCycle,
-    heads: u32,
-    row_bytes: u64,
-    opaque: bool,
-    sides: [Paging; 2],
-}
-
-/// How one side pages a band.
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Paging {
-    group: usize,
-    block_tokens: u32,
-    blocks: u32,
-    held: Split,
-    strides: Strides,
-}
-
-impl Paging {
-    /// The tokens over which the token stride holds.
-    fn unit(&self) -> u32 {
-        self.strides.sub_block.map_or(self.block_tokens, |(tokens, _)| tokens)
-    }
 }
 
 impl Plan {
@@ -95,7 +66,7 @@ impl Plan {
     /// The bytes that `area` moves. Those of disjoint areas add up to those of their union.
     pub fn bytes(&self, wanted: Wanted, area: &Area) -> u64 {
         let bytes = self.bands.iter().map(|band| {
-            let tokens: u64 = band.shape.spans(wanted, area).map(|span| span.len() as u64).sum();
+            let tokens = band.shape.tokens(wanted, area);
             (tokens * u64::from(band.shape.heads))
                 .saturating_mul(band.buffers(area).len() as u64 * band.shape.row_bytes)
         });
@@ -131,7 +102,7 @@ impl Plan {
                 template
                     .shape
                     .cut(ordinal * block..(ordinal + 1) * block)
-                    .for_each(|span| *lengths.entry(span.len()).or_default() += 1);
+                    .for_each(|span| *lengths.entry(span.tokens.len()).or_default() += 1);
             }
             for (tokens, count) in lengths {
                 let [from, to] = [SOURCE, DESTINATION].map(|side| {
@@ -163,7 +134,7 @@ impl Plan {
                 let mut tokens = band
                     .shape
                     .spans(wanted, &Area::ALL)
-                    .flatten()
+                    .flat_map(|span| span.tokens)
                     .take_while(|&token| token < wanted.prompt_tokens);
                 tokens
                     .find(|&token| !covered(layer, token))
@@ -181,14 +152,13 @@ impl Plan {
             let list = blocks.get(paging.group).map_or(&[][..], Vec::as_slice);
             let (mut spans, mut tokens_before) = (Vec::new(), 0);
             for span in shape.spans(wanted, area) {
-                let (ordinal, position) =
-                    (span.start / paging.block_tokens, span.start % paging.block_tokens);
+                let (ordinal, position) = span.places[side];
                 let block =
                     list.get(ordinal as usize).copied().flatten().filter(|&block| block < paging.blocks);
                 let block = block.ok_or_else(|| not_held(layer, ordinal))?;
                 let offset = u64::from(block) * paging.strides.block + paging.strides.token_offset(position);
-                spans.push(Span { offset, tokens_before, tokens: span.len() as u32 });
-                tokens_before += span.len() as u32;
+                spans.push(Span { offset, tokens_before, tokens: span.tokens.len() as u32 });
+                tokens_before += span.tokens.len() as u32;
             }
             template.push_band(&mut view, side, buffers, spans)?;
         }
@@ -223,49 +193,6 @@ impl Template {
         view.push(band);
         Ok(())
     }
-}
-
-impl Shape {
-    /// The tokens of `area` that this pair moves.
-    fn spans(&self, wanted: Wanted, area: &Area) -> impl Iterator<Item = Range<u32>> {
-        let ranges = wanted.ranges(self.life, self.sides[DESTINATION].block_tokens);
-        let ranges = match self.life {
-            // State goes with the slice that brings its layer's last token.
-            LifeCycle::PerRequest if area.tokens.contains(&(wanted.prompt_tokens.saturating_sub(1))) => {
-                ranges
-            }
-            LifeCycle::PerRequest => [0..0, 0..0],
-            _ if self.opaque => whole_blocks(ranges, &area.tokens, self.sides[SOURCE].unit()),
-            _ => ranges.map(|range| range.start.max(area.tokens.start)..range.end.min(area.tokens.end)),
-        };
-        ranges.into_iter().flat_map(|tokens| self.cut(tokens))
-    }
-
-    /// Those of `rest` that both sides hold, cut wherever either side's block ends.
-    fn cut(&self, mut rest: Range<u32>) -> impl Iterator<Item = Range<u32>> {
-        let spans = std::iter::from_fn(move || {
-            let start = rest.clone().next()?;
-            let boundaries = self.sides.iter().map(|side| (start / side.unit() + 1) * side.unit());
-            rest.start = boundaries.fold(rest.end, u32::min);
-            Some(start..rest.start)
-        });
-        spans.filter(|span| self.sides.iter().all(|side| side.held.takes(span.start / side.block_tokens)))
-    }
-}
-
-/// An opaque block moves whole, with the slice that brings its last wanted token.
-fn whole_blocks([sinks, rest]: [Range<u32>; 2], slice: &Range<u32>, block: u32) -> [Range<u32>; 2] {
-    let floor = |token: u32| token / block * block;
-    let share_a_block = !sinks.is_empty() && !rest.is_empty() && floor(sinks.end - 1) == floor(rest.start);
-    let ranges = if share_a_block { [0..0, sinks.start..rest.end] } else { [sinks, rest] };
-    ranges.map(|range| {
-        let (start, end) = (range.start.max(slice.start), range.end.min(slice.end));
-        match start < end {
-            true if end == range.end => floor(start)..end.next_multiple_of(block),
-            true => floor(start)..floor(end),
-            false => 0..0,
-        }
-    })
 }
 
 fn not_held(layer: u32, ordinal: u32) -> Error {

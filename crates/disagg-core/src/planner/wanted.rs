@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{BlockList, Description};
+use crate::cache::{BlockList, Description, LayerGroup};
 use crate::model::LifeCycle;
-use crate::{Result, ensure};
+use crate::{Result, ensure, error};
 
 /// The longest prompt.
 const MAX_TOKENS: u32 = 1 << 24;
@@ -88,25 +88,19 @@ impl Wanted {
         rank.table().check_blocks(lists)?;
         for &(group, life) in rank.pagings() {
             let split = rank.holding().blocks(life);
-            let mut ids = Vec::new();
-            for ordinal in
-                self.ordinals(life, rank.table().groups[group].block_tokens).filter(|&at| split.takes(at))
-            {
+            let LayerGroup { block_tokens, blocks, .. } = rank.table().groups[group];
+            let mut granted = vec![0_u64; blocks.div_ceil(64) as usize];
+            for ordinal in self.ordinals(life, block_tokens).filter(|&at| split.takes(at)) {
                 let id = lists[group].get(ordinal as usize).copied().flatten();
-                ensure!(
-                    id.is_some(),
-                    Invalid,
-                    "block {ordinal} of layer group {group} is wanted, but no page was granted for it"
-                );
-                ids.extend(id);
-            }
-            ids.sort_unstable();
-            if let Some(twins) = ids.windows(2).find(|pair| pair[0] == pair[1]) {
-                return Err(crate::error!(
-                    Invalid,
-                    "page {} of layer group {group} was granted twice",
-                    twins[0]
-                ));
+                let id = id.ok_or_else(|| {
+                    error!(
+                        Invalid,
+                        "block {ordinal} of layer group {group} is wanted, but no page was granted for it"
+                    )
+                })?;
+                let (word, bit) = (&mut granted[id as usize / 64], 1 << (id % 64));
+                ensure!(*word & bit == 0, Invalid, "page {id} of layer group {group} was granted twice");
+                *word |= bit;
             }
         }
         Ok(())

@@ -73,7 +73,36 @@ pub struct Granted {
     /// The tokens to send.
     pub wanted: Wanted,
     /// The receiver's block ids, by its layer groups.
+    #[serde(with = "packed_ids")]
     pub blocks: Arc<[BlockList]>,
+}
+
+/// Each list as little-endian 32-bit ids, all ones for a hole: one value to parse instead of thousands.
+mod packed_ids {
+    use serde::de::Error;
+    use serde::{Deserializer, Serializer};
+    use serde_bytes::ByteBuf;
+
+    use super::*;
+
+    const HOLE: u32 = u32::MAX;
+
+    pub fn serialize<S: Serializer>(lists: &[BlockList], serializer: S) -> Result<S::Ok, S::Error> {
+        let pack = |list: &BlockList| {
+            list.iter().map(|id| id.unwrap_or(HOLE).to_le_bytes()).collect::<Vec<_>>().into_flattened()
+        };
+        serializer.collect_seq(lists.iter().map(pack).map(ByteBuf::from))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<[BlockList]>, D::Error> {
+        let unpack = |bytes: &ByteBuf| match bytes.as_chunks() {
+            (ids, []) => {
+                Ok(ids.iter().map(|id| Some(u32::from_le_bytes(*id)).filter(|&id| id != HOLE)).collect())
+            }
+            _ => Err(D::Error::custom("a block list is not whole ids")),
+        };
+        Vec::deserialize(deserializer)?.iter().map(unpack).collect()
+    }
 }
 
 /// From a context rank to a generation rank.

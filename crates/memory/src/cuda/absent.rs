@@ -39,6 +39,8 @@ impl Engine {
         fn new(u32, Option<u32>) -> Self;
     }
 
+    pub fn poll(&self) {}
+
     pub fn submit(&self, _: CopyJob, _: Done) {
         match *self {}
     }

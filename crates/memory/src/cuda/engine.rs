@@ -37,8 +37,7 @@ struct Shared {
 struct State {
     idle: Vec<Lane>,
     waiting: VecDeque<Task>,
-    /// Those that the polling thread has not taken over yet.
-    launched: Vec<(Lane, Task)>,
+    launched: VecDeque<(Lane, Task)>,
     closed: bool,
 }
 
@@ -76,7 +75,7 @@ impl Engine {
         }
         let shared = Arc::new(Shared { gpu, max_sms, state: Mutex::new(state), wake: Condvar::new() });
         let engine = Self(shared.clone());
-        spawn("disagg-gpu", move || shared.poll())?;
+        spawn("disagg-gpu", move || shared.watch())?;
         Ok(engine)
     }
 
@@ -87,6 +86,10 @@ impl Engine {
         let Some(lane) = state.idle.pop() else { return state.waiting.push_back(task) };
         drop(state);
         self.0.run(lane, Some(task));
+    }
+
+    pub fn poll(&self) {
+        self.0.poll();
     }
 }
 
@@ -110,13 +113,12 @@ impl Shared {
                 next if next == current.job.range.end => Ok(Copied::All),
                 _ if current.job.halt.is_set() => Ok(Copied::Halted),
                 _ => match self.launch(&lane, &mut current) {
-                    Ok(()) => break self.state.lock().launched.push((lane, current)),
+                    Ok(()) => return self.note_launched(lane, current),
                     Err(error) => Err(error),
                 },
             };
             (current.done)(result);
         }
-        self.wake.notify_one();
     }
 
     fn launch(&self, lane: &Lane, task: &mut Task) -> Result<()> {
@@ -148,28 +150,35 @@ impl Shared {
     }
 
     /// Spins while a kernel runs, and sleeps otherwise.
-    fn poll(&self) {
-        let mut running = VecDeque::new();
+    fn watch(&self) {
         loop {
             let mut state = self.state.lock();
-            self.wake.wait_while(&mut state, |state| {
-                running.is_empty() && state.launched.is_empty() && !state.closed
-            });
-            running.extend(state.launched.drain(..));
+            self.wake.wait_while(&mut state, |state| state.launched.is_empty() && !state.closed);
+            if state.launched.is_empty() {
+                return;
+            }
             drop(state);
-            let Some((lane, task)) = running.pop_front() else { return };
-            match lane.end.fired() {
-                Ok(false) => {
-                    running.push_back((lane, task));
-                    std::thread::yield_now();
-                }
-                Ok(true) => self.run(lane, Some(task)),
-                // Such an error has ended every kernel of the context.
-                Err(error) => {
-                    (task.done)(Err(error));
-                    self.run(lane, None);
-                }
+            self.poll();
+            std::thread::yield_now();
+        }
+    }
+
+    /// Asks after one launch, each in its turn.
+    fn poll(&self) {
+        let Some((lane, task)) = self.state.lock().launched.pop_front() else { return };
+        match lane.end.fired() {
+            Ok(false) => self.note_launched(lane, task),
+            Ok(true) => self.run(lane, Some(task)),
+            // Such an error has ended every kernel of the context.
+            Err(error) => {
+                (task.done)(Err(error));
+                self.run(lane, None);
             }
         }
+    }
+
+    fn note_launched(&self, lane: Lane, task: Task) {
+        self.state.lock().launched.push_back((lane, task));
+        self.wake.notify_one();
     }
 }

@@ -11,9 +11,6 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Driver;
 
-/// Beside a GPU the thread spins this long after any news, which covers a layer or two. On the host the
-/// cores are the model's, so it never does.
-const SPIN: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(50);
 
 type Watched = (Wait, Arc<dyn Signal>, Halt);
@@ -50,7 +47,6 @@ pub(super) fn start(driver: &Arc<Driver>) -> Result<()> {
 }
 
 fn poll(driver: &Arc<Driver>) {
-    let spin = if driver.resources.engine.device().is_gpu() { SPIN } else { Duration::ZERO };
     // A session's slices go in order, so only the first of each is asked.
     let mut sessions = BTreeMap::<SessionId, VecDeque<Watched>>::new();
     let (mut fired, mut last_news) = (Vec::new(), Instant::now());
@@ -74,7 +70,7 @@ fn poll(driver: &Arc<Driver>) {
         if !fired.is_empty() {
             driver.step(|node| fired.drain(..).for_each(|(wait, result)| node.on_signal(wait, result)));
             last_news = Instant::now();
-        } else if last_news.elapsed() < spin {
+        } else if last_news.elapsed() < driver.spin {
             std::thread::yield_now();
         } else {
             std::thread::sleep(NAP);

@@ -6,6 +6,7 @@ mod watch;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use disagg_core::request::{RequestId, RequestParams};
 use disagg_core::session::{SessionId, SessionState, Status};
@@ -94,6 +95,11 @@ impl Session {
     pub async fn released(&self) -> Result<()> {
         self.watch.released().await
     }
+
+    fn block_on<T>(&self, outcome: impl Future<Output = T>) -> T {
+        self.driver.spin_until(Duration::MAX, || self.watch.has_outcome());
+        crate::block_on(outcome)
+    }
 }
 
 impl Drop for Session {
@@ -101,6 +107,8 @@ impl Drop for Session {
         if !self.watch.is_released() {
             self.cancel();
         }
+        // The driver may hold the watch a moment longer, and the pages must not wait for that.
+        self.watch.forget_pages();
     }
 }
 

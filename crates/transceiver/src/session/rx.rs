@@ -53,7 +53,7 @@ impl RxSession {
     /// # Errors
     /// The same.
     pub fn wait(&self) -> Result<Received> {
-        crate::block_on(self.received())
+        self.0.block_on(self.received())
     }
 }
 

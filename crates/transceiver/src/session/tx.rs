@@ -47,7 +47,7 @@ impl TxSession {
     /// # Errors
     /// The same.
     pub fn wait(&self) -> Result<()> {
-        crate::block_on(self.outcome())
+        self.0.block_on(self.outcome())
     }
 }
 

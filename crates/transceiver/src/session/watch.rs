@@ -35,6 +35,14 @@ impl Watch {
         self.status.lock().0.clone()
     }
 
+    pub(super) fn has_outcome(&self) -> bool {
+        self.status.lock().0.state.is_final()
+    }
+
+    pub(super) fn forget_pages(&self) {
+        let _received = self.status.lock().0.received.take();
+    }
+
     pub(super) fn is_released(&self) -> bool {
         self.status.lock().0.released
     }
