@@ -11,5 +11,6 @@ mod gate;
 mod gpu;
 pub mod oracle;
 pub mod sim_transport;
+pub mod simulator;
 
 pub use gpu::gpu;

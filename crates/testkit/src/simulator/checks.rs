@@ -1,0 +1,156 @@
+//! The promises: no wrong byte, no lost page, no endless wait.
+
+use std::ops::Range;
+
+use disagg_core::Census;
+use disagg_core::planner::View;
+use disagg_core::session::{Direction, SessionId, SessionState, Status, Write};
+use disagg_core::wire::TransferId;
+
+use super::engine::Account;
+use super::network::Connection;
+use super::{Label, Life, Link, Rank, Session, Step, World};
+use crate::oracle::{self, Row};
+
+impl World {
+    /// Runs until every request on a running rank has ended, every page is back and every node is empty.
+    /// Only a receiver whose mapped sender is stalled may keep its pages.
+    ///
+    /// # Panics
+    /// If that takes longer than the deadlines can explain.
+    pub fn settle(&mut self) {
+        let (limits, start) = (self.conditions.limits, self.now());
+        let patience = 8 * (limits.lease + limits.transfer_timeout + limits.peer_timeout);
+        let (mut stride, mut last_call) = (self.conditions.delay, start);
+        loop {
+            let is_quiet = self.is_quiet();
+            match self.unfinished() {
+                None if is_quiet => return,
+                Some(what) if self.now() > last_call + patience => panic!("an endless wait: {what}"),
+                _ => assert!(self.now() < start + 100 * patience, "the ranks never fall quiet"),
+            }
+            if !is_quiet {
+                last_call = self.now();
+            }
+            self.run_for(stride);
+            stride = (2 * stride).min(limits.lease / 4);
+        }
+    }
+
+    pub(super) fn read_pages(&mut self, rank: Rank, write: &Write, range: Range<u64>) -> Vec<u8> {
+        let (memory, request) = (&self.processes[rank.0].memory, write.transfer.request);
+        let owner = memory.owner(&write.source, range.clone()).map(|owner| &self.accounts[owner.0]);
+        assert!(
+            owner.is_some_and(|owner| owner.part == Direction::Send && owner.request.id() == request),
+            "{rank:?} read pages that request {request} does not own"
+        );
+        self.traffic.bytes += range.end - range.start;
+        memory.gather(&write.source, range)
+    }
+
+    pub(super) fn write_pages(
+        &mut self,
+        rank: Rank,
+        transfer: TransferId,
+        view: &View,
+        range: Range<u64>,
+        bytes: &[u8],
+    ) {
+        let memory = &mut self.processes[rank.0].memory;
+        let owner = memory.owner(view, range.clone()).map(|owner| &self.accounts[owner.0]);
+        let is_granted = |Account { part, request, busy, .. }: &Account| {
+            let granted_for = (request.id(), request.params.attempt);
+            *part == Direction::Receive && !busy && granted_for == (transfer.request, transfer.attempt)
+        };
+        assert!(owner.is_some_and(is_granted), "{transfer:?} wrote pages of {rank:?} that it may not");
+        memory.scatter(view, range, bytes);
+    }
+
+    pub(super) fn report(&mut self, rank: Rank, id: SessionId, mut status: Status) {
+        let session = self.processes[rank.0].sessions[&id];
+        let Account { status: before, part, request, .. } = &self.accounts[session.0];
+        let Status { state, released, .. } = status;
+        let error = status.error.as_ref().map(ToString::to_string).unwrap_or_default();
+        let detail = format!("{part:?} is {state:?}{} {error}", if released { " and released" } else { "" });
+        self.clock.note(Label::on(rank, Step::Call("report")).about(id.request), detail);
+
+        assert!(!before.released, "a report followed the release");
+        assert!(if before.state.is_final() { state == before.state } else { state >= before.state });
+        assert!(state.is_final() || !released, "pages were released before the outcome");
+        assert_eq!(status.error.is_some(), state > SessionState::FullyTransferred);
+        let has_arrived = matches!(state, SessionState::KvTransferred | SessionState::FullyTransferred);
+        if *part == Direction::Receive && has_arrived {
+            self.check_bytes(session);
+        }
+        let expected =
+            (*part == Direction::Receive && state == SessionState::FullyTransferred).then(|| request.aux());
+        assert_eq!(status.received.take().map(|(_, aux)| aux), expected);
+        assert!(
+            !released || self.accounts[session.0].pages.is_none() || self.unpinned.lock().contains(&session),
+            "{id:?} is released, but its pages are still pinned"
+        );
+        self.accounts[session.0].status = status;
+    }
+
+    /// Wipes the pages whose pins have dropped, and makes them the next to be used.
+    pub(super) fn take_back_unpinned(&mut self) {
+        for session in std::mem::take(&mut *self.unpinned.lock()) {
+            let Account { rank, id, status, pages, .. } = &mut self.accounts[session.0];
+            let may_go = id.is_none() || status.released;
+            assert!(may_go, "{id:?} on {rank:?} dropped its pin without reporting the release");
+            self.processes[rank.0].memory.free(pages.take().expect("pages that are released once").blocks());
+        }
+    }
+
+    fn check_bytes(&self, session: Session) {
+        let account = &self.accounts[session.0];
+        let (memory, content) = (&self.processes[account.rank.0].memory, account.content());
+        let content = content.expect("pages for a request that has arrived");
+        for Row { buffer, head, token, region, bytes, wanted } in
+            oracle::granted_rows(&memory.cache, &content)
+        {
+            let expected = oracle::content(content.id, buffer, head, token).take(bytes.len());
+            assert!(
+                !wanted || memory.images[region][bytes].iter().copied().eq(expected),
+                "request {} arrived on {:?} with wrong bytes in {buffer}, head {head}, token {token}",
+                content.id,
+                account.rank
+            );
+        }
+    }
+
+    fn is_quiet(&self) -> bool {
+        let mut ends = self.connections.iter().flat_map(|connection| &connection.ends);
+        self.clock.has_only_timers()
+            && ends.all(|end| self.life(end.rank) != Life::Running || end.has_only_heartbeats())
+    }
+
+    fn unfinished(&self) -> Option<String> {
+        let running = (0..self.processes.len()).map(Rank).filter(|&rank| self.life(rank) == Life::Running);
+        running.into_iter().find_map(|rank| {
+            let (process, excused) = (&self.processes[rank.0], self.has_stalled_mapper(rank));
+            for (id, session) in &process.sessions {
+                let Account { part, status, .. } = &self.accounts[session.0];
+                let is_quarantined = excused && *part == Direction::Receive && status.state.is_final();
+                if !status.released && !is_quarantined {
+                    return Some(format!("{id:?} ({part:?}) on {rank:?} is {status:?}"));
+                }
+            }
+            let census = process.node.census();
+            let is_empty = match excused {
+                true => census.sending + census.unoffered == 0,
+                false => census == Census::default() && process.memory.pages_in_use() == 0,
+            };
+            (!is_empty).then(|| format!("{rank:?} still has pages, or {census:?}"))
+        })
+    }
+
+    fn has_stalled_mapper(&self, rank: Rank) -> bool {
+        self.connections.iter().any(|Connection { ends: [sender, receiver], link, fenced, .. }| {
+            receiver.rank == rank
+                && *link == Some(Link::Mapped)
+                && !fenced
+                && self.life(sender.rank) == Life::Stalled
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! What can happen to a rank or to a connection.
+
+use disagg_core::Node;
+
+use super::network::{RECEIVER, SENDER};
+use super::{Instance, Label, Life, Rank, Step, World};
+
+impl World {
+    /// Freezes a rank: its sockets stay open, and its copies stop halfway.
+    pub fn stall(&mut self, rank: Rank) {
+        if self.life(rank) == Life::Running {
+            self.processes[rank.0].life = Life::Stalled;
+        }
+    }
+
+    /// Lets a stalled rank go on from where it stopped.
+    pub fn resume(&mut self, rank: Rank) {
+        let process = &mut self.processes[rank.0];
+        if process.life == Life::Stalled {
+            process.life = Life::Running;
+            self.clock.requeue(std::mem::take(&mut process.parked));
+        }
+    }
+
+    /// Kills a rank. Its sockets close at once, and its copies run on for a moment.
+    pub fn crash(&mut self, rank: Rank) {
+        self.resume(rank);
+        if self.life(rank) != Life::Running {
+            return;
+        }
+        self.processes[rank.0].life = Life::Dying;
+        for index in self.connections_of(rank) {
+            self.hang_up(index, 1 - self.side(index, rank));
+        }
+        let delay = 4 * self.delay();
+        self.after(delay, Label::outside(Step::Fault("exit")).with(rank), move |world| {
+            world.processes[rank.0].life = Life::Exited;
+            world.connections_of(rank).into_iter().for_each(|index| world.try_fence(index));
+        });
+    }
+
+    /// Kills an instance, and starts it again on the same addresses.
+    pub fn restart(&mut self, instance: &Instance) -> Instance {
+        instance.ranks.iter().for_each(|&rank| self.crash(rank));
+        self.start_at(&instance.caches, instance.first_port)
+    }
+
+    /// Shuts a rank's node down. A little later its connections close, whether or not the peers have let go.
+    pub fn shut_down(&mut self, rank: Rank) {
+        self.processes[rank.0].listening = false;
+        self.step(rank, Node::shut_down);
+        let grace = self.up_to(16 * self.conditions.delay);
+        self.after(grace, Label::on(rank, Step::Call("close")), move |world| {
+            for index in world.processes[rank.0].peers.clone().into_values() {
+                world.disconnect(index, world.side(index, rank), "the transceiver has shut down");
+            }
+        });
+    }
+
+    /// Makes the next piece that a rank copies fail.
+    pub fn fail_next_write(&mut self, rank: Rank) {
+        self.processes[rank.0].next_write_fails = true;
+    }
+
+    /// Loses the connection between two ranks, with all that is on its way. Only those in `told` notice.
+    ///
+    /// # Panics
+    /// If they are not connected.
+    pub fn sever(&mut self, a: Rank, b: Rank, told: &[Rank]) {
+        self.sever_connection(self.connection(a, b).expect("a connection"), told);
+    }
+
+    pub(super) fn sever_connection(&mut self, index: usize, told: &[Rank]) {
+        for side in [SENDER, RECEIVER] {
+            self.connections[index].ends[side].lose_inbox();
+            if told.contains(&self.connections[index].ends[side].rank) {
+                self.hang_up(index, side);
+            }
+        }
+        self.connections[index].severed = true;
+    }
+
+    fn connections_of(&self, rank: Rank) -> Vec<usize> {
+        let is_ours = |index: &usize| self.connections[*index].ends.iter().any(|end| end.rank == rank);
+        (0..self.connections.len()).filter(is_ours).collect()
+    }
+}

@@ -1,0 +1,226 @@
+//! Many ranks' production [`Node`]s in one thread, on a virtual clock.
+//!
+//! A [`World`] plays each rank's driver, network, links and engine. It checks as it goes that no released
+//! page is touched and that success means the right bytes, and it panics with a trace when either fails.
+//! Script one by hand, or let [`run_schedule`] draw everything from a seed.
+
+mod checks;
+mod clock;
+mod engine;
+mod faults;
+mod links;
+mod memory;
+mod network;
+mod schedule;
+mod script;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use disagg_core::Node;
+use disagg_core::session::{Action, Limits, PeerId, SessionId, Time};
+use disagg_core::topology::{InstanceId, RankId};
+use disagg_core::wire::Greeting;
+use fastrand::Rng;
+
+pub use clock::{Hold, Label, Step};
+pub use engine::{Gate, Request, Session};
+pub use links::Link;
+pub use network::Traffic;
+pub use schedule::{Tally, run_schedule};
+
+use crate::cases;
+use clock::{Clock, Event};
+use engine::{Account, Watch};
+use memory::{Memory, Unpinned};
+use network::{Connection, Tamper};
+
+const PORTS_PER_INSTANCE: u16 = 1024;
+
+/// What a [`World`] is like.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Conditions {
+    /// Those of every rank.
+    pub limits: Limits,
+    /// Each connection draws one of these.
+    pub links: Vec<Link>,
+    /// The most that a message or a piece of a copy usually takes. One in sixteen takes up to eight times that.
+    pub delay: Duration,
+    /// How many of a hundred messages and chunks arrive twice.
+    pub repeats: u32,
+}
+
+impl Conditions {
+    /// Links of one kind, a lease of 30 s, a transfer timeout of 5 s and a peer timeout of 10 s.
+    pub fn over(link: Link) -> Self {
+        let [lease, transfer_timeout, peer_timeout] = [30, 5, 10].map(Duration::from_secs);
+        let limits = Limits { lease, transfer_timeout, peer_timeout, aux_slots: 64 };
+        Self { limits, links: vec![link], delay: Duration::from_millis(1), repeats: 0 }
+    }
+}
+
+/// One process. A restart makes a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(usize);
+
+/// One incarnation of an instance. It can both send and receive.
+#[derive(Clone, Debug)]
+pub struct Instance {
+    /// Its ranks, in order.
+    pub ranks: Vec<Rank>,
+    caches: cases::Instance,
+    first_port: u16,
+}
+
+impl Instance {
+    /// The ranks of one attention-DP group.
+    pub fn group(&self, dp_rank: u32) -> Vec<Rank> {
+        let ranks = self.ranks.iter().zip(&self.caches.ranks);
+        ranks.filter(|(_, cache)| cache.holding().dp_rank() == dp_rank).map(|(rank, _)| *rank).collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Life {
+    Running,
+    Stalled,
+    /// Its sockets have closed, but its copies still run.
+    Dying,
+    Exited,
+}
+
+struct Process {
+    node: Node,
+    greeting: Greeting,
+    memory: Memory,
+    life: Life,
+    listening: bool,
+    next_write_fails: bool,
+    timer_at: Option<Time>,
+    /// Indices into [`World::connections`].
+    peers: BTreeMap<PeerId, usize>,
+    sessions: BTreeMap<SessionId, Session>,
+    watches: Vec<Watch>,
+    /// What fell due during a stall.
+    parked: Vec<Event>,
+}
+
+/// Ranks, and all that lies between them. The same seed and the same calls give the same run.
+pub struct World {
+    conditions: Conditions,
+    rng: Rng,
+    clock: Clock,
+    processes: Vec<Process>,
+    addresses: BTreeMap<String, Rank>,
+    connections: Vec<Connection>,
+    accounts: Vec<Account>,
+    unpinned: Unpinned,
+    tamper: Option<Tamper>,
+    traffic: Traffic,
+    instances: u16,
+}
+
+impl World {
+    /// A world without ranks.
+    pub fn new(seed: u64, conditions: Conditions) -> Self {
+        Self {
+            conditions,
+            rng: Rng::with_seed(seed),
+            clock: Clock::default(),
+            processes: Vec::new(),
+            addresses: BTreeMap::new(),
+            connections: Vec::new(),
+            accounts: Vec::new(),
+            unpinned: Unpinned::default(),
+            tamper: None,
+            traffic: Traffic::default(),
+            instances: 0,
+        }
+    }
+
+    /// Starts an instance with these caches, on new addresses.
+    pub fn start(&mut self, caches: &cases::Instance) -> Instance {
+        self.start_at(caches, (self.instances + 1) * PORTS_PER_INSTANCE)
+    }
+
+    /// A rank's protocol state.
+    pub fn node(&self, rank: Rank) -> &Node {
+        &self.processes[rank.0].node
+    }
+
+    /// How many of a rank's pages are not in its pool.
+    pub fn pages_in_use(&self, rank: Rank) -> usize {
+        self.processes[rank.0].memory.pages_in_use()
+    }
+
+    fn start_at(&mut self, caches: &cases::Instance, first_port: u16) -> Instance {
+        self.instances += 1;
+        let roster = Arc::new(caches.roster(InstanceId(self.instances.into()), first_port));
+        let mut ranks = Vec::new();
+        for (id, cache) in (0..).map(RankId).zip(&caches.ranks) {
+            let greeting = Greeting { roster: roster.clone(), rank: id, cache: cache.clone() };
+            let rank = Rank(self.processes.len());
+            self.addresses.insert(greeting.member().expect("a listed rank").endpoint.clone(), rank);
+            self.processes.push(Process {
+                node: Node::new(greeting.clone(), self.conditions.limits),
+                greeting,
+                memory: Memory::new(cache.clone(), &mut self.rng),
+                life: Life::Running,
+                listening: true,
+                next_write_fails: false,
+                timer_at: None,
+                peers: BTreeMap::new(),
+                sessions: BTreeMap::new(),
+                watches: Vec::new(),
+                parked: Vec::new(),
+            });
+            ranks.push(rank);
+        }
+        Instance { ranks, caches: caches.clone(), first_port }
+    }
+
+    /// Gives a node one input, and carries out what follows from it.
+    fn step<T>(&mut self, rank: Rank, input: impl FnOnce(&mut Node) -> T) -> T {
+        let output = input(self.processes[rank.0].node.at(self.clock.now));
+        self.carry_out(rank);
+        output
+    }
+
+    fn carry_out(&mut self, rank: Rank) {
+        while let Some(action) = self.processes[rank.0].node.next_action() {
+            match action {
+                Action::Discover { endpoint } => self.discover(rank, endpoint),
+                Action::Dial { peer, endpoint, expected } => self.dial(rank, peer, &endpoint, expected),
+                Action::Send(peer, message) => self.send_message(rank, peer, message),
+                Action::Close(peer) => self.close(rank, peer),
+                Action::Write(peer, write) => self.write(rank, peer, write),
+                Action::Watch(wait, signal, halt) => self.watch(rank, (wait, signal, halt)),
+                Action::Report(id, status) => self.report(rank, id, status),
+            }
+        }
+        self.take_back_unpinned();
+        self.set_timer(rank);
+    }
+
+    fn set_timer(&mut self, rank: Rank) {
+        let process = &mut self.processes[rank.0];
+        let sooner = process.node.deadline().filter(|&due| process.timer_at.is_none_or(|at| due < at));
+        let Some(due) = sooner else { return };
+        process.timer_at = Some(due);
+        self.after(due.saturating_sub(self.clock.now), Label::on(rank, Step::Timer), move |world| {
+            if world.processes[rank.0].timer_at.take_if(|at| *at == due).is_some() {
+                world.step(rank, Node::on_time);
+            }
+        });
+    }
+
+    fn life(&self, rank: Rank) -> Life {
+        self.processes[rank.0].life
+    }
+
+    fn chance(&mut self, percent: u32) -> bool {
+        self.rng.u32(..100) < percent
+    }
+}

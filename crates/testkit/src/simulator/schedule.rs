@@ -1,0 +1,260 @@
+//! Draws a whole run from a seed: the instances, the requests, and what goes wrong when.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+use disagg_core::error;
+use disagg_core::session::{Direction, Limits, SessionState};
+use fastrand::Rng;
+
+use super::script::Script;
+use super::{Conditions, Instance, Label, Life, Link, Rank, Request, Session, Step, World};
+use crate::cases::{Case, Transfer};
+
+const MS: Duration = Duration::from_millis(1);
+
+/// How the sessions of some schedules ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Sessions that succeeded.
+    pub completed: u64,
+    /// Receiving sessions among them that were not the first attempt.
+    pub retried: u64,
+    /// Sessions that failed.
+    pub failed: u64,
+    /// Sessions that were cancelled.
+    pub cancelled: u64,
+    /// Pages that stayed in quarantine for as long as a rank was stalled.
+    pub quarantined_pages: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.completed += other.completed;
+        self.retried += other.retried;
+        self.failed += other.failed;
+        self.cancelled += other.cancelled;
+        self.quarantined_pages += other.quarantined_pages;
+    }
+}
+
+/// Runs the schedule of one seed. One in four has no faults, and then every request must succeed.
+///
+/// # Panics
+/// If a promise is broken.
+pub fn run_schedule(seed: u64) -> Tally {
+    let (case, mut rng) = (Case::random(seed), Rng::with_seed(!seed));
+    let faulty = rng.u32(..4) > 0;
+    let mut world = World::new(rng.u64(..), conditions(&mut rng, faulty));
+    let mut instances = vec![world.start(&case.context), world.start(&case.generation)];
+    for _ in 0..rng.u32(..3) {
+        instances.push(world.start(if rng.bool() { &case.context } else { &case.generation }));
+    }
+    let mut router = Router { world, instances, faulty, last_id: 0 };
+    for _ in 0..rng.u32(1..=3) {
+        router.wave(&case.transfers);
+    }
+    router.end()
+}
+
+fn conditions(rng: &mut Rng, faulty: bool) -> Conditions {
+    let mut conditions = Conditions::over(Link::ALL[rng.usize(..3)]);
+    if rng.bool() {
+        conditions.links = Link::ALL.into();
+    }
+    let mut pick = |choices: [u32; 4]| choices[rng.usize(..4)];
+    conditions.repeats = pick([0, 0, 10, 50]);
+    if faulty {
+        // Some are so tight that they end while messages are on their way.
+        conditions.limits = Limits {
+            lease: pick([4, 12, 60, 100]) * MS,
+            transfer_timeout: pick([4, 20, 60, 60]) * MS,
+            peer_timeout: pick([20, 80, 160, 160]) * MS,
+            aux_slots: pick([1, 2, 64, 64]) as usize,
+        };
+    }
+    conditions
+}
+
+struct Router {
+    world: World,
+    /// Any of them may be the context side of one request and the generation side of another.
+    instances: Vec<Instance>,
+    faulty: bool,
+    last_id: u64,
+}
+
+impl Router {
+    /// The pools have room for one request of each shape, so later waves reuse the pages of earlier ones.
+    fn wave(&mut self, shapes: &[Transfer]) {
+        let requests: Vec<_> = shapes.iter().map(|shape| self.launch(shape)).collect();
+        if !self.faulty {
+            return self.world.settle();
+        }
+        for _ in 0..self.world.rng.u32(1..=6) {
+            let pause = self.world.up_to(8 * MS);
+            self.world.run_for(pause);
+            self.fault();
+        }
+        for (context, mut request) in requests {
+            while request.params.attempt < 2 && self.world.chance(50) {
+                let pause = self.world.up_to(10 * MS);
+                self.world.run_for(pause);
+                self.give_up(&request);
+                request = request.next_attempt();
+                self.launch_receivers(context, &request);
+            }
+        }
+        if self.world.chance(30) {
+            self.world.settle();
+        }
+    }
+
+    fn launch(&mut self, shape: &Transfer) -> (usize, Request) {
+        self.last_id += 1;
+        let context = if self.world.chance(60) { 0 } else { self.world.rng.usize(..self.instances.len()) };
+        let mut request = Request::new(self.last_id, &self.instances[context], shape.wanted);
+        let (dp_rank, senders) = self.some_group(context);
+        request.params.ctx_dp_rank = self.world.chance(60).then_some(dp_rank);
+        if self.world.chance(40) {
+            request.params = request.params.generation_first();
+        }
+        let start = self.world.up_to(10 * MS);
+        for rank in senders {
+            Script::new(&mut self.world, rank, &request, start, self.faulty).send(shape);
+        }
+        self.launch_receivers(context, &request);
+        (context, request)
+    }
+
+    fn launch_receivers(&mut self, context: usize, request: &Request) {
+        let count = self.instances.len();
+        let skip = if self.world.chance(60) { 1 } else { self.world.rng.usize(1..count) };
+        let (_, receivers) = self.some_group((context + skip) % count);
+        let (start, declines) = (self.world.up_to(6 * MS), self.faulty && self.world.chance(6));
+        for rank in receivers {
+            let mut script = Script::new(&mut self.world, rank, request, start, self.faulty);
+            match declines {
+                true => script.open("decline", World::decline),
+                false => script.receive(),
+            }
+        }
+    }
+
+    /// Fails what is open of an attempt, as the ranks' agreement would. Now and then it is left to run.
+    fn give_up(&mut self, request: &Request) {
+        if self.world.chance(20) {
+            return;
+        }
+        for session in self.open_sessions() {
+            let account = &self.world.accounts[session.0];
+            if account.part == Direction::Receive && account.request.id() == request.id() {
+                let label = Label::on(account.rank, Step::Call("give up")).about(request.id());
+                self.world
+                    .soon(label, move |world| world.abort(session, &error!(Timeout, "the router gave up")));
+            }
+        }
+    }
+
+    fn fault(&mut self) {
+        let instance = self.world.rng.usize(..self.instances.len()).min(self.world.rng.usize(1..4));
+        let ranks = &self.instances[instance].ranks;
+        let rank = ranks[self.world.rng.usize(..ranks.len())];
+        let outside = |name| Label::outside(Step::Fault(name)).with(rank);
+        match self.world.rng.u32(..16) {
+            0..5 => self.cancel(),
+            5..8 => self.sever(),
+            8..10 => {
+                self.world.soon(outside("stall"), move |world| world.stall(rank));
+                if self.world.chance(60) {
+                    let pause = 8 * MS + self.world.up_to(2 * self.world.conditions.limits.peer_timeout);
+                    self.world.after(pause, outside("resume"), move |world| world.resume(rank));
+                }
+            }
+            10..12 => self.world.soon(outside("write error"), move |world| world.fail_next_write(rank)),
+            12 => self.world.soon(outside("crash"), move |world| world.crash(rank)),
+            13 => {
+                self.world.clock.note(outside("restart of the instance"), String::new());
+                self.instances[instance] = self.world.restart(&self.instances[instance]);
+            }
+            14 => {
+                self.world.soon(Label::on(rank, Step::Fault("shutdown")), move |world| world.shut_down(rank))
+            }
+            _ => {}
+        }
+    }
+
+    /// Cancels one request on some ranks of one side, or of both.
+    fn cancel(&mut self) {
+        let open = self.open_sessions();
+        let Some(victim) = self.world.rng.choice(&open).map(|session| &self.world.accounts[session.0]) else {
+            return;
+        };
+        let (request, part) = (victim.request.id(), victim.part);
+        let (both_sides, share) = (self.world.chance(30), if self.world.chance(70) { 100 } else { 50 });
+        for session in open {
+            let account = &self.world.accounts[session.0];
+            let label = Label::on(account.rank, Step::Fault("cancel")).about(request);
+            if account.request.id() == request
+                && (both_sides || account.part == part)
+                && self.world.chance(share)
+            {
+                self.world.soon(label, move |world| world.cancel(session));
+            }
+        }
+    }
+
+    fn sever(&mut self) {
+        let Some(index) = self.world.rng.choice(0..self.world.connections.len()) else { return };
+        let [sender, receiver] = self.world.connections[index].ends.each_ref().map(|end| end.rank);
+        let told: Vec<_> = [sender, receiver].into_iter().filter(|_| self.world.chance(70)).collect();
+        self.world
+            .clock
+            .note(Label::on(sender, Step::Fault("sever")).with(receiver), format!("{told:?} notice"));
+        self.world.sever_connection(index, &told);
+    }
+
+    fn end(self) -> Tally {
+        let (mut world, mut tally) = (self.world, Tally::default());
+        world.settle();
+        for rank in (0..world.processes.len()).map(Rank) {
+            if world.life(rank) == Life::Running {
+                tally.quarantined_pages += world.node(rank).census().quarantined_pages as u64;
+            } else if world.chance(70) {
+                world.resume(rank);
+            } else {
+                world.crash(rank);
+            }
+        }
+        world.settle();
+        for account in &world.accounts {
+            let state = account.status.state;
+            let completed = state == SessionState::FullyTransferred;
+            assert!(
+                self.faulty || completed,
+                "without a fault, {:?} ended as {:?}",
+                account.id,
+                account.status
+            );
+            tally.completed += u64::from(completed);
+            tally.retried += u64::from(completed && account.request.params.attempt > 0);
+            tally.failed += u64::from(state == SessionState::Error);
+            tally.cancelled += u64::from(state == SessionState::Cancelled);
+        }
+        tally
+    }
+
+    fn some_group(&mut self, instance: usize) -> (u32, Vec<Rank>) {
+        let instance = &self.instances[instance];
+        let caches = &instance.caches.ranks;
+        let dp_rank = caches[self.world.rng.usize(..caches.len())].holding().dp_rank();
+        (dp_rank, instance.group(dp_rank))
+    }
+
+    fn open_sessions(&self) -> Vec<Session> {
+        let accounts = self.world.accounts.iter().enumerate();
+        let open = accounts.filter(|(_, account)| account.id.is_some() && !account.status.released);
+        open.map(|(index, _)| Session(index)).collect()
+    }
+}

@@ -1,0 +1,9 @@
+//! Scripted runs of the simulator, each of which proves one thing about sessions.
+//!
+//! The simulator itself checks every byte that is read, written or reported as received.
+
+mod content;
+mod leases;
+mod peers;
+mod release;
+mod scene;

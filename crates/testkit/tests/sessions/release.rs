@@ -1,0 +1,122 @@
+//! Pages return once nothing can reach them, and no sooner.
+
+use disagg_core::ErrorKind;
+use disagg_core::session::SessionState;
+use disagg_testkit::simulator::{Conditions, Link, Step};
+
+use crate::scene::{MOMENT, SECOND, Scene};
+
+#[test]
+fn a_cancel_is_reported_at_once_but_its_pages_wait_for_the_last_write() {
+    for (link, write) in
+        [(Link::Mapped, Step::Piece), (Link::OneSided, Step::Piece), (Link::Staged, Step::Scatter)]
+    {
+        let mut scene = Scene::one_to_one(link);
+        let hold = scene.hold_after_first(write);
+        let (_, rx) = scene.run(&scene.request(1));
+        scene.world.cancel(rx);
+        assert_eq!(scene.world.status(rx).state, SessionState::Cancelled);
+        scene.world.run_for(100 * SECOND);
+        assert!(!scene.is_released(rx), "{link:?}");
+        assert_eq!(scene.world.node(scene.receiver).census().quarantined_pages, 2);
+
+        scene.release(hold);
+        scene.assert_nothing_is_kept();
+        let (tx, rx) = scene.run(&scene.request(2));
+        scene.assert_complete([tx, rx]);
+    }
+}
+
+#[test]
+fn shutdown_refuses_new_offers_and_keeps_the_pages_that_are_being_read() {
+    let mut scene = Scene::one_to_one(Link::Mapped);
+    let hold = scene.hold(Step::Piece);
+    let (tx, rx) = scene.run(&scene.request(1));
+    scene.world.shut_down(scene.sender);
+    let refusal = scene.world.offer(scene.sender, &scene.request(2)).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Shutdown);
+    scene.world.run_for(100 * SECOND);
+    for session in [tx, rx] {
+        scene.assert_failed(session, ErrorKind::Shutdown, &[]);
+        assert!(!scene.is_released(session));
+    }
+    scene.release(hold);
+    scene.assert_nothing_is_kept();
+}
+
+#[test]
+fn a_cancel_on_either_side_at_any_step_leaves_nothing_behind() {
+    for link in Link::ALL {
+        for sides in [[true, false], [false, true], [true, true]] {
+            for steps in 0.. {
+                let mut conditions = Conditions::over(link);
+                conditions.repeats = 100;
+                let mut scene = Scene::new(conditions, ["tp2", "pp2"]);
+                let request = scene.request(1);
+                let sessions = [scene.send(&request), scene.receive(&request)];
+                let is_under_way = (0..steps).all(|_| scene.world.run_one(MOMENT));
+                for (sessions, _) in sessions.iter().zip(sides).filter(|(_, cancels)| *cancels) {
+                    sessions.iter().for_each(|&session| scene.world.cancel(session));
+                }
+                scene.pause();
+                assert!(
+                    sessions.concat().into_iter().all(|session| scene.is_released(session)),
+                    "step {steps}"
+                );
+                scene.world.settle();
+                if !is_under_way {
+                    scene.assert_complete(sessions.concat());
+                    break;
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn pages_behind_a_stalled_mapped_sender_return_when_it_resumes_or_exits() {
+    for resumes in [true, false] {
+        let mut scene = Scene::one_to_one(Link::Mapped);
+        let hold = scene.hold_after_first(Step::Piece);
+        let (_, rx) = scene.run(&scene.request(1));
+        scene.world.stall(scene.sender);
+        scene.release(hold);
+        scene.world.run_for(1000 * SECOND);
+        scene.assert_failed(rx, ErrorKind::PeerLost, &["context rank 0", "silent"]);
+        assert!(!scene.is_released(rx));
+        if resumes {
+            scene.world.resume(scene.sender)
+        } else {
+            scene.world.crash(scene.sender)
+        }
+        scene.pause();
+        assert!(scene.is_released(rx));
+        scene.world.settle();
+    }
+}
+
+#[test]
+fn a_link_with_a_fence_gives_the_pages_back_while_its_sender_is_still_stalled() {
+    for link in [Link::OneSided, Link::Staged] {
+        let mut scene = Scene::one_to_one(link);
+        let hold = scene.hold_after_first(Step::Piece);
+        let (_, rx) = scene.run(&scene.request(1));
+        scene.world.stall(scene.sender);
+        scene.release(hold);
+        scene.world.run_for(11 * SECOND);
+        assert!(scene.is_released(rx));
+        scene.world.resume(scene.sender);
+        scene.world.settle();
+    }
+}
+
+#[test]
+fn a_decline_releases_the_source_at_once() {
+    let mut scene = Scene::new(Conditions::over(Link::Mapped), ["tp2", "tp1"]);
+    let request = scene.request(1);
+    let sent = scene.send(&request);
+    scene.world.decline(scene.receiver, &request).unwrap();
+    scene.pause();
+    sent.into_iter().for_each(|tx| scene.assert_failed(tx, ErrorKind::Cancelled, &["declined"]));
+    scene.assert_nothing_is_kept();
+}
