@@ -8,7 +8,7 @@ mod peers;
 mod receiving;
 mod sending;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -60,7 +60,7 @@ impl Node {
     pub fn new(greeting: Greeting, limits: Limits) -> Self {
         Self {
             greeting,
-            effects: Effects { now: Time::ZERO, limits, actions: VecDeque::new() },
+            effects: Effects::new(limits),
             peers: Peers::default(),
             directory: Directory::default(),
             sending: Sending::default(),
@@ -223,6 +223,7 @@ impl Node {
             self.sending
                 .each(&mut self.effects, |session, effects| session.on_peer_lost(peer, error, effects));
             self.receiving.each(&mut self.effects, |session, _| session.on_peer_lost(peer, error));
+            self.effects.dismissed.remove(&peer);
             self.effects.act(Action::Close(peer));
         }
     }
@@ -240,8 +241,7 @@ impl Node {
             (Direction::Send, Message::ToSender(transfer, message)) => {
                 let refusal = self.shut_down.then(|| error!(Shutdown, "the transceiver has shut down"));
                 let id = self.next_id(transfer.request);
-                self.sending.on_message(id, refusal, (peer, &pairing), transfer, message, &mut self.effects);
-                Ok(())
+                self.sending.on_message(id, refusal, (peer, &pairing), transfer, message, &mut self.effects)
             }
             (Direction::Receive, Message::ToReceiver(transfer, message)) => {
                 let deliver = |session: &mut RxSession| session.on_message(peer, &pairing, message);

@@ -11,6 +11,8 @@ use crate::{Error, Result, ensure, error};
 
 /// A claim for a request that has been forgotten waits out a lease instead of failing at once.
 const MAX_ENDINGS: usize = 16_384;
+/// Per connection. A receiver has no more of them than it has aux slots, plus those of one round trip.
+const MAX_DISMISSED: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Sending {
@@ -47,6 +49,9 @@ impl Sending {
     }
 
     /// `id` is for the session, should this message begin one; `refusal` forbids that.
+    ///
+    /// # Errors
+    /// If the receiver broke the protocol.
     pub fn on_message(
         &mut self,
         id: SessionId,
@@ -55,7 +60,17 @@ impl Sending {
         transfer: TransferId,
         message: ToSender,
         effects: &mut Effects,
-    ) {
+    ) -> Result<()> {
+        if let Some(dismissed) = effects.dismissed.get_mut(&peer) {
+            ensure!(dismissed.len() <= MAX_DISMISSED, Protocol, "it does not withdraw its failed claims");
+            match message {
+                ToSender::Claim(_) if dismissed.contains(&transfer.serial) => return Ok(()),
+                ToSender::Claim(_) | ToSender::Landed => {}
+                ToSender::Received | ToSender::Withdraw | ToSender::Abandon(_) => {
+                    dismissed.remove(&transfer.serial);
+                }
+            }
+        }
         let (is_claim, is_abandon) =
             (matches!(message, ToSender::Claim(_)), matches!(message, ToSender::Abandon(_)));
         let is_probe = matches!(&message, ToSender::Claim(claim) if claim.probe);
@@ -66,17 +81,19 @@ impl Sending {
             };
             self.with_request(id.request, effects, deliver).unwrap_or(Ok(()))
         });
-        let Err(error) = result else { return };
+        let Err(error) = result else { return Ok(()) };
         let is_ours = self.sessions.get(&id.request).is_some_and(TxSession::is_opened)
             || self.endings.get(&id.request).is_some_and(|(_, ending)| ending.was_opened);
-        let answers = [
-            (is_probe && is_ours, ToReceiver::Offered),
-            (is_claim, ToReceiver::Failed(error)),
-            (is_claim || is_abandon, ToReceiver::Quiet),
-        ];
-        for (_, answer) in answers.into_iter().filter(|(due, _)| *due) {
-            effects.tell_receiver(peer, transfer, answer);
+        if is_probe && is_ours {
+            effects.tell_receiver(peer, transfer, ToReceiver::Offered);
         }
+        if is_claim {
+            effects.dismiss(peer, transfer, error);
+        }
+        if is_claim || is_abandon {
+            effects.tell_receiver(peer, transfer, ToReceiver::Quiet);
+        }
+        Ok(())
     }
 
     fn admit(

@@ -1,15 +1,15 @@
 //! What the sessions ask their driver to do, and the limits that they work under.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Status;
-use crate::Halt;
 use crate::planner::{Area, View};
 use crate::request::{RequestId, Signal};
 use crate::topology::{InstanceId, RankId};
 use crate::wire::{Message, ToReceiver, ToSender, TransferId};
+use crate::{Error, Halt};
 
 /// The time since some fixed start, on the driver's clock.
 pub type Time = Duration;
@@ -117,9 +117,22 @@ pub(crate) struct Effects {
     pub now: Time,
     pub limits: Limits,
     pub actions: VecDeque<Action>,
+    /// The serials of the transfers that were [dismissed](Self::dismiss), until their receivers' last words.
+    pub dismissed: BTreeMap<PeerId, BTreeSet<u64>>,
 }
 
 impl Effects {
+    pub fn new(limits: Limits) -> Self {
+        Self { now: Time::ZERO, limits, actions: VecDeque::new(), dismissed: BTreeMap::new() }
+    }
+
+    /// Tells a receiver that its transfer has failed. A grant of its may be on its way, and must never be
+    /// served, whatever becomes of the session: the receiver frees those pages once it hears that we are quiet.
+    pub fn dismiss(&mut self, peer: PeerId, transfer: TransferId, reason: Error) {
+        self.dismissed.entry(peer).or_default().insert(transfer.serial);
+        self.tell_receiver(peer, transfer, ToReceiver::Failed(reason));
+    }
+
     pub fn act(&mut self, action: Action) {
         self.actions.push_back(action);
     }

@@ -140,7 +140,7 @@ impl RxSession {
                 self.aux.get_or_insert(aux);
             }
             ToReceiver::Failed(error) => {
-                leg.told = Told::Everything;
+                leg.dismissed = true;
                 self.fail_leg(peer, &error.context(&pairing.name));
             }
         }
@@ -234,7 +234,7 @@ impl RxSession {
                 })
             };
             let (told, message) = match (&self.status.error, grant) {
-                _ if self.group.is_some_and(|group| group != leg.dp_rank) => {
+                _ if leg.dismissed || self.group.is_some_and(|group| group != leg.dp_rank) => {
                     (Told::Everything, ToSender::Withdraw)
                 }
                 (Some(error), _) => (Told::Everything, ToSender::Abandon(error.clone())),

@@ -34,6 +34,8 @@ pub(crate) struct RxLeg {
     /// `None` until the connection is up.
     pub pairing: Option<Arc<Pairing>>,
     pub(super) told: Told,
+    /// Whether the sender has failed the transfer. It remembers that until we withdraw.
+    pub(super) dismissed: bool,
     /// Whether the sender may write to the granted pages by itself. Only proof clears this.
     pub exposed: bool,
     /// Set with the grant. The covered areas are disjoint, so none are missing exactly when this is 0.
@@ -50,6 +52,7 @@ impl RxLeg {
             dp_rank,
             pairing,
             told: Told::Nothing,
+            dismissed: false,
             exposed: false,
             missing_bytes: None,
             owed_nothing: true,

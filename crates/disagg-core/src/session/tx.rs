@@ -104,7 +104,7 @@ impl TxSession {
     ) -> Result<()> {
         let key = (peer, transfer.serial);
         if !self.legs.contains_key(&key) {
-            if matches!(message, ToSender::Landed | ToSender::Withdraw) {
+            if matches!(message, ToSender::Landed | ToSender::Received | ToSender::Withdraw) {
                 return Ok(());
             }
             if let Some(end) = &self.end {

@@ -194,7 +194,7 @@ impl TxLeg {
         self.halt.set();
         self.deadline = None;
         if let Some(reason) = reason.filter(|_| !self.received) {
-            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Failed(reason.clone()));
+            effects.dismiss(self.peer, self.transfer, reason.clone());
         }
         self.confirm_if_quiet(effects);
     }

@@ -46,7 +46,7 @@ pub enum ToSender {
     Landed,
     /// The request is complete on this rank.
     Received,
-    /// The request is in another attention-DP group: forget the claim.
+    /// Forget the claim: the request is in another attention-DP group, or you have said that it failed.
     Withdraw,
     /// The request failed or was cancelled here. Stop, and answer [`ToReceiver::Quiet`].
     Abandon(Error),

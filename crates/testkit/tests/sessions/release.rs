@@ -111,6 +111,48 @@ fn a_link_with_a_fence_gives_the_pages_back_while_its_sender_is_still_stalled() 
 }
 
 #[test]
+fn a_grant_that_crosses_the_failure_of_its_claim_is_never_served() {
+    let mut scene = Scene::one_to_one(Link::Mapped);
+    let request = scene.request(1);
+    let rx = scene.world.claim(scene.receiver, &request).unwrap();
+    let failure = scene.hold(Step::Message("failed"));
+    scene.world.run_for(31 * SECOND);
+    let grant = scene.hold(Step::Message("grant"));
+    scene.world.grant(rx).unwrap();
+    scene.release(failure);
+    assert!(scene.is_released(rx));
+
+    scene.send(&request);
+    scene.release(grant);
+    assert_eq!(scene.world.traffic().bytes, 0);
+    let retry = scene.receive(&request.next_attempt());
+    scene.pause();
+    scene.assert_complete(retry);
+    scene.assert_nothing_is_kept();
+}
+
+#[test]
+fn a_grant_that_crosses_the_refusal_of_its_claim_is_never_served() {
+    let mut conditions = Conditions::over(Link::Mapped);
+    conditions.limits.aux_slots = 1;
+    let mut scene = Scene::new(conditions, ["tp1", "tp1"]);
+    let other = scene.world.start(&scene.case.generation);
+    scene.world.claim(other.ranks[0], &scene.request(1)).unwrap();
+    scene.pause();
+    let (refusal, grant) = (scene.hold(Step::Message("failed")), scene.hold(Step::Message("grant")));
+    let rx = scene.world.claim(scene.receiver, &scene.request(2)).unwrap();
+    scene.pause();
+    scene.world.grant(rx).unwrap();
+    scene.release(refusal);
+    scene.assert_failed(rx, ErrorKind::Exhausted, &["aux_slots"]);
+
+    scene.send(&scene.request(2));
+    scene.release(grant);
+    assert_eq!(scene.world.traffic().bytes, 0);
+    scene.world.settle();
+}
+
+#[test]
 fn a_decline_releases_the_source_at_once() {
     let mut scene = Scene::new(Conditions::over(Link::Mapped), ["tp2", "tp1"]);
     let request = scene.request(1);
