@@ -103,6 +103,8 @@ impl TxSession {
         effects: &mut Effects,
     ) -> Result<()> {
         let key = (peer, transfer.serial);
+        // It ends the request and not only an attempt, so it counts even if that has failed already.
+        let cancels = matches!(&message, ToSender::Abandon(error) if error.kind() == ErrorKind::Cancelled);
         if !self.legs.contains_key(&key) {
             if matches!(message, ToSender::Landed | ToSender::Received | ToSender::Withdraw) {
                 return Ok(());
@@ -110,14 +112,15 @@ impl TxSession {
             if let Some(end) = &self.end {
                 return Err(end.clone().err().unwrap_or_else(already_transferred));
             }
-            self.failed.get(&(pairing.group, transfer.attempt)).cloned().map_or(Ok(()), Err)?;
+            let failure = self.failed.get(&(pairing.group, transfer.attempt)).filter(|_| !cancels);
+            failure.cloned().map_or(Ok(()), Err)?;
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
             self.last_attempt = self.last_attempt.max(transfer.attempt);
         }
         let leg = self.legs.entry(key).or_insert_with(|| TxLeg::new(peer, transfer, pairing.clone()));
         let attempt = leg.attempt();
         match message {
-            _ if leg.is_stopped() => {}
+            _ if leg.is_stopped() && !cancels => {}
             ToSender::Claim(claim) => match leg.on_claim(claim) {
                 Ok(()) if self.opened => self.renew_lease(effects),
                 Ok(()) => {}

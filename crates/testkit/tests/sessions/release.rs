@@ -1,7 +1,7 @@
 //! Pages return once nothing can reach them, and no sooner.
 
-use disagg_core::ErrorKind;
 use disagg_core::session::SessionState;
+use disagg_core::{ErrorKind, error};
 use disagg_testkit::simulator::{Conditions, Link, Step};
 
 use crate::scene::{MOMENT, SECOND, Scene};
@@ -160,5 +160,31 @@ fn a_decline_releases_the_source_at_once() {
     scene.world.decline(scene.receiver, &request).unwrap();
     scene.pause();
     sent.into_iter().for_each(|tx| scene.assert_failed(tx, ErrorKind::Cancelled, &["declined"]));
+    scene.assert_nothing_is_kept();
+}
+
+#[test]
+fn a_decline_after_a_failed_attempt_releases_the_source_at_once() {
+    let mut scene = Scene::one_to_one(Link::Mapped);
+    let request = scene.request(1);
+    let tx = scene.send(&request)[0];
+    let rx = scene.world.claim(scene.receiver, &request).unwrap();
+    scene.world.abort(rx, &error!(Exhausted, "no pages"));
+    scene.pause();
+    assert!(!scene.is_released(tx));
+    scene.world.decline(scene.receiver, &request).unwrap();
+    scene.pause();
+    scene.assert_nothing_is_kept();
+}
+
+#[test]
+fn a_cancel_that_crosses_a_timeout_releases_the_source_with_its_last_read() {
+    let mut scene = Scene::one_to_one(Link::Mapped);
+    let (write, failure) = (scene.hold(Step::Piece), scene.hold(Step::Message("failed")));
+    let (_, rx) = scene.run(&scene.request(1));
+    scene.world.run_for(6 * SECOND);
+    scene.world.cancel(rx);
+    scene.release(failure);
+    scene.release(write);
     scene.assert_nothing_is_kept();
 }
