@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{TIMER_STEP, keys};
 use crate::request::RequestId;
 use crate::session::{Effects, Ending, Pairing, PeerId, SessionId, Source, Time, TxSession};
-use crate::wire::{ToReceiver, ToSender, TransferId};
+use crate::wire::{Claim, ToReceiver, ToSender, TransferId};
 use crate::{Error, Result, ensure, error};
 
 /// A claim for a request that has been forgotten waits out a lease instead of failing at once.
@@ -61,6 +61,11 @@ impl Sending {
         message: ToSender,
         effects: &mut Effects,
     ) -> Result<()> {
+        if let ToSender::Claim(Claim { grant: Some(grant), .. }) = &message {
+            let checked =
+                grant.wanted.check().and_then(|()| pairing.cache().table().check_blocks(&grant.blocks));
+            checked.map_err(|cause| error!(Protocol, "its grant is out of bounds: {cause}"))?;
+        }
         if let Some(dismissed) = effects.dismissed.get_mut(&peer) {
             ensure!(dismissed.len() <= MAX_DISMISSED, Protocol, "it does not withdraw its failed claims");
             match message {

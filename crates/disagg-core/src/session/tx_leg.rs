@@ -80,16 +80,12 @@ impl TxLeg {
         self.halt.is_set()
     }
 
-    /// A repeated claim changes nothing: the first grant stands.
+    /// A repeated claim changes nothing: the first grant stands. The node has checked its limits.
     pub fn on_claim(&mut self, claim: Claim) -> Result<()> {
         if self.grant().is_some() {
             return Ok(());
         }
         self.pairing.link.as_ref().map_err(Error::clone)?;
-        if let Some(grant) = &claim.grant {
-            grant.wanted.check()?;
-            self.pairing.cache.table().check_blocks(&grant.blocks)?;
-        }
         self.claim = Some(claim);
         Ok(())
     }

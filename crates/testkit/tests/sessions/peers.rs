@@ -2,7 +2,7 @@
 
 use disagg_core::ErrorKind;
 use disagg_core::model::{Buffer, DType, Model};
-use disagg_core::wire::Message;
+use disagg_core::wire::{Claim, Message, ToSender};
 use disagg_testkit::simulator::{Conditions, Link, Step};
 
 use crate::scene::{PROMPT, Scene, case, model};
@@ -91,6 +91,17 @@ fn assert_closes_only_its_connection(kind: ErrorKind, spoil: fn(&mut Message)) {
     scene.assert_failed(rx, kind, &[]);
     scene.assert_complete(beside);
     scene.world.settle();
+}
+
+#[test]
+fn a_grant_outside_the_pool_closes_only_its_connection() {
+    assert_closes_only_its_connection(ErrorKind::PeerLost, |message| {
+        if let Message::ToSender(transfer, ToSender::Claim(Claim { grant: Some(grant), .. })) = message
+            && transfer.request.0 == 1
+        {
+            grant.blocks = [vec![Some(0), Some(9)]].into();
+        }
+    });
 }
 
 #[test]
