@@ -1,20 +1,15 @@
-//! The calls themselves, and the rounds in which the ranks agree.
+//! The calls themselves.
 
-use std::ops::Deref;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use disagg_core::agreement::{Ballot, agree};
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
-use disagg_core::{Census, Error, ErrorKind, Result, ensure, error};
-use serde::{Deserialize, Serialize};
+use disagg_core::{Census, ErrorKind, Result, ensure, error};
 
 use super::ledger::{Entry, Ledger};
+use super::rounds::{RECEIVE_SYNC, count_outcomes, rounds};
 use super::{Request, RequestState, TransferStatus};
-use crate::{RxSession, Session, Transceiver, TxSession, group};
-
-/// The longest that a waiting rank stays out of a round, and so that a failure elsewhere stays unknown to it.
-const ROUND_INTERVAL: Duration = Duration::from_millis(2);
+use crate::{RxSession, Transceiver, TxSession};
 
 /// A [`Transceiver`] behind the blocking calls of TensorRT-LLM's transceiver.
 ///
@@ -23,20 +18,12 @@ const ROUND_INTERVAL: Duration = Duration::from_millis(2);
 ///
 /// The calls marked *collective* agree over the instance's [`RankGroup`](crate::RankGroup): every rank must
 /// make them in the same order. They fail, rather than hang, if a rank makes another call or stays away for
-/// the group timeout. Attention-DP groups of one rank each need no collective.
+/// the group timeout. Attention-DP groups of one rank each need no collective. Larger ones may differ in how
+/// many requests they receive synchronously: the other groups serve those from their next collective call.
 pub struct KvCacheTransceiver {
     sends: Ledger<TxSession>,
     receives: Ledger<RxSession>,
     transceiver: Transceiver,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Round {
-    call: String,
-    dp_rank: u32,
-    ballot: Ballot,
-    /// Whether this rank would return after this round. The call goes on until all would.
-    satisfied: bool,
 }
 
 impl KvCacheTransceiver {
@@ -244,14 +231,7 @@ impl KvCacheTransceiver {
                 entry.vote().released || (entry.vote().error.is_some() && !entry.outcome_is_listed)
             })
         };
-        rounds(
-            &self.transceiver,
-            &mut self.receives,
-            "request_and_receive_sync",
-            |_| true,
-            satisfied,
-            has_news,
-        )?;
+        rounds(&self.transceiver, &mut self.receives, RECEIVE_SYNC, |_| true, satisfied, has_news)?;
         if self.receives.entries.get(&request.id()).is_some_and(|entry| !entry.outcome_is_listed)
             && !is_duplicate
         {
@@ -259,64 +239,5 @@ impl KvCacheTransceiver {
             self.receives.cancel(request, &error);
         }
         opened
-    }
-}
-
-fn count_outcomes<S: Deref<Target = Session>>(
-    transceiver: &Transceiver,
-    ledger: &mut Ledger<S>,
-    call: &str,
-    at_least: Option<usize>,
-    stops: fn(&Error) -> bool,
-) -> Result<()> {
-    let deadline = at_least.map(|_| Instant::now() + transceiver.settings().status_wait);
-    let wanted = at_least.unwrap_or(usize::MAX);
-    ledger.entries.values_mut().for_each(|entry| entry.awaited = true);
-    let satisfied = |ledger: &Ledger<S>| {
-        ledger.unread.outcomes() >= wanted
-            || !ledger.awaits_any()
-            || deadline.is_some_and(|deadline| Instant::now() >= deadline)
-    };
-    let has_news = |ledger: &Ledger<S>| {
-        let (ended, awaits_no_other) = ledger.local_outcomes();
-        awaits_no_other || ledger.unread.outcomes() + ended >= wanted
-    };
-    rounds(transceiver, ledger, call, stops, satisfied, has_news)
-}
-
-/// Agrees again and again until every rank is `satisfied`. Before each round a rank that is not waits a little
-/// for news of its own.
-fn rounds<S: Deref<Target = Session>>(
-    transceiver: &Transceiver,
-    ledger: &mut Ledger<S>,
-    call: &str,
-    stops: fn(&Error) -> bool,
-    mut satisfied: impl FnMut(&Ledger<S>) -> bool,
-    has_news: impl Fn(&Ledger<S>) -> bool,
-) -> Result<()> {
-    let (driver, mut group) = (&transceiver.driver, transceiver.group.lock());
-    let dp_rank = driver.greeting.cache.holding().dp_rank();
-    let is_collective = driver.greeting.roster.dp_ranks().len() < group.size() as usize;
-    loop {
-        let satisfied = satisfied(ledger);
-        if !satisfied {
-            driver.wait_until(ROUND_INTERVAL, || has_news(ledger));
-        }
-        let ours = Round { call: call.into(), dp_rank, ballot: ledger.ballot(), satisfied };
-        let all = if is_collective {
-            group::gather(&mut **group, &ours, driver.settings.group_timeout)?
-        } else {
-            vec![ours]
-        };
-        if let Some((rank, round)) = all.iter().enumerate().find(|(_, round)| round.call != call) {
-            return Err(error!(Invalid, "this rank called {call} while rank {rank} called {}", round.call));
-        }
-        let done = all.iter().all(|round| round.satisfied);
-        let ballots: Vec<_> =
-            all.into_iter().filter(|round| round.dp_rank == dp_rank).map(|round| round.ballot).collect();
-        ledger.apply(agree(&ballots), stops);
-        if done {
-            return Ok(());
-        }
     }
 }

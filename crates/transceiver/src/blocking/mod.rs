@@ -3,6 +3,7 @@
 mod face;
 mod ledger;
 mod request;
+mod rounds;
 
 pub use face::KvCacheTransceiver;
 pub use ledger::TransferStatus;
