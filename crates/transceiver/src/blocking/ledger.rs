@@ -135,7 +135,10 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         let is_ours = self.tracks(request);
         let Some(entry) = self.entries.get_mut(&request.id()).filter(|_| is_ours) else { return true };
         entry.session.iter().for_each(|session| session.abort(error));
-        if !entry.outcome_is_listed {
+        if entry.outcome_is_listed {
+            // The outcome stands, but the other ranks must hear that no retry is to be waited for.
+            entry.error = Some(error.clone());
+        } else {
             entry.fail(error);
         }
         entry.vote().released
