@@ -231,13 +231,12 @@ impl KvCacheTransceiver {
                 entry.vote().released || (entry.vote().error.is_some() && !entry.outcome_is_listed)
             })
         };
-        rounds(&self.transceiver, &mut self.receives, RECEIVE_SYNC, |_| true, satisfied, has_news)?;
-        if self.receives.entries.get(&request.id()).is_some_and(|entry| !entry.outcome_is_listed)
-            && !is_duplicate
-        {
-            let error = error!(Invalid, "not every rank is receiving request {}", request.id());
-            self.receives.cancel(request, &error);
+        let agreed =
+            rounds(&self.transceiver, &mut self.receives, RECEIVE_SYNC, |_| true, satisfied, has_news);
+        if !is_duplicate && entry(&self.receives, request).is_some_and(|entry| !entry.outcome_is_listed) {
+            let alone = || error!(Invalid, "not every rank is receiving request {}", request.id());
+            self.receives.cancel(request, &agreed.clone().err().unwrap_or_else(alone));
         }
-        opened
+        agreed.and(opened)
     }
 }
