@@ -144,6 +144,8 @@ impl Driver {
             });
         });
         self.wait_until(2 * CLOSING_TIMEOUT, || self.sockets.load(Ordering::Acquire) == 0);
+        // A link is fenced only after its socket has closed.
+        self.wait_until(CLOSING_TIMEOUT, || census().quarantined_pages == 0);
         self.signals.close();
         let mut state = self.state.lock();
         state.sessions.drain().for_each(|(_, watch)| watch.abandon());
