@@ -1,0 +1,31 @@
+//! The harness of the end-to-end tests.
+//!
+//! An [`Engine`] is one rank of a make-believe server, built from a [`Spec`]. An [`Instance`] runs engines as
+//! threads or as processes and gives them [`Command`]s, and [`Traffic`] plays the router between two. Tests of
+//! the awaitable sessions hold [`engines`] themselves.
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "cuda")]
+mod capture;
+mod command;
+mod engine;
+mod footprint;
+mod group;
+mod instance;
+pub mod models;
+mod port;
+mod router;
+mod scheduler;
+mod spec;
+mod wait;
+mod worker;
+
+pub use command::{Command, Job, Part, RequestView, View, aux};
+pub use engine::{Engine, engines};
+pub use group::ChannelGroup;
+pub use instance::Instance;
+pub use port::ClosedPort;
+pub use router::{Slicing, Traffic, Workflow};
+pub use spec::{Memory, Spec};
+pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};
+pub use worker::{Hosting, Worker, serve_parent};

@@ -1,0 +1,18 @@
+//! End-to-end tests through the public API. Those with `gpu` in their names skip where there is none.
+#![forbid(unsafe_code)]
+
+mod face;
+mod failures;
+mod matrix;
+mod memory;
+mod processes;
+mod random;
+mod sessions;
+mod settings;
+mod streaming;
+
+#[test]
+#[ignore = "the entry point of the other tests' child processes"]
+fn a_rank_in_a_process_of_its_own() {
+    disagg_tests::serve_parent();
+}
