@@ -107,14 +107,15 @@ impl TransceiverBuilder {
         let timeout =
             parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
         let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
-        let all = group::gather(&mut *self.group, &ours, timeout);
+        let all = group::gather(&mut *self.group, ours, timeout);
         let Parts { settings, transports, resources, runtimes, listener, .. } = parts?;
         let roster = Arc::new(roster(all?)?);
         let greeting =
             Greeting { roster, rank: RankId(self.group.rank()), cache: self.cache.description.clone() };
+        let group = group::narrow(self.group, &greeting.roster, &settings)?;
         let driver =
             Driver::start(greeting, settings, transports, resources, runtimes[0].handle(), listener)?;
-        Ok(Transceiver::new(driver, self.group, runtimes))
+        Ok(Transceiver::new(driver, group, runtimes))
     }
 
     fn prepare(&self) -> Result<Parts> {

@@ -172,6 +172,7 @@ impl Rank {
         };
         let calls: Vec<_> = requests.iter().map(call).collect();
         let (mut timing, mut sessions) = (Timing::default(), Vec::<RxSession>::new());
+        let mut paths = Vec::new();
         wait_until(self.world.agree_on_start()?);
         for (id, params, grant) in calls {
             let start = now();
@@ -179,6 +180,7 @@ impl Rank {
                 let request = Request::generation(params)?;
                 self.face.request_and_receive_sync(&request, grant)?;
                 check_aux(id, &request.aux())?;
+                paths.extend(request.path());
             } else {
                 sessions.push(self.face.transceiver().receive(&params, grant)?);
             }
@@ -198,7 +200,8 @@ impl Rank {
             check_aux(sessions[index].id().0, &received?.aux)?;
             timing.requests[index].end = end;
         }
-        timing.path = sessions.iter().filter_map(|session| session.status().path).reduce(Path::and);
+        timing.path =
+            sessions.iter().filter_map(|session| session.status().path).chain(paths).reduce(Path::and);
         Ok(timing)
     }
 }

@@ -18,7 +18,6 @@ fn the_standard_workloads_have_their_fragment_sizes() {
         ("--gen tp1 --layout layers --block-tokens 16", 32 << 10),
         ("--gen tp4 --layout layers --block-tokens 16", 8 << 10),
         ("--gen tp4 --layout layers-nhd --block-tokens 16", 512),
-        ("--gen tp1 --layout v2 --gen-layout v2-nhd", 256),
     ] {
         let plan = plan(&format!("--tokens 8192 {flags}"));
         assert_eq!(plan["bytes"], 1 << 30);
@@ -27,6 +26,12 @@ fn the_standard_workloads_have_their_fragment_sizes() {
             "{flags}: {plan}"
         );
     }
+}
+
+#[test]
+fn a_transpose_moves_rows_that_join_only_where_two_buffers_meet() {
+    let plan = plan("--tokens 32 --gen tp1 --layout v2 --gen-layout v2-nhd");
+    assert_eq!(pairs(&plan), [[0, 0, 4 << 20, 64 * 8 * 32 - 63]]);
 }
 
 #[test]

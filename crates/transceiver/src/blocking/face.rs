@@ -7,7 +7,7 @@ use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
 use disagg_core::{Census, ErrorKind, Result, ensure, error};
 
 use super::ledger::{Entry, Ledger};
-use super::rounds::{RECEIVE_SYNC, count_outcomes, rounds};
+use super::rounds::{count_outcomes, rounds};
 use super::{Request, RequestState, TransferStatus};
 use crate::{RxSession, Transceiver, TxSession};
 
@@ -18,8 +18,8 @@ use crate::{RxSession, Transceiver, TxSession};
 ///
 /// The calls marked *collective* agree over the instance's [`RankGroup`](crate::RankGroup): every rank must
 /// make them in the same order. They fail, rather than hang, if a rank makes another call or stays away for
-/// the group timeout. Attention-DP groups of one rank each need no collective. Larger ones may differ in how
-/// many requests they receive synchronously: the other groups serve those from their next collective call.
+/// the group timeout; after that only `cancel_request` can say that pages are free. Under attention DP each
+/// group agrees by itself, over connections of its own, and need not keep in step with the others.
 pub struct KvCacheTransceiver {
     sends: Ledger<TxSession>,
     receives: Ledger<RxSession>,
@@ -231,8 +231,14 @@ impl KvCacheTransceiver {
                 entry.vote().released || (entry.vote().error.is_some() && !entry.outcome_is_listed)
             })
         };
-        let agreed =
-            rounds(&self.transceiver, &mut self.receives, RECEIVE_SYNC, |_| true, satisfied, has_news);
+        let agreed = rounds(
+            &self.transceiver,
+            &mut self.receives,
+            "request_and_receive_sync",
+            |_| true,
+            satisfied,
+            has_news,
+        );
         if !is_duplicate && entry(&self.receives, request).is_some_and(|entry| !entry.outcome_is_listed) {
             let alone = || error!(Invalid, "not every rank is receiving request {}", request.id());
             self.receives.cancel(request, &agreed.clone().err().unwrap_or_else(alone));

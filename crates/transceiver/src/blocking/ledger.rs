@@ -87,12 +87,12 @@ impl<S: Deref<Target = Session>> Entry<S> {
     }
 
     fn complete(&self) {
-        let Some(mut record) = self.request.as_ref().map(Request::record) else { return };
-        (record.state, record.aux) = match self.session.as_ref().and_then(|session| session.status().received)
-        {
-            Some((_, aux)) => (RequestState::GenerationTransComplete, aux),
-            None => (RequestState::ContextComplete, record.aux.clone()),
-        };
+        let (Some(request), Some(session)) = (&self.request, &self.session) else { return };
+        let (mut record, status) = (request.record(), session.status());
+        (record.state, record.path) = (RequestState::ContextComplete, status.path);
+        if let Some((_, aux)) = status.received {
+            (record.state, record.aux) = (RequestState::GenerationTransComplete, aux);
+        }
     }
 
     fn fail(&mut self, error: &Error) {

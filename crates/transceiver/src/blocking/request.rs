@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use disagg_core::request::{Aux, RequestId, RequestParams};
+use disagg_core::session::Path;
 use disagg_core::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -44,6 +45,7 @@ pub(super) struct Record {
     pub state: RequestState,
     pub aux: Aux,
     pub error: Option<Error>,
+    pub path: Option<Path>,
 }
 
 impl Request {
@@ -73,6 +75,7 @@ impl Request {
                 state,
                 aux: Aux::default(),
                 error: None,
+                path: None,
             })),
         })
     }
@@ -105,6 +108,11 @@ impl Request {
     /// Why it failed or was cancelled.
     pub fn error(&self) -> Option<Error> {
         self.record().error.clone()
+    }
+
+    /// The way that this rank's bytes took, once the request is complete; `None` if it had none to move.
+    pub fn path(&self) -> Option<Path> {
+        self.record().path
     }
 
     pub(super) fn record(&self) -> MutexGuard<'_, Record> {

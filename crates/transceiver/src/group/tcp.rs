@@ -1,7 +1,8 @@
 //! The built-in rank group: every rank has one connection to rank 0.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use disagg_core::topology::MAX_RANKS;
@@ -21,7 +22,8 @@ const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
 /// A [`RankGroup`] over TCP. It is not authenticated, so its address must be on a trusted network.
 ///
-/// After one failed collective all later ones fail too, since the ranks would be out of step.
+/// After one failed collective all later ones fail too, since the ranks would be out of step. The values
+/// of one collective may take 64 MiB together.
 #[derive(Debug)]
 pub struct TcpGroup {
     rank: u32,
@@ -72,8 +74,7 @@ impl TcpGroup {
     /// If the address is taken.
     pub fn listen(address: impl ToSocketAddrs) -> Result<GroupListener> {
         let address = resolve(address)?;
-        let listener = disagg_transport::listen(address.ip(), address.port()..=address.port())?;
-        Ok(GroupListener { address: listener.local_addr().map_err(lost(0))?, listener })
+        GroupListener::bind(address.ip(), address.port()..=address.port())
     }
 
     fn exchange(
@@ -95,6 +96,11 @@ impl TcpGroup {
 }
 
 impl GroupListener {
+    pub(super) fn bind(ip: IpAddr, ports: RangeInclusive<u16>) -> Result<Self> {
+        let listener = disagg_transport::listen(ip, ports)?;
+        Ok(Self { address: listener.local_addr().map_err(lost(0))?, listener })
+    }
+
     /// Where the other ranks join.
     pub fn address(&self) -> SocketAddr {
         self.address
