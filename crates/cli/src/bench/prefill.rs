@@ -64,6 +64,6 @@ fn finish_after(last_layer: &impl Signal, session: &TxSession, aux: Aux) -> Resu
         std::thread::yield_now();
     }
     let end = now();
-    session.finish(aux);
-    Ok(end)
+    // Waiting here keeps the graph's clean-up, which takes the driver's lock, out of the transfer's way.
+    session.finish(aux).wait().map(|()| end)
 }

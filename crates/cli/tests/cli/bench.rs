@@ -80,7 +80,7 @@ fn a_bad_run_names_its_cause_and_sets_the_exit_status() {
 }
 
 #[test]
-fn a_missing_gpu_is_a_failed_run() {
+fn a_missing_device_is_a_failed_run() {
     let output = command("bench --memory gpu").env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("no GPU"));
     assert_eq!(output.status.code(), Some(1));

@@ -3,6 +3,7 @@
 //! There is no driver task. Whichever thread has an input locks the node, and afterwards carries out what the
 //! node asked for, so a request crosses as few threads as it can.
 
+mod busy;
 mod connection;
 mod handshake;
 mod link;
@@ -11,7 +12,7 @@ mod signals;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use disagg_core::session::{Action, PeerId, SessionId, Time};
@@ -26,6 +27,7 @@ use tokio::sync::Notify;
 
 use crate::Settings;
 use crate::session::Watch;
+use busy::Busy;
 use peer::Peer;
 use signals::Signals;
 
@@ -37,8 +39,7 @@ pub(crate) struct Driver {
     pub settings: Settings,
     /// Fires when any session has an outcome or releases its pages, and on every step during shutdown.
     pub news: Event,
-    /// How long to poll before sleeping.
-    pub spin: Duration,
+    pub busy: Busy,
     transports: Vec<Arc<dyn Transport>>,
     resources: Resources,
     /// Serves the control connections. It is apart from the chunks' runtime so that they never delay it.
@@ -47,9 +48,6 @@ pub(crate) struct Driver {
     epoch: Instant,
     timer: Notify,
     signals: Signals,
-    /// The control thread polls until this many nanoseconds after the epoch.
-    busy_until: AtomicU64,
-    busy: Notify,
     stopping: Halt,
     /// The listener and the connections that are still open.
     sockets: AtomicUsize,
@@ -83,7 +81,7 @@ impl Driver {
         let node = Node::new(greeting.clone(), settings.limits());
         let driver = Arc::new(Self {
             greeting,
-            spin: settings.spin_on(resources.engine.device()),
+            busy: Busy::new(settings.spin_on(resources.engine.device())),
             settings,
             news: Event::new(),
             transports,
@@ -98,8 +96,6 @@ impl Driver {
             epoch: Instant::now(),
             timer: Notify::new(),
             signals: Signals::default(),
-            busy_until: AtomicU64::new(0),
-            busy: Notify::new(),
             stopping: Halt::default(),
             sockets: AtomicUsize::new(0),
         });
@@ -109,7 +105,10 @@ impl Driver {
         signals::start(&driver)?;
         tokio::spawn(peer::accept(driver.clone(), listener, driver.open_socket()));
         tokio::spawn(driver.clone().keep_time());
-        tokio::spawn(driver.clone().poll_while_busy());
+        let polled = driver.clone();
+        tokio::spawn(
+            async move { polled.busy.keep_runtime_polling(|| polled.resources.engine.poll()).await },
+        );
         drop(_runtime);
         Ok(driver)
     }
@@ -163,7 +162,7 @@ impl Driver {
     /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.
     pub fn wait_until(&self, timeout: Duration, mut done: impl FnMut() -> bool) {
         let deadline = Instant::now() + timeout;
-        self.spin_until(timeout, &mut done);
+        self.busy.spin_until(|| done() || Instant::now() >= deadline);
         loop {
             let news = self.news.listen();
             if done() || news.wait_deadline(deadline).is_none() {
@@ -172,23 +171,18 @@ impl Driver {
         }
     }
 
-    /// Polls `done` for as long as the settings allow, and at most `timeout`, before the caller goes to sleep.
-    pub fn spin_until(&self, timeout: Duration, mut done: impl FnMut() -> bool) {
-        let deadline = Instant::now() + timeout.min(self.spin);
-        while Instant::now() < deadline && !done() {
-            std::thread::yield_now();
-        }
-    }
-
     fn step_state<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        let (now, was_open) = (self.epoch.elapsed(), state.sessions.len());
-        state.node.at(now);
+        let was_open = state.sessions.len();
+        state.node.at(self.epoch.elapsed());
         let output = input(&mut state);
         let errands = state.take_errands();
+        if state.sessions.is_empty() {
+            self.busy.end();
+        }
         let has_news =
-            state.sessions.len() != was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
-        let wakes = has_news && self.keep_busy(now, !state.sessions.is_empty());
+            state.sessions.len() > was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
+        let stays_busy = has_news && !state.sessions.is_empty();
         if let Some(deadline) =
             state.node.deadline().filter(|&deadline| state.timer_at.is_none_or(|at| deadline < at))
         {
@@ -203,28 +197,10 @@ impl Driver {
             self.news.notify(usize::MAX);
         }
         errands.flushes.iter().for_each(|peer| peer.outbox.flush());
-        if wakes {
-            self.busy.notify_one();
+        if stays_busy {
+            self.busy.extend();
         }
         output
-    }
-
-    /// Extends the polling or, with no session open, ends it. Returns whether it must be started.
-    fn keep_busy(&self, now: Time, is_open: bool) -> bool {
-        let [now, until] =
-            [now, if is_open { now + self.spin } else { now }].map(|time| time.as_nanos() as u64);
-        self.busy_until.swap(until, Ordering::Relaxed) <= now && until > now
-    }
-
-    /// A task that keeps yielding makes its runtime poll the sockets instead of sleeping on them.
-    async fn poll_while_busy(self: Arc<Self>) {
-        loop {
-            self.busy.notified().await;
-            while (self.epoch.elapsed().as_nanos() as u64) < self.busy_until.load(Ordering::Relaxed) {
-                self.resources.engine.poll();
-                tokio::task::yield_now().await;
-            }
-        }
     }
 
     fn perform(self: &Arc<Self>, action: Action, peer: Option<Arc<Peer>>) {

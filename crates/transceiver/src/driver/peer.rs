@@ -112,6 +112,9 @@ async fn read(driver: &Arc<Driver>, id: PeerId, link: &Link, connection: &mut Co
             };
             next = handled.and_then(|()| connection.try_receive());
         }
+        if batch.iter().any(|message| matches!(message, Message::ToReceiver(..))) {
+            driver.busy.extend();
+        }
         if !batch.is_empty() {
             driver.step(|node| batch.drain(..).for_each(|message| node.on_message(id, message)));
         }

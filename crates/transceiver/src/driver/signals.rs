@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use disagg_core::request::Signal;
 use disagg_core::session::{SessionId, Wait};
@@ -49,12 +49,11 @@ pub(super) fn start(driver: &Arc<Driver>) -> Result<()> {
 fn poll(driver: &Arc<Driver>) {
     // A session's slices go in order, so only the first of each is asked.
     let mut sessions = BTreeMap::<SessionId, VecDeque<Watched>>::new();
-    let (mut fired, mut last_news) = (Vec::new(), Instant::now());
+    let mut fired = Vec::new();
     while let Some(fresh) = driver.signals.take(sessions.is_empty()) {
         for watched in fresh {
             let (Wait::Slice(session, _) | Wait::Grant(session)) = watched.0;
             sessions.entry(session).or_default().push_back(watched);
-            last_news = Instant::now();
         }
         sessions.retain(|_, queue| {
             while let Some((wait, signal, halt)) = queue.front() {
@@ -68,9 +67,9 @@ fn poll(driver: &Arc<Driver>) {
             false
         });
         if !fired.is_empty() {
+            driver.busy.extend();
             driver.step(|node| fired.drain(..).for_each(|(wait, result)| node.on_signal(wait, result)));
-            last_news = Instant::now();
-        } else if last_news.elapsed() < driver.spin {
+        } else if driver.busy.is_on() {
             std::thread::yield_now();
         } else {
             std::thread::sleep(NAP);

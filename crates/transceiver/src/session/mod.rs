@@ -6,7 +6,6 @@ mod watch;
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use disagg_core::request::{RequestId, RequestParams};
 use disagg_core::session::{SessionId, SessionState, Status};
@@ -97,7 +96,7 @@ impl Session {
     }
 
     fn block_on<T>(&self, outcome: impl Future<Output = T>) -> T {
-        self.driver.spin_until(Duration::MAX, || self.watch.has_outcome());
+        self.driver.busy.spin_until(|| self.watch.has_outcome());
         crate::block_on(outcome)
     }
 }
