@@ -29,3 +29,8 @@ pub use router::{Slicing, Traffic, Workflow};
 pub use spec::{Memory, Spec};
 pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};
 pub use worker::{Hosting, Worker, serve_parent};
+
+/// Runs the README's example.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

@@ -11,7 +11,7 @@ use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
 
 const PREFIX: &str = "DISAGG_";
-const FILE_VERSION: i64 = 1;
+const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Covers a router's hop, or a layer or two of prefill.
 const GPU_SPIN: Duration = Duration::from_millis(20);
@@ -125,11 +125,11 @@ impl Settings {
             let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             error!(Invalid, "line {} is not TOML: {}", before.matches('\n').count() + 1, cause.message())
         })?;
-        let version = table.remove("version").map_or(Some(FILE_VERSION), |version| version.as_integer());
+        let version = table.remove("version").map_or(FILE_VERSION.into(), |version| as_text(&version));
         ensure!(
-            version == Some(FILE_VERSION),
+            version == FILE_VERSION,
             Invalid,
-            "this build reads settings of version {FILE_VERSION} only"
+            "version is {version:?}, but this build reads version {FILE_VERSION} only"
         );
         let mut settings = Self::default();
         for (key, value) in &table {
