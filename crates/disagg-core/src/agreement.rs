@@ -12,6 +12,8 @@ use crate::{Error, ErrorKind};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Vote {
+    /// Which try at the request this is.
+    pub attempt: u32,
     /// Its receivers have granted pages.
     pub ready: bool,
     /// Its engine has done its part, so that an outcome will come.
@@ -27,6 +29,7 @@ pub struct Vote {
 impl From<&Status> for Vote {
     fn from(status: &Status) -> Self {
         Self {
+            attempt: 0,
             ready: status.state >= SessionState::Ready && status.error.is_none(),
             under_way: true,
             completed: status.state == SessionState::FullyTransferred,
@@ -52,6 +55,7 @@ pub fn agree(ballots: &[Ballot]) -> Ballot {
             // A rank that never opened a failed request has no pages of it.
             let released = votes().all(|vote| vote.map_or(error.is_some(), |vote| vote.released));
             Vote {
+                attempt: votes().flatten().map(|vote| vote.attempt).max().unwrap_or(0),
                 ready: all(|vote| vote.ready),
                 under_way: all(|vote| vote.under_way),
                 completed: all(|vote| vote.completed),
@@ -71,7 +75,7 @@ mod tests {
     #[test]
     fn failures_are_unions_and_successes_intersections() {
         let pending = Vote::default();
-        let done = Vote { ready: true, under_way: true, completed: true, released: true, error: None };
+        let done = Vote { ready: true, under_way: true, completed: true, released: true, ..Vote::default() };
         let failed = Vote { error: Some(error!(Timeout, "late")), released: true, ..Vote::default() };
         let cancelled = Vote { error: Some(error!(Cancelled, "stop")), ..Vote::default() };
         for (first, second, expected) in [

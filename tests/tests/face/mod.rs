@@ -1,6 +1,7 @@
 //! The blocking calls, and the agreement between ranks that lies under them.
 
 mod agreement;
+mod retries;
 mod scheduling;
 mod synchronous;
 

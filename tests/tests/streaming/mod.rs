@@ -5,7 +5,8 @@ mod gpu;
 mod signals;
 
 use disagg_testkit::sim_transport::SimTransport;
-use disagg_tests::{Hosting, Slicing, Spec, Traffic, for_case, models};
+use disagg_tests::{Engine, Hosting, Slicing, Spec, Traffic, engines, for_case, models, within};
+use disagg_transceiver::{Aux, KvSlice};
 
 const SLICINGS: [Slicing; 4] = [
     Slicing { chunk_tokens: Some(16), by_layer: false },
@@ -40,5 +41,27 @@ fn slices_arrive_between_processes() {
         for_case(transport, || {
             Traffic::default().sliced(SLICINGS[3]).run_all_workflows(specs, &Hosting::Processes)
         });
+    }
+}
+
+/// Under CP every other chunk has nothing for a rank, which must not count as a gap in what it has received.
+#[test]
+fn thousands_of_chunks_that_alternate_between_ranks_arrive() {
+    const CHUNKS: u32 = 8400;
+    let spec = |topology| Spec::new(&models::mla(1), topology).block_tokens(1).capacity_tokens(CHUNKS);
+    let (context, generation) = (Engine::alone(&spec("tp1"), None), engines(&spec("cp2"), None));
+    let params = context.transceiver().params().with_id(1);
+    let session = context.transceiver().send(&params, &context.prefill(1, CHUNKS).pages).unwrap();
+    let requests: Vec<_> = generation.iter().map(|rank| rank.allocate(1, CHUNKS)).collect();
+    let ranks = || generation.iter().zip(&requests);
+    let receiving: Vec<_> = ranks()
+        .map(|(rank, request)| rank.transceiver().receive(&params, request.pages.clone()).unwrap())
+        .collect();
+    within(session.ready()).unwrap();
+    (0..CHUNKS).for_each(|token| session.send(KvSlice::chunk(token..token + 1)).unwrap());
+    within(session.finish(Aux::default())).unwrap();
+    for ((rank, request), session) in ranks().zip(receiving) {
+        within(session).unwrap();
+        rank.check(std::slice::from_ref(request)).unwrap();
     }
 }

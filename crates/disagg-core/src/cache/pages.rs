@@ -18,7 +18,7 @@ pub type BlockList = Vec<Option<u32>>;
 pub struct Pages {
     tokens: u32,
     lists: Arc<[BlockList]>,
-    pin: Option<Arc<dyn Any + Send + Sync>>,
+    pins: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Pages {
@@ -30,24 +30,25 @@ impl Pages {
         List: IntoIterator<Item: Into<Option<u32>>>,
     {
         let lists = lists.into_iter().map(|list| list.into_iter().map(Into::into).collect()).collect();
-        Self { tokens, lists, pin: None }
+        Self { tokens, lists, pins: Vec::new() }
     }
 
     /// No pages yet, for a prompt of `tokens` tokens whose slices will each bring their own.
     pub fn unallocated(tokens: u32) -> Self {
-        Self { tokens, lists: Arc::new([]), pin: None }
+        Self { tokens, lists: Arc::new([]), pins: Vec::new() }
     }
 
-    /// Keeps `pin` until the last clone is dropped. Its `Drop` may run on any of the transceiver's
+    /// Also keeps `pin` until the last clone is dropped. Its `Drop` may run on any of the transceiver's
     /// threads, so it must be brief, and must not call the transceiver.
     #[must_use]
-    pub fn pinned_by(self, pin: impl Any + Send + Sync) -> Self {
-        Self { pin: Some(Arc::new(pin)), ..self }
+    pub fn pinned_by(mut self, pin: impl Any + Send + Sync) -> Self {
+        self.pins.push(Arc::new(pin));
+        self
     }
 
-    /// The pin, if it is a `T`.
+    /// The first pin that is a `T`.
     pub fn pin<T: Any>(&self) -> Option<&T> {
-        self.pin.as_ref()?.downcast_ref()
+        self.pins.iter().find_map(|pin| pin.downcast_ref())
     }
 
     /// How many tokens the pages are for.

@@ -107,7 +107,7 @@ impl Node {
     pub fn open_send(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
         let id = self.admit(params)?;
         let source = Source::new(params.tag.clone(), pages, self.greeting.cache.table())?;
-        self.sending.open(id, source, &mut self.effects)
+        self.sending.open(id, params.attempt, source, &mut self.effects)
     }
 
     /// Adds a slice to a sending session.

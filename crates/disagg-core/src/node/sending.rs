@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{TIMER_STEP, keys};
 use crate::request::RequestId;
 use crate::session::{Effects, Ending, Pairing, PeerId, SessionId, Source, Time, TxSession};
-use crate::wire::{Claim, ToReceiver, ToSender, TransferId};
+use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, Result, ensure, error};
 
 /// A claim for a request that has been forgotten waits out a lease instead of failing at once.
@@ -34,14 +34,24 @@ impl Sending {
         self.wake
     }
 
-    pub fn open(&mut self, id: SessionId, source: Source, effects: &mut Effects) -> Result<SessionId> {
+    pub fn open(
+        &mut self,
+        id: SessionId,
+        attempt: u32,
+        source: Source,
+        effects: &mut Effects,
+    ) -> Result<SessionId> {
         let session = self.sessions.entry(id.request).or_insert_with(|| TxSession::new(id, effects));
         ensure!(!session.is_opened(), Duplicate, "request {} is already being sent", id.request);
         let id = session.id;
-        session.open(source, effects);
+        session.open(source, attempt, effects);
         self.opened += 1;
         // A cancel that came before its session.
-        if let Some((_, ending)) = self.endings.remove(&id.request).filter(|(_, ending)| !ending.was_opened) {
+        if let Some((_, ending)) = self
+            .endings
+            .remove(&id.request)
+            .filter(|(_, ending)| !ending.was_opened && ending.last_attempt >= attempt)
+        {
             session.close(Err(ending.reason()), effects);
         }
         self.with(id, effects, |_, _| ());
@@ -61,10 +71,10 @@ impl Sending {
         message: ToSender,
         effects: &mut Effects,
     ) -> Result<()> {
-        if let ToSender::Claim(Claim { grant: Some(grant), .. }) = &message {
-            let checked =
-                grant.wanted.check().and_then(|()| pairing.cache().table().check_blocks(&grant.blocks));
-            checked.map_err(|cause| error!(Protocol, "its grant is out of bounds: {cause}"))?;
+        if let ToSender::Claim(claim) = &message {
+            claim
+                .check(pairing.cache())
+                .map_err(|cause| error!(Protocol, "its claim is out of bounds: {cause}"))?;
         }
         if let Some(dismissed) = effects.dismissed.get_mut(&peer) {
             ensure!(dismissed.len() <= MAX_DISMISSED, Protocol, "it does not withdraw its failed claims");

@@ -7,6 +7,6 @@ mod slice;
 
 pub use auxiliary::{Aux, Usage};
 pub use grant::Grant;
-pub(crate) use params::check_endpoint;
 pub use params::{RequestId, RequestParams, ScheduleStyle};
+pub(crate) use params::{check_endpoint, check_tag};
 pub use slice::{KvSlice, Signal};

@@ -111,13 +111,14 @@ impl RequestParams {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        ensure!(
-            self.tag.as_ref().is_none_or(|tag| tag.len() <= MAX_TEXT_BYTES),
-            Invalid,
-            "a tag has at most 1 KiB"
-        );
+        check_tag(self.tag.as_deref())?;
         self.ctx_info_endpoint.as_deref().map_or(Ok(()), check_endpoint)
     }
+}
+
+pub(crate) fn check_tag(tag: Option<&str>) -> Result<()> {
+    ensure!(tag.is_none_or(|tag| tag.len() <= MAX_TEXT_BYTES), Invalid, "a tag has at most 1 KiB");
+    Ok(())
 }
 
 pub(crate) fn check_endpoint(endpoint: &str) -> Result<()> {

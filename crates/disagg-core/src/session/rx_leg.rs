@@ -79,11 +79,10 @@ impl RxLeg {
     /// Gives the new bytes and their path, unless this is a repeat.
     pub fn on_written(&mut self, area: Area, wanted: Wanted) -> Result<Option<(u64, Path)>> {
         let pairing = self.granted()?;
-        let path = pairing
-            .direct_path()
-            .ok_or_else(|| error!(Protocol, "it claims a direct write on a staged link"))?;
-        let bytes = pairing.plan.bytes(wanted, &area);
-        Ok(self.cover(area, bytes)?.then_some((bytes, path)))
+        let (bytes, path) = (pairing.plan.bytes(wanted, &area), pairing.direct_path());
+        ensure!(bytes == 0 || path.is_some(), Protocol, "it claims a direct write on a staged link");
+        let is_new = self.cover(area, bytes)?;
+        Ok(path.filter(|_| is_new && bytes > 0).map(|path| (bytes, path)))
     }
 
     /// Where a chunk goes, unless its slice is already whole.
@@ -142,7 +141,7 @@ impl RxLeg {
     }
 
     fn cover(&mut self, area: Area, bytes: u64) -> Result<bool> {
-        if bytes == 0 || self.covered.touches(&area) {
+        if area.is_empty() || self.covered.touches(&area) {
             return Ok(false);
         }
         self.covered.add(area)?;

@@ -62,7 +62,11 @@ impl TxSession {
         self.opened
     }
 
-    pub fn open(&mut self, source: Source, effects: &Effects) {
+    pub fn open(&mut self, source: Source, attempt: u32, effects: &Effects) {
+        // An earlier attempt's failure is no news to an engine that opens the request for a later one.
+        if self.end.is_none() && self.failed.keys().all(|(_, failed)| *failed < attempt) {
+            self.status = Status::default();
+        }
         (self.source, self.opened) = (Some(source), true);
         self.renew_lease(effects);
     }
@@ -167,6 +171,9 @@ impl TxSession {
         if self.lease().is_some_and(|end| end <= effects.now) {
             let (request, lease) = (self.id.request, effects.limits.lease);
             let error = match self.opened {
+                true if self.all_legs(|_| true) => {
+                    error!(Missing, "the prefill of request {request} stopped after a failed attempt")
+                }
                 true => error!(
                     Missing,
                     "the lease of request {request} ended: not every generation rank claimed it within {lease:?}"
@@ -258,9 +265,12 @@ impl TxSession {
         })
     }
 
-    /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it.
+    /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it, unless
+    /// the engine was told of a failure before it had offered everything, and so may never offer the rest.
     fn lease(&self) -> Option<Time> {
-        (self.end.is_none() && !(self.opened && self.all_legs(|_| true))).then_some(self.lease_end)
+        let will_come =
+            self.source.as_ref().is_some_and(|source| source.aux.is_some() || self.status.error.is_none());
+        (self.end.is_none() && !(will_come && self.all_legs(|_| true))).then_some(self.lease_end)
     }
 
     fn renew_lease(&mut self, effects: &Effects) {

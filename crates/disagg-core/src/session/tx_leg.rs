@@ -97,12 +97,13 @@ impl TxLeg {
         };
         self.offer(effects);
         let (name, ours, theirs) = (&self.pairing.name, &source.tag, &claim.tag);
-        let [ours_shown, theirs_shown] =
-            [ours, theirs].map(|tag| tag.as_ref().map_or("unset".into(), |tag| format!("{tag:?}")));
+        let show = |tag: &Option<String>| tag.as_ref().map_or("unset".into(), |tag| format!("{tag:?}"));
         ensure!(
             ours == theirs,
             Mismatch,
-            "the request's tag is {ours_shown} on the context side and {theirs_shown} on {name}"
+            "the request's tag is {} on the context side and {} on {name}",
+            show(ours),
+            show(theirs)
         );
         let Some(grant) = &claim.grant else { return Ok(()) };
         let (ours, theirs) = (source.prompt_tokens(), grant.wanted.prompt_tokens);
@@ -150,6 +151,10 @@ impl TxLeg {
         let plan = &self.pairing.plan;
         let source = Arc::new(plan.source(grant.wanted, &area, blocks)?);
         if source.is_empty() {
+            // The receiver's account stays small only if it has no gaps.
+            if self.issued_bytes < self.owed_bytes {
+                effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(area));
+            }
             return Ok(());
         }
         let destination =

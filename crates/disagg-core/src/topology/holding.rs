@@ -24,6 +24,9 @@ impl Split {
     /// This part of `count` items. The first parts take the remainder; with more parts than items,
     /// neighbours share one.
     pub(crate) fn range(self, count: u32) -> Range<u32> {
+        if self.index >= self.of {
+            return 0..0;
+        }
         if self.of > count {
             let shared = (u64::from(self.index) * u64::from(count) / u64::from(self.of)) as u32;
             return shared..shared + 1;
@@ -54,7 +57,7 @@ impl Heads {
         match self {
             Self::Split(split) => split.range(count),
             Self::Range { range, of } => {
-                let (count, of) = (u64::from(count), u64::from(*of));
+                let (count, of) = (u64::from(count), u64::from(*of).max(1));
                 let (start, end) =
                     (u64::from(range.start) * count / of, (u64::from(range.end) * count).div_ceil(of));
                 start as u32..end as u32
@@ -150,7 +153,11 @@ impl Holding {
         self.layers.last().copied()
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Checks a holding that was built by hand, before anything is asked of it.
+    ///
+    /// # Errors
+    /// If a share is empty or out of range.
+    pub fn check(&self) -> Result<()> {
         let valid = self.heads.is_valid() && self.state_heads.is_valid() && self.blocks.is_valid();
         ensure!(valid, Invalid, "a rank's share of heads or blocks is empty or out of range");
         Ok(())

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::cache::BlockList;
+use crate::cache::{BlockList, Description};
 use crate::planner::{Area, Wanted};
-use crate::request::{Aux, RequestId};
+use crate::request::{Aux, RequestId, check_tag};
+use crate::{Error, Result};
 
 /// One try, by one generation rank, at receiving one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -67,6 +67,16 @@ pub struct Claim {
     pub grant: Option<Granted>,
 }
 
+impl Claim {
+    /// Checks it against the limits, and against the cache of the `receiver` that sent it.
+    pub(crate) fn check(&self, receiver: &Description) -> Result<()> {
+        check_tag(self.tag.as_deref())?;
+        self.grant.iter().try_for_each(|grant| {
+            grant.wanted.check().and_then(|()| receiver.table().check_blocks(&grant.blocks))
+        })
+    }
+}
+
 /// A grant, on the wire.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Granted {
@@ -111,7 +121,7 @@ mod packed_ids {
 pub enum ToReceiver {
     /// This group has the request.
     Offered,
-    /// My bytes of this area are in your pages, and visible.
+    /// My bytes of this area are in your pages, and visible; or I have none there.
     Written(Area),
     /// The aux.
     Aux(Aux),

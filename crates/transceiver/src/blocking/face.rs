@@ -124,7 +124,8 @@ impl KvCacheTransceiver {
     /// takes one round and does not wait. With `Some(n)` it waits for `n` outcomes, or as many as there can
     /// be, for at most the `status_wait` setting.
     ///
-    /// A failed request keeps its pages for a lease, in case of a retry; `cancel_request` cuts that short.
+    /// A request that fails after its last slice keeps its pages for a lease, in case of a retry;
+    /// `cancel_request` cuts that short. To prefill it again, use the next attempt number.
     ///
     /// # Errors
     /// If the ranks cannot agree.

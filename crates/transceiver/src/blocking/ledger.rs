@@ -1,6 +1,6 @@
 //! One side's open requests, and what the ranks' agreement does to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 
 use disagg_core::agreement::{Ballot, Vote};
@@ -9,6 +9,8 @@ use disagg_core::{Error, ErrorKind, Result, error};
 
 use super::{Request, RequestState};
 use crate::Session;
+
+const REMEMBERED_FAILURES: usize = 4096;
 
 /// What has happened since the last status call. All ranks of an attention-DP group get the same.
 ///
@@ -58,11 +60,14 @@ pub(super) struct Entry<S> {
 pub(super) struct Ledger<S> {
     pub entries: BTreeMap<RequestId, Entry<S>>,
     pub unread: TransferStatus,
+    /// The latest failures that have been released, alike on all ranks. A rank that comes to such a request
+    /// only now must not open it: its pages have been declared free.
+    failures: VecDeque<(RequestId, u32, Error)>,
 }
 
 impl<S> Default for Ledger<S> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), unread: TransferStatus::default() }
+        Self { entries: BTreeMap::new(), unread: TransferStatus::default(), failures: VecDeque::new() }
     }
 }
 
@@ -83,7 +88,8 @@ impl<S: Deref<Target = Session>> Entry<S> {
         );
         // A rank with nothing to send can be done before its engine has offered everything.
         let completed = own.completed && (under_way || self.outcome_is_listed);
-        Vote { under_way, completed, error: self.error.clone().or(own.error), ..own }
+        let attempt = self.request.as_ref().map_or(0, |request| request.record().params.attempt);
+        Vote { attempt, under_way, completed, error: self.error.clone().or(own.error), ..own }
     }
 
     fn complete(&self) {
@@ -116,13 +122,19 @@ impl<S: Deref<Target = Session>> Ledger<S> {
 
     /// A request that cannot be opened is entered all the same, so that the other ranks hear of it.
     pub fn open(&mut self, request: &Request, open: impl FnOnce() -> Result<S>) -> Result<()> {
-        let id = request.id();
-        let result = match self.entries.get(&id) {
-            Some(Entry { request: None, error: Some(error), .. }) => Err(error.clone()),
-            Some(_) => {
-                Err(error!(Duplicate, "request {id} is open, or its pages have not been released yet"))
+        let (id, attempt) = (request.id(), request.record().params.attempt);
+        let failure = self.failures.iter().find(|(failed, up_to, _)| *failed == id && attempt <= *up_to);
+        let duplicate =
+            || Err(error!(Duplicate, "request {id} is open, or its release has not been listed yet"));
+        let result = match (self.entries.get(&id), failure) {
+            (Some(Entry { request: None, error: Some(error), .. }), _) => Err(error.clone()),
+            (Some(_), _) => duplicate(),
+            (None, Some((.., error))) => {
+                Err(error.clone().context(format_args!("attempt {attempt} has already ended")))
             }
-            None => {
+            // That release would be read as this request's.
+            (None, None) if self.unread.released.contains(&id) => duplicate(),
+            (None, None) => {
                 let entry = self.entries.entry(id).or_insert(Entry::new(Some(request.clone()), open()));
                 entry.error.clone().map_or(Ok(()), Err)
             }
@@ -172,8 +184,10 @@ impl<S: Deref<Target = Session>> Ledger<S> {
             };
             let Some(entry) = entry else { continue };
             entry.awaited = vote.under_way;
+            // A request that fails before its last slice takes no more, so a retry would find nothing whole.
+            let is_unfinished = !entry.outcome_is_listed && !vote.under_way;
             if let (Some(error), Some(session)) =
-                (vote.error.as_ref().filter(|error| stops(error)), &entry.session)
+                (vote.error.as_ref().filter(|error| stops(error) || is_unfinished), &entry.session)
             {
                 session.abort(error);
             }
@@ -207,6 +221,8 @@ impl<S: Deref<Target = Session>> Ledger<S> {
             if vote.released {
                 self.entries.remove(&id);
                 self.unread.released.push(id);
+                self.failures.extend(vote.error.map(|error| (id, vote.attempt, error)));
+                self.failures.drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
             }
         }
     }

@@ -46,7 +46,7 @@ impl CacheBuilder {
 
     /// Holds a part that no [`Rank`] describes.
     pub fn holding(self, holding: Holding) -> Self {
-        Self { holding: Ok(holding), ..self }
+        Self { holding: holding.check().map(|()| holding), ..self }
     }
 
     /// Where the pools are. The default is the host.

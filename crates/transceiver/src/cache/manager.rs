@@ -153,6 +153,7 @@ impl AsRef<KvCache> for KvCacheManager {
 mod tests {
     use disagg_core::ErrorKind;
     use disagg_core::model::{Buffer, DType, Role};
+    use disagg_core::topology::Holding;
 
     use super::*;
 
@@ -214,6 +215,27 @@ mod tests {
         assert_eq!(error.kind(), ErrorKind::Exhausted);
         assert!(error.to_string().contains("needs 2 pages of a pool that has 1 of 4 free"), "{error}");
         assert_eq!(cache.free_pages(), free);
+    }
+
+    #[test]
+    fn a_further_pin_does_not_free_the_pages() {
+        let cache = cache(32);
+        let pages = cache.allocate(32).unwrap().pinned_by("an engine's own guard");
+        assert!(cache.allocate(1).is_err());
+        assert_eq!(cache.advance(&pages, 32, 32).unwrap().blocks(), pages.blocks());
+    }
+
+    #[test]
+    fn an_impossible_holding_is_an_error() {
+        let (model, all) = (Model::attention(1, 2, 8, DType::Bf16).unwrap(), Holding::layers([0]));
+        let [none, beyond] = [0, 3].map(|of| Split { index: 3, of });
+        for holding in
+            [all.clone().split_heads(none), all.clone().split_blocks(beyond), all.head_range(0..1, 0)]
+        {
+            let error =
+                KvCacheManager::builder(&model).holding(holding).capacity_tokens(8).describe().unwrap_err();
+            assert!(error.to_string().contains("empty or out of range"), "{error}");
+        }
     }
 
     #[test]

@@ -89,10 +89,13 @@ async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pa
     let fence = peer.link.fence();
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
     // This stops our chunks and closes the socket, which a sender must see before it lets go of our pages.
-    drop((peer, connection, socket));
+    // Unmapping a pool or a ring can wait on the device, so it is kept off the thread that sends the heartbeats.
+    tokio::task::spawn_blocking(move || drop((connection, peer, socket)));
     if let Some(fence) = fence {
-        fence.await;
-        driver.step(|node| node.on_fenced(id));
+        driver.resources.runtime.clone().spawn(async move {
+            fence.await;
+            driver.step(|node| node.on_fenced(id));
+        });
     }
 }
 
