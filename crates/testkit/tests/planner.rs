@@ -80,10 +80,14 @@ fn a_plans_bytes_add_up_over_slices_and_equal_the_length_of_its_views() {
 #[test]
 fn nominal_bytes_are_those_of_the_blocks_with_a_wanted_token() {
     cases::for_each(1000, |case| {
-        for (&rank, request) in case.transfers.iter().flat_map(|transfer| &transfer.generation) {
-            let rank = case.generation.rank(rank);
-            let counted: usize = oracle::granted_rows(rank, request).iter().map(|row| row.bytes.len()).sum();
-            assert_eq!(request.wanted.nominal_bytes(rank), counted as u64);
+        for transfer in &case.transfers {
+            let plans = case.plans(transfer);
+            for (&rank, request) in &transfer.generation {
+                let rows = oracle::granted_rows(case.generation.rank(rank), request);
+                let its_own = plans.iter().filter(|((_, receiver), _)| *receiver == rank);
+                let planned: u64 = its_own.map(|(_, plan)| plan.nominal_traffic(transfer.wanted).0).sum();
+                assert_eq!(planned, rows.iter().map(|row| row.bytes.len() as u64).sum::<u64>());
+            }
         }
     });
 }

@@ -49,20 +49,6 @@ impl Wanted {
         sinks.clone().chain(rest.start.max(sinks.end)..rest.end)
     }
 
-    /// The whole blocks that a rank must have for these tokens, in bytes.
-    pub fn nominal_bytes(self, rank: &Description) -> u64 {
-        let bytes = rank.held().filter(|(buffer, ..)| !buffer.one_sided).map(|(buffer, _, group)| {
-            let split = rank.holding().blocks(buffer.life);
-            let blocks =
-                self.ordinals(buffer.life, group.block_tokens).filter(|&ordinal| split.takes(ordinal));
-            let rows = blocks.count() as u64
-                * u64::from(group.block_tokens)
-                * rank.holding().heads(buffer).len() as u64;
-            rows.saturating_mul(buffer.row_bytes())
-        });
-        bytes.fold(0, u64::saturating_add)
-    }
-
     /// Checks the lengths.
     ///
     /// # Errors
