@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Action, Delivery, Effects, Pairing, PeerId, Source, Time, Write};
-use crate::cache::BlockList;
+use crate::cache::Pages;
 use crate::planner::Area;
 use crate::topology::InstanceId;
 use crate::wire::{Claim, Granted, ToReceiver, TransferId};
@@ -22,6 +22,8 @@ pub(super) struct TxLeg {
     owed_bytes: u64,
     issued_bytes: u64,
     slices_taken: usize,
+    /// The next slice, planned while it waits for its signal, so that the last layer leaves without delay.
+    planned: Option<Write>,
     writes_in_flight: u32,
     offered: bool,
     aux_sent: bool,
@@ -41,6 +43,7 @@ impl TxLeg {
             owed_bytes: 0,
             issued_bytes: 0,
             slices_taken: 0,
+            planned: None,
             writes_in_flight: 0,
             offered: false,
             aux_sent: false,
@@ -117,7 +120,11 @@ impl TxLeg {
             self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
         }
         while let Some((area, pages)) = source.take_ready(&mut self.slices_taken) {
-            self.write(grant, area, pages.blocks(), effects)?;
+            let planned = self.planned.take().filter(|write| write.area == area);
+            self.start(planned.map_or_else(|| self.plan(grant, area, pages), Ok)?, effects);
+        }
+        if let (None, Some((area, pages))) = (&self.planned, source.slice(self.slices_taken)) {
+            self.planned = Some(self.plan(grant, area, pages)?);
         }
         if source.is_exhausted(self.slices_taken) && self.issued_bytes != self.owed_bytes {
             let gap = self
@@ -141,31 +148,25 @@ impl TxLeg {
         }
     }
 
-    fn write(
-        &mut self,
-        grant: &Granted,
-        area: Area,
-        blocks: &[BlockList],
-        effects: &mut Effects,
-    ) -> Result<()> {
+    fn plan(&self, grant: &Granted, area: Area, pages: &Pages) -> Result<Write> {
         let plan = &self.pairing.plan;
-        let source = Arc::new(plan.source(grant.wanted, &area, blocks)?);
-        if source.is_empty() {
-            // The receiver's account stays small only if it has no gaps.
-            if self.issued_bytes < self.owed_bytes {
-                effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(area));
-            }
-            return Ok(());
-        }
+        let source = Arc::new(plan.source(grant.wanted, &area, pages.blocks())?);
         let destination =
             self.pairing.direct_path().map(|_| plan.destination(grant.wanted, &area, &grant.blocks));
         let destination = destination.transpose()?.map(Arc::new);
-        self.issued_bytes += source.len();
-        self.writes_in_flight += 1;
-        self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
-        let write = Write { transfer: self.transfer, area, source, destination, halt: self.halt.clone() };
-        effects.act(Action::Write(self.peer, write));
-        Ok(())
+        Ok(Write { transfer: self.transfer, area, source, destination, halt: self.halt.clone() })
+    }
+
+    fn start(&mut self, write: Write, effects: &mut Effects) {
+        if !write.source.is_empty() {
+            self.issued_bytes += write.source.len();
+            self.writes_in_flight += 1;
+            self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
+            effects.act(Action::Write(self.peer, write));
+        } else if self.issued_bytes < self.owed_bytes {
+            // The receiver's account stays small only if it has no gaps.
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(write.area));
+        }
     }
 
     pub fn timeout(&self, effects: &Effects) -> Duration {

@@ -77,6 +77,11 @@ impl Source {
         }
     }
 
+    /// One slice, ready or not.
+    pub(super) fn slice(&self, number: usize) -> Option<(Area, &Pages)> {
+        self.slices.get(number).map(|slice| (slice.area.clone(), &slice.pages))
+    }
+
     /// The ready slices from number `*next` on, joined while they make one area in the same pages.
     pub(super) fn take_ready(&self, next: &mut usize) -> Option<(Area, &Pages)> {
         let mut ready = self.slices[*next..].iter().take_while(|slice| slice.ready);
