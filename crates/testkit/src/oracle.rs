@@ -188,7 +188,7 @@ fn is_alive(life: LifeCycle, prompt: u32, token: u32) -> bool {
         LifeCycle::Full => token < prompt,
         LifeCycle::Window { tokens, sinks } => token < prompt && (token < sinks || prompt - token < tokens),
         LifeCycle::PerRequest => true,
-        _ => unimplemented!("the oracle does not know {life}"),
+        _ => panic!("the oracle does not know {life}"),
     }
 }
 

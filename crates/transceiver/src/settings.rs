@@ -13,8 +13,8 @@ use disagg_memory::Device;
 const PREFIX: &str = "DISAGG_";
 const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
-/// Covers a router's hop, or a layer or two of prefill.
-const GPU_SPIN: Duration = Duration::from_millis(20);
+/// Covers a router's hop, or a slow layer of prefill. On an H200's host it saved 50 µs after a 30 ms layer.
+const GPU_SPIN: Duration = Duration::from_millis(100);
 const MAX_THREADS: usize = 256;
 /// Gather, wire and scatter each have a chunk to work on, given the socket's own buffer.
 const CHUNKS_PER_STREAM: u32 = 2;
@@ -96,7 +96,7 @@ settings! {
     /// The most SMs that copies may occupy on a GPU. By default there is no cap.
     max_sms: Option<u32> = None, "max_sms";
     /// How long threads poll instead of sleeping, after any news of an open request. Waking a thread takes
-    /// longer than a GPU needs for a short request. The default is 20 ms beside a GPU, and 0 on the host,
+    /// longer than a GPU needs for a short request. The default is 100 ms beside a GPU, and 0 on the host,
     /// whose cores do the copying.
     spin: Option<Duration> = None, "spin_ms";
     /// Streams of chunks to each peer, and threads that serve them. The default is one for each core, up to 8.
