@@ -10,7 +10,7 @@ use disagg_core::wire::Greeting;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{CopyEngine, EngineOptions};
 use disagg_transport::pipeline::Resources;
-use disagg_transport::{Token, Transport};
+use disagg_transport::{Transport, random_id};
 use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
@@ -146,7 +146,7 @@ impl TransceiverBuilder {
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
             model: self.cache.description().model().clone(),
-            incarnation: InstanceId(u128::from_ne_bytes(Token::random()?.0) as u64),
+            incarnation: InstanceId(random_id()?),
         };
         let resources =
             Resources { pools: self.cache.regions.clone(), engine, runtime: runtimes[1].handle() };
@@ -192,6 +192,6 @@ fn roster(introductions: Vec<Result<Introduction>>) -> Result<Roster> {
     Ok(roster)
 }
 
-fn no_thread(cause: std::io::Error) -> disagg_core::Error {
+pub(crate) fn no_thread(cause: std::io::Error) -> disagg_core::Error {
     error!(Device, "cannot start a thread: {cause}")
 }

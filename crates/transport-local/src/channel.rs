@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
-use disagg_transport::{Relay, Token};
+use disagg_transport::{Relay, Token, random_id};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
@@ -28,7 +28,7 @@ pub(crate) struct Channel(Arc<UnixStream>);
 
 impl Channel {
     pub async fn accept(relay: &mut Relay) -> Result<Self> {
-        let (name, token) = (u128::from_ne_bytes(Token::random()?.0) as u64, Token::random()?);
+        let (name, token) = (random_id()?, Token::random()?);
         let listener = UnixListener::bind(address(name)).map_err(broken)?;
         relay.send(&Invitation { name, token })?;
         loop {

@@ -13,5 +13,5 @@ mod ring;
 pub use async_trait::async_trait;
 pub use link::{Carriage, Direct, Inlet, LinkSetup, Outlet, Profile, Transport};
 pub use payload::{Extent, Payload};
-pub use rendezvous::{Relay, Token, listen};
+pub use rendezvous::{Relay, Token, listen, random_id};
 pub use ring::Ring;

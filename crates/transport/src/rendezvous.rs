@@ -76,6 +76,14 @@ impl Token {
     }
 }
 
+/// A number that no other process will draw, to name a socket or an incarnation.
+///
+/// # Errors
+/// If the system has no randomness.
+pub fn random_id() -> Result<u64> {
+    Token::random().map(|token| u128::from_ne_bytes(token.0) as u64)
+}
+
 /// A non-blocking listener on the first free port of `ports`; on any port for `0..=0`.
 ///
 /// # Errors

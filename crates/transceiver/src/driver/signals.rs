@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use disagg_core::request::Signal;
 use disagg_core::session::{SessionId, Wait};
-use disagg_core::{Halt, Result, error};
+use disagg_core::{Halt, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::Driver;
+use crate::builder::no_thread;
 
 const NAP: Duration = Duration::from_micros(50);
 
@@ -43,7 +44,7 @@ impl Signals {
 pub(super) fn start(driver: &Arc<Driver>) -> Result<()> {
     let driver = driver.clone();
     let thread = std::thread::Builder::new().name("disagg-signals".into()).spawn(move || poll(&driver));
-    thread.map(drop).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))
+    thread.map(drop).map_err(no_thread)
 }
 
 fn poll(driver: &Arc<Driver>) {
