@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use disagg_transceiver::{Aux, Error, Path, RequestParams, RequestState};
+use disagg_transceiver::{Aux, Error, LinkInfo, RequestParams, RequestState};
 use serde::{Deserialize, Serialize};
 
 /// One step of an engine's loop. A rank passes over requests that it does not have.
@@ -120,8 +120,10 @@ pub struct View {
     pub quarantined_pages: usize,
     /// Sessions of any kind, claims that nobody has offered included.
     pub sessions: usize,
-    /// The transport and path to each peer that it shares data with.
-    pub links: Vec<(String, Path)>,
+    /// The link to each peer that it shares data with.
+    pub links: Vec<LinkInfo>,
+    /// How many links were fallbacks.
+    pub fallbacks: u64,
     /// The lease and the chunk size in force.
     pub lease_ms_and_chunk_bytes: (u64, u64),
 }

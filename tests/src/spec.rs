@@ -62,6 +62,7 @@ pub struct Spec {
     settings: BTreeMap<String, String>,
     file: Option<PathBuf>,
     pub(crate) variables: BTreeMap<String, String>,
+    pub(crate) kept_by_library: Vec<String>,
 }
 
 impl Spec {
@@ -78,6 +79,7 @@ impl Spec {
             settings: BTreeMap::new(),
             file: None,
             variables: BTreeMap::new(),
+            kept_by_library: Vec::new(),
         };
         ["lease", "transfer_timeout", "peer_timeout", "connect_timeout", "group_timeout", "status_wait"]
             .into_iter()
@@ -107,6 +109,12 @@ impl Spec {
     /// Gives the ranks' processes a variable. Without one they ignore their environment.
     pub fn variable(mut self, name: &str, value: &str) -> Self {
         self.variables.insert(name.into(), value.into());
+        self
+    }
+
+    /// Excuses the threads, descriptors and mappings with `name` in theirs: a C library keeps them until exit.
+    pub fn library_keeps(mut self, name: &str) -> Self {
+        self.kept_by_library.push(name.into());
         self
     }
 

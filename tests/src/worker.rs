@@ -55,6 +55,8 @@ impl Worker {
             .args([ENTRY_TEST, "--exact", "--ignored", "--nocapture"])
             .env(SCENARIO, serde_json::to_string(&(spec, rank)).expect("JSON"))
             .env("TMPDIR", folder.path())
+            // Two NCCL ranks share a GPU only if each believes that it has a host of its own.
+            .env("NCCL_HOSTID", folder.path().file_name().expect("a name"))
             .envs(&spec.variables)
             .current_dir(&folder)
             .stdin(OwnedFd::from(theirs))
@@ -152,11 +154,11 @@ pub fn serve_parent() {
     let socket = std::io::stdin().as_fd().try_clone_to_owned().expect("the parent's socket");
     let mut line = Line(BufReader::new(socket.into()));
     let beside_gpu = !matches!(spec.memory, Memory::Host | Memory::Heap | Memory::Memfd);
-    let before = Footprint::now(beside_gpu);
+    let before = Footprint::now(beside_gpu, &spec.kept_by_library);
     serve(&spec, rank, None, &mut line);
     let since = std::time::Instant::now();
     eventually(|| {
-        let after = Footprint::now(beside_gpu);
+        let after = Footprint::now(beside_gpu, &spec.kept_by_library);
         // It must speak before its parent runs out of patience.
         assert!(since.elapsed() < PATIENCE / 2, "the rank began with {before:?}, and left {after:?}");
         (after == before).then_some(()).ok_or(())

@@ -8,7 +8,10 @@ use disagg_transceiver::{Layout, Path};
 #[track_caller]
 pub fn assert_links(views: &[View], transport: &str, path: Path) {
     let links: Vec<_> = views.iter().flat_map(|view| &view.links).collect();
-    assert!(!links.is_empty() && links.iter().all(|link| **link == (transport.into(), path)), "{links:?}");
+    assert!(
+        !links.is_empty() && links.iter().all(|link| (&*link.transport, link.path) == (transport, path)),
+        "{links:?}"
+    );
 }
 
 /// A tensor for each buffer on both sides, so that there are several to map.

@@ -41,6 +41,41 @@ impl Device {
             Self::Cuda(ordinal) => cuda::free_bytes(ordinal),
         }
     }
+
+    /// Makes a GPU's primary context this thread's current one, as C libraries expect, until the guard is
+    /// dropped. Meanwhile the thread's calls do not spoil another thread's graph capture.
+    ///
+    /// # Errors
+    /// If the device is not there.
+    pub fn enter(self) -> Result<Entered> {
+        Ok(Entered { _current: self.ordinal().map(cuda::enter).transpose()? })
+    }
+
+    /// A GPU's place on the PCI bus, as sysfs spells it: `0000:1b:00.0`.
+    ///
+    /// # Errors
+    /// If the device is not there.
+    pub fn pci_address(self) -> Result<Option<String>> {
+        self.ordinal().map(cuda::pci_address).transpose()
+    }
+
+    /// Makes what a network card has written to a GPU visible to its kernels. Recent GPUs need nothing.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn flush_remote_writes(self) -> Result<()> {
+        self.ordinal().map_or(Ok(()), cuda::flush_remote_writes)
+    }
+
+    pub(crate) fn ordinal(self) -> Option<u32> {
+        if let Self::Cuda(ordinal) = self { Some(ordinal) } else { None }
+    }
+}
+
+/// The guard of [`Device::enter`].
+#[must_use]
+pub struct Entered {
+    _current: Option<cuda::Current>,
 }
 
 impl fmt::Display for Device {

@@ -18,7 +18,7 @@ pub mod testing;
 pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaEvent, CudaStream};
-pub use device::Device;
+pub use device::{Device, Entered};
 pub use progress::ProgressWord;
 pub use region::Region;
 pub use share::{Descriptor, Export};

@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use disagg_core::{Result, ensure};
+use disagg_core::{Result, ensure, error};
 
 use crate::{Device, cuda, host};
 
@@ -43,6 +44,16 @@ impl Region {
     pub fn allocate_private(len: u64) -> Result<Self> {
         check_fits(Device::Host, len)?;
         host::allocate_private(len)
+    }
+
+    /// The kind of memory that every library can register: private host memory, or `cudaMalloc`'s. Freeing
+    /// the latter waits for the whole GPU.
+    ///
+    /// # Errors
+    /// If it does not fit.
+    pub fn allocate_plain(device: Device, len: u64) -> Result<Self> {
+        check_fits(device, len)?;
+        device.ordinal().map_or_else(|| host::allocate_private(len), |gpu| cuda::allocate_plain(gpu, len))
     }
 
     /// Memory that an engine allocated itself. `owner` is dropped once nothing of ours can reach it.
@@ -125,6 +136,33 @@ impl Region {
             }
             _ => self.address_from(device).map(|_| self.clone()),
         }
+    }
+
+    /// Its parts, cut wherever one GPU allocation or VMM chunk ends. Host memory is one part.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn allocations(&self) -> Result<Vec<Self>> {
+        let (mut parts, mut start) = (Vec::new(), 0);
+        while start < self.len {
+            let end = match self.device {
+                Device::Host => self.len,
+                Device::Cuda(gpu) => cuda::allocation_end(gpu, self.address + start)? - self.address,
+            };
+            parts.push(self.slice(start..end.min(self.len))?);
+            start = end;
+        }
+        Ok(parts)
+    }
+
+    /// A dma-buf of the host-sized pages that hold this GPU memory, and the region's offset in it.
+    ///
+    /// # Errors
+    /// If it is not on a GPU, or the driver or the kernel has no dma-bufs.
+    pub fn dma_buf(&self) -> Result<(OwnedFd, u64)> {
+        let gpu = self.device.ordinal().ok_or_else(|| error!(Invalid, "host memory has no dma-buf"))?;
+        let (page, Range { start, end }) = (rustix::param::page_size() as u64, self.addresses());
+        Ok((cuda::dma_buf(gpu, start - start % page..end.next_multiple_of(page))?, start % page))
     }
 
     /// Copies bytes out, from `offset` on. On a GPU it does not wait for the engine's own streams.

@@ -35,7 +35,7 @@ impl Allocator {
     pub fn allocate(self, offset: u64, len: u64) -> Result<Region> {
         let size = 2 * offset + len;
         let whole = match self {
-            Self::Heap => Region::allocate_private(size)?,
+            Self::Heap | Self::CudaMalloc => Region::allocate_plain(self.device(), size)?,
             Self::Memfd => Region::allocate(Device::Host, size)?,
             #[cfg(feature = "cuda")]
             _ => crate::cuda::testing::allocate(self, size)?,

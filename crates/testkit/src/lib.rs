@@ -5,12 +5,13 @@
 //! These are test tools, so they panic where a library would return an error.
 #![forbid(unsafe_code)]
 
+pub mod abi;
 pub mod cases;
 pub mod conformance;
 mod gate;
-mod gpu;
 pub mod oracle;
 pub mod sim_transport;
 pub mod simulator;
+mod skipping;
 
-pub use gpu::gpu;
+pub use skipping::{gpu, present};

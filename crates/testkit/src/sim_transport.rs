@@ -113,7 +113,7 @@ impl Transport for SimTransport {
         "sim"
     }
 
-    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>> {
+    async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
         let offer = relay.receive().await?;
         let wire = self.0.offers.lock().remove(&offer);
         let wire =
@@ -124,7 +124,7 @@ impl Transport for SimTransport {
         Ok(Box::new(outlet))
     }
 
-    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>> {
+    async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let (ring, profile) = self.profile(setup)?;
         let channels = (0..setup.ring.lanes).map(|_| mpsc::channel(1));
         let (lanes, ends) = channels.map(|(lane, end)| (lane, tokio::sync::Mutex::new(end))).unzip();

@@ -50,8 +50,8 @@ async fn link(sim: &SimTransport) -> (Box<dyn Outlet>, Box<dyn Inlet>, Arc<[Regi
         region.fill(byte).unwrap();
         LinkSetup::new([region].into(), Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 64 })
     });
-    let (mut here, mut there) = Relay::pair();
-    let (outlet, inlet) = tokio::try_join!(sim.outlet(&from, &mut here), sim.inlet(&to, &mut there)).unwrap();
+    let (here, there) = Relay::pair();
+    let (outlet, inlet) = tokio::try_join!(sim.outlet(&from, here), sim.inlet(&to, there)).unwrap();
     (outlet, inlet, to.pools)
 }
 

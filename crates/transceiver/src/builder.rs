@@ -48,18 +48,12 @@ struct Introduction {
 
 impl TransceiverBuilder {
     pub(crate) fn new(cache: KvCache) -> Self {
-        let transports: Vec<Arc<dyn Transport>> = vec![
-            #[cfg(feature = "local")]
-            Arc::new(disagg_transport_local::Local::default()),
-            #[cfg(feature = "tcp")]
-            Arc::new(disagg_transport_tcp::Tcp::default()),
-        ];
         Self {
             cache,
             group: Box::new(Alone),
             settings: Settings::default(),
             reads_environment: true,
-            transports,
+            transports: Vec::new(),
         }
     }
 
@@ -80,8 +74,7 @@ impl TransceiverBuilder {
 
     /// Adds a transport, ahead of those that are there. It replaces one of the same name.
     pub fn transport(mut self, transport: Arc<dyn Transport>) -> Self {
-        self.transports.retain(|other| other.name() != transport.name());
-        self.transports.insert(0, transport);
+        self.transports.push(transport);
         self
     }
 
@@ -125,7 +118,7 @@ impl TransceiverBuilder {
             self.settings.clone()
         };
         settings.check()?;
-        let transports = self.choose_transports(&settings.transports)?;
+        let transports = crate::transports::choose(&self.transports, &settings, self.cache.device())?;
         let listener = disagg_transport::listen(settings.bind, settings.ports.clone())?;
         let port = listener.local_addr().map_err(|cause| error!(Device, "cannot listen: {cause}"))?.port();
         let endpoint = match settings.advertise.as_ref().map(|host| (host, host.parse::<IpAddr>())) {
@@ -151,21 +144,6 @@ impl TransceiverBuilder {
         let resources =
             Resources { pools: self.cache.regions.clone(), engine, runtime: runtimes[1].handle() };
         Ok(Parts { settings, transports, resources, runtimes, listener, introduction })
-    }
-
-    fn choose_transports(&self, names: &[String]) -> Result<Vec<Arc<dyn Transport>>> {
-        ensure!(
-            !self.transports.is_empty(),
-            Unavailable,
-            "this build has no transport; enable the `tcp` or `local` feature"
-        );
-        let find = |name: &String| {
-            self.transports.iter().find(|transport| transport.name() == name).cloned().ok_or_else(|| {
-                let known: Vec<_> = self.transports.iter().map(|transport| transport.name()).collect();
-                error!(Unavailable, "this build has no transport {name:?}, only {}", known.join(", "))
-            })
-        };
-        if names.is_empty() { Ok(self.transports.clone()) } else { names.iter().map(find).collect() }
     }
 }
 

@@ -38,6 +38,7 @@ mod session;
 mod settings;
 mod traffic;
 mod transceiver;
+mod transports;
 
 pub use blocking::{KvCacheTransceiver, Request, RequestState, TransferStatus};
 pub use builder::TransceiverBuilder;
@@ -58,4 +59,5 @@ pub use group::{GroupListener, RankGroup, TcpGroup};
 pub use session::{Received, RxSession, Session, TxSession};
 pub use settings::Settings;
 pub use traffic::{PairTraffic, traffic};
-pub use transceiver::{PeerInfo, Transceiver};
+pub use transceiver::{LinkInfo, PeerInfo, Transceiver};
+pub use transports::built_in_transports;

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use disagg_core::session::Limits;
@@ -71,6 +71,16 @@ settings! {
     allow_unauthenticated: bool = false, "allow_unauthenticated";
     /// The transports to try, best first. The default, `auto`, is all that this build has.
     transports: Vec<String> = Vec::new(), "transports";
+    /// Refuses a link that is a fallback, instead of warning of it.
+    strict: bool = false, "strict";
+    /// The file to load instead of `libucp.so.0`.
+    ucx_library: Option<PathBuf> = None, "ucx_library";
+    /// The file to load instead of `libnccl.so.2`.
+    nccl_library: Option<PathBuf> = None, "nccl_library";
+    /// The file to load instead of `libfabric.so.1`.
+    efa_library: Option<PathBuf> = None, "efa_library";
+    /// The libfabric provider of the `efa` transport, if not `efa`.
+    efa_provider: Option<String> = None, "efa_provider";
     /// Never lets a sender write to pages itself. It costs a copy, but a frozen peer then holds no page.
     force_staging: bool = false, "force_staging";
     /// Whether `request_and_receive_async` returns before its transfer has ended. The default is true.
@@ -253,7 +263,8 @@ values! {
     usize, "a whole number", |text| text.parse().ok();
     IpAddr, "an IP address", |text| text.parse().ok();
     Duration, "a whole number of milliseconds", |text| text.parse().ok().map(Duration::from_millis);
-    String, "a host name or address", |text| text.bytes().all(|byte| byte.is_ascii_graphic()).then(|| text.into());
+    String, "a name or address", |text| text.bytes().all(|byte| byte.is_ascii_graphic()).then(|| text.into());
+    PathBuf, "a path", |text| Some(text.into());
     bool, "true or false", |text| match text.to_ascii_lowercase().as_str() {
         "true" | "1" => Some(true),
         "false" | "0" => Some(false),

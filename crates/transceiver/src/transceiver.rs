@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
-use disagg_core::session::{Pairing, Path};
+use disagg_core::session::{LinkFacts, Pairing, Path};
 use disagg_core::topology::RankId;
 use disagg_core::{Census, Result, error};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
@@ -28,8 +29,22 @@ pub struct Transceiver {
 pub struct PeerInfo {
     /// Its side, rank and address.
     pub name: String,
-    /// The transport that was chosen, and its fastest path; `None` if the two share no data.
-    pub link: Option<(String, Path)>,
+    /// `None` if the two share no data.
+    pub link: Option<LinkInfo>,
+}
+
+/// What carries a pair's bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LinkInfo {
+    /// The transport that was chosen.
+    pub transport: String,
+    /// The lanes or the provider that its library really uses; empty if it has none.
+    pub lanes: String,
+    /// Its fastest path.
+    pub path: Path,
+    /// Why it is slower than it should be.
+    pub fallback: Option<String>,
 }
 
 impl Transceiver {
@@ -103,10 +118,17 @@ impl Transceiver {
             let link = pairing.link.as_ref().ok().filter(|_| pairing.needs_link());
             PeerInfo {
                 name: pairing.name.clone(),
-                link: link.map(|link| (link.transport.clone(), link.direct.unwrap_or(link.staged))),
+                link: link.cloned().map(|LinkFacts { transport, direct, staged, lanes, fallback }| {
+                    LinkInfo { transport, lanes, path: direct.unwrap_or(staged), fallback }
+                }),
             }
         };
         self.driver.step(|node| node.pairings().map(describe).collect())
+    }
+
+    /// How many of the links that this rank has ever made were fallbacks.
+    pub fn fallbacks(&self) -> u64 {
+        self.driver.fallbacks.count()
     }
 
     /// The settings in force.

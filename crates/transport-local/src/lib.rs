@@ -5,20 +5,17 @@
 //!
 //! A mapping cannot be taken back, so the fence waits for the sender to let go of it, or to exit.
 
-mod channel;
-mod liveness;
 mod sharing;
 
 use std::sync::Arc;
 
-use disagg_core::{Result, error};
+use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Region};
+use disagg_transport::neighbour::{Channel, Farewell, Watch};
 use disagg_transport::{
     Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
 };
 
-use channel::Channel;
-use liveness::{Farewell, Watch};
 use sharing::{map, offer};
 
 /// The `local` transport.
@@ -32,16 +29,21 @@ impl Transport for Local {
         "local"
     }
 
-    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>> {
+    async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
+        let relay = &mut relay;
         let channel = Channel::accept(relay).await?;
         let farewell = Farewell::introduce(&channel).await?;
-        if let Ok(pools) = map(&channel, relay, setup.device).await? {
-            return Ok(Box::new(LocalOutlet {
-                profile: Profile::mapped(),
-                mapping: Some(pools.into()),
-                _farewell: farewell,
-            }));
-        }
+        let unmapped = match map(&channel, relay, setup.device).await? {
+            Ok(pools) => {
+                let mapping = Some(pools.into());
+                return Ok(Box::new(LocalOutlet {
+                    profile: Profile::mapped(),
+                    mapping,
+                    _farewell: farewell,
+                }));
+            }
+            Err(reason) => reason,
+        };
         let mut ring = Err(no_ring());
         for _ in ring_devices(setup) {
             ring = map(&channel, relay, setup.device)
@@ -51,10 +53,15 @@ impl Transport for Local {
                 break;
             }
         }
-        Ok(Box::new(LocalOutlet { profile: staged(ring?, setup)?, mapping: None, _farewell: farewell }))
+        Ok(Box::new(LocalOutlet {
+            profile: staged(ring?, setup, &unmapped)?,
+            mapping: None,
+            _farewell: farewell,
+        }))
     }
 
-    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>> {
+    async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
+        let relay = &mut relay;
         let channel = Channel::dial(relay).await?;
         let watch = Watch::meet(&channel).await?;
         let pools = match (setup.allow_direct, setup.device.is_gpu() == setup.peer_on_gpu, &watch) {
@@ -63,13 +70,9 @@ impl Transport for Local {
             (.., None) => Err(error!(Unavailable, "the sender's process cannot be watched")),
             _ => Ok(setup.pools.to_vec()),
         };
-        match offer(&channel, relay, pools).await? {
-            Ok(()) => return Ok(Box::new(LocalInlet { profile: Profile::mapped(), watch })),
-            Err(reason) if setup.allow_direct => {
-                tracing::warn!("the local link stages, since the cache cannot be mapped: {reason}")
-            }
-            Err(_) => {}
-        }
+        let Err(unmapped) = offer(&channel, relay, pools).await? else {
+            return Ok(Box::new(LocalInlet { profile: Profile::mapped(), watch }));
+        };
         let mut ring = Err(no_ring());
         for device in ring_devices(setup) {
             let region = Region::allocate(device, Ring::bytes(setup.ring))
@@ -79,7 +82,7 @@ impl Transport for Local {
                 break;
             }
         }
-        Ok(Box::new(LocalInlet { profile: staged(ring?, setup)?, watch: None }))
+        Ok(Box::new(LocalInlet { profile: staged(ring?, setup, &unmapped)?, watch: None }))
     }
 }
 
@@ -88,11 +91,22 @@ fn ring_devices(setup: &LinkSetup) -> impl Iterator<Item = Device> + use<> {
     Some(setup.device).filter(|device| device.is_gpu() && setup.peer_on_gpu).into_iter().chain([Device::Host])
 }
 
-fn staged(ring: Region, setup: &LinkSetup) -> Result<Profile> {
-    Ok(Profile::staged(Ring::new(ring, setup.ring)?, Carriage::OneSided))
+/// Staging is a fallback unless it was asked for, or a copy over PCIe is due anyway.
+fn staged(ring: Region, setup: &LinkSetup, unmapped: &Error) -> Result<Profile> {
+    let left_gpu = setup.device.is_gpu() && !ring.device().is_gpu();
+    let profile = Profile::staged(Ring::new(ring, setup.ring)?, Carriage::OneSided);
+    Ok(match (setup.device.is_gpu() == setup.peer_on_gpu, left_gpu, setup.allow_direct) {
+        (true, true, _) => {
+            profile.fallback("local stages through the host, since the GPUs cannot share memory")
+        }
+        (true, _, true) => {
+            profile.fallback(format_args!("local stages, since the cache cannot be mapped: {unmapped}"))
+        }
+        _ => profile,
+    })
 }
 
-fn no_ring() -> disagg_core::Error {
+fn no_ring() -> Error {
     error!(Protocol, "the receiver shared no ring")
 }
 

@@ -5,9 +5,8 @@
 use disagg_core::{Result, error};
 use disagg_memory::{Descriptor, Device, Export, Region};
 use disagg_transport::Relay;
+use disagg_transport::neighbour::Channel;
 use tokio::runtime::Handle;
-
-use crate::channel::Channel;
 
 /// Files are fetched one at a time, so that a pool of thousands of chunks never has more than one open.
 const NEXT_FILE: u8 = b'n';

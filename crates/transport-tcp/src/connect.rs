@@ -22,7 +22,7 @@ struct Invitation {
 }
 
 /// Listens just until every lane has come.
-pub(crate) async fn accept(setup: &LinkSetup, relay: &mut Relay) -> Result<Vec<TcpStream>> {
+pub(crate) async fn accept(setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStream>> {
     let listener = TcpListener::from_std(listen(setup.local_ip, setup.ports.clone())?).map_err(broken)?;
     let token = Token::random()?;
     relay.send(&Invitation { port: listener.local_addr().map_err(broken)?.port(), token })?;
@@ -54,7 +54,7 @@ async fn introduce(mut stream: TcpStream, token: Token) -> io::Result<(usize, Tc
     Ok((stream.read_u8().await?.into(), stream))
 }
 
-pub(crate) async fn dial(setup: &LinkSetup, relay: &mut Relay) -> Result<Vec<TcpStream>> {
+pub(crate) async fn dial(setup: &LinkSetup, mut relay: Relay) -> Result<Vec<TcpStream>> {
     let Invitation { port, token } = relay.receive().await?;
     let mut streams = Vec::new();
     for lane in 0..setup.ring.lanes {

@@ -28,11 +28,11 @@ impl Transport for Tcp {
         "tcp"
     }
 
-    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>> {
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
         Ok(Box::new(Link::new(setup, connect::accept(setup, relay).await?)?))
     }
 
-    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>> {
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
         Ok(Box::new(Link::new(setup, connect::dial(setup, relay).await?)?))
     }
 }

@@ -2,9 +2,12 @@
 //!
 //! A [`Transport`] makes links: an [`Outlet`] on the sender and an [`Inlet`] on the receiver. A link only
 //! moves bytes. The [`pipeline`] decides which, gathers and scatters them, and keeps the credits.
-#![forbid(unsafe_code)]
 
 mod link;
+#[cfg(feature = "native")]
+#[allow(unsafe_code)]
+pub mod native;
+pub mod neighbour;
 mod payload;
 pub mod pipeline;
 mod rendezvous;

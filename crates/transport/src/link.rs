@@ -17,17 +17,26 @@ use crate::{Payload, Relay, Ring};
 ///
 /// For each pair of ranks the sender calls [`outlet`](Self::outlet) while the receiver calls
 /// [`inlet`](Self::inlet), on a tokio runtime. If either fails, the other's future is dropped and the next
-/// transport is tried.
+/// transport is tried. An [`Unavailable`](disagg_core::ErrorKind::Unavailable) error means that the transport does
+/// not apply to this pair. Any other is a fallback, which is logged and counted, or refused in strict mode.
 #[async_trait]
 pub trait Transport: Send + Sync + 'static {
     /// The name by which settings and peers know it.
     fn name(&self) -> &str;
 
+    /// Says in one line what it finds on this host for a cache on `device`. It may block, to load a library.
+    ///
+    /// # Errors
+    /// Says why it cannot work here, and what to install.
+    fn probe(&self, _device: Device) -> Result<String> {
+        Ok("needs no library".into())
+    }
+
     /// Makes the sender's end.
-    async fn outlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Outlet>>;
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>>;
 
     /// Makes the receiver's end.
-    async fn inlet(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Box<dyn Inlet>>;
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>>;
 }
 
 /// The sender's end of a link. It is dropped only when no call and no copy of ours uses it any more.
@@ -48,10 +57,14 @@ pub trait Outlet: Send + Sync + 'static {
     }
 
     /// With [`Direct::Writes`], copies runs from our pools to the receiver's, in any order. It returns once
-    /// they are visible there or, with an error, once our pools are no longer read.
+    /// they are visible there or, with an error, once our pools are no longer read. Several calls may be
+    /// under way, and none is dropped before it returns.
     async fn write(&self, _runs: &[Run]) -> Result<()> {
         Err(error!(Unavailable, "this link has no direct writes"))
     }
+
+    /// The link is closing: [`write`](Self::write) must not wait for the peer any longer. It must not block.
+    fn close(&self) {}
 }
 
 /// The receiver's end of a link.
@@ -83,6 +96,9 @@ pub struct LinkSetup {
     pub peer_on_gpu: bool,
     /// Whether both ends allow the sender to write to the receiver's pools.
     pub allow_direct: bool,
+    /// Whether both ends' settings name this transport. If not, it must not open more than `tcp` would to
+    /// the network, nor be slower.
+    pub named: bool,
     /// The ring that both ends have agreed on. A link may use fewer lanes.
     pub ring: RingShape,
     /// This end of the control connection.
@@ -102,6 +118,7 @@ impl LinkSetup {
             device,
             peer_on_gpu: device.is_gpu(),
             allow_direct: true,
+            named: true,
             ring,
             local_ip: loopback,
             peer_ip: loopback,
@@ -118,6 +135,10 @@ pub struct Profile {
     pub staging: Option<(Ring, Carriage)>,
     /// Whether the sender can bypass it.
     pub direct: Direct,
+    /// What the library under it really uses. The two ends may word it differently.
+    pub lanes: String,
+    /// Why it is slower than it should be.
+    pub fallback: Option<String>,
 }
 
 /// How a chunk gets from the sender's ring to the receiver's.
@@ -153,18 +174,30 @@ pub enum Direct {
 impl Profile {
     /// A link that stages every byte.
     pub fn staged(ring: Ring, carriage: Carriage) -> Self {
-        Self { staging: Some((ring, carriage)), direct: Direct::Never }
+        Self { staging: Some((ring, carriage)), direct: Direct::Never, ..Self::mapped() }
     }
 
     /// A link whose sender has mapped the receiver's pools.
     pub fn mapped() -> Self {
-        Self { staging: None, direct: Direct::Mapped }
+        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None }
     }
 
     /// Lets a staged link write runs of `from` bytes and more from page to page.
     #[must_use]
     pub fn with_writes(self, from: u64) -> Self {
         Self { direct: Direct::Writes { from }, ..self }
+    }
+
+    /// Names the lanes or the provider in use.
+    #[must_use]
+    pub fn over(self, lanes: impl Into<String>) -> Self {
+        Self { lanes: lanes.into(), ..self }
+    }
+
+    /// Marks the link as a fallback, such as from GPU-direct to host staging.
+    #[must_use]
+    pub fn fallback(self, reason: impl std::fmt::Display) -> Self {
+        Self { fallback: Some(error!(Unavailable, "{reason}").to_string()), ..self }
     }
 
     /// What the sessions must know of it.
@@ -180,6 +213,10 @@ impl Profile {
             Direct::Mapped => Some(Path::Mapped),
             Direct::Writes { .. } => Some(Path::Direct),
         };
-        LinkFacts { transport: transport.into(), direct, staged }
+        LinkFacts {
+            lanes: self.lanes.clone(),
+            fallback: self.fallback.clone(),
+            ..LinkFacts::new(transport, direct, staged)
+        }
     }
 }

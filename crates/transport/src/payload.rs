@@ -34,7 +34,8 @@ struct Cursor {
 }
 
 impl Payload {
-    pub(crate) fn in_slot(slot: Region) -> Self {
+    /// A chunk that fills `slot`, for driving a link without the pipeline.
+    pub fn in_slot(slot: Region) -> Self {
         Self { cursor: Mutex::new(Cursor::in_slot(&slot, 0)), slot }
     }
 

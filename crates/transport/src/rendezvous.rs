@@ -9,10 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-/// A transport needs a few messages, each answered before the next.
+/// A transport needs a few messages at a time.
 const RELAY_MESSAGES: usize = 64;
 
-/// Carries addresses, keys and the like to the other end, over the control connection.
+/// Carries addresses, keys and the like to the other end, over the control connection, for as long as that lives.
 pub struct Relay {
     outgoing: mpsc::Sender<Vec<u8>>,
     incoming: mpsc::Receiver<Vec<u8>>,
@@ -52,6 +52,11 @@ impl Relay {
     /// [`receive`](Self::receive), for whoever forwards a relay's messages. It is cancel-safe.
     pub async fn receive_bytes(&mut self) -> Option<Vec<u8>> {
         self.incoming.recv().await
+    }
+
+    /// The same, if one is waiting.
+    pub fn try_receive_bytes(&mut self) -> Option<Vec<u8>> {
+        self.incoming.try_recv().ok()
     }
 }
 

@@ -61,11 +61,11 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
         measured.wrong = measured.wrong.or(world.collect(None)?.into_iter().next());
         progress.0.inc(wave.requests.end - wave.requests.start);
     }
-    links.sort_by(|a, b| a.0.cmp(&b.0));
+    links.sort_by(|a, b| a.transport.cmp(&b.transport));
     // With the whole prompt cached nothing moves, and the links say what it would have taken.
-    measured.path = measured.path.or(links.iter().map(|link| link.1).reduce(Path::and));
-    links.dedup_by(|a, b| a.0 == b.0);
-    measured.transport = links.into_iter().map(|link| link.0).collect::<Vec<_>>().join("+");
+    measured.path = measured.path.or(links.iter().map(|link| link.path).reduce(Path::and));
+    links.dedup_by(|a, b| a.transport == b.transport);
+    measured.transport = links.into_iter().map(|link| link.transport).collect::<Vec<_>>().join("+");
     Ok(measured)
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use disagg_transceiver::{Device, Path, RankGroup, Result, Settings, TcpGroup};
+use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, Settings, TcpGroup};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -62,8 +62,8 @@ pub struct Timing {
     /// On a context rank that streams: when its last layer was computed.
     pub prefill_end: Option<Duration>,
     pub path: Option<Path>,
-    /// Each link's transport and fastest path, after the warm-up.
-    pub links: Vec<(String, Path)>,
+    /// Its links, after the warm-up.
+    pub links: Vec<LinkInfo>,
 }
 
 impl Job {

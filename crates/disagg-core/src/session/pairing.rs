@@ -27,6 +27,17 @@ pub struct LinkFacts {
     pub direct: Option<Path>,
     /// The path of chunks.
     pub staged: Path,
+    /// What the library under the transport really uses.
+    pub lanes: String,
+    /// Why it is slower than it should be.
+    pub fallback: Option<String>,
+}
+
+impl LinkFacts {
+    /// A link that needs no library, and is no fallback.
+    pub fn new(transport: &str, direct: Option<Path>, staged: Path) -> Self {
+        Self { transport: transport.into(), direct, staged, lanes: String::new(), fallback: None }
+    }
 }
 
 /// One peer, as the sessions see it.
@@ -65,9 +76,7 @@ impl Pairing {
         let pair = routing.pair(sender.rank, receiver.rank);
         let pair = pair.ok_or_else(|| error!(Protocol, "{} has nothing for {}", names[0], names[1]))?;
         let (plan, link) = match Plan::new(pair, &sender.cache, &receiver.cache, [&names[0], &names[1]]) {
-            Ok(plan) => {
-                (plan, Ok(LinkFacts { transport: "none".into(), direct: None, staged: Path::Staged }))
-            }
+            Ok(plan) => (plan, Ok(LinkFacts::new("none", None, Path::Staged))),
             Err(refusal) => (Plan::default(), Err(refusal)),
         };
         let [sender_name, receiver_name] = names;

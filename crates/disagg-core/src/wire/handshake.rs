@@ -90,6 +90,10 @@ pub enum Hello {
 pub struct LinkOffer {
     /// Its transports, best first. The receiver's order decides.
     pub transports: Vec<String>,
+    /// Whether its settings name them, rather than leave the choice to `auto`.
+    pub named: bool,
+    /// Whether it refuses to fall back.
+    pub strict: bool,
     /// Whether its cache is on a GPU.
     pub on_gpu: bool,
     /// Whether it lets the sender write to the receiver's pages.

@@ -32,6 +32,8 @@ pub enum Message {
     Chunk(Chunk),
     /// That slot is free again.
     Credit(u32),
+    /// Something that one end of the link tells the other.
+    Relay(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The rank is alive, which renews the leases of all its requests.
     Heartbeat,
 }

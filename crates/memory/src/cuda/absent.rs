@@ -20,7 +20,13 @@ macro_rules! unavailable {
 unavailable! {
     fn device_count() -> u32;
     fn free_bytes(u32) -> u64;
+    fn enter(u32) -> Current;
+    fn pci_address(u32) -> String;
+    fn flush_remote_writes(u32) -> ();
     fn allocate(u32, u64) -> Region;
+    fn allocate_plain(u32, u64) -> Region;
+    fn allocation_end(u32, u64) -> u64;
+    fn dma_buf(u32, Range<u64>) -> OwnedFd;
     fn check_on_device(u32, Range<u64>) -> ();
     fn fill(u32, &Region, u8) -> ();
     fn pin(u32, &Region) -> (Region, u64);
@@ -31,6 +37,9 @@ unavailable! {
 pub(crate) unsafe fn copy(_: u32, _: u64, _: u64, _: usize) -> Result<()> {
     device_count().map(drop)
 }
+
+/// Like the real guard, it stays on its thread.
+pub(crate) type Current = std::marker::PhantomData<*const ()>;
 
 pub(crate) enum Engine {}
 

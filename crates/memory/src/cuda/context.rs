@@ -58,6 +58,10 @@ pub(crate) fn device_count() -> Result<u32> {
         .clone()
 }
 
+pub(crate) fn enter(ordinal: u32) -> Result<Current> {
+    Gpu::get(ordinal)?.enter()
+}
+
 pub(crate) fn free_bytes(ordinal: u32) -> Result<u64> {
     let (_current, mut free, mut total) = (Gpu::get(ordinal)?.enter()?, 0, 0);
     // SAFETY: both pointers are valid.
@@ -136,6 +140,13 @@ impl Gpu {
         }
     }
 
+    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the pointer is valid.
+        unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.device))? };
+        Ok(value)
+    }
+
     /// Makes this GPU the thread's current one until the guard is dropped.
     pub fn enter(&self) -> Result<Current> {
         // SAFETY: the context is retained for good.
@@ -174,7 +185,7 @@ impl Kernel {
 }
 
 /// Leaves the calling thread, which may be the engine's, as it was found.
-pub(super) struct Current {
+pub(crate) struct Current {
     capture_mode: CUstreamCaptureMode,
     same_thread: PhantomData<*const ()>,
 }

@@ -37,13 +37,10 @@ fn location(gpu: &Gpu) -> sys::CUmemLocation {
 }
 
 fn properties(gpu: &Gpu, shared_as: HandleType) -> Result<sys::CUmemAllocationProp> {
-    let (mut rdma, attribute) =
-        (0, sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
-    // SAFETY: the pointer is valid, and all zeros is a valid value of the plain C struct.
-    let mut properties: sys::CUmemAllocationProp = unsafe {
-        cu!(cuDeviceGetAttribute(&mut rdma, attribute, gpu.device))?;
-        std::mem::zeroed()
-    };
+    let rdma =
+        gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
+    // SAFETY: all zeros is a valid value of the plain C struct.
+    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
     properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = shared_as;
     properties.location = location(gpu);
@@ -64,6 +61,17 @@ pub(crate) fn allocate(ordinal: u32, len: u64) -> Result<Region> {
     let _current = gpu.enter()?;
     let size = len.next_multiple_of(granularity(gpu)?);
     map_chunks(gpu, &[size], |size| Handle::create(gpu, size, FILE_HANDLE))?.slice(0..len)
+}
+
+pub(crate) fn allocate_plain(ordinal: u32, len: u64) -> Result<Region> {
+    let gpu = Gpu::get(ordinal)?;
+    let (_current, mut start) = (gpu.enter()?, 0);
+    // SAFETY: the pointer is valid, and the region owns the allocation.
+    unsafe {
+        cu!(cuMemAlloc_v2(&mut start, len as usize))?;
+        let owner = OnDrop::new(gpu, move || _ = sys::cuMemFree_v2(start));
+        Ok(Region::owned_by(Device::Cuda(ordinal), start, len, owner))
+    }
 }
 
 /// Maps allocations of these sizes side by side. The GPU must be current.

@@ -6,14 +6,16 @@
 mod context;
 mod engine;
 mod memory;
+mod rdma;
 mod sharing;
 mod stream;
 mod table;
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
 
-pub(crate) use context::{device_count, free_bytes};
+pub(crate) use context::{Current, device_count, enter, free_bytes};
 pub(crate) use engine::Engine;
-pub(crate) use memory::{allocate, check_on_device, copy, fill, pin};
-pub(crate) use sharing::{export, import};
+pub(crate) use memory::{allocate, allocate_plain, check_on_device, copy, fill, pin};
+pub(crate) use rdma::{dma_buf, flush_remote_writes, pci_address};
+pub(crate) use sharing::{allocation_end, export, import};
 pub use stream::{CudaEvent, CudaStream};

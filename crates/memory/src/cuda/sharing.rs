@@ -97,6 +97,12 @@ fn check_reachable(gpu: &Gpu, owner: &[u8; 16]) -> Result<()> {
     Ok(())
 }
 
+/// Where the allocation or the chunk that holds `address` ends, which is beyond it.
+pub(crate) fn allocation_end(ordinal: u32, address: u64) -> Result<u64> {
+    let _current = Gpu::get(ordinal)?.enter()?;
+    allocation_at(address).map(|(start, size)| start.saturating_add(size).max(address + 1))
+}
+
 /// The start and size of the `cudaMalloc` allocation, or of the one VMM chunk, that holds `address`.
 fn allocation_at(address: u64) -> Result<(u64, u64)> {
     let (mut start, mut size) = (0, 0);

@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use disagg_core::{Result, ensure};
 
 use super::CudaStream;
-use super::context::{Gpu, OnDrop, cu};
+use super::context::{Gpu, cu};
 use super::memory::{FILE_HANDLE, Handle, granularity, map_chunks};
 use crate::testing::Allocator;
 use crate::{Device, Region};
@@ -15,19 +15,6 @@ use crate::{Device, Region};
 pub(crate) fn allocate(allocator: Allocator, len: u64) -> Result<Region> {
     let gpu = Gpu::get(0)?;
     let _current = gpu.enter()?;
-    if allocator == Allocator::CudaMalloc {
-        let mut start = 0;
-        // SAFETY: the pointer is valid, and the region owns the allocation.
-        unsafe {
-            cu!(cuMemAlloc_v2(&mut start, len as usize))?;
-            return Ok(Region::owned_by(
-                Device::Cuda(0),
-                start,
-                len,
-                OnDrop::new(gpu, move || _ = sys::cuMemFree_v2(start)),
-            ));
-        }
-    }
     let shared_as = if allocator == Allocator::VmmChunks {
         FILE_HANDLE
     } else {

@@ -49,21 +49,17 @@ impl<'a> Link<'a> {
             setup.allow_direct = allow_direct;
             setup
         });
-        let (transport, (mut here, mut there)) = (&rig.transport, Relay::pair());
-        let ends =
-            async { tokio::try_join!(transport.outlet(&from, &mut here), transport.inlet(&to, &mut there)) };
+        let (transport, (here, there)) = (&rig.transport, Relay::pair());
+        let ends = async { tokio::try_join!(transport.outlet(&from, here), transport.inlet(&to, there)) };
         let (outlet, inlet) = rig.wait("a link", ends).expect("making a link");
 
         let summary = |profile: &Profile, setup| {
             let staging = profile.staging.as_ref().map(|(ring, carriage)| (ring.shape(), *carriage));
-            (profile.facts(transport.name(), setup), profile.direct, staging)
+            (profile.facts(transport.name(), setup).staged, profile.direct, staging)
         };
-        let (facts, direct, staging) = summary(outlet.profile(), &from);
-        assert_eq!(
-            (facts.clone(), direct, staging),
-            summary(inlet.profile(), &to),
-            "the ends' profiles differ"
-        );
+        let ours @ (_, direct, staging) = summary(outlet.profile(), &from);
+        assert_eq!(ours, summary(inlet.profile(), &to), "the ends' profiles differ");
+        let facts = outlet.profile().facts(transport.name(), &from);
         assert!(allow_direct || direct == Direct::Never, "the link is {direct:?}, though staging is forced");
         assert!(staging.is_some() || direct == Direct::Mapped, "only a mapped link can do without a ring");
         assert_eq!(outlet.mapping().is_some(), direct == Direct::Mapped);
@@ -217,5 +213,9 @@ impl Outlet for Gated {
     async fn write(&self, runs: &[Run]) -> Result<()> {
         self.gate.pass().await;
         self.outlet.write(runs).await
+    }
+
+    fn close(&self) {
+        self.outlet.close();
     }
 }

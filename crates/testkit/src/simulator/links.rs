@@ -30,7 +30,7 @@ impl Link {
             Self::OneSided => Some(Path::Direct),
             Self::Staged => None,
         };
-        LinkFacts { transport: "simulated".into(), direct, staged: Path::Staged }
+        LinkFacts::new("simulated", direct, Path::Staged)
     }
 }
 

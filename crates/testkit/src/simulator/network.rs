@@ -288,7 +288,7 @@ fn label(to: Rank, message: &Message) -> Label {
                 ToReceiver::Quiet => "quiet",
             },
         ),
-        Message::Heartbeat => return Label::on(to, Step::Timer),
+        Message::Relay(_) | Message::Heartbeat => return Label::on(to, Step::Timer),
         Message::Chunk(_) | Message::Credit(_) => return Label::on(to, Step::Message("staging")),
     };
     Label::on(to, Step::Message(name)).about(transfer.request)

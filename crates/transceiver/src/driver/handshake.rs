@@ -4,17 +4,20 @@ use disagg_core::session::{Direction, Pairing};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Greeting, Hello};
 use disagg_core::{Result, ensure, error};
+use disagg_transport::Relay;
 use tokio::net::TcpStream;
 
 use super::Driver;
 use super::connection::{Connection, lost};
-use super::link::{self, End};
+use super::link::End;
+use super::negotiation::{Made, negotiate};
 
 /// A connection whose handshake has ended, in a refusal or not.
 pub(super) struct Established {
     pub connection: Connection,
     pub pairing: Pairing,
-    pub end: Option<End>,
+    /// With the driver's side of its relay.
+    pub end: Option<(End, Relay)>,
 }
 
 pub(super) async fn discover(driver: &Driver, endpoint: &str) -> Result<Greeting> {
@@ -67,15 +70,18 @@ async fn pair(
 ) -> Result<Established> {
     let (mut pairing, mut end) = (Pairing::new(direction, &driver.greeting, theirs)?, None);
     if pairing.needs_link() {
-        match link::negotiate(driver, &mut connection, direction).await? {
-            Ok((made, facts)) => (end, pairing.link) = (Some(made), Ok(facts)),
+        match negotiate(driver, &mut connection, direction).await? {
+            Ok(Made { end: made, facts, bridge }) => {
+                facts.fallback.iter().for_each(|reason| driver.fallbacks.note(&pairing.name, reason));
+                (end, pairing.link) = (Some((made, bridge)), Ok(facts));
+            }
             Err(error) => {
                 pairing.link = Err(error.context(format_args!("no transport reaches {}", pairing.name)))
             }
         }
     }
     match &pairing.link {
-        Ok(link) => tracing::debug!("connected to {} over {}", pairing.name, link.transport),
+        Ok(link) => tracing::debug!("connected to {} over {} {}", pairing.name, link.transport, link.lanes),
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
     Ok(Established { connection, pairing, end })

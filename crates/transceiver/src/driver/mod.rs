@@ -5,8 +5,10 @@
 
 mod busy;
 mod connection;
+mod fallbacks;
 mod handshake;
 mod link;
+mod negotiation;
 mod peer;
 mod signals;
 
@@ -28,6 +30,7 @@ use tokio::sync::Notify;
 use crate::Settings;
 use crate::session::Watch;
 use busy::Busy;
+use fallbacks::Fallbacks;
 use peer::Peer;
 use signals::Signals;
 
@@ -40,6 +43,7 @@ pub(crate) struct Driver {
     /// Fires when any session has an outcome or releases its pages, and on every step during shutdown.
     pub news: Event,
     pub busy: Busy,
+    pub fallbacks: Fallbacks,
     transports: Vec<Arc<dyn Transport>>,
     resources: Resources,
     /// Serves the control connections. It is apart from the chunks' runtime so that they never delay it.
@@ -82,6 +86,7 @@ impl Driver {
         let driver = Arc::new(Self {
             greeting,
             busy: Busy::new(settings.spin_on(resources.engine.device())),
+            fallbacks: Fallbacks::default(),
             settings,
             news: Event::new(),
             transports,

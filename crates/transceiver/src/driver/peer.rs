@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use disagg_core::session::{Direction, PeerId, Placing, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
-use disagg_core::wire::{Chunk, Message};
+use disagg_core::wire::{Chunk, Message, ToReceiver};
 use disagg_core::{Error, Halt, Node, Result, error};
+use disagg_transport::Relay;
 use disagg_transport::pipeline::Control;
 use tokio::net::{TcpListener, TcpStream};
 
@@ -73,6 +74,7 @@ async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pa
     let (socket, name, outbox) = (driver.open_socket(), pairing.name.clone(), connection.outbox.clone());
     let control =
         Arc::new(PeerControl { driver: Arc::downgrade(&driver), id, name, outbox: Arc::downgrade(&outbox) });
+    let (end, bridge) = end.unzip();
     let peer = Arc::new(Peer {
         outbox,
         link: Link::new(end, driver.resources.clone(), control.clone()),
@@ -84,7 +86,7 @@ async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pa
     });
     tokio::select! {
         () = peer.closing.wait() => {}
-        Err(error) = read(&driver, id, &peer.link, &mut connection) => control.fail(error),
+        Err(error) = read(&driver, id, &peer.link, bridge, &mut connection) => control.fail(error),
     }
     let fence = peer.link.fence();
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
@@ -100,14 +102,31 @@ async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pa
 }
 
 /// Messages that arrived together are given to the node together, so that their answers leave together.
-async fn read(driver: &Arc<Driver>, id: PeerId, link: &Link, connection: &mut Connection) -> Result<()> {
-    let mut batch = Vec::new();
+async fn read(
+    driver: &Arc<Driver>,
+    id: PeerId,
+    link: &Link,
+    bridge: Option<Relay>,
+    connection: &mut Connection,
+) -> Result<()> {
+    let (mut batch, mut bridge) = (Vec::new(), bridge.unwrap_or_else(|| Relay::pair().0));
     loop {
-        let mut next = connection.receive().await.map(Some);
+        let mut next = tokio::select! {
+            biased;
+            Some(bytes) = bridge.receive_bytes() => {
+                connection.outbox.send(&Message::Relay(bytes));
+                continue;
+            }
+            message = connection.receive() => message.map(Some),
+        };
         while let Ok(Some(message)) = next {
             let handled = match (message, link) {
                 (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk),
                 (Message::Credit(slot), Link::Out(sender)) => sender.on_credit(slot),
+                (Message::Relay(bytes), _) => bridge.send_bytes(bytes),
+                (message @ Message::ToReceiver(_, ToReceiver::Written(_)), Link::In(receiver)) => {
+                    receiver.on_written().map(|()| batch.push(message))
+                }
                 (message, _) => {
                     batch.push(message);
                     Ok(())

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::{Control, Resources};
-use crate::{Carriage, Inlet, Payload};
+use crate::{Carriage, Direct, Inlet, Payload};
 
 /// Receives chunks over one link. Dropping it stops its readers; chunks being placed still report.
 pub struct Receiver {
@@ -56,6 +56,17 @@ impl Receiver {
         // The lane has stopped only if the link has failed, which is reported already.
         let _ = self.lanes[ring.shape().lane_of(chunk.slot)].send((chunk, buffer));
         Ok(())
+    }
+
+    /// The sender says that a direct write has ended. This makes it visible to the consumer's stream.
+    ///
+    /// # Errors
+    /// If the device fails.
+    pub fn on_written(&self) -> Result<()> {
+        match self.shared.inlet.profile().direct {
+            Direct::Writes { .. } => self.shared.resources.engine.device().flush_remote_writes(),
+            _ => Ok(()),
+        }
     }
 
     /// Stops reading, and resolves once the sender cannot reach our pages.
@@ -127,13 +138,14 @@ impl Shared {
     }
 
     async fn scatter(self: Arc<Self>, chunk: Chunk, buffer: Region, placing: Placing) {
+        let flushed = buffer.device().flush_remote_writes();
         let job = CopyJob::new(
             End::Packed(buffer),
             self.pages(&placing),
             chunk.offset..chunk.offset + chunk.len,
             placing.halt,
         );
-        let copied = async { self.resources.engine.copy_chunk(job?).await }.await;
+        let copied = async { self.resources.engine.copy_chunk(flushed.and(job)?).await }.await;
         self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
     }
 

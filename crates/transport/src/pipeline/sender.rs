@@ -2,10 +2,11 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use disagg_core::planner::{Run, Side, View, walk};
 use disagg_core::session::{Delivery, Write};
-use disagg_core::{Result, error};
+use disagg_core::{Halt, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
 use super::staged::Staged;
@@ -92,6 +93,7 @@ impl Sender {
 impl Drop for Sender {
     fn drop(&mut self) {
         self.staged.iter().for_each(|staged| staged.close());
+        self.outlet.close();
     }
 }
 
@@ -100,15 +102,21 @@ fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
     runs(source, destination, 0..sample).len() as u64 <= sample.div_ceil(least.max(1))
 }
 
+/// Two batches are in flight, so that the link works while one is flushed. Neither is dropped half way.
 async fn write_runs(outlet: &dyn Outlet, write: &Write, destination: &View) -> Result<Delivery> {
-    let len = write.source.len();
-    for start in (0..len).step_by(BATCH_BYTES as usize) {
-        if write.halt.is_set() {
+    let (len, next, failed) = (write.source.len(), AtomicU64::new(0), Halt::default());
+    let take_batches = async || loop {
+        let start = next.fetch_add(BATCH_BYTES, Ordering::Relaxed);
+        if start >= len {
+            return Ok(Delivery::Direct);
+        } else if write.halt.is_set() || failed.is_set() {
             return Ok(Delivery::Halted);
         }
-        outlet.write(&runs(&write.source, destination, start..len.min(start + BATCH_BYTES))).await?;
-    }
-    Ok(Delivery::Direct)
+        let batch = runs(&write.source, destination, start..len.min(start + BATCH_BYTES));
+        outlet.write(&batch).await.inspect_err(|_| failed.set())?;
+    };
+    let ends: (Result<_>, Result<_>) = tokio::join!(take_batches(), take_batches());
+    Ok(if [ends.0?, ends.1?].contains(&Delivery::Halted) { Delivery::Halted } else { Delivery::Direct })
 }
 
 fn runs(source: &View, destination: &View, range: Range<u64>) -> Vec<Run> {

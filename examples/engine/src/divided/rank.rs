@@ -91,7 +91,7 @@ impl Worker {
     /// Adds the state of the links and the cache to `report`, and sends it to the router.
     pub fn report(&self, mut report: RankReport) -> Result<()> {
         let links = self.face.transceiver().peers().into_iter().filter_map(|peer| peer.link);
-        report.transports = links.map(|(transport, _)| transport).collect();
+        report.transports = links.map(|link| link.transport).collect();
         report.pages_in_use = self.cache.total_pages() - self.cache.free_pages();
         self.router.send(&report)
     }

@@ -1,4 +1,4 @@
-//! Proof that a sender can no longer write through its mapping: its own word, or its exit.
+//! Proof that a sender can no longer write to our memory: its own word, or its exit.
 //!
 //! A closed socket is no proof. It closes while a dying process's threads and kernels may still run.
 
@@ -11,17 +11,20 @@ use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::channel::Channel;
+use super::Channel;
 
 const INTRODUCTION: u8 = b'i';
 const FAREWELL: u8 = b'b';
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The sender's side. Dropping it says that nothing of ours will write again.
-pub(crate) struct Farewell(Channel);
+pub struct Farewell(Channel);
 
 impl Farewell {
     /// Passes a pidfd of this process, which works even where the peer cannot see our process id.
+    ///
+    /// # Errors
+    /// If the receiver has gone.
     pub async fn introduce(channel: &Channel) -> Result<Self> {
         channel
             .send(
@@ -41,7 +44,7 @@ impl Drop for Farewell {
 }
 
 /// The receiver's side.
-pub(crate) struct Watch {
+pub struct Watch {
     channel: Channel,
     process: Process,
 }
@@ -54,6 +57,9 @@ enum Process {
 
 impl Watch {
     /// `None` if the sender's exit could not be noticed.
+    ///
+    /// # Errors
+    /// If the sender has gone.
     pub async fn meet(channel: &Channel) -> Result<Option<Self>> {
         #[allow(unsafe_code)]
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
@@ -65,6 +71,7 @@ impl Watch {
         Ok(process.map(|process| Self { channel: channel.clone(), process }))
     }
 
+    /// Resolves once the sender has dropped its [`Farewell`], or exited.
     pub async fn gone(&self) {
         tokio::select! {
             Ok((FAREWELL, _)) = self.channel.receive() => {}

@@ -7,7 +7,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
-use disagg_transport::{Relay, Token, random_id};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
@@ -15,6 +14,8 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
+
+use crate::{Relay, Token, random_id};
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -24,10 +25,14 @@ struct Invitation {
 
 /// Each message is one byte, with at most one file.
 #[derive(Clone)]
-pub(crate) struct Channel(Arc<UnixStream>);
+pub struct Channel(Arc<UnixStream>);
 
 impl Channel {
-    pub async fn accept(relay: &mut Relay) -> Result<Self> {
+    /// Waits for the other end to [`dial`](Self::dial). It never returns if that cannot reach us.
+    ///
+    /// # Errors
+    /// If the socket or the relay fails.
+    pub async fn accept(relay: &Relay) -> Result<Self> {
         let (name, token) = (random_id()?, Token::random()?);
         let listener = UnixListener::bind(address(name)).map_err(broken)?;
         relay.send(&Invitation { name, token })?;
@@ -39,28 +44,37 @@ impl Channel {
         }
     }
 
+    /// Connects to the end that [accepts](Self::accept).
+    ///
+    /// # Errors
+    /// [`Unavailable`](disagg_core::ErrorKind::Unavailable) if that is on another host, and
+    /// [`Mismatch`](disagg_core::ErrorKind::Mismatch) if it runs as another user.
     pub async fn dial(relay: &mut Relay) -> Result<Self> {
         let Invitation { name, token } = relay.receive().await?;
         let stream = UnixStream::connect(address(name)).await;
         let mut stream = stream.map_err(|cause| {
             error!(Unavailable, "the peer is on another host or in another network namespace ({cause})")
         })?;
-        ensure!(is_same_user(&stream), Unavailable, "the peer runs as another user");
+        ensure!(is_same_user(&stream), Mismatch, "the peer runs as another user");
         stream.write_all(&token.0).await.map_err(broken)?;
         Ok(Self(Arc::new(stream)))
     }
 
     /// The peer's process id, if it is visible from our namespace.
-    pub fn peer_pid(&self) -> Option<i32> {
+    pub(super) fn peer_pid(&self) -> Option<i32> {
         self.0.peer_cred().ok()?.pid()
     }
 
+    /// Sends one message.
+    ///
+    /// # Errors
+    /// If the other end has gone.
     pub async fn send(&self, byte: u8, file: Option<OwnedFd>) -> Result<()> {
         let file = file.as_ref().map(AsFd::as_fd);
         self.0.async_io(Interest::WRITABLE, || self.try_send(byte, file)).await.map_err(broken)
     }
 
-    pub fn try_send(&self, byte: u8, file: Option<BorrowedFd>) -> io::Result<()> {
+    pub(super) fn try_send(&self, byte: u8, file: Option<BorrowedFd>) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if file.is_some() {
@@ -70,6 +84,10 @@ impl Channel {
         Ok(())
     }
 
+    /// Waits for one message.
+    ///
+    /// # Errors
+    /// If the other end has gone.
     pub async fn receive(&self) -> Result<(u8, Option<OwnedFd>)> {
         let receive = || {
             let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);

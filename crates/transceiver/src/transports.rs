@@ -1,0 +1,52 @@
+//! The transports of this build, and which of them the settings choose.
+
+use std::sync::Arc;
+
+use disagg_core::{Result, ensure, error};
+use disagg_memory::Device;
+use disagg_transport::Transport;
+
+use crate::Settings;
+
+/// The transports of this build, as `settings` configure them, in the order in which `auto` tries them.
+/// None has loaded its library yet.
+pub fn built_in_transports(#[allow(unused_variables)] settings: &Settings) -> Vec<Arc<dyn Transport>> {
+    vec![
+        #[cfg(feature = "local")]
+        Arc::new(disagg_transport_local::Local::default()),
+        #[cfg(feature = "efa")]
+        Arc::new(
+            disagg_transport_efa::Efa::default()
+                .library(settings.efa_library.clone())
+                .provider(settings.efa_provider.clone()),
+        ),
+        #[cfg(feature = "ucx")]
+        Arc::new(disagg_transport_ucx::Ucx::default().library(settings.ucx_library.clone())),
+        #[cfg(feature = "nccl")]
+        Arc::new(disagg_transport_nccl::Nccl::default().library(settings.nccl_library.clone())),
+        #[cfg(feature = "tcp")]
+        Arc::new(disagg_transport_tcp::Tcp::default()),
+    ]
+}
+
+/// The user's `own` come first, and hide those of the same name. One that the settings name must work here.
+pub(crate) fn choose(
+    own: &[Arc<dyn Transport>],
+    settings: &Settings,
+    device: Device,
+) -> Result<Vec<Arc<dyn Transport>>> {
+    let mut all = built_in_transports(settings);
+    for transport in own {
+        all.retain(|other| other.name() != transport.name());
+        all.insert(0, transport.clone());
+    }
+    ensure!(!all.is_empty(), Unavailable, "this build has no transport; enable the `tcp` or `local` feature");
+    let find = |name: &String| {
+        let transport = all.iter().find(|transport| transport.name() == name).ok_or_else(|| {
+            let known: Vec<_> = all.iter().map(|transport| transport.name()).collect();
+            error!(Unavailable, "this build has no transport {name:?}, only {}", known.join(", "))
+        })?;
+        transport.probe(device).map(|_| transport.clone()).map_err(|error| error.context(name))
+    };
+    if settings.transports.is_empty() { Ok(all) } else { settings.transports.iter().map(find).collect() }
+}

@@ -1,0 +1,7 @@
+//! For links whose ends share a host: a socket that passes files, and proof that the sender has let go.
+
+mod channel;
+mod liveness;
+
+pub use channel::Channel;
+pub use liveness::{Farewell, Watch};
