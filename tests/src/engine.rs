@@ -5,6 +5,7 @@ use std::sync::Arc;
 use disagg_core::planner::Area;
 use disagg_testkit::oracle::{self, MARKER};
 use disagg_testkit::sim_transport::SimTransport;
+use disagg_transceiver::transport::Transport;
 use disagg_transceiver::{
     Census, KvCache, KvCacheManager, KvCacheTransceiver, KvSlice, RankGroup, RequestParams, Result,
     Transceiver, TxSession,
@@ -34,14 +35,23 @@ impl Engine {
         engines(spec, sim).remove(0)
     }
 
+    /// The same, with a transport of the test's own.
+    pub fn with_transport(spec: &Spec, transport: Arc<dyn Transport>) -> Self {
+        Self::build(spec, ChannelGroup::mesh(1).remove(0), Some(transport)).expect("a rank starts")
+    }
+
     pub(crate) fn start(spec: &Spec, group: impl RankGroup, sim: Option<&SimTransport>) -> Result<Self> {
+        Self::build(spec, group, sim.map(|sim| Arc::new(sim.clone()) as _))
+    }
+
+    fn build(spec: &Spec, group: impl RankGroup, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
         let (manager, cache) = spec.cache(group.rank())?;
         let mut builder = Transceiver::builder(&cache).group(group).settings(spec.settings()?);
         if spec.variables.is_empty() {
             builder = builder.ignore_environment();
         }
-        if let Some(sim) = sim {
-            builder = builder.transport(Arc::new(sim.clone()));
+        if let Some(transport) = transport {
+            builder = builder.transport(transport);
         }
         let engine = Self { face: KvCacheTransceiver::new(builder.start_blocking()?), manager, cache };
         engine.wipe(MARKER);

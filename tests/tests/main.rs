@@ -3,6 +3,7 @@
 
 mod face;
 mod failures;
+mod fallbacks;
 mod links;
 mod matrix;
 mod memory;

@@ -2,6 +2,8 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
+mod links;
 mod output;
 mod plan;
 mod shape;
@@ -28,6 +30,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Explain who would send what to whom, without moving anything
     Plan(plan::Arguments),
+    /// Say which libraries, devices and transports work here, and how to mend those that do not
+    Doctor(doctor::Arguments),
     #[command(hide = true)]
     BenchRank(bench::RankArguments),
 }
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Bench(arguments) => bench::run(&arguments, verbose),
         Command::Plan(arguments) => plan::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments, verbose),
         Command::BenchRank(arguments) => return bench::run_rank(&arguments),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -98,6 +98,18 @@ impl Flags {
 }
 
 impl Shape {
+    /// A few MiB between two ranks.
+    pub fn small() -> Result<Self> {
+        let side = Side { topology: Topology::default(), layout: Layout::V2, block_tokens: 32 };
+        let (title, model) = (String::new(), Model::named("smollm2-135m", DType::Bf16)?);
+        Ok(Self { title, model, tokens: 128, cached_tokens: 0, context: side.clone(), generation: side })
+    }
+
+    /// One request's, over all pairs.
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.traffic()?.iter().map(|pair| pair.bytes).sum())
+    }
+
     /// One rank's cache, with room for `prompts` requests.
     pub fn cache(&self, side: &Side, rank: u32, prompts: u32) -> CacheBuilder {
         let builder = KvCacheManager::builder(&self.model).rank(side.topology.rank(rank));

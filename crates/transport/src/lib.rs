@@ -14,6 +14,8 @@ mod rendezvous;
 mod ring;
 
 pub use async_trait::async_trait;
+pub use disagg_core::planner::{Address, Run};
+pub use disagg_core::staging::RingShape;
 pub use link::{Carriage, Direct, Inlet, LinkSetup, Outlet, Profile, Transport};
 pub use payload::{Extent, Payload};
 pub use rendezvous::{Relay, Token, listen, random_id};

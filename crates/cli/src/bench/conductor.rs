@@ -1,12 +1,15 @@
 //! Goes through the ranks' steps with them, shows the progress, and collects their timings.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use disagg_transceiver::{Path, RequestParams, Result};
+use disagg_transceiver::{LinkInfo, Path, RequestParams, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::job::{Job, Timing, WaveKind, World};
+use super::limit::{self, Part};
+use crate::failed;
 
 #[derive(Default)]
 pub struct Measured {
@@ -16,7 +19,9 @@ pub struct Measured {
     pub wall_time: Duration,
     /// For each streamed request: from the end of the last layer to the last rank's success.
     pub tails: Vec<Duration>,
-    pub transport: String,
+    /// One of each kind.
+    pub links: Vec<LinkInfo>,
+    pub limit_gb_per_s: f64,
     pub path: Option<Path>,
     /// The first wrong byte.
     pub wrong: Option<String>,
@@ -24,7 +29,7 @@ pub struct Measured {
 
 /// A bar on a terminal, and a line for each phase elsewhere.
 #[derive(Clone)]
-pub struct Progress(ProgressBar);
+pub struct Progress(Option<ProgressBar>);
 
 impl Progress {
     pub fn new(job: &Job) -> Self {
@@ -32,14 +37,19 @@ impl Progress {
         let style = ProgressStyle::with_template("{spinner} {bar:30} {pos}/{len} requests, {msg}");
         let bar =
             ProgressBar::new(requests).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self(bar.with_finish(ProgressFinish::AndClear))
+        Self(Some(bar.with_finish(ProgressFinish::AndClear)))
+    }
+
+    pub fn silent() -> Self {
+        Self(None)
     }
 
     pub fn phase(&self, phase: &str) {
-        if self.0.is_hidden() && self.0.message() != phase {
+        let Some(bar) = &self.0 else { return };
+        if bar.is_hidden() && bar.message() != phase {
             eprintln!("{phase}");
         }
-        self.0.set_message(phase.to_owned());
+        bar.set_message(phase.to_owned());
     }
 }
 
@@ -59,17 +69,30 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
         links.extend(timings.iter().flat_map(|timing| timing.links.clone()));
         measured.add(wave.kind, &timings);
         measured.wrong = measured.wrong.or(world.collect(None)?.into_iter().next());
-        progress.0.inc(wave.requests.end - wave.requests.start);
+        progress.0.iter().for_each(|bar| bar.inc(wave.requests.end - wave.requests.start));
     }
     links.sort_by(|a, b| a.transport.cmp(&b.transport));
     // With the whole prompt cached nothing moves, and the links say what it would have taken.
     measured.path = measured.path.or(links.iter().map(|link| link.path).reduce(Path::and));
-    links.dedup_by(|a, b| a.transport == b.transport);
-    measured.transport = links.into_iter().map(|link| link.transport).collect::<Vec<_>>().join("+");
+    links.dedup();
+    if job.requests > 0 {
+        progress.phase("measuring the link's limit");
+        measured.limit_gb_per_s = limit::measure(&mut world, job, Part::Onlooker, links.first().cloned())?;
+    }
+    measured.links = links;
     Ok(measured)
 }
 
 impl Measured {
+    pub fn verdict(&self) -> Result<()> {
+        self.wrong.as_ref().map_or(Ok(()), |wrong| Err(failed(format!("verification failed: {wrong}"))))
+    }
+
+    /// The distinct values of one of the links' texts.
+    pub fn describe(&self, text: impl Fn(&LinkInfo) -> &str) -> String {
+        Vec::from_iter(self.links.iter().map(text).collect::<BTreeSet<_>>()).join("+")
+    }
+
     fn add(&mut self, kind: WaveKind, timings: &[Timing]) {
         let mut receivers =
             timings.iter().map(|timing| &timing.requests).filter(|requests| !requests.is_empty());

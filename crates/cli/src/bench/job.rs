@@ -1,16 +1,15 @@
 //! What every process of a benchmark knows, and how they keep in step.
 
 use std::ops::Range;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, Settings, TcpGroup};
+use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, TcpGroup};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::failed;
 use crate::shape::Shape;
+use crate::{failed, links};
 
 /// Filling and checking the largest pools takes minutes. A process that dies is noticed at once regardless.
 pub const PATIENCE: Duration = Duration::from_secs(1800);
@@ -18,8 +17,7 @@ pub const PATIENCE: Duration = Duration::from_secs(1800);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
     pub shape: Shape,
-    pub settings_file: Option<PathBuf>,
-    pub transport: String,
+    pub links: links::Flags,
     pub on_gpu: bool,
     pub workflow: Workflow,
     pub requests: u32,
@@ -78,20 +76,6 @@ impl Job {
     /// Pools are twice the live size.
     pub fn pool_prompts(&self) -> u32 {
         2 * self.concurrency
-    }
-
-    /// The file, then the environment, then the flag.
-    pub fn settings(&self) -> Result<Settings> {
-        let settings = self
-            .settings_file
-            .as_ref()
-            .map_or(Ok(Settings::default()), Settings::from_file)?
-            .with_environment()?;
-        Ok(if self.transport == "auto" {
-            settings
-        } else {
-            settings.transports(vec![self.transport.clone()])
-        })
     }
 
     pub fn waves(&self) -> impl Iterator<Item = Wave> + use<> {

@@ -1,6 +1,6 @@
 //! `disagg bench`: one process per rank moves requests through the public API, and every byte is checked.
 //!
-//! This process [conducts](conductor) the [ranks](rank), measures the [limit], and prints the [report].
+//! This process [conducts](conductor) the [ranks](rank), which also measure the [limit], and prints the [report].
 
 mod conductor;
 mod content;
@@ -13,11 +13,12 @@ mod report;
 
 use std::time::Duration;
 
-use clap::{Args, ValueEnum, value_parser};
-use disagg_transceiver::{Device, Error, ErrorKind, Result, Settings};
+use clap::{Args, value_parser};
+use disagg_transceiver::{Device, Error, ErrorKind, LinkInfo, Result};
 
 pub use rank::{RankArguments, run_rank};
 
+use crate::links::{self, Memory};
 use crate::{failed, invalid, output, shape};
 use conductor::Progress;
 use job::{Job, Streaming, Workflow};
@@ -32,12 +33,8 @@ const GPU_RANK_BYTES: u64 = 640 << 20;
 pub struct Arguments {
     #[command(flatten)]
     shape: shape::Flags,
-    /// auto, local or tcp; a named one never falls back
-    #[arg(long, default_value = "auto", value_parser = ["auto", "local", "tcp", "ucx", "nccl", "efa"], hide_possible_values = true)]
-    transport: String,
-    /// Where the caches are; auto takes the GPU if there is one
-    #[arg(long, value_enum, default_value = "auto")]
-    memory: Memory,
+    #[command(flatten)]
+    links: links::Flags,
     /// Which side is called first, and whether the generation side blocks
     #[arg(long, value_enum, default_value = "context-first")]
     workflow: Workflow,
@@ -54,34 +51,34 @@ pub struct Arguments {
     /// Replay the streamed layers as one CUDA graph, instead of recording an event after each
     #[arg(long, requires = "layer_us")]
     cuda_graph: bool,
-    /// A TOML file of transceiver settings
-    #[arg(long)]
-    settings: Option<std::path::PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Memory {
-    Auto,
-    Host,
-    Gpu,
-}
-
 pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
     let job = arguments.job()?;
-    let bytes = job.shape.traffic()?.iter().map(|pair| pair.bytes).sum();
     check_fits(&job)?;
-    let progress = Progress::new(&job);
-    let measured = processes::supervise(&job, verbose, &progress)?;
-    progress.phase("measuring the link's limit");
-    let limit = limit::measure(&measured.transport, job.device(), bytes)?;
-    drop(progress);
-
-    let report = Report::new(&job, bytes, &measured, limit);
+    let measured = processes::supervise(&job, verbose, &Progress::new(&job))?;
+    let report = Report::new(&job, job.shape.bytes()?, &measured);
     if arguments.json { output::print_json(&report) } else { output::print(&report.to_text(&job)) }?;
-    measured.wrong.map_or(Ok(()), |wrong| Err(failed(format!("verification failed: {wrong}"))))
+    measured.verdict()
+}
+
+/// Moves one small request between two processes, quietly, and gives the link that it took.
+pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
+    let job = Job {
+        shape: shape::Shape::small()?,
+        links: links.clone(),
+        on_gpu: links.on_gpu()?,
+        workflow: Workflow::ContextFirst,
+        requests: 0,
+        concurrency: 1,
+        streaming: None,
+    };
+    let measured = processes::supervise(&job, verbose, &Progress::silent())?;
+    measured.verdict()?;
+    measured.links.into_iter().next().ok_or_else(|| failed("the ranks made no link"))
 }
 
 impl Arguments {
@@ -98,19 +95,16 @@ impl Arguments {
                 "--layer-us streams one request at a time, so it cannot go with --concurrency",
             ));
         }
-        if self.cuda_graph && self.memory == Memory::Host {
+        if self.cuda_graph && self.links.memory == Memory::Host {
             return Err(invalid("--cuda-graph cannot go with --memory host"));
         }
-        let on_gpu = match self.memory {
-            Memory::Host => false,
-            Memory::Auto if !self.cuda_graph => Device::gpu_count().is_ok(),
-            _ => Device::gpu_count()? > 0,
-        };
+        if self.cuda_graph {
+            Device::gpu_count()?;
+        }
         let job = Job {
             shape,
-            settings_file: self.settings.clone(),
-            transport: self.transport.clone(),
-            on_gpu,
+            links: self.links.clone(),
+            on_gpu: self.links.on_gpu()?,
             workflow: self.workflow,
             requests: self.requests,
             concurrency: self.concurrency.min(self.requests),
@@ -119,7 +113,7 @@ impl Arguments {
                 graph: self.cuda_graph,
             }),
         };
-        job.settings().map(|_: Settings| job)
+        job.links.settings().and_then(|_| job.shape.bytes()).map(|_| job)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Starts the ranks' processes, notices when one fails, and leaves none behind.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
@@ -14,6 +14,9 @@ use crate::failed;
 
 /// One failure makes others. This long is spent hearing them, to tell the cause from its effects.
 const AFTERMATH: Duration = Duration::from_millis(300);
+
+/// The libraries pick interfaces themselves. All ranks are on this host, so unless the user says otherwise they stay here.
+const LOOPBACK: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
 
 enum Event {
     Conducted(Result<Measured>),
@@ -44,20 +47,35 @@ pub fn supervise(job: &Job, verbose: bool, progress: &Progress) -> Result<Measur
             std::process::id().to_string(),
         ]);
         command.args(verbose.then_some("--verbose")).stdin(Stdio::null()).stdout(Stdio::piped());
+        command.envs(
+            LOOPBACK.into_iter().filter(|name| std::env::var_os(name).is_none()).map(|name| (name, "lo")),
+        );
+        // NCCL refuses two ranks on one GPU, unless each believes that it has a host of its own.
+        command.env("NCCL_HOSTID", format!("disagg-{}-{index}", std::process::id()));
         let mut child = command.spawn().map_err(|cause| failed(format!("cannot start a rank: {cause}")))?;
-        let (mut output, events) = (child.stdout.take(), events.clone());
+        let (output, events) = (child.stdout.take(), events.clone());
         ranks.0.push(child);
         std::thread::spawn(move || {
             let mut text = String::new();
-            let _ = output.as_mut().map(|output| output.read_to_string(&mut text));
-            events.send(Event::Ended(index, text))
+            // The libraries log to this output too, and that belongs with our own log.
+            for line in output
+                .into_iter()
+                .flat_map(|output| BufReader::new(output).split(b'\n'))
+                .map_while(Result::ok)
+            {
+                match String::from_utf8_lossy(&line) {
+                    line if line.starts_with('{') => text = line.into(),
+                    line => eprintln!("{line}"),
+                }
+            }
+            let _ = events.send(Event::Ended(index, text));
         });
     }
     let (conducted, progress) = (job.clone(), progress.clone());
     std::thread::spawn(move || {
         let measured =
             listener.accept(size, PATIENCE).and_then(|group| conduct(&conducted, World(group), &progress));
-        events.send(Event::Conducted(measured))
+        let _ = events.send(Event::Conducted(measured));
     });
 
     let (mut measured, mut errors) = (None, Vec::new());

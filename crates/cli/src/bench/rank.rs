@@ -14,6 +14,7 @@ use rustix::process::{Pid, Signal};
 
 use super::content::{self, MARKER};
 use super::job::{Job, PATIENCE, Timing, Wave, WaveKind, Workflow, World, now, wait_until};
+use super::limit::{self, Part};
 use super::prefill::Prefill;
 use crate::{failed, output};
 
@@ -66,7 +67,7 @@ impl Rank {
         cache.regions().iter().try_for_each(|region| region.fill(MARKER))?;
         let transceiver = Transceiver::builder(&cache)
             .group(group)
-            .settings(job.settings()?)
+            .settings(job.links.settings()?)
             .ignore_environment()
             .start_blocking()?;
 
@@ -115,10 +116,20 @@ impl Rank {
             self.world.collect(wrong)?;
         }
         self.face.shutdown();
-        match self.cache.total_pages() - self.cache.free_pages() {
-            0 => Ok(()),
-            held => Err(failed(format!("{held} pages were never released"))),
+        let Self { job, mut world, index, cache, .. } = self;
+        if let held @ 1.. = cache.total_pages() - cache.free_pages() {
+            return Err(failed(format!("{held} pages were never released")));
         }
+        drop((cache, self.face));
+        if job.requests > 0 {
+            let part = match index - 1 {
+                0 => Part::Sender,
+                rank if rank == job.shape.context.topology.size() => Part::Receiver,
+                _ => Part::Onlooker,
+            };
+            limit::measure(&mut world, &job, part, None)?;
+        }
+        Ok(())
     }
 
     /// Under attention DP every request goes to group 0.

@@ -19,6 +19,7 @@ pub struct Report {
     limit_gb_per_s: f64,
     verified: bool,
     transport: String,
+    lanes: String,
     memory: &'static str,
     path: Path,
     workflow: Workflow,
@@ -30,7 +31,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(job: &Job, bytes: u64, measured: &Measured, limit_gb_per_s: f64) -> Self {
+    pub fn new(job: &Job, bytes: u64, measured: &Measured) -> Self {
         let p50_ms = percentile(&measured.latencies, 50);
         let ms_per_request = if job.concurrency == 1 {
             p50_ms
@@ -42,9 +43,10 @@ impl Report {
             p50_ms,
             p99_ms: percentile(&measured.latencies, 99),
             gb_per_s: bytes as f64 / ms_per_request / 1e6,
-            limit_gb_per_s,
+            limit_gb_per_s: measured.limit_gb_per_s,
             verified: measured.wrong.is_none(),
-            transport: measured.transport.clone(),
+            transport: measured.describe(|link| &link.transport),
+            lanes: measured.describe(|link| &link.lanes),
             memory: if job.on_gpu { "gpu" } else { "host" },
             path: measured.path.unwrap_or(Path::Staged),
             workflow: job.workflow,
@@ -55,11 +57,12 @@ impl Report {
     }
 
     pub fn to_text(&self, job: &Job) -> String {
-        let Self { transport, memory, requests, concurrency, .. } = self;
+        let Self { transport, lanes, memory, requests, concurrency, .. } = self;
+        let lanes = if lanes.is_empty() { String::new() } else { format!(" on {lanes}") };
         let workflow =
             self.workflow.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         let run = format!(
-            "run          {transport}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
+            "run          {transport}{lanes}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
         );
         let row = [
             size(self.bytes),

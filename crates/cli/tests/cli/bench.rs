@@ -70,7 +70,9 @@ fn a_bad_run_names_its_cause_and_sets_the_exit_status() {
         ("--tokens 5 --cached-tokens 6", 2, "--cached-tokens 6 is more than"),
         ("--tokens 16000000 --concurrency 8", 2, "lower --tokens"),
         ("--settings /nonesuch.toml", 2, "/nonesuch.toml"),
-        ("--tokens 1 --ctx tp1 --transport efa", 1, "efa"),
+        ("--transport tcp --provider tcp", 2, "--provider is for efa"),
+        ("--tokens 1 --ctx tp1 --transport efa --provider nonesuch", 1, "efa"),
+        ("--tokens 1 --ctx tp1 --transport nccl", 1, "nccl"),
     ] {
         let output = command(&format!("bench --memory host {flags}")).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);

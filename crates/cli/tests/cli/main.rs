@@ -1,6 +1,7 @@
 //! The `disagg` binary, as a user or a script runs it.
 
 mod bench;
+mod doctor;
 mod plan;
 
 use std::process::{Command, Output};

@@ -1,5 +1,4 @@
-//! The link's limit: a request's bytes as one contiguous buffer, by the link's plainest call, at the best
-//! thread or stream count.
+//! The limits of `local` and `tcp`: `memcpy`, `cuMemcpy` and sockets, within one process.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -9,24 +8,12 @@ use std::time::{Duration, Instant};
 use disagg_transceiver::{Device, Region, Result};
 use memmap2::{Advice, MmapMut};
 
+use super::{counts, median, rounds};
 use crate::failed;
-
-/// A request that moves nothing still needs something to be compared with.
-const LEAST_BYTES: u64 = 4096;
-const MAX_THREADS: usize = 16;
 
 type Work<'a> = Box<dyn FnMut() -> Result<()> + Send + 'a>;
 
-/// In 10^9 bytes a second.
-pub fn measure(transport: &str, device: Device, bytes: u64) -> Result<f64> {
-    let bytes = bytes.max(LEAST_BYTES);
-    let cores = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    let counts = std::iter::successors(Some(1), |count| Some(count * 2)).take_while(|&count| count <= cores);
-    let times = if transport == "local" { copies(device, bytes, counts)? } else { sockets(bytes, counts)? };
-    Ok(bytes as f64 / times.into_iter().min().unwrap_or(Duration::MAX).as_secs_f64() / 1e9)
-}
-
-fn copies(device: Device, bytes: u64, counts: impl Iterator<Item = usize>) -> Result<Vec<Duration>> {
+pub fn copies(device: Device, bytes: u64) -> Result<Vec<Duration>> {
     let (source, target) = (Region::allocate(device, bytes)?, Region::allocate(device, bytes)?);
     source.fill(1)?;
     let time = |threads: usize| {
@@ -37,11 +24,11 @@ fn copies(device: Device, bytes: u64, counts: impl Iterator<Item = usize>) -> Re
         };
         median_time(bytes, (0..threads).map(part).collect::<Result<_>>()?)
     };
-    counts.take_while(|&threads| threads == 1 || !device.is_gpu()).map(time).collect()
+    counts().take_while(|&threads| threads == 1 || !device.is_gpu()).map(time).collect()
 }
 
 /// Host memory on huge pages, like the pools. A socket cannot read GPU memory, so this is its limit too.
-fn sockets(bytes: u64, counts: impl Iterator<Item = usize>) -> Result<Vec<Duration>> {
+pub fn sockets(bytes: u64) -> Result<Vec<Duration>> {
     let buffer = || {
         MmapMut::map_anon(bytes as usize)
             .inspect(|memory| _ = memory.advise(Advice::HugePage))
@@ -60,12 +47,12 @@ fn sockets(bytes: u64, counts: impl Iterator<Item = usize>) -> Result<Vec<Durati
         }
         median_time(bytes, work)
     };
-    counts.map(time).collect()
+    counts().map(time).collect()
 }
 
 /// Runs the pieces of work side by side several times, each from the first start to the last end.
 fn median_time(bytes: u64, work: Vec<Work>) -> Result<Duration> {
-    let (rounds, barrier) = (((1 << 30) / bytes).clamp(6, 50) as usize, &Barrier::new(work.len()));
+    let (rounds, barrier) = (rounds(bytes), &Barrier::new(work.len()));
     let threads: Vec<Vec<_>> = std::thread::scope(|scope| {
         let repeat = |mut work: Work| {
             let round = |_| {
@@ -86,7 +73,5 @@ fn median_time(bytes: u64, work: Vec<Work>) -> Result<Duration> {
         let spans = || threads.iter().map(|rounds| &rounds[round]);
         Some(spans().map(|span| span.end).max()? - spans().map(|span| span.start).min()?)
     };
-    let mut times: Vec<_> = (1..rounds).filter_map(span).collect();
-    times.sort_unstable();
-    Ok(times[times.len() / 2])
+    Ok(median((0..rounds).filter_map(span).collect()))
 }

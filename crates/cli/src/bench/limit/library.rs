@@ -1,0 +1,138 @@
+//! The limit of a C library, between two processes: one put or write of the whole buffer, or where it has none,
+//! its largest sends. There is no pipeline, no plan and no control message.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use disagg_transceiver::transport::{
+    Address, Direct, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, RingShape, Run, Transport,
+};
+use disagg_transceiver::{Device, Region, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use super::{Part, counts, median, rounds};
+use crate::bench::job::World;
+use crate::failed;
+
+const LARGEST_SLOT: u64 = 256 << 20;
+const MAX_LINKS: usize = 8;
+
+/// On the sender, the time for each count of links.
+pub fn transfers(
+    world: &mut World,
+    part: Part,
+    transport: &dyn Transport,
+    device: Device,
+    bytes: u64,
+) -> Result<Vec<Duration>> {
+    let runtime = tokio::runtime::Runtime::new().map_err(failed)?;
+    let listener = (part == Part::Sender).then(|| runtime.block_on(TcpListener::bind("127.0.0.1:0")));
+    let listener = listener.transpose().map_err(failed)?;
+    let address = world.share(listener.as_ref().and_then(|listener| listener.local_addr().ok()))?;
+    let buffer = (part != Part::Onlooker).then(|| Region::allocate_plain(device, bytes)).transpose()?;
+    let pools: Arc<[Region]> = buffer.into_iter().collect();
+    pools.iter().try_for_each(|buffer| buffer.fill(1))?;
+
+    let mut times = Vec::new();
+    for links in counts().take_while(|&links| links <= MAX_LINKS) {
+        let (len, rounds) = (bytes.div_ceil(links as u64), rounds(bytes));
+        let ring = RingShape { lanes: 1, depth: 1, slot_bytes: len.div_ceil(len.div_ceil(LARGEST_SLOT)) };
+        let share = |link: u64| Address { region: 0, offset: (link * len).min(bytes - len) };
+        let runs = Vec::from_iter((0..links as u64).map(share).map(|at| Run { from: at, to: at, len }));
+        let setup = LinkSetup::new(pools.clone(), device, ring);
+        let (mut outlets, mut inlets) = (Vec::new(), Vec::new());
+        runtime.block_on(async {
+            for _ in 0..links {
+                match &listener {
+                    Some(listener) => {
+                        outlets.push(transport.outlet(&setup, accept(listener).await?).await?.into())
+                    }
+                    None if part == Part::Receiver => {
+                        inlets.push(transport.inlet(&setup, dial(address).await?).await?.into())
+                    }
+                    None => {}
+                }
+            }
+            let mut spans = Vec::new();
+            for _ in 0..rounds {
+                let (start, mut work) = (Instant::now(), JoinSet::new());
+                outlets
+                    .iter()
+                    .zip(&runs)
+                    .for_each(|(outlet, run)| _ = work.spawn(send(Arc::clone(outlet), *run)));
+                inlets.iter().for_each(|inlet| _ = work.spawn(receive(Arc::clone(inlet), len)));
+                work.join_all().await.into_iter().collect::<Result<()>>()?;
+                spans.push(start.elapsed());
+            }
+            times.extend((part == Part::Sender).then(|| median(spans)));
+            Result::<()>::Ok(())
+        })?;
+        // Neither end closes while the other still works.
+        world.gather(&())?;
+        runtime.block_on(async { drop((outlets, inlets)) });
+    }
+    Ok(times)
+}
+
+async fn send(outlet: Arc<dyn Outlet>, run: Run) -> Result<()> {
+    let payloads = payloads(outlet.profile(), run.len)?;
+    if payloads.is_empty() {
+        return outlet.write(&[run]).await;
+    }
+    for payload in payloads {
+        outlet.send(0, &payload).await?;
+    }
+    Ok(())
+}
+
+async fn receive(inlet: Arc<dyn Inlet>, len: u64) -> Result<()> {
+    for payload in payloads(inlet.profile(), len)? {
+        inlet.receive(0, &payload).await?;
+    }
+    Ok(())
+}
+
+/// The chunks that make up `len` bytes; none if the link writes directly.
+fn payloads(profile: &Profile, len: u64) -> Result<Vec<Payload>> {
+    let Some((ring, _)) = profile.staging.as_ref().filter(|_| profile.direct == Direct::Never) else {
+        return Ok(Vec::new());
+    };
+    let size = ring.shape().slot_bytes;
+    (0..len)
+        .step_by(size as usize)
+        .map(|start| ring.slot(0, size.min(len - start)).map(Payload::in_slot))
+        .collect()
+}
+
+async fn accept(listener: &TcpListener) -> Result<Relay> {
+    Ok(relay_over(listener.accept().await.map_err(failed)?.0))
+}
+
+async fn dial(address: SocketAddr) -> Result<Relay> {
+    Ok(relay_over(TcpStream::connect(address).await.map_err(failed)?))
+}
+
+/// Stands in for the control connection.
+fn relay_over(mut stream: TcpStream) -> Relay {
+    let (relay, mut bridge) = Relay::pair();
+    tokio::spawn(async move {
+        stream.set_nodelay(true)?;
+        loop {
+            tokio::select! {
+                bytes = bridge.receive_bytes() => {
+                    let Some(bytes) = bytes else { return std::io::Result::Ok(()) };
+                    stream.write_all(&[&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()).await?;
+                }
+                _ = async { stream.peek(&mut [0]).await } => {
+                    let (len, mut bytes) = (stream.read_u32().await?, Vec::new());
+                    (&mut stream).take(len.into()).read_to_end(&mut bytes).await?;
+                    let _ = bridge.send_bytes(bytes);
+                }
+            }
+        }
+    });
+    relay
+}

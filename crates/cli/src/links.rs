@@ -1,0 +1,77 @@
+//! The flags that `bench` and `doctor` share: where the caches are, and what carries them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{Args, ValueEnum};
+use disagg_transceiver::transport::Transport;
+use disagg_transceiver::{Device, Result, Settings, built_in_transports};
+use serde::{Deserialize, Serialize};
+
+use crate::invalid;
+
+#[derive(Args, Clone, Serialize, Deserialize)]
+#[group(id = "links")]
+pub struct Flags {
+    /// auto, local, tcp, ucx, nccl or efa; a named one never falls back to another
+    #[arg(long, default_value = "auto", value_parser = ["auto", "local", "tcp", "ucx", "nccl", "efa"], hide_possible_values = true)]
+    pub transport: String,
+    /// For efa: another libfabric provider, such as tcp
+    #[arg(long)]
+    provider: Option<String>,
+    /// Where the caches are; auto takes the GPU if there is one
+    #[arg(long, value_enum, default_value = "auto")]
+    pub memory: Memory,
+    /// A TOML file of transceiver settings
+    #[arg(long)]
+    settings: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
+pub enum Memory {
+    Auto,
+    Host,
+    Gpu,
+}
+
+impl Flags {
+    /// The same, for one transport.
+    pub fn only(&self, name: &str) -> Self {
+        Self {
+            transport: name.into(),
+            provider: self.provider.clone().filter(|_| name == "efa"),
+            ..self.clone()
+        }
+    }
+
+    pub fn on_gpu(&self) -> Result<bool> {
+        Ok(match self.memory {
+            Memory::Host => false,
+            Memory::Auto => Device::gpu_count().is_ok(),
+            Memory::Gpu => Device::gpu_count()? > 0,
+        })
+    }
+
+    /// The file, then the environment, then the flags.
+    pub fn settings(&self) -> Result<Settings> {
+        let file = self.settings.as_ref().map_or(Ok(Settings::default()), Settings::from_file);
+        let mut settings = file?.with_environment()?;
+        if self.provider.is_some() && !matches!(self.transport.as_str(), "auto" | "efa") {
+            return Err(invalid(format!(
+                "--provider is for efa, and cannot go with --transport {}",
+                self.transport
+            )));
+        }
+        settings.efa_provider = self.provider.clone().or(settings.efa_provider);
+        if self.transport != "auto" {
+            settings.transports = vec![self.transport.clone()];
+        }
+        Ok(settings)
+    }
+
+    pub fn transport(&self, name: &str) -> Result<Arc<dyn Transport>> {
+        let found =
+            built_in_transports(&self.settings()?).into_iter().find(|transport| transport.name() == name);
+        found.ok_or_else(|| invalid(format!("there is no transport {name:?}")))
+    }
+}
