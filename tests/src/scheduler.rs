@@ -165,7 +165,7 @@ impl Scheduler {
             quarantined_pages: census.quarantined_pages,
             sessions: census.sending + census.receiving + census.unoffered,
             links: transceiver.peers().into_iter().filter_map(|peer| peer.link).collect(),
-            fallbacks: transceiver.fallbacks(),
+            fallbacks: transceiver.snapshot().fallbacks,
             lease_ms_and_chunk_bytes: (settings.lease.as_millis() as u64, settings.chunk_bytes),
             ..self.history.clone()
         }

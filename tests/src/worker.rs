@@ -8,7 +8,7 @@ use std::process::{Child, Stdio};
 use std::thread::JoinHandle;
 
 use disagg_testkit::sim_transport::SimTransport;
-use disagg_transceiver::{Census, Result, TcpGroup};
+use disagg_transceiver::{Census, Result, Settings, TcpGroup};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -167,12 +167,13 @@ pub fn serve_parent() {
 
 /// `None` if the test went away.
 fn serve(spec: &Spec, rank: u32, sim: Option<&SimTransport>, line: &mut Line) -> Option<()> {
+    let patient = Settings::default().group_timeout(PATIENCE);
     let group = if rank == 0 {
         let listener = TcpGroup::listen("127.0.0.1:0").expect("a free port");
         line.send(&listener.address())?;
-        listener.accept(spec.ranks, PATIENCE)
+        listener.accept(spec.ranks, &patient)
     } else {
-        TcpGroup::join(line.receive::<SocketAddr>()?, rank, spec.ranks, PATIENCE)
+        TcpGroup::join(line.receive::<SocketAddr>()?, rank, spec.ranks, &patient)
     };
     let mut scheduler = match group.and_then(|group| Engine::start(spec, group, sim)) {
         Ok(engine) => Scheduler::new(spec, engine),

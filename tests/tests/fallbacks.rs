@@ -46,9 +46,9 @@ fn a_failed_transport_is_a_fallback_that_is_logged_once_and_counted_but_one_that
             generation.fetch(context.offer(id, 30).params(), 30);
             let link = generation.transceiver().peers().remove(0).link.unwrap();
             assert_eq!((&*link.transport, link.fallback), ("tcp", (fallbacks > 0).then(|| reason.clone())));
-            assert_eq!(generation.transceiver().fallbacks(), fallbacks);
+            assert_eq!(generation.transceiver().snapshot().fallbacks, fallbacks);
         }
-        assert_eq!(context.transceiver().fallbacks(), 2 * fallbacks);
+        assert_eq!(context.transceiver().snapshot().fallbacks, 2 * fallbacks);
         assert_eq!(log.count(&reason) as u64, 3 * fallbacks, "once by each of the three ranks");
     }
 }

@@ -20,6 +20,8 @@ pub struct Vote {
     pub under_way: bool,
     /// It succeeded.
     pub completed: bool,
+    /// The latest attempt that it was delivered in, on the context side.
+    pub delivered: Option<u32>,
     /// It failed or was cancelled.
     pub error: Option<Error>,
     /// Its pages may be reused.
@@ -33,6 +35,7 @@ impl From<&Status> for Vote {
             ready: status.state >= SessionState::Ready && status.error.is_none(),
             under_way: true,
             completed: status.state == SessionState::FullyTransferred,
+            delivered: status.delivered,
             error: status.error.clone(),
             released: status.released,
         }
@@ -59,6 +62,7 @@ pub fn agree(ballots: &[Ballot]) -> Ballot {
                 ready: all(|vote| vote.ready),
                 under_way: all(|vote| vote.under_way),
                 completed: all(|vote| vote.completed),
+                delivered: votes().map(|vote| vote?.delivered).reduce(|a, b| a.filter(|_| a == b)).flatten(),
                 released,
                 error,
             }

@@ -46,11 +46,22 @@ pub enum ErrorKind {
     Protocol,
     /// The GPU or the operating system failed a call.
     Device,
-    /// The transceiver has shut down.
+    /// The bytes that arrived do not match their checksum.
+    Corrupt,
+    /// The peer did not prove the cluster secret, or the settings do not allow its address.
+    Untrusted,
+    /// The transceiver is draining, or has shut down.
     Shutdown,
     /// A kind that only a newer peer knows.
     #[serde(other)]
     Other,
+}
+
+impl ErrorKind {
+    /// Its name as it is serialised, such as `peer_lost`.
+    pub fn name(self) -> String {
+        serde_json::to_string(&self).unwrap_or_default().replace('"', "")
+    }
 }
 
 /// What to do about a failed request.
@@ -90,10 +101,10 @@ impl Error {
     pub fn remedy(&self) -> Remedy {
         use ErrorKind::*;
         match self.kind {
-            Exhausted | Timeout => Remedy::RetryHere,
+            Exhausted | Timeout | Corrupt => Remedy::RetryHere,
             Mismatch | Unavailable | Protocol | Device | Shutdown => Remedy::RetryElsewhere,
             PeerLost | Missing | Other => Remedy::Recompute,
-            Invalid | Duplicate | Cancelled => Remedy::GiveUp,
+            Invalid | Duplicate | Cancelled | Untrusted => Remedy::GiveUp,
         }
     }
 

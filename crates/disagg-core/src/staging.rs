@@ -114,6 +114,11 @@ impl<T: Clone> ChunkQueue<T> {
         slices.push_back((slice, 0..len));
     }
 
+    /// Whether no slice waits.
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
     /// The next chunk, of at most `most` bytes.
     pub fn pop(&mut self, most: u64) -> Option<(T, Range<u64>)> {
         let transfer = self.turns.pop_front()?;

@@ -118,7 +118,7 @@ pub struct CopyEngine {
 
 enum Engine {
     Host(host::Engine),
-    Cuda(cuda::Engine),
+    Cuda(cuda::Engine, cuda::Checksummer),
 }
 
 impl CopyEngine {
@@ -129,7 +129,9 @@ impl CopyEngine {
     pub fn new(device: Device, options: EngineOptions) -> Result<Self> {
         let engine = match device {
             Device::Host => Engine::Host(host::Engine::new(options.threads)?),
-            Device::Cuda(ordinal) => Engine::Cuda(cuda::Engine::new(ordinal, options.max_sms)?),
+            Device::Cuda(ordinal) => {
+                Engine::Cuda(cuda::Engine::new(ordinal, options.max_sms)?, cuda::Checksummer::new(ordinal)?)
+            }
         };
         Ok(Self { device, engine })
     }
@@ -143,15 +145,29 @@ impl CopyEngine {
     pub fn submit(&self, job: CopyJob, done: impl FnOnce(Result<Copied>) + Send + 'static) {
         match &self.engine {
             Engine::Host(engine) => engine.submit(job, Box::new(done)),
-            Engine::Cuda(engine) => engine.submit(job, Box::new(done)),
+            Engine::Cuda(engine, _) => engine.submit(job, Box::new(done)),
         }
     }
 
     /// Looks once for copies that have ended, and calls their `done`. The engine's own thread does so too, but
     /// a caller that is polling anyway need not wait for it to wake.
     pub fn poll(&self) {
-        if let Engine::Cuda(engine) = &self.engine {
+        if let Engine::Cuda(engine, _) = &self.engine {
             engine.poll();
+        }
+    }
+
+    /// The [checksum](disagg_core::planner::checksum) of each cell of `view`, computed where the memory is. It
+    /// blocks, and after a halt gives only some.
+    ///
+    /// # Errors
+    /// If the view reaches outside the regions, or the device fails.
+    pub fn checksums(&self, regions: &Arc<[Region]>, view: &Arc<View>, halt: &Halt) -> Result<Vec<u32>> {
+        End::Pages(regions.clone(), view.clone()).check(&(0..view.len()))?;
+        match &self.engine {
+            Engine::Host(_) => host::checksums(regions, view, halt),
+            // SAFETY: that was just checked.
+            Engine::Cuda(_, checksummer) => unsafe { checksummer.run(regions, view, halt) },
         }
     }
 

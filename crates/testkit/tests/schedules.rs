@@ -2,6 +2,7 @@
 //!
 //! `DISAGG_TEST_SCHEDULES` sets how many run, and `DISAGG_TEST_SEED` replays one.
 
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use disagg_testkit::simulator::{Tally, run_schedule};
@@ -9,14 +10,18 @@ use disagg_testkit::simulator::{Tally, run_schedule};
 /// How long the schedules run when no count is given.
 const BUDGET: Duration = Duration::from_secs(10);
 
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
 }
 
 fn run(seed: u64) -> Tally {
-    std::panic::catch_unwind(|| run_schedule(seed))
-        .unwrap_or_else(|_| panic!("replay this schedule with DISAGG_TEST_SEED={seed}"))
+    std::panic::catch_unwind(|| run_schedule(seed)).unwrap_or_else(|_| {
+        HAS_FAILED.store(true, Ordering::Relaxed);
+        panic!("replay this schedule with DISAGG_TEST_SEED={seed}")
+    })
 }
 
 #[test]
@@ -25,15 +30,26 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
         return println!("{:?}", run(seed));
     }
     let (count, start) = (setting("DISAGG_TEST_SCHEDULES"), Instant::now());
-    let (mut seed, mut tally) = (0, Tally::default());
-    while count.map_or_else(|| start.elapsed() < BUDGET, |count| seed < count) {
-        tally += run(seed);
-        seed += 1;
-    }
+    let (next, mut tally) = (AtomicU64::new(0), Tally::default());
+    let goes_on = || !HAS_FAILED.load(Ordering::Relaxed) && (count.is_some() || start.elapsed() < BUDGET);
+    let take_seeds = || {
+        let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let mut tally = Tally::default();
+        seeds
+            .take_while(|&seed| seed < count.unwrap_or(u64::MAX) && goes_on())
+            .for_each(|seed| tally += run(seed));
+        tally
+    };
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter((0..threads).map(|_| scope.spawn(take_seeds)));
+        threads.into_iter().for_each(|thread| tally += thread.join().expect("every schedule passes"));
+    });
+    let seed = next.into_inner() - threads as u64;
     println!("{seed} schedules in {:.1?}: {tally:?}", start.elapsed());
-    let Tally { completed, retried, failed, cancelled, quarantined_pages, .. } = tally;
+    let Tally { completed, retried, failed, corrupt, cancelled, quarantined_pages, .. } = tally;
     assert!(
-        seed < 1000 || ![completed, retried, failed, cancelled, quarantined_pages].contains(&0),
+        seed < 1000 || ![completed, retried, failed, corrupt, cancelled, quarantined_pages].contains(&0),
         "the schedules no longer reach every kind of ending"
     );
 }

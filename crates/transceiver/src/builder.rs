@@ -103,8 +103,12 @@ impl TransceiverBuilder {
         let all = group::gather(&mut *self.group, ours, timeout);
         let Parts { settings, transports, resources, runtimes, listener, .. } = parts?;
         let roster = Arc::new(roster(all?)?);
-        let greeting =
-            Greeting { roster, rank: RankId(self.group.rank()), cache: self.cache.description.clone() };
+        let greeting = Greeting {
+            roster,
+            rank: RankId(self.group.rank()),
+            cache: self.cache.description.clone(),
+            checksums: settings.checksums,
+        };
         let group = group::narrow(self.group, &greeting.roster, &settings)?;
         let driver =
             Driver::start(greeting, settings, transports, resources, runtimes[0].handle(), listener)?;

@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
-use disagg_core::session::{LinkFacts, Pairing, Path};
+use disagg_core::session::{Direction, SessionState};
 use disagg_core::topology::RankId;
-use disagg_core::{Census, Result, error};
+use disagg_core::{Census, Result};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
@@ -16,35 +15,11 @@ use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder
 /// Sends and receives requests for one rank, both at once if need be.
 ///
 /// It owns its threads, so transfers go on whether or not the engine calls in. Every call returns at once,
-/// but for [`shutdown`](Self::shutdown), which dropping it also does.
+/// but for [`evict`](Self::evict) and [`shutdown`](Self::shutdown), which dropping it also does.
 pub struct Transceiver {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: Mutex<Box<dyn RankGroup>>,
     runtimes: Mutex<Option<[Runtime; 2]>>,
-}
-
-/// A connected peer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PeerInfo {
-    /// Its side, rank and address.
-    pub name: String,
-    /// `None` if the two share no data.
-    pub link: Option<LinkInfo>,
-}
-
-/// What carries a pair's bytes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct LinkInfo {
-    /// The transport that was chosen.
-    pub transport: String,
-    /// The lanes or the provider that its library really uses; empty if it has none.
-    pub lanes: String,
-    /// Its fastest path.
-    pub path: Path,
-    /// Why it is slower than it should be.
-    pub fallback: Option<String>,
 }
 
 impl Transceiver {
@@ -72,13 +47,14 @@ impl Transceiver {
     ///
     /// # Errors
     /// If the request is open already, which leaves that session unharmed; if it has no id, or pages that do
-    /// not exist; or if no aux slot is free.
+    /// not exist; if no aux slot is free; or if the rank is draining and nobody has claimed the request.
     pub fn send(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
         let mut answer = params.clone();
         answer.ctx_request_id = Some(params.id()?);
         answer.ctx_info_endpoint = self.params().ctx_info_endpoint;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
-        Session::open(&self.driver, answer, |node| node.open_send(params, pages.clone())).map(TxSession)
+        Session::open(&self.driver, Direction::Send, answer, |node| node.open_send(params, pages.clone()))
+            .map(TxSession)
     }
 
     /// Claims a request and grants it pages in one step.
@@ -93,7 +69,8 @@ impl Transceiver {
     ///
     /// # Errors
     /// If the request is being received already, which leaves that session unharmed; if `params` lack an id or
-    /// an endpoint; or if no aux slot is free. An unreachable or mismatched peer fails the session instead.
+    /// an allowed endpoint; if no aux slot is free; or if the rank is draining. An unreachable or mismatched peer
+    /// fails the session instead.
     pub fn claim(&self, params: &RequestParams) -> Result<RxSession> {
         self.open_receive(params, None)
     }
@@ -103,32 +80,41 @@ impl Transceiver {
     /// # Errors
     /// As for [`claim`](Self::claim).
     pub fn decline(&self, params: &RequestParams) -> Result<()> {
-        self.claim(params)
-            .map(|session| session.abort(&error!(Cancelled, "request {} was declined", session.id())))
+        self.open_decline(params).map(drop)
     }
 
-    /// What this rank has open.
-    pub fn census(&self) -> Census {
-        self.driver.step(|node| node.census())
+    /// Connects to the ranks that would send a request with these parameters, so that the first one does not
+    /// wait for that. They need no id. The work starts at once, and goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// As a request would have failed: the instance is unreachable, untrusted or mismatched.
+    pub fn connect(&self, params: &RequestParams) -> impl Future<Output = Result<()>> + Send + use<> {
+        let opened =
+            self.check_endpoint(params).and_then(|()| self.driver.open(None, |node| node.connect(params)));
+        async move { opened?.1.reached(SessionState::FullyTransferred).await }
     }
 
-    /// The ranks that this one is connected to.
-    pub fn peers(&self) -> Vec<PeerInfo> {
-        let describe = |pairing: &Arc<Pairing>| {
-            let link = pairing.link.as_ref().ok().filter(|_| pairing.needs_link());
-            PeerInfo {
-                name: pairing.name.clone(),
-                link: link.cloned().map(|LinkFacts { transport, direct, staged, lanes, fallback }| {
-                    LinkInfo { transport, lanes, path: direct.unwrap_or(staged), fallback }
-                }),
-            }
-        };
-        self.driver.step(|node| node.pairings().map(describe).collect())
+    /// Closes the connections to the rank that advertises `endpoint`, fails its requests, and takes back the
+    /// pages that it was granted. It blocks for up to a second, in case the link can still be fenced.
+    ///
+    /// After that it goes **without proof**: the caller vouches that the rank's process or host is gone. One that
+    /// is merely frozen could later write to pages that have been reused. The rank is not banned.
+    ///
+    /// Returns whether there was anything to evict.
+    pub fn evict(&self, endpoint: &str) -> bool {
+        self.driver.evict(endpoint)
     }
 
-    /// How many of the links that this rank has ever made were fallbacks.
-    pub fn fallbacks(&self) -> u64 {
-        self.driver.fallbacks.count()
+    /// Refuses new requests from now on. Those that are open here, or that a generation rank has claimed, go on.
+    pub fn drain(&self) {
+        self.driver.drain();
+    }
+
+    /// Starts to [`drain`](Self::drain), and resolves once no request is left. Pages in quarantine can make that
+    /// wait for ever, so give it a deadline and then [`shutdown`](Self::shutdown).
+    pub async fn drained(&self) {
+        self.drain();
+        self.driver.idle().await;
     }
 
     /// The settings in force.
@@ -148,7 +134,24 @@ impl Transceiver {
     }
 
     fn open_receive(&self, params: &RequestParams, grant: Option<Grant>) -> Result<RxSession> {
-        Session::open(&self.driver, params.clone(), |node| node.open_receive(params, grant)).map(RxSession)
+        self.check_endpoint(params)?;
+        Session::open(&self.driver, Direction::Receive, params.clone(), |node| {
+            node.open_receive(params, grant)
+        })
+        .map(RxSession)
+    }
+
+    pub(crate) fn open_decline(&self, params: &RequestParams) -> Result<RxSession> {
+        self.check_endpoint(params)?;
+        Session::open(&self.driver, Direction::Receive, params.clone(), |node| node.decline(params))
+            .map(RxSession)
+    }
+
+    fn check_endpoint(&self, params: &RequestParams) -> Result<()> {
+        params
+            .ctx_info_endpoint
+            .iter()
+            .try_for_each(|endpoint| self.settings().allowed_endpoints.check(endpoint))
     }
 }
 

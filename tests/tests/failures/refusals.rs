@@ -6,7 +6,7 @@ use disagg_tests::Command::*;
 use disagg_tests::{
     ClosedPort, Engine, Hosting, Instance, Job, Part, Spec, Traffic, Workflow, assert_error, for_case, models,
 };
-use disagg_transceiver::{DType, ErrorKind, Model, RequestParams, TcpGroup};
+use disagg_transceiver::{DType, ErrorKind, Model, RequestParams, Settings, TcpGroup};
 
 fn spec(topology: &str) -> Spec {
     Spec::new(&models::attention(4), topology)
@@ -101,6 +101,8 @@ fn an_instance_that_lacks_a_rank_does_not_start() {
             assert_error(&error, ErrorKind::Invalid, &[lacking, "is a rank missing"]);
         }
     }
-    let alone = TcpGroup::join("127.0.0.1:0", 0, 2, Duration::from_millis(20)).unwrap_err();
+    let alone =
+        TcpGroup::join("127.0.0.1:0", 0, 2, &Settings::default().group_timeout(Duration::from_millis(20)))
+            .unwrap_err();
     assert_error(&alone, ErrorKind::Timeout, &["rank 1 has not joined"]);
 }

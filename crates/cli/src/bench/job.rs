@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, TcpGroup};
+use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, Settings, TcpGroup};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,11 @@ use crate::{failed, links};
 
 /// Filling and checking the largest pools takes minutes. A process that dies is noticed at once regardless.
 pub const PATIENCE: Duration = Duration::from_secs(1800);
+
+/// The settings of the benchmark's own groups.
+pub fn patient() -> Settings {
+    Settings::default().group_timeout(PATIENCE)
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use disagg_transceiver::{Error, ErrorKind, Result, TcpGroup};
 
 use super::conductor::{Measured, Progress, conduct};
-use super::job::{Job, PATIENCE, World};
+use super::job::{Job, PATIENCE, World, patient};
 use crate::failed;
 
 /// One failure makes others. This long is spent hearing them, to tell the cause from its effects.
@@ -74,7 +74,7 @@ pub fn supervise(job: &Job, verbose: bool, progress: &Progress) -> Result<Measur
     let (conducted, progress) = (job.clone(), progress.clone());
     std::thread::spawn(move || {
         let measured =
-            listener.accept(size, PATIENCE).and_then(|group| conduct(&conducted, World(group), &progress));
+            listener.accept(size, &patient()).and_then(|group| conduct(&conducted, World(group), &progress));
         let _ = events.send(Event::Conducted(measured));
     });
 

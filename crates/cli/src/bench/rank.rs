@@ -13,7 +13,7 @@ use futures_util::stream::FuturesUnordered;
 use rustix::process::{Pid, Signal};
 
 use super::content::{self, MARKER};
-use super::job::{Job, PATIENCE, Timing, Wave, WaveKind, Workflow, World, now, wait_until};
+use super::job::{Job, Timing, Wave, WaveKind, Workflow, World, now, patient, wait_until};
 use super::limit::{self, Part};
 use super::prefill::Prefill;
 use crate::{failed, output};
@@ -50,7 +50,7 @@ struct Rank {
 
 impl Rank {
     fn start(arguments: &RankArguments) -> Result<Self> {
-        let mut world = World(TcpGroup::join(arguments.world, arguments.index, arguments.size, PATIENCE)?);
+        let mut world = World(TcpGroup::join(arguments.world, arguments.index, arguments.size, &patient())?);
         let job: Job = world.share(None)?;
         let (side, is_context, rank) =
             match (arguments.index - 1).checked_sub(job.shape.context.topology.size()) {
@@ -60,8 +60,10 @@ impl Rank {
         let listener = (rank == 0).then(|| TcpGroup::listen("127.0.0.1:0")).transpose()?;
         let leaders = world.collect(listener.as_ref().map(|listener| listener.address()))?;
         let group = match listener {
-            Some(listener) => listener.accept(side.topology.size(), PATIENCE)?,
-            None => TcpGroup::join(leaders[usize::from(!is_context)], rank, side.topology.size(), PATIENCE)?,
+            Some(listener) => listener.accept(side.topology.size(), &patient())?,
+            None => {
+                TcpGroup::join(leaders[usize::from(!is_context)], rank, side.topology.size(), &patient())?
+            }
         };
         let cache = job.shape.cache(side, rank, job.pool_prompts()).device(job.device()).build()?;
         cache.regions().iter().try_for_each(|region| region.fill(MARKER))?;

@@ -80,6 +80,7 @@ impl Directory {
                         *self.dialled.entry(expected).or_insert(peer)
                     }
                 };
+                peers.note_use(peer, effects.now);
                 found.push((peer, RxLeg::new(dp_rank, peers.pairing(peer).cloned())));
             }
         }

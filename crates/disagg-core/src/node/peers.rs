@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::TIMER_STEP;
-use crate::session::{Action, Effects, Pairing, PeerId, Time};
+use crate::session::{Action, Direction, Effects, Pairing, PeerId, Time};
 use crate::wire::Message;
 use crate::{Error, Result, ensure, error};
 
@@ -18,6 +18,7 @@ enum Peer {
     Up {
         pairing: Arc<Pairing>,
         heard: Time,
+        used: Time,
     },
     /// Messages queued before its [`Action::Close`] still go out.
     Closing,
@@ -40,7 +41,7 @@ impl Peers {
 
     pub fn connect(&mut self, peer: PeerId, pairing: Arc<Pairing>, effects: &Effects) {
         if let Some(state @ Peer::Connecting) = self.peers.get_mut(&peer) {
-            *state = Peer::Up { pairing, heard: effects.now };
+            *state = Peer::Up { pairing, heard: effects.now, used: effects.now };
             self.next_beat.get_or_insert(effects.now + interval(effects));
         }
     }
@@ -68,8 +69,8 @@ impl Peers {
         }
     }
 
-    pub fn pairings(&self) -> impl Iterator<Item = &Arc<Pairing>> {
-        self.peers.keys().filter_map(|&peer| self.pairing(peer))
+    pub fn pairings(&self) -> impl Iterator<Item = (PeerId, &Arc<Pairing>)> {
+        self.peers.keys().filter_map(|&peer| Some((peer, self.pairing(peer)?)))
     }
 
     pub fn name(&self, peer: PeerId) -> String {
@@ -77,9 +78,25 @@ impl Peers {
     }
 
     pub fn hear(&mut self, peer: PeerId, now: Time) -> Option<Arc<Pairing>> {
-        let Peer::Up { pairing, heard } = self.peers.get_mut(&peer)? else { return None };
+        let Peer::Up { pairing, heard, .. } = self.peers.get_mut(&peer)? else { return None };
         *heard = now;
         Some(pairing.clone())
+    }
+
+    pub fn note_use(&mut self, peer: PeerId, now: Time) {
+        if let Some(Peer::Up { used, .. }) = self.peers.get_mut(&peer) {
+            *used = now;
+        }
+    }
+
+    /// The connections that we dialled, and that no request has been routed to for the idle timeout. Only the
+    /// dialling side closes them, since only it knows that no claim is on its way.
+    pub fn idle(&self, effects: &Effects) -> Vec<PeerId> {
+        let is_idle = |state: &Peer| {
+            matches!(state, Peer::Up { pairing, used, .. }
+                if pairing.direction == Direction::Receive && *used + effects.limits.idle_timeout <= effects.now)
+        };
+        self.peers.iter().filter(|(_, state)| is_idle(state)).map(|(&peer, _)| peer).collect()
     }
 
     pub fn deadline(&self) -> Option<Time> {
@@ -94,7 +111,7 @@ impl Peers {
         }
         let timeout = effects.limits.peer_timeout;
         for (&peer, state) in &self.peers {
-            let Peer::Up { pairing, heard } = state else { continue };
+            let Peer::Up { pairing, heard, .. } = state else { continue };
             if *heard + timeout <= effects.now {
                 silent.push((peer, error!(PeerLost, "{} has been silent for {timeout:?}", pairing.name)));
             } else {

@@ -17,8 +17,8 @@ impl Receiving {
         self.0.len()
     }
 
-    pub fn quarantined_pages(&self) -> usize {
-        self.0.values().map(RxSession::quarantined_pages).sum()
+    pub fn sessions(&self) -> impl Iterator<Item = &RxSession> {
+        self.0.values()
     }
 
     pub fn open(
@@ -35,7 +35,7 @@ impl Receiving {
             "request {} is already being received",
             id.request
         );
-        let session = self.0.entry(id).or_insert(RxSession::new(id, params.clone()));
+        let session = self.0.entry(id).or_insert(RxSession::new(id, params.clone(), effects.now));
         grant.map_or(Ok(()), |grant| session.grant(grant, effects))
     }
 
@@ -58,11 +58,11 @@ impl Receiving {
         &mut self,
         transfer: TransferId,
         effects: &mut Effects,
-        input: impl FnOnce(&mut RxSession) -> T,
+        input: impl FnOnce(&mut RxSession, &mut Effects) -> T,
     ) -> Option<T> {
         let id = SessionId { request: transfer.request, serial: transfer.serial };
         self.0.get(&id).filter(|session| session.transfer() == transfer)?;
-        self.with(id, effects, |session, _| input(session))
+        self.with(id, effects, input)
     }
 
     /// Gives a session one input, lets it settle, and retires it if that was its last.

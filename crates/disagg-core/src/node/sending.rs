@@ -30,6 +30,14 @@ impl Sending {
         (self.opened, self.sessions.len() - self.opened)
     }
 
+    pub fn sessions(&self) -> impl Iterator<Item = &TxSession> {
+        self.sessions.values()
+    }
+
+    pub fn has(&self, request: RequestId) -> bool {
+        self.sessions.contains_key(&request)
+    }
+
     pub fn deadline(&self) -> Option<Time> {
         self.wake
     }

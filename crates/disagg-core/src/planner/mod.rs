@@ -4,6 +4,7 @@
 //! pair's share into a few bands, once per connection. A request adds its block lists to get a [`View`]
 //! of each side, and the copy engines [`walk`] those.
 
+mod checksum;
 mod plan;
 mod routing;
 mod shape;
@@ -11,6 +12,8 @@ mod view;
 mod walk;
 mod wanted;
 
+pub(crate) use checksum::MAX_CELLS;
+pub use checksum::checksum;
 pub use plan::Plan;
 pub use routing::{Pair, Routing};
 pub use view::{Address, Band, Span, View};

@@ -143,6 +143,16 @@ impl Plan {
         })
     }
 
+    /// The layer and the receiver's block ordinal of one of the [cells](View::cells) of `area`.
+    pub(crate) fn locate_cell(&self, wanted: Wanted, area: &Area, cell: usize) -> Option<(u32, u32)> {
+        let mut cells = self.bands.iter().flat_map(|band| {
+            let layers = &band.layers[band.buffers(area)];
+            let spans = band.shape.spans(wanted, area);
+            spans.flat_map(|span| layers.iter().map(move |&layer| (layer, span.places[DESTINATION].0)))
+        });
+        cells.nth(cell)
+    }
+
     fn view(&self, side: usize, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
         let mut view = View::default();
         for template @ Template { shape, layers, .. } in &self.bands {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Status;
+use super::{Awaited, Direction, Path, Status};
 use crate::planner::{Area, View};
 use crate::request::{RequestId, Signal};
 use crate::topology::{InstanceId, RankId};
@@ -35,6 +35,8 @@ pub struct Limits {
     pub transfer_timeout: Duration,
     /// How long a peer may be silent. Heartbeats go out several times within it.
     pub peer_timeout: Duration,
+    /// How long a connection that this rank dialled may go unused.
+    pub idle_timeout: Duration,
     /// How many sessions may be open. Each holds one aux slot.
     pub aux_slots: usize,
 }
@@ -61,10 +63,42 @@ pub enum Action {
     Close(PeerId),
     /// Move a slice, and answer with [`Node::on_written`](crate::Node::on_written).
     Write(PeerId, Write),
+    /// Compute a slice's checksums, and answer with [`Node::on_digested`](crate::Node::on_digested).
+    Digest(Digest),
     /// Poll a signal, and answer with [`Node::on_signal`](crate::Node::on_signal) unless it is halted.
     Watch(Wait, Arc<dyn Signal>, Halt),
     /// Tell the session's owner.
     Report(SessionId, Status),
+    /// Tell the metrics.
+    Note(Note),
+}
+
+/// Something that was measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// A slice has been sent to the peer, or has arrived from it.
+    Moved(PeerId, u64, Path),
+    /// A request has waited this long to go on with the peer.
+    Waited(PeerId, Awaited, Duration),
+    /// A request's other half did not come.
+    LeaseExpired,
+}
+
+/// One slice's pages on this rank, which stay pinned until their checksums are known.
+#[derive(Clone, Debug)]
+pub struct Digest {
+    /// The other side.
+    pub peer: PeerId,
+    /// This rank's part.
+    pub direction: Direction,
+    /// Whose it is.
+    pub transfer: TransferId,
+    /// The slice.
+    pub area: Area,
+    /// Its pages.
+    pub pages: Arc<View>,
+    /// Set when the result is not wanted.
+    pub halt: Halt,
 }
 
 /// What a signal holds back.
@@ -135,6 +169,10 @@ impl Effects {
 
     pub fn act(&mut self, action: Action) {
         self.actions.push_back(action);
+    }
+
+    pub fn note(&mut self, note: Note) {
+        self.act(Action::Note(note));
     }
 
     pub fn tell_sender(&mut self, peer: PeerId, transfer: TransferId, message: ToSender) {

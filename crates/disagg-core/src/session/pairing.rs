@@ -10,7 +10,8 @@ use crate::wire::Greeting;
 use crate::{Result, error};
 
 /// This rank's part on one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Direction {
     /// It was dialled, and sends.
     Send,
@@ -45,6 +46,8 @@ impl LinkFacts {
 pub struct Pairing {
     /// What errors call the peer.
     pub name: String,
+    /// The address that it advertises.
+    pub endpoint: String,
     /// This rank's part.
     pub direction: Direction,
     /// The peer's instance, and its attention-DP group there.
@@ -54,6 +57,7 @@ pub struct Pairing {
     /// Every generation rank of that group that will ask the sender for a request.
     pub(crate) receivers: Vec<RankId>,
     pub(crate) carries_aux: bool,
+    pub(crate) checksums: bool,
     pub(crate) plan: Plan,
     /// The link, or why the two ranks cannot work together. They still connect, to pass the reason on.
     pub link: Result<LinkFacts>,
@@ -82,12 +86,14 @@ impl Pairing {
         let [sender_name, receiver_name] = names;
         Ok(Self {
             name: if direction == Direction::Send { receiver_name } else { sender_name },
+            endpoint: theirs.member()?.endpoint.clone(),
             direction,
             group: (theirs.roster.instance(), theirs.cache.holding().dp_rank()),
             rank: theirs.rank,
             cache: theirs.cache.clone(),
             receivers: routing.receivers(sender.rank).collect(),
             carries_aux: pair.aux,
+            checksums: ours.checksums || theirs.checksums,
             plan,
             link,
         })

@@ -4,7 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::rx_leg::{RxLeg, Told};
-use super::{Action, Effects, Pairing, Path, PeerId, Placing, SessionId, SessionState, Status, Wait};
+use super::status::News;
+use super::waiting::Waiting;
+use super::{
+    Action, Awaited, Digest, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
+    SessionId, SessionState, Status, Time, Wait,
+};
 use crate::request::{Aux, Grant, RequestParams, ScheduleStyle};
 use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
@@ -24,12 +29,13 @@ pub(crate) struct RxSession {
     aux: Option<Aux>,
     chunks_being_placed: u32,
     status: Status,
-    reported: (SessionState, bool),
+    reported: News,
+    waiting: Waiting,
     halt: Halt,
 }
 
 impl RxSession {
-    pub fn new(id: SessionId, params: RequestParams) -> Self {
+    pub fn new(id: SessionId, params: RequestParams, now: Time) -> Self {
         let status = Status::default();
         Self {
             id,
@@ -44,6 +50,7 @@ impl RxSession {
             chunks_being_placed: 0,
             reported: status.news(),
             status,
+            waiting: Waiting { awaits: Awaited::Connection, since: now },
             halt: Halt::default(),
         }
     }
@@ -117,19 +124,26 @@ impl RxSession {
 
     /// # Errors
     /// If the sender broke the protocol.
-    pub fn on_message(&mut self, peer: PeerId, pairing: &Pairing, message: ToReceiver) -> Result<()> {
-        let (ended, wanted) = (self.status.state.is_final(), self.grant.as_ref().map(|grant| grant.wanted));
-        let Some(leg) = self.leg(peer) else { return Ok(()) };
+    pub fn on_message(
+        &mut self,
+        peer: PeerId,
+        pairing: &Pairing,
+        message: ToReceiver,
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let Some(leg) = self.legs.as_mut().and_then(|legs| legs.get_mut(&peer)) else { return Ok(()) };
+        let (ended, grant) = (self.status.state.is_final(), self.grant.as_ref());
+        let grant = || grant.ok_or_else(|| error!(Protocol, "it sent data before the grant"));
         let group = leg.dp_rank;
         match message {
             ToReceiver::Quiet => leg.exposed = false,
             _ if ended => {}
             ToReceiver::Offered => self.choose(group),
             ToReceiver::Written(area) => {
-                let arrived = leg
-                    .on_written(area, wanted.ok_or_else(|| error!(Protocol, "it wrote before the grant"))?)?;
-                self.count(arrived);
+                let arrived = leg.on_written(area, grant()?.wanted)?;
+                self.count(peer, arrived, effects);
             }
+            ToReceiver::Checksums(area, sums) => leg.on_checksums(area, sums, grant()?)?,
             ToReceiver::Aux(aux) => {
                 aux.check()?;
                 ensure!(
@@ -162,13 +176,29 @@ impl RxSession {
 
     /// # Errors
     /// If the sender broke the protocol.
-    pub fn on_placed(&mut self, peer: PeerId, chunk: &Chunk, placed: bool) -> Result<()> {
+    pub fn on_placed(
+        &mut self,
+        peer: PeerId,
+        chunk: &Chunk,
+        placed: bool,
+        effects: &mut Effects,
+    ) -> Result<()> {
         self.chunks_being_placed = self.chunks_being_placed.saturating_sub(1);
         if let Some(leg) = self.leg(peer).filter(|_| placed) {
             let arrived = leg.on_placed(chunk)?;
-            self.count(arrived);
+            self.count(peer, arrived, effects);
         }
         Ok(())
+    }
+
+    pub fn on_digested(&mut self, digest: &Digest, found: Result<Vec<u32>>) {
+        let wanted = self.grant.as_ref().map(|grant| grant.wanted);
+        let checked = wanted
+            .zip(self.leg(digest.peer))
+            .map(|(wanted, leg)| leg.on_digested(&digest.area, found, wanted));
+        if let Some(Err(error)) = checked {
+            self.fail(&error);
+        }
     }
 
     /// Does all that the last input made possible. Every input is followed by this.
@@ -178,8 +208,9 @@ impl RxSession {
             self.note_progress();
             self.tell_senders(effects);
         }
-        let reachable = self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed);
-        if self.status.state.is_final() && !reachable && !self.status.released {
+        self.begin_checks(effects);
+        self.waiting.turn(self.awaits().0, effects.now);
+        if self.status.state.is_final() && !self.is_reachable() && !self.status.released {
             let pages = self.grant.take().map(|grant| grant.pages);
             self.status.received = pages.zip(self.aux.take()).filter(|_| self.status.error.is_none());
             self.status.released = true;
@@ -199,10 +230,64 @@ impl RxSession {
         &self.status
     }
 
+    pub fn pinned_pages(&self) -> usize {
+        self.grant.as_ref().map_or(0, |grant| grant.pages.blocks().iter().flatten().flatten().count())
+    }
+
     /// The pages that it keeps, after a failure, until they are safe.
     pub fn quarantined_pages(&self) -> usize {
-        let grant = self.grant.as_ref().filter(|_| self.status.state.is_final());
-        grant.map_or(0, |grant| grant.pages.blocks().iter().flatten().flatten().count())
+        if self.status.state.is_final() { self.pinned_pages() } else { 0 }
+    }
+
+    pub fn uses(&self, peer: PeerId) -> bool {
+        self.legs.as_ref().is_some_and(|legs| legs.contains_key(&peer))
+    }
+
+    /// The senders that may write its pages.
+    pub fn exposures(&self) -> impl Iterator<Item = (PeerId, &Pairing)> {
+        let exposed = self.legs.iter().flatten().filter(|(_, leg)| leg.exposed);
+        exposed.filter_map(|(&peer, leg)| Some((peer, &**leg.pairing.as_ref()?)))
+    }
+
+    pub fn describe(&self, now: Time) -> OpenRequest {
+        let (awaits, leg) = self.awaits();
+        let peer = leg.and_then(|leg| Some(leg.pairing.as_ref()?.name.clone()));
+        let peer =
+            peer.or_else(|| self.params.ctx_info_endpoint.clone().filter(|_| awaits == Awaited::Connection));
+        let (id, waited) = (self.id.request, now.saturating_sub(self.waiting.since));
+        OpenRequest { id, direction: Direction::Receive, state: self.status.state, awaits, peer, waited }
+    }
+
+    fn awaits(&self) -> (Awaited, Option<&RxLeg>) {
+        let ours = || self.legs().filter(|leg| self.group.is_none_or(|group| group == leg.dp_rank));
+        let carries_aux = |leg: &&RxLeg| leg.pairing.as_ref().is_some_and(|pairing| pairing.carries_aux);
+        match self.legs().find(|leg| leg.exposed) {
+            Some(leg) if self.status.state.is_final() => (Awaited::Fence, Some(leg)),
+            _ if self.status.state.is_final() && self.is_reachable() => (Awaited::Copies, None),
+            _ if !self.is_routed() || ours().any(|leg| leg.pairing.is_none()) => (Awaited::Connection, None),
+            _ if self.grant.is_none() => (Awaited::Grant, None),
+            _ if !self.grant_is_ready => (Awaited::Consumer, None),
+            _ if self.group.is_none() => (Awaited::Offer, None),
+            _ if ours().any(|leg| leg.checks.is_computing()) => (Awaited::Checksum, None),
+            _ => {
+                (Awaited::Sender, ours().find(|leg| !leg.is_complete()).or_else(|| ours().find(carries_aux)))
+            }
+        }
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checks.is_computing())
+    }
+
+    fn begin_checks(&mut self, effects: &mut Effects) {
+        let (transfer, direction, is_open) =
+            (self.transfer, Direction::Receive, !self.status.state.is_final());
+        for (&peer, leg) in self.legs.iter_mut().flatten().filter(|_| is_open) {
+            while let Some((area, pages)) = leg.checks.begin() {
+                let halt = self.halt.clone();
+                effects.act(Action::Digest(Digest { peer, direction, transfer, area, pages, halt }));
+            }
+        }
     }
 
     fn note_progress(&mut self) {
@@ -269,8 +354,10 @@ impl RxSession {
         }
     }
 
-    fn count(&mut self, arrived: Option<(u64, Path)>) {
+    fn count(&mut self, peer: PeerId, arrived: Option<(u64, Path)>, effects: &mut Effects) {
         if let Some((bytes, path)) = arrived {
+            effects.note(Note::Moved(peer, bytes, path));
+            self.waiting.since = effects.now;
             self.status.count(bytes, path);
             self.status.reach(SessionState::Transferring);
         }
@@ -287,7 +374,7 @@ impl RxSession {
 
 impl Drop for RxSession {
     fn drop(&mut self) {
-        if self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed) {
+        if self.is_reachable() {
             std::mem::forget(self.grant.take());
         }
     }

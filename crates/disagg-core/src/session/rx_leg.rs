@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::coverage::{ByteRanges, Coverage};
+use super::rx_checks::Checks;
 use super::{Pairing, Path};
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
@@ -41,6 +42,7 @@ pub(crate) struct RxLeg {
     /// Set with the grant. The covered areas are disjoint, so none are missing exactly when this is 0.
     missing_bytes: Option<u64>,
     owed_nothing: bool,
+    pub(super) checks: Checks,
     covered: Coverage,
     open: Vec<OpenSlice>,
 }
@@ -56,6 +58,7 @@ impl RxLeg {
             exposed: false,
             missing_bytes: None,
             owed_nothing: true,
+            checks: Checks::default(),
             covered,
             open,
         }
@@ -68,7 +71,7 @@ impl RxLeg {
     }
 
     pub fn is_complete(&self) -> bool {
-        self.missing_bytes == Some(0)
+        self.missing_bytes == Some(0) && self.checks.is_idle()
     }
 
     /// Whether the sender's deadline runs until it hears that its bytes have landed.
@@ -83,6 +86,21 @@ impl RxLeg {
         ensure!(bytes == 0 || path.is_some(), Protocol, "it claims a direct write on a staged link");
         let is_new = self.cover(area, bytes)?;
         Ok(path.filter(|_| is_new && bytes > 0).map(|path| (bytes, path)))
+    }
+
+    pub fn on_checksums(&mut self, area: Area, sums: Vec<u8>, grant: &Grant) -> Result<()> {
+        let pairing = self.granted()?;
+        ensure!(pairing.checksums, Protocol, "it sent checksums that were not agreed on");
+        let pages = pairing.plan.destination(grant.wanted, &area, grant.pages.blocks())?;
+        self.checks.on_sums(area, pages, sums)
+    }
+
+    /// Compares a slice's checksums with the sender's.
+    pub fn on_digested(&mut self, area: &Area, found: Result<Vec<u32>>, wanted: Wanted) -> Result<()> {
+        let (wrong, pairing) = (self.checks.end(area, found.as_deref().unwrap_or_default()), self.granted()?);
+        let Some(cell) = found.map(|_| wrong)? else { return Ok(()) };
+        let (layer, block) = pairing.plan.locate_cell(wanted, area, cell).unwrap_or_default();
+        Err(error!(Corrupt, "block {block} of layer {layer} does not match the checksum of {}", pairing.name))
     }
 
     /// Where a chunk goes, unless its slice is already whole.
@@ -144,10 +162,13 @@ impl RxLeg {
         if area.is_empty() || self.covered.touches(&area) {
             return Ok(false);
         }
-        self.covered.add(area)?;
+        self.covered.add(area.clone())?;
+        if bytes > 0 && self.granted()?.checksums {
+            self.checks.on_arrived(area)?;
+        }
         self.missing_bytes = self.missing_bytes.map(|missing| missing.saturating_sub(bytes));
         // A sender writes each byte once and reports it afterwards, so it has nothing left in flight.
-        self.exposed &= !self.is_complete();
+        self.exposed &= self.missing_bytes != Some(0);
         Ok(true)
     }
 }

@@ -9,7 +9,8 @@ use crate::request::Aux;
 use crate::{Error, ErrorKind};
 
 /// How far a session has come. It only moves forward, and the last three are final.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SessionState {
     /// Waiting for the other side, or for pages.
@@ -87,9 +88,14 @@ pub struct Status {
     pub bytes: u64,
     /// The way that they took.
     pub path: Option<Path>,
+    /// On the context side: the latest attempt in which every receiver of this rank got the request. A retry
+    /// can set it although the outcome, which is the first attempt's, is an error.
+    pub delivered: Option<u32>,
     /// What a complete receiving session received.
     pub received: Option<(Pages, Aux)>,
 }
+
+pub(super) type News = (SessionState, bool, Option<u32>);
 
 impl Status {
     pub(super) fn reach(&mut self, state: SessionState) {
@@ -115,7 +121,7 @@ impl Status {
     }
 
     /// What must change for the owner to be told.
-    pub(super) fn news(&self) -> (SessionState, bool) {
-        (self.state, self.released)
+    pub(super) fn news(&self) -> News {
+        (self.state, self.released, self.delivered)
     }
 }

@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::status::News;
 use super::tx_leg::{Attempt, TxLeg};
 use super::{
-    Action, Delivery, Effects, Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
+    Action, Awaited, Delivery, Digest, Direction, Effects, Note, OpenRequest, Pairing, PeerId, SessionId,
+    SessionState, Source, Status, Time, Wait, Write,
 };
 use crate::cache::PageTable;
 use crate::request::{Aux, KvSlice};
 use crate::topology::MAX_RANKS;
-use crate::wire::{ToSender, TransferId};
+use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, ErrorKind, Halt, Result, ensure, error};
 
 const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
-const MAX_FAILED_ATTEMPTS: usize = 64;
+const MAX_ATTEMPTS: usize = 64;
 
 /// How a request ended on this rank, for those who ask too late.
 pub(crate) struct Ending {
@@ -29,14 +31,17 @@ pub(crate) struct TxSession {
     pub id: SessionId,
     source: Option<Source>,
     opened: bool,
+    /// Whether the source stays after a success too.
+    pub keeps_for_retries: bool,
     legs: BTreeMap<(PeerId, u64), TxLeg>,
-    failed: BTreeMap<Attempt, Error>,
+    /// The attempts that are over, and what their latecomers are told.
+    ended: BTreeMap<Attempt, Error>,
     last_attempt: u32,
     lease_end: Time,
     /// Set once no receiver is served any more. A failed attempt sets the outcome, but not this.
     end: Option<Result<()>>,
     status: Status,
-    reported: (SessionState, bool),
+    reported: News,
     signals: Halt,
 }
 
@@ -47,8 +52,9 @@ impl TxSession {
             id,
             source: None,
             opened: false,
+            keeps_for_retries: false,
             legs: BTreeMap::new(),
-            failed: BTreeMap::new(),
+            ended: BTreeMap::new(),
             last_attempt: 0,
             lease_end: effects.now + effects.limits.lease,
             end: None,
@@ -64,7 +70,7 @@ impl TxSession {
 
     pub fn open(&mut self, source: Source, attempt: u32, effects: &Effects) {
         // An earlier attempt's failure is no news to an engine that opens the request for a later one.
-        if self.end.is_none() && self.failed.keys().all(|(_, failed)| *failed < attempt) {
+        if self.end.is_none() && self.ended.keys().all(|(_, failed)| *failed < attempt) {
             self.status = Status::default();
         }
         (self.source, self.opened) = (Some(source), true);
@@ -116,26 +122,27 @@ impl TxSession {
             if let Some(end) = &self.end {
                 return Err(end.clone().err().unwrap_or_else(already_transferred));
             }
-            let failure = self.failed.get(&(pairing.group, transfer.attempt)).filter(|_| !cancels);
+            let failure = self.ended.get(&(pairing.group, transfer.attempt)).filter(|_| !cancels);
             failure.cloned().map_or(Ok(()), Err)?;
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
             self.last_attempt = self.last_attempt.max(transfer.attempt);
         }
-        let leg = self.legs.entry(key).or_insert_with(|| TxLeg::new(peer, transfer, pairing.clone()));
+        let since = self.lease_start(effects);
+        let leg = self.legs.entry(key).or_insert_with(|| TxLeg::new(peer, transfer, pairing.clone(), since));
         let attempt = leg.attempt();
         match message {
             _ if leg.is_stopped() && !cancels => {}
             ToSender::Claim(claim) => match leg.on_claim(claim) {
                 Ok(()) if self.opened => self.renew_lease(effects),
                 Ok(()) => {}
-                Err(error) => self.fail_attempt(attempt, error, effects),
+                Err(error) => self.end_attempt(attempt, error, effects),
             },
             ToSender::Landed => (leg.landed, leg.deadline) = (true, None),
             ToSender::Received => (leg.received, leg.deadline) = (true, None),
             ToSender::Withdraw => leg.stop(None, effects),
             ToSender::Abandon(error) => {
                 leg.stop(None, effects);
-                self.fail_attempt(attempt, error.context(&pairing.name), effects);
+                self.end_attempt(attempt, error.context(&pairing.name), effects);
             }
         }
         Ok(())
@@ -143,13 +150,26 @@ impl TxSession {
 
     pub fn on_written(&mut self, peer: PeerId, write: &Write, delivery: Delivery, effects: &mut Effects) {
         let Some(leg) = self.legs.get_mut(&(peer, write.transfer.serial)) else { return };
-        leg.on_written(&write.area, delivery, effects);
+        leg.on_read((delivery == Delivery::Direct).then(|| ToReceiver::Written(write.area.clone())), effects);
         match delivery {
             Delivery::Direct => leg.pairing.direct_path(),
             Delivery::Staged => Some(leg.pairing.staged_path()),
             Delivery::Halted => None,
         }
-        .inspect(|&path| self.status.count(write.source.len(), path));
+        .inspect(|&path| {
+            self.status.count(write.source.len(), path);
+            effects.note(Note::Moved(peer, write.source.len(), path));
+        });
+    }
+
+    pub fn on_digested(&mut self, digest: &Digest, sums: Result<Vec<u32>>, effects: &mut Effects) {
+        let key = (digest.peer, digest.transfer.serial);
+        if let Err(error) = &sums {
+            self.fail_legs(effects, |leg, _| ((leg.peer, leg.transfer.serial) == key).then(|| error.clone()));
+        }
+        let news = sums.map(|sums| sums.into_iter().flat_map(u32::to_le_bytes).collect());
+        let news = news.ok().map(|sums| ToReceiver::Checksums(digest.area.clone(), sums));
+        self.legs.get_mut(&key).into_iter().for_each(|leg| leg.on_read(news.clone(), effects));
     }
 
     pub fn on_peer_lost(&mut self, peer: PeerId, error: &Error, effects: &mut Effects) {
@@ -180,6 +200,7 @@ impl TxSession {
                 ),
                 false => error!(Missing, "the context side did not offer request {request} within {lease:?}"),
             };
+            effects.note(Note::LeaseExpired);
             self.close(Err(error), effects);
         }
     }
@@ -189,6 +210,8 @@ impl TxSession {
         if self.end.is_some() {
             return;
         }
+        // Letting go of a request that was kept after its delivery cancels nothing.
+        let end = end.or_else(|error| self.status.delivered.map(drop).ok_or(error));
         match &end {
             Ok(()) => self.status.reach(SessionState::FullyTransferred),
             Err(error) => self.status.fail(error),
@@ -212,6 +235,7 @@ impl TxSession {
             self.note_progress(effects);
         }
         self.legs.retain(|_, leg| !leg.is_stopped() || leg.is_writing());
+        self.legs.values_mut().for_each(|leg| leg.time_wait(effects));
         if self.end.is_some() && self.legs.is_empty() {
             (self.source, self.status.released) = (None, true);
         }
@@ -224,9 +248,31 @@ impl TxSession {
         self.legs.values().filter_map(|leg| leg.deadline).chain(self.lease()).min()
     }
 
+    pub fn pinned_pages(&self) -> usize {
+        self.source.as_ref().map_or(0, Source::pinned_pages)
+    }
+
+    /// While the lease runs that is what it waits for; otherwise, for whichever leg has waited longest.
+    pub fn describe(&self, effects: &Effects) -> OpenRequest {
+        let longest = self
+            .legs
+            .values()
+            .min_by_key(|leg| (leg.waiting.awaits == Awaited::Confirmation, leg.waiting.since));
+        let (awaits, peer, since) = match longest {
+            Some(leg) if self.lease().is_none() => {
+                (leg.waiting.awaits, Some(leg.pairing.name.clone()), leg.waiting.since)
+            }
+            _ if !self.opened => (Awaited::Offer, None, self.lease_start(effects)),
+            _ if self.status.state.is_final() => (Awaited::Retry, None, self.lease_start(effects)),
+            _ => (Awaited::Claim, None, self.lease_start(effects)),
+        };
+        let (id, waited) = (self.id.request, effects.now.saturating_sub(since));
+        OpenRequest { id, direction: Direction::Send, state: self.status.state, awaits, peer, waited }
+    }
+
     /// Whether the session has nothing left to do or to remember.
     pub fn is_over(&self) -> bool {
-        self.status.released || (!self.opened && self.legs.is_empty() && self.failed.is_empty())
+        self.status.released || (!self.opened && self.legs.is_empty() && self.ended.is_empty())
     }
 
     /// What to remember. A claim that merely went away leaves nothing.
@@ -241,8 +287,13 @@ impl TxSession {
     }
 
     fn note_progress(&mut self, effects: &mut Effects) {
-        if self.all_legs(|leg| leg.received) {
-            self.close(Ok(()), effects);
+        if let Some(attempt) = self.attempt_with_all(|leg| leg.received) {
+            self.status.delivered = Some(attempt.1);
+            self.status.reach(SessionState::FullyTransferred);
+            match self.keeps_for_retries {
+                true => self.end_attempt(attempt, already_transferred(), effects),
+                false => self.close(Ok(()), effects),
+            }
         } else if self.all_legs(TxLeg::has_landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
         } else if self.legs.values().any(TxLeg::has_started) {
@@ -252,17 +303,24 @@ impl TxSession {
         }
     }
 
-    /// Whether, in some attempt, every rank that must come has come and passes `test`.
     fn all_legs(&self, test: impl Fn(&TxLeg) -> bool) -> bool {
+        self.attempt_with_all(test).is_some()
+    }
+
+    /// An attempt in which every rank that must come has come and passes `test`.
+    fn attempt_with_all(&self, test: impl Fn(&TxLeg) -> bool) -> Option<Attempt> {
         let passing = || self.legs.values().filter(|leg| !leg.is_stopped() && test(leg));
         let mut tried = BTreeSet::new();
-        passing().filter(|leg| tried.insert(leg.attempt())).any(|first| {
-            let ranks: BTreeSet<_> = passing()
-                .filter(|leg| leg.attempt() == first.attempt())
-                .map(|leg| leg.pairing.rank)
-                .collect();
-            first.pairing.receivers.iter().all(|rank| ranks.contains(rank))
-        })
+        passing()
+            .filter(|leg| tried.insert(leg.attempt()))
+            .find(|first| {
+                let ranks: BTreeSet<_> = passing()
+                    .filter(|leg| leg.attempt() == first.attempt())
+                    .map(|leg| leg.pairing.rank)
+                    .collect();
+                first.pairing.receivers.iter().all(|rank| ranks.contains(rank))
+            })
+            .map(TxLeg::attempt)
     }
 
     /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it, unless
@@ -271,6 +329,10 @@ impl TxSession {
         let will_come =
             self.source.as_ref().is_some_and(|source| source.aux.is_some() || self.status.error.is_none());
         (self.end.is_none() && !(will_come && self.all_legs(|_| true))).then_some(self.lease_end)
+    }
+
+    fn lease_start(&self, effects: &Effects) -> Time {
+        self.lease_end.saturating_sub(effects.limits.lease)
     }
 
     fn renew_lease(&mut self, effects: &Effects) {
@@ -285,24 +347,24 @@ impl TxSession {
         let live = self.legs.values_mut().filter(|leg| !leg.is_stopped());
         let failures: Vec<_> = live.filter_map(|leg| Some((leg.attempt(), check(leg, effects)?))).collect();
         for (attempt, error) in failures {
-            self.fail_attempt(attempt, error, effects);
+            self.end_attempt(attempt, error, effects);
         }
     }
 
-    /// The source stays for another lease, for a retry, unless the request was cancelled.
-    fn fail_attempt(&mut self, attempt: Attempt, error: Error, effects: &mut Effects) {
+    /// Ends an attempt. The source stays for another lease, for a retry, unless the request was cancelled.
+    fn end_attempt(&mut self, attempt: Attempt, error: Error, effects: &mut Effects) {
         for leg in self.legs.values_mut().filter(|leg| leg.attempt() == attempt) {
             leg.stop(Some(&error), effects);
         }
         self.renew_lease(effects);
         let alone = self.legs.values().all(TxLeg::is_stopped);
-        if (alone && error.kind() == ErrorKind::Cancelled) || self.failed.len() == MAX_FAILED_ATTEMPTS {
+        if (alone && error.kind() == ErrorKind::Cancelled) || self.ended.len() == MAX_ATTEMPTS {
             return self.close(Err(error), effects);
         }
         if alone {
             self.status.fail(&error);
         }
-        self.failed.entry(attempt).or_insert(error);
+        self.ended.entry(attempt).or_insert(error);
     }
 }
 

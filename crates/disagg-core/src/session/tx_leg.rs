@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Action, Delivery, Effects, Pairing, PeerId, Source, Time, Write};
+use super::waiting::Waiting;
+use super::{Action, Awaited, Digest, Direction, Effects, Note, Pairing, PeerId, Source, Time, Write};
 use crate::cache::Pages;
-use crate::planner::Area;
+use crate::planner::{Area, MAX_CELLS};
 use crate::topology::InstanceId;
 use crate::wire::{Claim, Granted, ToReceiver, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
@@ -24,17 +25,20 @@ pub(super) struct TxLeg {
     slices_taken: usize,
     /// The next slice, planned while it waits for its signal, so that the last layer leaves without delay.
     planned: Option<Write>,
+    /// The writes and the digests that read the source.
     writes_in_flight: u32,
     offered: bool,
     aux_sent: bool,
     pub landed: bool,
     pub received: bool,
     pub deadline: Option<Time>,
+    pub waiting: Waiting,
     halt: Halt,
 }
 
 impl TxLeg {
-    pub fn new(peer: PeerId, transfer: TransferId, pairing: Arc<Pairing>) -> Self {
+    /// The session has waited for this receiver `since` then.
+    pub fn new(peer: PeerId, transfer: TransferId, pairing: Arc<Pairing>, since: Time) -> Self {
         Self {
             peer,
             transfer,
@@ -50,6 +54,7 @@ impl TxLeg {
             landed: false,
             received: false,
             deadline: None,
+            waiting: Waiting { awaits: Awaited::Grant, since },
             halt: Halt::default(),
         }
     }
@@ -140,6 +145,21 @@ impl TxLeg {
         Ok(())
     }
 
+    /// Notes what it waits for now.
+    pub fn time_wait(&mut self, effects: &mut Effects) {
+        let awaits = match () {
+            _ if self.is_stopped() => Awaited::Copies,
+            _ if !self.is_granted() => Awaited::Grant,
+            _ if self.is_writing() => Awaited::Wire,
+            _ if self.slices_taken == 0 || self.issued_bytes < self.owed_bytes => Awaited::Producer,
+            _ if self.pairing.carries_aux && !self.aux_sent => Awaited::Producer,
+            _ => Awaited::Confirmation,
+        };
+        if let Some((awaited, time)) = self.waiting.turn(awaits, effects.now) {
+            effects.note(Note::Waited(self.peer, awaited, time));
+        }
+    }
+
     /// Tells a receiver that asked several groups that this one has the request.
     pub fn offer(&mut self, effects: &mut Effects) {
         if self.claim.as_ref().is_some_and(|claim| claim.probe) && !std::mem::replace(&mut self.offered, true)
@@ -151,6 +171,11 @@ impl TxLeg {
     fn plan(&self, grant: &Granted, area: Area, pages: &Pages) -> Result<Write> {
         let plan = &self.pairing.plan;
         let source = Arc::new(plan.source(grant.wanted, &area, pages.blocks())?);
+        ensure!(
+            !self.pairing.checksums || source.cell_count() <= MAX_CELLS,
+            Invalid,
+            "a slice with checksums has at most {MAX_CELLS} blocks over all its buffers; send smaller slices"
+        );
         let destination =
             self.pairing.direct_path().map(|_| plan.destination(grant.wanted, &area, &grant.blocks));
         let destination = destination.transpose()?.map(Arc::new);
@@ -162,7 +187,13 @@ impl TxLeg {
             self.issued_bytes += write.source.len();
             self.writes_in_flight += 1;
             self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
+            let Write { transfer, area, source: pages, halt, .. } = write.clone();
             effects.act(Action::Write(self.peer, write));
+            if self.pairing.checksums {
+                self.writes_in_flight += 1;
+                let (peer, direction) = (self.peer, Direction::Send);
+                effects.act(Action::Digest(Digest { peer, direction, transfer, area, pages, halt }));
+            }
         } else if self.issued_bytes < self.owed_bytes {
             // The receiver's account stays small only if it has no gaps.
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(write.area));
@@ -175,14 +206,14 @@ impl TxLeg {
         effects.limits.transfer_timeout.min(theirs)
     }
 
-    pub fn on_written(&mut self, area: &Area, delivery: Delivery, effects: &mut Effects) {
+    /// A write or a digest has ended, and the receiver may have to hear of it.
+    pub fn on_read(&mut self, news: Option<ToReceiver>, effects: &mut Effects) {
         self.writes_in_flight = self.writes_in_flight.saturating_sub(1);
         if self.is_stopped() {
             return self.confirm_if_quiet(effects);
         }
-        if delivery == Delivery::Direct {
-            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(area.clone()));
-        }
+        news.into_iter().for_each(|news| effects.tell_receiver(self.peer, self.transfer, news));
+        self.waiting.since = effects.now;
         // Between slices the wait is prefill's, which the lease covers.
         let waiting = self.is_writing() || (self.issued_bytes == self.owed_bytes && !self.has_landed());
         self.deadline = waiting.then(|| effects.now + self.timeout(effects));

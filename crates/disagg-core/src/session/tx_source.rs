@@ -24,6 +24,8 @@ pub(crate) struct Source {
     pages: Pages,
     slices: Vec<Slice>,
     closed: bool,
+    /// For each layer group, the positions at which some slice has brought a page.
+    pinned: Vec<Vec<bool>>,
 }
 
 impl Source {
@@ -32,7 +34,23 @@ impl Source {
         if !pages.blocks().is_empty() {
             table.check_blocks(pages.blocks())?;
         }
-        Ok(Self { tag, aux: None, coverage: Coverage::default(), pages, slices: Vec::new(), closed: false })
+        let (coverage, slices, pinned) = Default::default();
+        let mut source =
+            Self { tag, aux: None, coverage, pages: pages.clone(), slices, closed: false, pinned };
+        source.pin(&pages);
+        Ok(source)
+    }
+
+    pub(super) fn pinned_pages(&self) -> usize {
+        self.pinned.iter().flatten().filter(|&&pinned| pinned).count()
+    }
+
+    fn pin(&mut self, pages: &Pages) {
+        self.pinned.resize(self.pinned.len().max(pages.blocks().len()), Vec::new());
+        for (pinned, list) in self.pinned.iter_mut().zip(pages.blocks()) {
+            pinned.resize(pinned.len().max(list.len()), false);
+            pinned.iter_mut().zip(list).for_each(|(pinned, block)| *pinned |= block.is_some());
+        }
     }
 
     pub(super) fn prompt_tokens(&self) -> u32 {
@@ -59,6 +77,7 @@ impl Source {
             self.coverage.add(area.clone())?;
             number = Some(self.slices.len());
             self.slices.push(Slice { area, pages: pages.clone(), ready: slice.after.is_none() });
+            slice.pages.iter().for_each(|pages| self.pin(pages));
         }
         self.closed = slice.last;
         Ok(number)

@@ -59,6 +59,8 @@ pub struct Greeting {
     pub rank: RankId,
     /// Its cache.
     pub cache: Arc<Description>,
+    /// Whether it wants checksums. They are used if either side does.
+    pub checksums: bool,
 }
 
 impl Greeting {

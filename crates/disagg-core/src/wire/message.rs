@@ -34,6 +34,8 @@ pub enum Message {
     Credit(u32),
     /// Something that one end of the link tells the other.
     Relay(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The last frame: why the connection closes. It proves nothing about writes in flight.
+    Closing(Error),
     /// The rank is alive, which renews the leases of all its requests.
     Heartbeat,
 }
@@ -125,6 +127,8 @@ pub enum ToReceiver {
     Offered,
     /// My bytes of this area are in your pages, and visible; or I have none there.
     Written(Area),
+    /// The [checksums](crate::planner::checksum) of this area's cells, as little-endian 32-bit words.
+    Checksums(Area, #[serde(with = "serde_bytes")] Vec<u8>),
     /// The aux.
     Aux(Aux),
     /// The request failed or was cancelled here. Writes may still be in flight.

@@ -1,17 +1,19 @@
 //! What crosses a control connection.
 //!
 //! Each side first sends a [`Preamble`]. Then come frames: a 32-bit little-endian length and a MessagePack
-//! value with named fields, so that a reader skips those it does not know. The generation rank dials; the
-//! handshake ties the connection to both ranks and their incarnations, so later messages need not name them.
+//! value with named fields, so that a reader skips those it does not know. The generation rank dials. Both
+//! prove the cluster secret; then the handshake ties the connection to both ranks and their incarnations, so later messages need not name them.
 
 mod handshake;
 mod message;
+mod secret;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use handshake::{Greeting, Hello, LinkOffer, LinkStep, Preamble};
 pub use message::{Chunk, Claim, Granted, Message, ToReceiver, ToSender, TransferId};
+pub use secret::{Challenge, MAX_STRANGERS_FRAME_BYTES, Proof, Secrets, Transcript};
 
 use crate::{Result, ensure, error};
 
@@ -41,14 +43,10 @@ pub fn encode(value: &impl Serialize, out: &mut Vec<u8>) -> Result<()> {
 /// The length of the frame that `header` announces.
 ///
 /// # Errors
-/// If it is larger than [`MAX_FRAME_BYTES`].
-pub fn frame_len(header: [u8; HEADER_BYTES]) -> Result<usize> {
+/// If it is larger than `limit`.
+pub fn frame_len(header: [u8; HEADER_BYTES], limit: usize) -> Result<usize> {
     let len = u32::from_le_bytes(header) as usize;
-    ensure!(
-        len <= MAX_FRAME_BYTES,
-        Protocol,
-        "a frame of {len} bytes is over the limit of {MAX_FRAME_BYTES}"
-    );
+    ensure!(len <= limit, Protocol, "a frame of {len} bytes is over the limit of {limit}");
     Ok(len)
 }
 
@@ -86,7 +84,7 @@ mod tests {
 
     #[test]
     fn huge_deep_and_cut_frames_are_errors() {
-        assert!(frame_len(u32::MAX.to_le_bytes()).is_err());
+        assert!(frame_len(u32::MAX.to_le_bytes(), MAX_FRAME_BYTES).is_err());
         assert!(decode::<Vec<u32>>(&[0xdd, 0xff, 0xff, 0xff, 0xff]).is_err());
         assert!(decode::<serde::de::IgnoredAny>(&[0x91; 100_000]).is_err());
         let body = to_body(&Message::Credit(3)).unwrap();

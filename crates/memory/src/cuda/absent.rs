@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use disagg_core::{Result, error};
+use disagg_core::planner::View;
+use disagg_core::{Halt, Result, error};
 
 use crate::copy::Done;
 use crate::share::{CudaBacking, Files};
@@ -51,6 +52,18 @@ impl Engine {
     pub fn poll(&self) {}
 
     pub fn submit(&self, _: CopyJob, _: Done) {
+        match *self {}
+    }
+}
+
+pub(crate) enum Checksummer {}
+
+impl Checksummer {
+    unavailable! {
+        fn new(u32) -> Self;
+    }
+
+    pub unsafe fn run(&self, _: &[Region], _: &View, _: &Halt) -> Result<Vec<u32>> {
         match *self {}
     }
 }

@@ -87,6 +87,7 @@ pub(super) struct Gpu {
     pub uuid: [u8; 16],
     context: sys::CUcontext,
     pub copy_bands: Kernel,
+    pub sum_cells: Kernel,
     pub bump: Kernel,
     #[cfg(feature = "testing")]
     pub keep_busy: Kernel,
@@ -132,6 +133,7 @@ impl Gpu {
                 uuid,
                 context,
                 copy_bands: kernel(c"copy_bands")?,
+                sum_cells: kernel(c"sum_cells")?,
                 bump: kernel(c"bump")?,
                 #[cfg(feature = "testing")]
                 keep_busy: kernel(c"keep_busy")?,

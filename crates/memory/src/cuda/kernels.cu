@@ -1,4 +1,4 @@
-// The copy kernel, and the kernel that bumps a progress word. `scripts/ptx.py` compiles this to kernels.ptx.
+// The kernels that copy, take checksums and bump a progress word. `scripts/ptx.py` compiles this to kernels.ptx.
 //
 // One launch walks a table of bands, which table.rs writes. A warp takes one piece of one cell (a span of a
 // buffer), so fragments are never listed and their size hardly matters.
@@ -109,6 +109,39 @@ copy_bands(const u64* __restrict__ table, u64 bands_at, u64 band_count, u64 item
       default: copy_piece<unsigned char>(grid, from, to);
     }
   }
+}
+
+// A block sums one cell of one band, as `planner::checksum` does. The table has each buffer's base, and then each
+// span's offset and tokens.
+extern "C" __global__ void sum_cells(const u64* __restrict__ table, u32* sums, u64 buffers, u64 heads, u64 row_bytes,
+                                     u64 head_stride, u64 token_stride, u64 token_major) {
+  __shared__ u64 origin, tokens, total;
+  if (threadIdx.x == 0) {
+    const u64* span = table + buffers + 2 * (blockIdx.x / buffers);
+    origin = table[blockIdx.x % buffers] + span[0];
+    tokens = span[1];
+    total = 0;
+  }
+  __syncthreads();
+  const u32 row_words = (row_bytes + 7) / 8, words = row_words * heads * tokens, columns = token_major ? heads : tokens;
+  const u64 outer = token_major ? token_stride : head_stride, inner = token_major ? head_stride : token_stride;
+  u64 sum = 0;
+  for (u32 number = threadIdx.x; number < words; number += blockDim.x) {
+    const u32 row = number / row_words, within = number % row_words * 8;
+    const u64 address = origin + row / columns * outer + row % columns * inner + within;
+    u64 word = 0;
+    if (address % 8 == 0 && within + 8 <= row_bytes) word = __ldcs(reinterpret_cast<const u64*>(address));
+    else
+      for (u32 byte = 0; byte < 8 && within + byte < row_bytes; byte++)
+        word |= u64(__ldcs(reinterpret_cast<const unsigned char*>(address + byte))) << 8 * byte;
+    word += (number + 1) * 0x9e3779b97f4a7c15ULL;
+    word = (word ^ word >> 32) * 0xbf58476d1ce4e5b9ULL;
+    sum += (word ^ word >> 29) * 0x94d049bb133111ebULL;
+  }
+  for (u32 step = WARP / 2; step > 0; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
+  if (threadIdx.x % WARP == 0) atomicAdd(&total, sum);
+  __syncthreads();
+  if (threadIdx.x == 0) sums[blockIdx.x] = total ^ total >> 32;
 }
 
 // The word is in host memory, where not every bus has atomics; it has one writer, so none is needed.

@@ -3,6 +3,7 @@
 //! We are a guest on the GPU: the primary context, non-blocking streams, no device-wide synchronisation,
 //! and relaxed capture mode around every call, so that another thread may be capturing a graph.
 
+mod checksums;
 mod context;
 mod engine;
 mod memory;
@@ -13,6 +14,7 @@ mod table;
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
 
+pub(crate) use checksums::Checksummer;
 pub(crate) use context::{Current, device_count, enter, free_bytes};
 pub(crate) use engine::Engine;
 pub(crate) use memory::{allocate, allocate_plain, check_on_device, copy, fill, pin};

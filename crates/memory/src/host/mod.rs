@@ -1,10 +1,12 @@
 //! Host memory and the host's copy engine.
 
+mod checksums;
 mod engine;
 mod mapping;
 mod procfs;
 mod stores;
 
+pub(crate) use checksums::checksums;
 pub(crate) use engine::{Engine, copy_here};
 pub(crate) use mapping::{allocate_private, allocate_shared, map_file};
 pub(crate) use procfs::{backing_file, free_bytes};

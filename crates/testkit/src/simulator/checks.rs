@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use disagg_core::Census;
-use disagg_core::planner::View;
-use disagg_core::session::{Direction, SessionId, SessionState, Status, Write};
+use disagg_core::planner::{View, checksum};
+use disagg_core::session::{Digest, Direction, SessionId, SessionState, Status, Write};
 use disagg_core::wire::TransferId;
 
 use super::engine::Account;
@@ -14,7 +14,7 @@ use crate::oracle::{self, Row};
 
 impl World {
     /// Runs until every request on a running rank has ended, every page is back and every node is empty.
-    /// Only a receiver whose mapped sender is stalled may keep its pages.
+    /// A receiver may keep its pages only while its link has no fence, and the sender is stalled or cannot be heard.
     ///
     /// # Panics
     /// If that takes longer than the deadlines can explain.
@@ -33,6 +33,7 @@ impl World {
                 last_call = self.now();
             }
             self.run_for(stride);
+            self.check_survey();
             stride = (2 * stride).min(limits.lease / 4);
         }
     }
@@ -46,6 +47,20 @@ impl World {
         );
         self.traffic.bytes += range.end - range.start;
         memory.gather(&write.source, range)
+    }
+
+    pub(super) fn sum_pages(
+        &self,
+        rank: Rank,
+        Digest { pages, direction, transfer, .. }: &Digest,
+    ) -> Vec<u32> {
+        let memory = &self.processes[rank.0].memory;
+        let owner = memory.owner(pages, 0..pages.len()).map(|owner| &self.accounts[owner.0]);
+        assert!(
+            owner.is_some_and(|owner| (owner.part, owner.request.id()) == (*direction, transfer.request)),
+            "{rank:?} summed pages that {transfer:?} does not own"
+        );
+        pages.cells().map(|(cell, row_bytes)| checksum(&memory.gather(pages, cell), row_bytes)).collect()
     }
 
     pub(super) fn write_pages(
@@ -67,6 +82,9 @@ impl World {
     }
 
     pub(super) fn report(&mut self, rank: Rank, id: SessionId, mut status: Status) {
+        if self.processes[rank.0].warmups.remove(&id) {
+            return;
+        }
         let session = self.processes[rank.0].sessions[&id];
         let Account { status: before, part, request, .. } = &self.accounts[session.0];
         let Status { state, released, .. } = status;
@@ -119,6 +137,20 @@ impl World {
         }
     }
 
+    /// What the operator is shown is what the engine knows.
+    fn check_survey(&self) {
+        for process in &self.processes {
+            let (census, accounts) =
+                (process.node.census(), process.sessions.values().map(|session| &self.accounts[session.0]));
+            let held = accounts.filter_map(|account| account.pages.as_ref()).flat_map(|pages| pages.blocks());
+            assert_eq!(census.pinned_pages, held.flatten().flatten().count());
+            assert_eq!(
+                process.node.open_requests().count(),
+                census.sending + census.receiving + census.unoffered
+            );
+        }
+    }
+
     fn is_quiet(&self) -> bool {
         let mut ends = self.connections.iter().flat_map(|connection| &connection.ends);
         self.clock.has_only_timers()
@@ -128,13 +160,16 @@ impl World {
     fn unfinished(&self) -> Option<String> {
         let running = (0..self.processes.len()).map(Rank).filter(|&rank| self.life(rank) == Life::Running);
         running.into_iter().find_map(|rank| {
-            let (process, excused) = (&self.processes[rank.0], self.has_stalled_mapper(rank));
+            let (process, excused) = (&self.processes[rank.0], self.has_unfenced_sender(rank));
             for (id, session) in &process.sessions {
                 let Account { part, status, .. } = &self.accounts[session.0];
                 let is_quarantined = excused && *part == Direction::Receive && status.state.is_final();
                 if !status.released && !is_quarantined {
                     return Some(format!("{id:?} ({part:?}) on {rank:?} is {status:?}"));
                 }
+            }
+            if !process.warmups.is_empty() {
+                return Some(format!("{rank:?} is still connecting ahead"));
             }
             let census = process.node.census();
             let is_empty = match excused {
@@ -145,12 +180,17 @@ impl World {
         })
     }
 
-    fn has_stalled_mapper(&self, rank: Rank) -> bool {
-        self.connections.iter().any(|Connection { ends: [sender, receiver], link, fenced, .. }| {
-            receiver.rank == rank
-                && *link == Some(Link::Mapped)
-                && !fenced
-                && self.life(sender.rank) == Life::Stalled
-        })
+    fn has_unfenced_sender(&self, rank: Rank) -> bool {
+        self.connections.iter().any(
+            |Connection { ends: [sender, receiver], link, fenced, severed, .. }| {
+                let life = self.life(sender.rank);
+                let is_silent = match link {
+                    Some(Link::Mapped) => life == Life::Stalled,
+                    Some(Link::Unfenced) => life != Life::Running || *severed,
+                    _ => false,
+                };
+                receiver.rank == rank && !fenced && is_silent
+            },
+        )
     }
 }

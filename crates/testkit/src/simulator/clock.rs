@@ -31,6 +31,8 @@ pub enum Step {
     Chunk,
     /// A chunk is put into its pages.
     Scatter,
+    /// A slice's checksums are computed.
+    Digest,
     /// A receiver learns that a link is fenced.
     Fence,
     /// Signals are polled.

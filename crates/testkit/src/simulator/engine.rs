@@ -188,11 +188,19 @@ impl World {
     /// If the node refuses.
     pub fn decline(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Receive, request);
-        self.open(session, |node| {
-            let id = node.open_receive(&request.params, None)?;
-            node.abort(id, &error!(Cancelled, "the request was declined"));
-            Ok(id)
-        })
+        self.open(session, |node| node.decline(&request.params))
+    }
+
+    /// Connects to the ranks that would send a request, unless the node refuses.
+    pub fn connect_ahead(&mut self, rank: Rank, request: &Request) {
+        let process = &mut self.processes[rank.0];
+        process.warmups.extend(process.node.at(self.clock.now).connect(&request.params));
+        self.carry_out(rank);
+    }
+
+    /// Keeps a sending session's source after a success too.
+    pub fn keep_for_retries(&mut self, session: Session) {
+        self.call(session, Node::keep_for_retries);
     }
 
     /// Ends a session with `error`.

@@ -2,7 +2,7 @@
 
 use disagg_core::Node;
 
-use super::network::{RECEIVER, SENDER};
+use super::network::{Connection, RECEIVER, SENDER, State};
 use super::{Instance, Label, Life, Rank, Step, World};
 
 impl World {
@@ -60,6 +60,33 @@ impl World {
     /// Makes the next piece that a rank copies fail.
     pub fn fail_next_write(&mut self, rank: Rank) {
         self.processes[rank.0].next_write_fails = true;
+    }
+
+    /// Changes the bytes of the next piece that a rank copies, after it has read them.
+    pub fn spoil_next_write(&mut self, rank: Rank, spoil: fn(&mut [u8])) {
+        self.processes[rank.0].spoils = Some(spoil);
+    }
+
+    /// Has a rank refuse new requests.
+    pub fn drain(&mut self, rank: Rank) {
+        self.step(rank, Node::drain);
+    }
+
+    /// Plays an operator who has made sure that a rank's unfenced senders write no more, and evicts them.
+    pub fn evict_the_silent(&mut self, rank: Rank) {
+        for peer in Vec::from_iter(self.node(rank).unfenced().into_keys()) {
+            let is_theirs = |connection: &&mut Connection| {
+                (connection.ends[RECEIVER].rank, connection.ends[RECEIVER].peer) == (rank, peer)
+            };
+            let connection = self.connections.iter_mut().find(is_theirs).expect("its connection");
+            let sender = &connection.ends[SENDER];
+            if self.processes[sender.rank.0].life == Life::Exited
+                || (sender.state == State::Closed && connection.copies == 0)
+            {
+                connection.fenced = true;
+                self.step(rank, |node| node.on_fenced(peer));
+            }
+        }
     }
 
     /// Loses the connection between two ranks, with all that is on its way. Only those in `told` notice.

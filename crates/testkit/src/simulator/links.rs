@@ -1,8 +1,8 @@
-//! The three ways that bytes take, each as slow and as disorderly as its contract allows.
+//! The ways that bytes take, each as slow and as disorderly as its contract allows.
 
 use std::ops::Range;
 
-use disagg_core::session::{Delivery, LinkFacts, Path, PeerId, Write};
+use disagg_core::session::{Delivery, Digest, LinkFacts, Path, PeerId, Write};
 use disagg_core::wire::{self, Chunk, Message};
 use disagg_core::{Result, error};
 
@@ -16,18 +16,20 @@ pub enum Link {
     Mapped,
     /// The sender writes most slices page to page, and stages the rest. The receiver can fence it.
     OneSided,
+    /// The same, but only the sender's farewell or the operator can say that it has stopped.
+    Unfenced,
     /// The receiver places chunks, which come in any order.
     Staged,
 }
 
 impl Link {
     /// Every kind.
-    pub const ALL: [Self; 3] = [Self::Mapped, Self::OneSided, Self::Staged];
+    pub const ALL: [Self; 4] = [Self::Mapped, Self::OneSided, Self::Unfenced, Self::Staged];
 
     pub(super) fn facts(self) -> LinkFacts {
         let direct = match self {
             Self::Mapped => Some(Path::Mapped),
-            Self::OneSided => Some(Path::Direct),
+            Self::OneSided | Self::Unfenced => Some(Path::Direct),
             Self::Staged => None,
         };
         LinkFacts::new("simulated", direct, Path::Staged)
@@ -54,7 +56,7 @@ impl World {
         };
         let staged = match self.connections[connection].link.expect("a link for a write") {
             Link::Mapped => false,
-            Link::OneSided => self.chance(25),
+            Link::OneSided | Link::Unfenced => self.chance(25),
             Link::Staged => true,
         };
         let len = write.source.len();
@@ -71,9 +73,13 @@ impl World {
         else {
             return;
         };
-        let has_left =
-            (sender.state == State::Closed && *copies == 0) || self.life(sender.rank) == Life::Exited;
-        if receiver.state != State::Closed || (*link == Link::Mapped && !has_left) {
+        let said_farewell = sender.state == State::Closed && *copies == 0;
+        let is_proved = match link {
+            Link::Mapped => said_farewell || self.life(sender.rank) == Life::Exited,
+            Link::Unfenced => said_farewell && !self.connections[index].severed,
+            Link::OneSided | Link::Staged => true,
+        };
+        if receiver.state != State::Closed || !is_proved {
             return;
         }
         let (rank, peer) = (receiver.rank, receiver.peer);
@@ -81,6 +87,14 @@ impl World {
             if !std::mem::replace(&mut world.connections[index].fenced, true) {
                 world.step(rank, |node| node.on_fenced(peer));
             }
+        });
+    }
+
+    /// Reads the pages some time later, as a driver would.
+    pub(super) fn digest(&mut self, rank: Rank, digest: Digest) {
+        self.soon(Label::on(rank, Step::Digest).about(digest.transfer.request), move |world| {
+            let sums = world.sum_pages(rank, &digest);
+            world.step(rank, |node| node.on_digested(&digest, Ok(sums)));
         });
     }
 
@@ -105,7 +119,8 @@ impl World {
             return self.end_copy(copy, Err(error!(PeerLost, "the receiver has revoked its keys")));
         }
         let piece = copy.pieces.pop().expect("a slice that is not empty");
-        let bytes = self.read_pages(rank, &copy.write, piece.clone());
+        let mut bytes = self.read_pages(rank, &copy.write, piece.clone());
+        self.processes[rank.0].spoils.take().inspect(|spoil| spoil(&mut bytes));
         if std::mem::take(&mut self.processes[rank.0].next_write_fails) {
             if link == Some(Link::OneSided) && !copy.staged {
                 self.land_late(&copy, piece, bytes);

@@ -14,12 +14,12 @@ mod network;
 mod schedule;
 mod script;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::Node;
-use disagg_core::session::{Action, Limits, PeerId, SessionId, Time};
+use disagg_core::session::{Action, Limits, Note, PeerId, SessionId, Time};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::Greeting;
 use fastrand::Rng;
@@ -50,14 +50,17 @@ pub struct Conditions {
     pub delay: Duration,
     /// How many of a hundred messages and chunks arrive twice.
     pub repeats: u32,
+    /// Whether the ranks want checksums.
+    pub checksums: bool,
 }
 
 impl Conditions {
     /// Links of one kind, a lease of 30 s, a transfer timeout of 5 s and a peer timeout of 10 s.
     pub fn over(link: Link) -> Self {
         let [lease, transfer_timeout, peer_timeout] = [30, 5, 10].map(Duration::from_secs);
-        let limits = Limits { lease, transfer_timeout, peer_timeout, aux_slots: 64 };
-        Self { limits, links: vec![link], delay: Duration::from_millis(1), repeats: 0 }
+        let limits =
+            Limits { lease, transfer_timeout, peer_timeout, idle_timeout: 20 * lease, aux_slots: 64 };
+        Self { limits, links: vec![link], delay: Duration::from_millis(1), repeats: 0, checksums: false }
     }
 }
 
@@ -98,10 +101,14 @@ struct Process {
     life: Life,
     listening: bool,
     next_write_fails: bool,
+    /// Spoils the next piece that it sends.
+    spoils: Option<fn(&mut [u8])>,
     timer_at: Option<Time>,
     /// Indices into [`World::connections`].
     peers: BTreeMap<PeerId, usize>,
     sessions: BTreeMap<SessionId, Session>,
+    /// The connections that it makes ahead, until they report.
+    warmups: BTreeSet<SessionId>,
     watches: Vec<Watch>,
     /// What fell due during a stall.
     parked: Vec<Event>,
@@ -160,7 +167,12 @@ impl World {
         let roster = Arc::new(caches.roster(InstanceId(self.instances.into()), first_port));
         let mut ranks = Vec::new();
         for (id, cache) in (0..).map(RankId).zip(&caches.ranks) {
-            let greeting = Greeting { roster: roster.clone(), rank: id, cache: cache.clone() };
+            let greeting = Greeting {
+                roster: roster.clone(),
+                rank: id,
+                cache: cache.clone(),
+                checksums: self.conditions.checksums,
+            };
             let rank = Rank(self.processes.len());
             self.addresses.insert(greeting.member().expect("a listed rank").endpoint.clone(), rank);
             self.processes.push(Process {
@@ -170,9 +182,11 @@ impl World {
                 life: Life::Running,
                 listening: true,
                 next_write_fails: false,
+                spoils: None,
                 timer_at: None,
                 peers: BTreeMap::new(),
                 sessions: BTreeMap::new(),
+                warmups: BTreeSet::new(),
                 watches: Vec::new(),
                 parked: Vec::new(),
             });
@@ -196,6 +210,8 @@ impl World {
                 Action::Send(peer, message) => self.send_message(rank, peer, message),
                 Action::Close(peer) => self.close(rank, peer),
                 Action::Write(peer, write) => self.write(rank, peer, write),
+                Action::Digest(digest) => self.digest(rank, digest),
+                Action::Note(note) => self.traffic.expired_leases += usize::from(note == Note::LeaseExpired),
                 Action::Watch(wait, signal, halt) => self.watch(rank, (wait, signal, halt)),
                 Action::Report(id, status) => self.report(rank, id, status),
             }

@@ -26,6 +26,8 @@ pub struct Traffic {
     pub messages: usize,
     /// Bytes read from source pages.
     pub bytes: u64,
+    /// Leases that have run out.
+    pub expired_leases: usize,
 }
 
 pub(super) struct Connection {
@@ -262,7 +264,7 @@ impl World {
 
 fn unframe(frame: &[u8]) -> Result<Message> {
     let (header, body) = frame.split_first_chunk().expect("a header");
-    wire::decode(&body[..wire::frame_len(*header)?])
+    wire::decode(&body[..wire::frame_len(*header, wire::MAX_FRAME_BYTES)?])
 }
 
 fn label(to: Rank, message: &Message) -> Label {
@@ -283,12 +285,14 @@ fn label(to: Rank, message: &Message) -> Label {
             match message {
                 ToReceiver::Offered => "offered",
                 ToReceiver::Written(_) => "written",
+                ToReceiver::Checksums(..) => "checksums",
                 ToReceiver::Aux(_) => "aux",
                 ToReceiver::Failed(_) => "failed",
                 ToReceiver::Quiet => "quiet",
             },
         ),
         Message::Relay(_) | Message::Heartbeat => return Label::on(to, Step::Timer),
+        Message::Closing(_) => return Label::on(to, Step::Hangup),
         Message::Chunk(_) | Message::Credit(_) => return Label::on(to, Step::Message("staging")),
     };
     Label::on(to, Step::Message(name)).about(transfer.request)

@@ -3,8 +3,8 @@
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use disagg_core::error;
 use disagg_core::session::{Direction, Limits, SessionState};
+use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
 
 use super::script::Script;
@@ -23,6 +23,8 @@ pub struct Tally {
     pub retried: u64,
     /// Sessions that failed.
     pub failed: u64,
+    /// Those of them that a checksum failed.
+    pub corrupt: u64,
     /// Sessions that were cancelled.
     pub cancelled: u64,
     /// Pages that stayed in quarantine for as long as a rank was stalled.
@@ -34,6 +36,7 @@ impl AddAssign for Tally {
         self.completed += other.completed;
         self.retried += other.retried;
         self.failed += other.failed;
+        self.corrupt += other.corrupt;
         self.cancelled += other.cancelled;
         self.quarantined_pages += other.quarantined_pages;
     }
@@ -59,12 +62,14 @@ pub fn run_schedule(seed: u64) -> Tally {
 }
 
 fn conditions(rng: &mut Rng, faulty: bool) -> Conditions {
-    let mut conditions = Conditions::over(Link::ALL[rng.usize(..3)]);
+    let mut conditions = Conditions::over(Link::ALL[rng.usize(..Link::ALL.len())]);
     if rng.bool() {
         conditions.links = Link::ALL.into();
     }
     let mut pick = |choices: [u32; 4]| choices[rng.usize(..4)];
     conditions.repeats = pick([0, 0, 10, 50]);
+    conditions.checksums = pick([0, 0, 0, 1]) == 1;
+    conditions.limits.idle_timeout = pick([1, 500, 20_000, 600_000]) * MS;
     if faulty {
         // Some are so tight that they end while messages are on their way.
         conditions.limits = Limits {
@@ -72,6 +77,7 @@ fn conditions(rng: &mut Rng, faulty: bool) -> Conditions {
             transfer_timeout: pick([4, 20, 60, 60]) * MS,
             peer_timeout: pick([20, 80, 160, 160]) * MS,
             aux_slots: pick([1, 2, 64, 64]) as usize,
+            ..conditions.limits
         };
     }
     conditions
@@ -162,7 +168,7 @@ impl Router {
         let ranks = &self.instances[instance].ranks;
         let rank = ranks[self.world.rng.usize(..ranks.len())];
         let outside = |name| Label::outside(Step::Fault(name)).with(rank);
-        match self.world.rng.u32(..16) {
+        match self.world.rng.u32(..19) {
             0..5 => self.cancel(),
             5..8 => self.sever(),
             8..10 => {
@@ -180,6 +186,15 @@ impl Router {
             }
             14 => {
                 self.world.soon(Label::on(rank, Step::Fault("shutdown")), move |world| world.shut_down(rank))
+            }
+            15 => self.world.soon(Label::on(rank, Step::Fault("drain")), move |world| world.drain(rank)),
+            16 => self
+                .world
+                .soon(Label::on(rank, Step::Fault("evict")), move |world| world.evict_the_silent(rank)),
+            17.. if self.world.conditions.checksums => {
+                self.world.soon(outside("flipped bit"), move |world| {
+                    world.spoil_next_write(rank, |bytes| bytes[0] ^= 1)
+                })
             }
             _ => {}
         }
@@ -228,6 +243,16 @@ impl Router {
             }
         }
         world.settle();
+        for rank in Vec::from_iter(
+            (0..world.processes.len()).map(Rank).filter(|&rank| world.life(rank) == Life::Running),
+        ) {
+            if world.pages_in_use(rank) > 0 {
+                // A sender behind a lost connection must first notice.
+                world.run_for(3 * world.conditions.limits.peer_timeout);
+                world.evict_the_silent(rank);
+            }
+            assert_eq!(world.pages_in_use(rank), 0, "{rank:?} keeps pages, though nobody is stalled");
+        }
         for account in &world.accounts {
             let state = account.status.state;
             let completed = state == SessionState::FullyTransferred;
@@ -240,6 +265,9 @@ impl Router {
             tally.completed += u64::from(completed);
             tally.retried += u64::from(completed && account.request.params.attempt > 0);
             tally.failed += u64::from(state == SessionState::Error);
+            tally.corrupt += u64::from(
+                account.status.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Corrupt),
+            );
             tally.cancelled += u64::from(state == SessionState::Cancelled);
         }
         tally

@@ -33,6 +33,9 @@ impl<'a> Script<'a> {
 
     pub fn send(&mut self, shape: &Transfer) {
         self.open("offer", World::offer);
+        if self.world.chance(30) {
+            self.then("keep for retries", World::keep_for_retries);
+        }
         for area in shape.slices.clone() {
             if self.world.chance(50) {
                 self.then("prefill", move |world, session| world.prefill(session, &area));
@@ -50,6 +53,10 @@ impl<'a> Script<'a> {
     }
 
     pub fn receive(&mut self) {
+        if self.world.chance(10) {
+            let (rank, request) = (self.rank, self.request.clone());
+            self.later("connect ahead", move |world| world.connect_ahead(rank, &request));
+        }
         if self.world.chance(40) {
             return self.open("receive", World::receive);
         }

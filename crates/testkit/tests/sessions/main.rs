@@ -2,8 +2,10 @@
 //!
 //! The simulator itself checks every byte that is read, written or reported as received.
 
+mod checksums;
 mod content;
 mod leases;
+mod operations;
 mod peers;
 mod release;
 mod scene;

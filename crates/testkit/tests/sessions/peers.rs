@@ -52,6 +52,8 @@ fn a_sender_that_restarts_on_its_address_is_found_again() {
         scene.assert_failed(lost, ErrorKind::PeerLost, &["context rank"]);
         let (tx, rx) = scene.run(&scene.request(2));
         scene.assert_complete([tx, rx]);
+        assert_eq!(scene.is_released(lost), link != Link::Unfenced);
+        scene.world.evict_the_silent(scene.receiver);
         scene.assert_nothing_is_kept();
     }
 }
@@ -77,7 +79,7 @@ fn the_transfer_after_a_send_error_or_a_lost_connection_succeeds() {
 }
 
 /// Request 1 is spoilt on its way, while request 2 runs from the same sender to another instance.
-fn assert_closes_only_its_connection(kind: ErrorKind, spoil: fn(&mut Message)) {
+fn assert_closes_only_its_connection(kind: ErrorKind, cause: &str, spoil: fn(&mut Message)) {
     let mut scene = Scene::one_to_one(Link::Staged);
     let other = scene.world.start(&scene.case.generation).ranks[0];
     scene.world.tamper(move |_, message| {
@@ -88,14 +90,14 @@ fn assert_closes_only_its_connection(kind: ErrorKind, spoil: fn(&mut Message)) {
     let (_, rx) = scene.run(&scene.request(1));
     assert!(!scene.world.are_connected(scene.sender, scene.receiver));
     assert!(scene.world.are_connected(scene.sender, other));
-    scene.assert_failed(rx, kind, &[]);
+    scene.assert_failed(rx, kind, &[cause]);
     scene.assert_complete(beside);
     scene.world.settle();
 }
 
 #[test]
 fn a_grant_outside_the_pool_closes_only_its_connection() {
-    assert_closes_only_its_connection(ErrorKind::PeerLost, |message| {
+    assert_closes_only_its_connection(ErrorKind::PeerLost, "no block 9", |message| {
         if let Message::ToSender(transfer, ToSender::Claim(Claim { grant: Some(grant), .. })) = message
             && transfer.request.0 == 1
         {
@@ -106,7 +108,7 @@ fn a_grant_outside_the_pool_closes_only_its_connection() {
 
 #[test]
 fn a_chunk_outside_the_grant_closes_only_its_connection() {
-    assert_closes_only_its_connection(ErrorKind::Protocol, |message| {
+    assert_closes_only_its_connection(ErrorKind::Protocol, "bytes at", |message| {
         if let Message::Chunk(chunk) = message
             && chunk.transfer.request.0 == 1
             && chunk.offset > 0

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use disagg_core::model::{DType, Model};
 use disagg_core::planner::Wanted;
-use disagg_core::session::SessionState;
+use disagg_core::session::{Awaited, SessionState};
 use disagg_core::{Census, ErrorKind};
 use disagg_testkit::cases::{Blueprint, Case, Layout};
 use disagg_testkit::simulator::{Conditions, Hold, Instance, Link, Rank, Request, Session, Step, World};
@@ -90,6 +90,11 @@ impl Scene {
     pub fn release(&mut self, hold: Hold) {
         self.world.release(hold);
         self.pause();
+    }
+
+    /// What each session of a rank waits for.
+    pub fn awaited(&self, rank: Rank) -> Vec<Awaited> {
+        self.world.node(rank).open_requests().map(|request| request.awaits).collect()
     }
 
     pub fn is_released(&self, session: Session) -> bool {

@@ -177,7 +177,7 @@ impl KvCacheTransceiver {
             _ if self.has_inflight_transfer(request) => Ok(()),
             RequestState::ContextInit => self.open_send(request),
             RequestState::GenerationInit => {
-                self.receives.open(request, || self.transceiver.claim(&request.params()))
+                self.receives.open(request, || self.transceiver.open_decline(&request.params()))
             }
             _ => Ok(()),
         };
@@ -194,6 +194,9 @@ impl KvCacheTransceiver {
             let mut record = request.record();
             let session = self.transceiver.send(&record.params, &Pages::unallocated(record.prompt_tokens))?;
             record.params = session.params().clone();
+            if self.transceiver.group.lock().size() > 1 {
+                session.keep_for_retries();
+            }
             Ok(session)
         })
     }

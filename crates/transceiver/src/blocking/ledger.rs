@@ -55,6 +55,7 @@ pub(super) struct Entry<S> {
     pub outcome_is_listed: bool,
     /// Whether waiting for its outcome can help: it cannot while some rank has more to offer.
     pub awaited: bool,
+    is_let_go: bool,
 }
 
 pub(super) struct Ledger<S> {
@@ -75,7 +76,7 @@ impl<S: Deref<Target = Session>> Entry<S> {
     pub fn new(request: Option<Request>, session: Result<S>) -> Self {
         let (session, error) =
             session.map_or_else(|error| (None, Some(error)), |session| (Some(session), None));
-        Self { request, session, error, outcome_is_listed: false, awaited: true }
+        Self { request, session, error, outcome_is_listed: false, awaited: true, is_let_go: false }
     }
 
     pub fn vote(&self) -> Vote {
@@ -174,7 +175,9 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     }
 
     /// `stops` says whether an agreed error ends this rank's session too.
-    pub fn apply(&mut self, agreed: Ballot, stops: impl Fn(&Error) -> bool) {
+    /// Returns whether that let go of pages, which only another round can list.
+    pub fn apply(&mut self, agreed: Ballot, stops: impl Fn(&Error) -> bool) -> bool {
+        let mut let_go = false;
         for (id, vote) in agreed {
             let entry = match &vote.error {
                 Some(error) => {
@@ -190,6 +193,11 @@ impl<S: Deref<Target = Session>> Ledger<S> {
                 (vote.error.as_ref().filter(|error| stops(error) || is_unfinished), &entry.session)
             {
                 session.abort(error);
+            }
+            // Every rank has delivered one attempt, so none need keep its pages for another.
+            if vote.delivered.is_some() && !vote.released && !std::mem::replace(&mut entry.is_let_go, true) {
+                entry.session.iter().for_each(|session| session.cancel());
+                let_go = true;
             }
             if !entry.outcome_is_listed {
                 let list = match &vote.error {
@@ -225,5 +233,6 @@ impl<S: Deref<Target = Session>> Ledger<S> {
                 self.failures.drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
             }
         }
+        let_go
     }
 }

@@ -68,8 +68,9 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
             ensure!(led == call, Invalid, "rank 0 called {led} while rank {rank} called {call}");
         }
         let done = all.iter().all(|round| round.satisfied);
-        ledger.apply(agree(&all.into_iter().map(|round| round.ballot).collect::<Vec<_>>()), stops);
-        if done {
+        let let_go =
+            ledger.apply(agree(&all.into_iter().map(|round| round.ballot).collect::<Vec<_>>()), stops);
+        if done && !let_go {
             return Ok(());
         }
     }

@@ -4,8 +4,9 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use disagg_core::wire::{self, Preamble};
+use disagg_core::wire::{self, Challenge, Preamble};
 use disagg_core::{Error, Result, error};
+use disagg_transport::Token;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,6 +24,7 @@ pub(super) struct Connection {
     /// It grows with the bytes that arrive, never with the length that a frame announces.
     inbox: Vec<u8>,
     consumed: usize,
+    frame_limit: usize,
     pub outbox: Arc<Outbox>,
     pub local_ip: IpAddr,
     pub peer_ip: IpAddr,
@@ -36,8 +38,8 @@ pub(super) struct Outbox {
 }
 
 impl Connection {
-    /// Exchanges preambles.
-    pub async fn open(mut stream: TcpStream) -> Result<Self> {
+    /// Exchanges preambles and challenges. Gives ours, and then theirs.
+    pub async fn open(mut stream: TcpStream) -> Result<(Self, Challenge, Challenge)> {
         let mut theirs = [0; Preamble::BYTES];
         stream.set_nodelay(true).map_err(lost)?;
         stream.write_all(&Preamble::OURS.to_bytes()).await.map_err(lost)?;
@@ -47,7 +49,18 @@ impl Connection {
             (stream.local_addr().map_err(lost)?.ip(), stream.peer_addr().map_err(lost)?.ip());
         let (reader, writer) = stream.into_split();
         let outbox = Arc::new(Outbox { writer, unsent: Mutex::new(Ok(Vec::new())), stuck: Notify::new() });
-        Ok(Self { reader, inbox: Vec::new(), consumed: 0, outbox, local_ip, peer_ip })
+        let frame_limit = wire::MAX_STRANGERS_FRAME_BYTES;
+        let mut connection =
+            Self { reader, inbox: Vec::new(), consumed: 0, frame_limit, outbox, local_ip, peer_ip };
+        let ours = Challenge { nonce: Token::random()?.0 };
+        connection.outbox.send(&ours);
+        let theirs = connection.receive().await?;
+        Ok((connection, ours, theirs))
+    }
+
+    /// Takes frames of full size from a peer that has `proved` the secret.
+    pub fn trust(&mut self, proved: Result<()>) -> Result<()> {
+        proved.map(|()| self.frame_limit = wire::MAX_FRAME_BYTES)
     }
 
     /// The next frame. Meanwhile it sends what flushes left behind. It is cancel-safe.
@@ -76,7 +89,7 @@ impl Connection {
     /// The next frame, if it has arrived already.
     pub fn try_receive<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         let Some((header, rest)) = self.inbox[self.consumed..].split_first_chunk() else { return Ok(None) };
-        let Some(body) = rest.get(..wire::frame_len(*header)?) else { return Ok(None) };
+        let Some(body) = rest.get(..wire::frame_len(*header, self.frame_limit)?) else { return Ok(None) };
         self.consumed += header.len() + body.len();
         wire::decode(body).map(Some)
     }

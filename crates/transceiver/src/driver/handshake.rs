@@ -1,8 +1,8 @@
-//! Opens a control connection: versions, greetings, and then a link.
+//! Opens a control connection: versions, the secret, greetings, and then a link.
 
 use disagg_core::session::{Direction, Pairing};
 use disagg_core::topology::{InstanceId, RankId};
-use disagg_core::wire::{Greeting, Hello};
+use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
 use disagg_core::{Result, ensure, error};
 use disagg_transport::Relay;
 use tokio::net::TcpStream;
@@ -21,7 +21,8 @@ pub(super) struct Established {
 }
 
 pub(super) async fn discover(driver: &Driver, endpoint: &str) -> Result<Greeting> {
-    within_deadline(driver, async { Ok(greet(endpoint, &Hello::Discover).await?.1) }).await
+    let discovering = async { Ok(greet(driver, endpoint, &Hello::Discover).await?.1) };
+    driver.backoff.run(endpoint, within_deadline(driver, discovering)).await
 }
 
 pub(super) async fn dial(
@@ -29,34 +30,52 @@ pub(super) async fn dial(
     endpoint: &str,
     expected: (InstanceId, RankId),
 ) -> Result<Established> {
-    within_deadline(driver, async {
-        let (connection, theirs) = greet(endpoint, &Hello::Pair(driver.greeting.clone())).await?;
+    let dialling = async {
+        let (connection, theirs) = greet(driver, endpoint, &Hello::Pair(driver.greeting.clone())).await?;
         ensure!(
             (theirs.roster.instance(), theirs.rank) == expected,
             PeerLost,
             "another rank answers there; it has restarted"
         );
         pair(driver, connection, Direction::Receive, &theirs).await
-    })
-    .await
+    };
+    driver.backoff.run(endpoint, within_deadline(driver, dialling)).await
 }
 
-/// `None` if the peer only wanted our greeting.
-pub(super) async fn answer(driver: &Driver, stream: TcpStream) -> Result<Option<Established>> {
+/// Learns who has dialled; `None` if it only wanted our greeting.
+pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(Connection, Greeting)>> {
     within_deadline(driver, async {
-        let mut connection = Connection::open(stream).await?;
+        let (mut connection, listener, dialler) = Connection::open(stream).await?;
+        let transcript = Transcript { dialler, listener, address: &driver.greeting.member()?.endpoint };
+        let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
+        connection.outbox.send(&answer);
+        connection.trust(answer.map(drop))?;
         let hello = connection.receive().await?;
         connection.outbox.send(&driver.greeting);
         match hello {
             Hello::Discover => connection.outbox.drain().await.map(|()| None),
-            Hello::Pair(theirs) => pair(driver, connection, Direction::Send, &theirs).await.map(Some),
+            Hello::Pair(theirs) => Ok(Some((connection, theirs))),
         }
     })
     .await
 }
 
-async fn greet(endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
-    let mut connection = Connection::open(TcpStream::connect(endpoint).await.map_err(lost)?).await?;
+pub(super) async fn answer(
+    driver: &Driver,
+    connection: Connection,
+    theirs: &Greeting,
+) -> Result<Established> {
+    within_deadline(driver, pair(driver, connection, Direction::Send, theirs)).await
+}
+
+async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
+    driver.settings.allowed_endpoints.check(endpoint)?;
+    let (mut connection, dialler, listener) =
+        Connection::open(TcpStream::connect(endpoint).await.map_err(lost)?).await?;
+    let transcript = Transcript { dialler, listener, address: endpoint };
+    connection.outbox.send(&transcript.open(&driver.secrets));
+    let answer: Result<Proof> = connection.receive().await?;
+    connection.trust(answer.and_then(|proof| transcript.close(&driver.secrets, &proof)))?;
     connection.outbox.send(hello);
     let theirs = connection.receive().await?;
     Ok((connection, theirs))
@@ -72,7 +91,10 @@ async fn pair(
     if pairing.needs_link() {
         match negotiate(driver, &mut connection, direction).await? {
             Ok(Made { end: made, facts, bridge }) => {
-                facts.fallback.iter().for_each(|reason| driver.fallbacks.note(&pairing.name, reason));
+                facts
+                    .fallback
+                    .iter()
+                    .for_each(|reason| driver.meters.fallback(&pairing.name, &facts.transport, reason));
                 (end, pairing.link) = (Some((made, bridge)), Ok(facts));
             }
             Err(error) => {

@@ -3,11 +3,14 @@
 //! There is no driver task. Whichever thread has an input locks the node, and afterwards carries out what the
 //! node asked for, so a request crosses as few threads as it can.
 
+mod backoff;
 mod busy;
 mod connection;
-mod fallbacks;
 mod handshake;
+mod leaving;
 mod link;
+mod listener;
+mod meters;
 mod negotiation;
 mod peer;
 mod signals;
@@ -17,33 +20,43 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use disagg_core::session::{Action, PeerId, SessionId, Time};
-use disagg_core::wire::Greeting;
-use disagg_core::{Census, Halt, Node, Result, error};
+use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
+use disagg_core::wire::{Greeting, Secrets};
+use disagg_core::{Halt, Node, Result, error};
 use disagg_transport::Transport;
 use disagg_transport::pipeline::Resources;
 use event_listener::{Event, Listener};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 use crate::Settings;
 use crate::session::Watch;
+use backoff::Backoff;
 use busy::Busy;
-use fallbacks::Fallbacks;
+use meters::Meters;
+pub(crate) use meters::Trace;
 use peer::Peer;
 use signals::Signals;
 
 /// Long enough to flush a connection that works.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
+/// A census looks at every pinned page, so the gauges follow no more closely than this.
+const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Driver {
     pub greeting: Greeting,
     pub settings: Settings,
-    /// Fires when any session has an outcome or releases its pages, and on every step during shutdown.
+    /// Fires when any session has an outcome or releases its pages, and on every step once the rank is draining.
     pub news: Event,
     pub busy: Busy,
-    pub fallbacks: Fallbacks,
+    pub meters: Meters,
+    secrets: Secrets,
+    backoff: Backoff,
+    /// Tells the task that keeps the gauges that they are out of date.
+    recount: Notify,
+    /// Bounds the threads that compute checksums.
+    digesters: Semaphore,
     transports: Vec<Arc<dyn Transport>>,
     resources: Resources,
     /// Serves the control connections. It is apart from the chunks' runtime so that they never delay it.
@@ -60,7 +73,7 @@ pub(crate) struct Driver {
 struct State {
     node: Node,
     peers: HashMap<PeerId, Arc<Peer>>,
-    sessions: HashMap<SessionId, Arc<Watch>>,
+    sessions: HashMap<SessionId, (Arc<Watch>, Option<Trace>)>,
     /// When the timer task will next wake by itself.
     timer_at: Option<Time>,
 }
@@ -84,9 +97,13 @@ impl Driver {
     ) -> Result<Arc<Self>> {
         let node = Node::new(greeting.clone(), settings.limits());
         let driver = Arc::new(Self {
+            meters: Meters::new(&greeting.member()?.endpoint),
             greeting,
             busy: Busy::new(settings.spin_on(resources.engine.device())),
-            fallbacks: Fallbacks::default(),
+            secrets: settings.read_secrets()?,
+            backoff: Backoff::default(),
+            recount: Notify::new(),
+            digesters: Semaphore::new(settings.ring().lanes as usize),
             settings,
             news: Event::new(),
             transports,
@@ -108,8 +125,9 @@ impl Driver {
         let listener = tokio::net::TcpListener::from_std(listener)
             .map_err(|cause| error!(Device, "cannot listen: {cause}"))?;
         signals::start(&driver)?;
-        tokio::spawn(peer::accept(driver.clone(), listener, driver.open_socket()));
+        tokio::spawn(listener::accept(driver.clone(), listener, driver.open_socket()));
         tokio::spawn(driver.clone().keep_time());
+        tokio::spawn(driver.clone().keep_gauges());
         let polled = driver.clone();
         tokio::spawn(
             async move { polled.busy.keep_runtime_polling(|| polled.resources.engine.poll()).await },
@@ -126,42 +144,13 @@ impl Driver {
     /// A step that opens a session, which is watched from its very first report.
     pub fn open(
         self: &Arc<Self>,
+        trace: Option<Trace>,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
     ) -> Result<(SessionId, Arc<Watch>)> {
         self.step_state(|state| {
             let id = open(&mut state.node)?;
-            Ok((id, state.sessions.entry(id).or_default().clone()))
+            Ok((id, state.sessions.entry(id).or_insert((Arc::default(), trace)).0.clone()))
         })
-    }
-
-    /// Fails what is open, waits a while for the peers to let go, and closes every socket.
-    pub fn shut_down(self: &Arc<Self>) -> Census {
-        self.stopping.set();
-        self.step(Node::shut_down);
-        let census = || self.state.lock().node.census();
-        self.wait_until(self.settings.shutdown_timeout, || {
-            matches!(census(), Census { sending: 0, receiving: 0, .. })
-        });
-        self.step_state(|State { node, peers, .. }| {
-            peers.keys().for_each(|&peer| {
-                node.on_disconnected(peer, &error!(Shutdown, "the transceiver has shut down"))
-            });
-        });
-        self.wait_until(2 * CLOSING_TIMEOUT, || self.sockets.load(Ordering::Acquire) == 0);
-        // A link is fenced only after its socket has closed.
-        self.wait_until(CLOSING_TIMEOUT, || census().quarantined_pages == 0);
-        self.signals.close();
-        let mut state = self.state.lock();
-        state.sessions.drain().for_each(|(_, watch)| watch.abandon());
-        let census = state.node.census();
-        if census.quarantined_pages > 0 {
-            tracing::error!(
-                "{} pages stay allocated for good, since a peer may still write to them",
-                census.quarantined_pages
-            );
-            std::mem::forget(self.resources.pools.clone());
-        }
-        census
     }
 
     /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.
@@ -181,12 +170,13 @@ impl Driver {
         let was_open = state.sessions.len();
         state.node.at(self.epoch.elapsed());
         let output = input(&mut state);
-        let errands = state.take_errands();
+        let errands = state.take_errands(&self.meters);
         if state.sessions.is_empty() {
             self.busy.end();
         }
         let has_news =
             state.sessions.len() > was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
+        let is_draining = state.node.is_draining();
         let stays_busy = has_news && !state.sessions.is_empty();
         if let Some(deadline) =
             state.node.deadline().filter(|&deadline| state.timer_at.is_none_or(|at| deadline < at))
@@ -198,10 +188,13 @@ impl Driver {
 
         errands.actions.into_iter().for_each(|(action, peer)| self.perform(action, peer));
         errands.watches.iter().for_each(|(watch, settled)| watch.wake(*settled));
-        if self.stopping.is_set() || errands.watches.iter().any(|(_, settled)| *settled) {
+        if is_draining || errands.watches.iter().any(|(_, settled)| *settled) {
             self.news.notify(usize::MAX);
         }
         errands.flushes.iter().for_each(|peer| peer.outbox.flush());
+        if has_news {
+            self.recount.notify_one();
+        }
         if stays_busy {
             self.busy.extend();
         }
@@ -222,9 +215,28 @@ impl Driver {
             Action::Dial { peer, endpoint, expected } => {
                 _ = self.control.spawn(peer::dial(self.clone(), peer, endpoint, expected))
             }
+            Action::Digest(digest) => _ = self.resources.runtime.spawn(self.clone().digest(digest)),
             Action::Watch(wait, signal, halt) => self.signals.watch(wait, signal, halt),
             Action::Close(_) => peer.iter().for_each(|peer| peer.closing.set()),
-            Action::Send(..) | Action::Report(..) => {}
+            Action::Send(..) | Action::Report(..) | Action::Note(_) => {}
+        }
+    }
+
+    async fn digest(self: Arc<Self>, digest: Digest) {
+        let (_turn, driver) = (self.digesters.acquire().await, self.clone());
+        let work = move || {
+            let Resources { pools, engine, .. } = &driver.resources;
+            let sums = engine.checksums(pools, &digest.pages, &digest.halt);
+            driver.step(|node| node.on_digested(&digest, sums));
+        };
+        let _ = tokio::task::spawn_blocking(work).await;
+    }
+
+    async fn keep_gauges(self: Arc<Self>) {
+        loop {
+            self.recount.notified().await;
+            tokio::time::sleep(GAUGE_INTERVAL).await;
+            self.meters.census(self.state.lock().node.census());
         }
     }
 
@@ -252,7 +264,7 @@ impl Driver {
 
 impl State {
     /// Messages and reports are recorded under the lock, which keeps each in the order that the node chose.
-    fn take_errands(&mut self) -> Errands {
+    fn take_errands(&mut self, meters: &Meters) -> Errands {
         let mut errands = Errands::default();
         while let Some(action) = self.node.next_action() {
             match action {
@@ -263,15 +275,21 @@ impl State {
                     }
                 }
                 Action::Report(id, status) => {
-                    let settled = status.state.is_final();
-                    let watch = if status.released {
-                        self.sessions.remove(&id)
-                    } else {
-                        self.sessions.get(&id).cloned()
-                    };
-                    errands
-                        .watches
-                        .extend(watch.inspect(|watch| watch.record(status)).map(|watch| (watch, settled)));
+                    let Some((watch, trace)) = self.sessions.get_mut(&id) else { continue };
+                    let (settled, released) = (status.state.is_final(), status.released);
+                    trace.iter_mut().for_each(|trace| meters.report(trace, &status));
+                    watch.record(status);
+                    errands.watches.push((watch.clone(), settled));
+                    if released {
+                        self.sessions.remove(&id);
+                    }
+                }
+                Action::Note(Note::LeaseExpired) => meters.lease_expired(),
+                Action::Note(Note::Moved(id, bytes, path)) => {
+                    _ = self.peers.get(&id).map(|peer| peer.meters.moved(bytes, path))
+                }
+                Action::Note(Note::Waited(id, awaited, time)) => {
+                    _ = self.peers.get(&id).map(|peer| peer.meters.waited(awaited, time))
                 }
                 Action::Write(id, _) => errands.actions.push((action, self.peers.get(&id).cloned())),
                 Action::Close(id) => errands.actions.push((action, self.peers.remove(&id))),

@@ -1,57 +1,27 @@
-//! The tasks that accept, dial and serve control connections.
+//! The tasks that dial and serve control connections.
 
+use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use disagg_core::session::{Direction, PeerId, Placing, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Chunk, Message, ToReceiver};
-use disagg_core::{Error, Halt, Node, Result, error};
+use disagg_core::{Error, Halt, Node, Result};
 use disagg_transport::Relay;
-use disagg_transport::pipeline::Control;
-use tokio::net::{TcpListener, TcpStream};
+use disagg_transport::pipeline::{Control, Stage};
 
 use super::connection::{Connection, Outbox};
 use super::handshake::{self, Established};
 use super::link::Link;
-use super::{CLOSING_TIMEOUT, Driver, OpenSocket};
-
-/// Accepting fails when descriptors run out, and trying again at once would spin.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+use super::meters::PeerMeters;
+use super::{CLOSING_TIMEOUT, Driver};
 
 pub(super) struct Peer {
     pub outbox: Arc<Outbox>,
     pub link: Link,
     pub closing: Halt,
-}
-
-pub(super) async fn accept(driver: Arc<Driver>, listener: TcpListener, socket: OpenSocket) {
-    loop {
-        tokio::select! {
-            () = driver.stopping.wait() => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => _ = tokio::spawn(answer(driver.clone(), stream)),
-                Err(cause) => {
-                    tracing::warn!("cannot accept a connection: {cause}");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
-                }
-            },
-        }
-    }
-    drop((listener, socket));
-}
-
-async fn answer(driver: Arc<Driver>, stream: TcpStream) {
-    let Ok(id) = driver.step(Node::accept) else { return };
-    let error = match handshake::answer(&driver, stream).await {
-        Ok(Some(established)) => return serve(driver, id, established).await,
-        Ok(None) => error!(PeerLost, "it only asked who is here"),
-        Err(error) => {
-            tracing::warn!("closed a connection during its handshake: {error}");
-            error
-        }
-    };
-    driver.step(|node| node.on_disconnected(id, &error));
+    pub meters: Arc<PeerMeters>,
 }
 
 pub(super) async fn discover(driver: Arc<Driver>, endpoint: String) {
@@ -70,15 +40,26 @@ pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expe
     }
 }
 
-async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pairing, end }: Established) {
+pub(super) async fn serve(
+    driver: Arc<Driver>,
+    id: PeerId,
+    Established { mut connection, pairing, end }: Established,
+) {
     let (socket, name, outbox) = (driver.open_socket(), pairing.name.clone(), connection.outbox.clone());
-    let control =
-        Arc::new(PeerControl { driver: Arc::downgrade(&driver), id, name, outbox: Arc::downgrade(&outbox) });
+    let meters = Arc::new(driver.meters.peer(&pairing));
+    let control = Arc::new(PeerControl {
+        driver: Arc::downgrade(&driver),
+        id,
+        name,
+        outbox: Arc::downgrade(&outbox),
+        meters: meters.clone(),
+    });
     let (end, bridge) = end.unzip();
     let peer = Arc::new(Peer {
         outbox,
         link: Link::new(end, driver.resources.clone(), control.clone()),
         closing: Halt::default(),
+        meters,
     });
     driver.step_state(|state| {
         state.peers.insert(id, peer.clone());
@@ -94,11 +75,19 @@ async fn serve(driver: Arc<Driver>, id: PeerId, Established { mut connection, pa
     // Unmapping a pool or a ring can wait on the device, so it is kept off the thread that sends the heartbeats.
     tokio::task::spawn_blocking(move || drop((connection, peer, socket)));
     if let Some(fence) = fence {
-        driver.resources.runtime.clone().spawn(async move {
-            fence.await;
-            driver.step(|node| node.on_fenced(id));
-        });
+        driver.resources.runtime.clone().spawn(await_fence(driver, id, fence));
     }
+}
+
+/// A fence may never come, so the link is freed once no page waits for it.
+async fn await_fence(driver: Arc<Driver>, id: PeerId, fence: impl Future<Output = ()>) {
+    let mut fence = pin!(fence);
+    while tokio::time::timeout(CLOSING_TIMEOUT, &mut fence).await.is_err() {
+        if !driver.step(|node| node.unfenced().contains_key(&id)) {
+            return;
+        }
+    }
+    driver.step(|node| node.on_fenced(id));
 }
 
 /// Messages that arrived together are given to the node together, so that their answers leave together.
@@ -150,6 +139,7 @@ struct PeerControl {
     id: PeerId,
     name: String,
     outbox: Weak<Outbox>,
+    meters: Arc<PeerMeters>,
 }
 
 impl PeerControl {
@@ -167,6 +157,10 @@ impl Control for PeerControl {
         let error = error.context(&self.name);
         tracing::debug!("disconnected: {error}");
         self.step(|node| node.on_disconnected(self.id, &error));
+    }
+
+    fn spent(&self, stage: Stage, time: Duration) {
+        self.meters.spent(stage, time);
     }
 
     fn place(&self, chunk: &Chunk) -> Option<Placing> {

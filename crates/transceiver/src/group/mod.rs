@@ -1,5 +1,6 @@
 //! How the ranks of one instance hear from one another: at start, and whenever they must agree.
 
+mod frames;
 mod tcp;
 
 use std::time::Duration;
@@ -91,9 +92,9 @@ pub(crate) fn narrow(
     let ports = gather(&mut *instance, port, timeout)?.into_iter().collect::<Result<Vec<_>>>()?;
     let (leader, Member { endpoint, .. }) = members[0];
     Ok(match (listener?, ports[leader.0 as usize], endpoint.rsplit_once(':')) {
-        (Some(listener), ..) => Box::new(listener.accept(size, timeout)?),
+        (Some(listener), ..) => Box::new(listener.accept(size, settings)?),
         (None, Some(port), Some((host, _))) => {
-            Box::new(TcpGroup::join(format!("{host}:{port}"), position, size, timeout)?)
+            Box::new(TcpGroup::join(format!("{host}:{port}"), position, size, settings)?)
         }
         _ => Box::new(Alone),
     })

@@ -1,26 +1,31 @@
 //! The built-in rank group: every rank has one connection to rank 0.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use disagg_core::topology::MAX_RANKS;
-use disagg_core::wire::{self, Preamble};
-use disagg_core::{Error, Result, ensure, error};
+use disagg_core::wire::{Challenge, Preamble, Secrets, Transcript};
+use disagg_core::{Result, ensure, error};
+use disagg_transport::Token;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
 use super::RankGroup;
+use super::frames::{Timed, after, left, lost, receive, receive_small, send};
+use crate::Settings;
 
+/// What a proof names in place of an address, which here comes from the operator and not from a request.
+const GROUP: &str = "group";
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 /// A stranger on the port holds the ranks up for no longer than this.
 const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(2);
 /// Rank 0 knows who is late, so the others give its word time to arrive.
 const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
-/// A [`RankGroup`] over TCP. It is not authenticated, so its address must be on a trusted network.
+/// A [`RankGroup`] over TCP. It obeys the [`Settings`] that it is given, as they are: their group timeout, and
+/// their cluster secret, without which it listens only on loopback.
 ///
 /// After one failed collective all later ones fail too, since the ranks would be out of step. The values
 /// of one collective may take 64 MiB together.
@@ -43,13 +48,14 @@ impl TcpGroup {
     /// Forms a group of `size` ranks at `address`, where rank 0 listens. They may come in any order.
     ///
     /// # Errors
-    /// If not all have come within `timeout`, or they disagree about the size.
-    pub fn join(address: impl ToSocketAddrs, rank: u32, size: u32, timeout: Duration) -> Result<Self> {
+    /// If not all have come within the group timeout, or they disagree about the size or the secret.
+    pub fn join(address: impl ToSocketAddrs, rank: u32, size: u32, settings: &Settings) -> Result<Self> {
         ensure!(rank < size, Invalid, "a group of {size} ranks has no rank {rank}");
         if rank == 0 {
-            return Self::listen(address)?.accept(size, timeout);
+            return Self::listen(address)?.accept(size, settings);
         }
-        let (address, deadline) = (resolve(address)?, after(timeout));
+        let (address, deadline, secrets) =
+            (resolve(address)?, after(settings.group_timeout), settings.read_secrets()?);
         let mut stream = loop {
             match TcpStream::connect_timeout(&address, left(deadline)) {
                 Ok(stream) => break stream,
@@ -59,10 +65,10 @@ impl TcpGroup {
                 Err(_) => std::thread::sleep(RETRY_INTERVAL),
             }
         };
-        stream
-            .set_nodelay(true)
-            .and_then(|()| stream.write_all(&Preamble::OURS.to_bytes()))
-            .map_err(lost(0))?;
+        let [dialler, listener] = challenge(&mut stream, deadline)?;
+        let transcript = Transcript { dialler, listener, address: GROUP };
+        send(&mut stream, 0, &transcript.open(&secrets), deadline)?;
+        transcript.close(&secrets, &receive_small::<Result<_>>(&mut stream, deadline)??)?;
         send(&mut stream, 0, &(rank, size), deadline)?;
         receive::<Result<()>>(&mut stream, 0, deadline + VERDICT_GRACE)??;
         Ok(Self { rank, size, streams: Ok(vec![stream]) })
@@ -110,15 +116,24 @@ impl GroupListener {
     ///
     /// # Errors
     /// As for [`TcpGroup::join`].
-    pub fn accept(self, size: u32, timeout: Duration) -> Result<TcpGroup> {
+    pub fn accept(self, size: u32, settings: &Settings) -> Result<TcpGroup> {
         ensure!((1..=MAX_RANKS).contains(&size), Invalid, "a group has 1 to {MAX_RANKS} ranks, not {size}");
         let mut streams: Vec<_> = (1..size).map(|_| None).collect();
-        let formed = self.admit_all(&mut streams, after(timeout));
+        let formed = self.admit_all(
+            &mut streams,
+            &settings.secrets_on(self.address.ip())?,
+            after(settings.group_timeout),
+        );
         announce(streams.iter_mut().flatten(), &formed).and(formed)?;
         Ok(TcpGroup { rank: 0, size, streams: Ok(streams.into_iter().flatten().collect()) })
     }
 
-    fn admit_all(&self, streams: &mut [Option<TcpStream>], deadline: Instant) -> Result<()> {
+    fn admit_all(
+        &self,
+        streams: &mut [Option<TcpStream>],
+        secrets: &Secrets,
+        deadline: Instant,
+    ) -> Result<()> {
         let size = streams.len() + 1;
         while let Some(missing) = streams.iter().position(Option::is_none) {
             ensure!(
@@ -132,7 +147,7 @@ impl GroupListener {
                 std::thread::sleep(RETRY_INTERVAL);
                 continue;
             };
-            let Ok((rank, their_size)) = introduction(&mut stream) else { continue };
+            let Ok((rank, their_size)) = introduction(&mut stream, secrets) else { continue };
             match streams.get_mut(rank.wrapping_sub(1)) {
                 Some(place @ None) if their_size == size => *place = Some(stream),
                 _ => {
@@ -165,14 +180,24 @@ impl RankGroup for TcpGroup {
     }
 }
 
-fn introduction(stream: &mut TcpStream) -> Result<(usize, usize)> {
-    let (mut preamble, deadline) = ([0; Preamble::BYTES], after(INTRODUCTION_TIMEOUT));
-    stream
-        .set_nodelay(true)
-        .and_then(|()| Timed(stream, deadline).read_exact(&mut preamble))
-        .map_err(lost(0))?;
+/// Exchanges preambles and challenges. Gives ours, and then theirs.
+fn challenge(stream: &mut TcpStream, deadline: Instant) -> Result<[Challenge; 2]> {
+    let (mut preamble, ours) = ([0; Preamble::BYTES], Challenge { nonce: Token::random()?.0 });
+    stream.set_nodelay(true).and_then(|()| stream.write_all(&Preamble::OURS.to_bytes())).map_err(lost(0))?;
+    send(stream, 0, &ours, deadline)?;
+    Timed(stream, deadline).read_exact(&mut preamble).map_err(lost(0))?;
     Preamble::OURS.agree(preamble)?;
-    receive(stream, 0, deadline)
+    Ok([ours, receive_small(stream, deadline)?])
+}
+
+/// The rank and the size that a joining rank gives, once it has proved the secret.
+fn introduction(stream: &mut TcpStream, secrets: &Secrets) -> Result<(usize, usize)> {
+    let deadline = after(INTRODUCTION_TIMEOUT);
+    let [listener, dialler] = challenge(stream, deadline)?;
+    let answer =
+        Transcript { dialler, listener, address: GROUP }.answer(secrets, &receive_small(stream, deadline)?);
+    send(stream, 0, &answer, deadline).and(answer)?;
+    receive_small(stream, deadline)
 }
 
 /// Tells every rank, even if one cannot be told. A failure that is being announced outranks that.
@@ -186,53 +211,11 @@ fn announce<'a, T: Serialize>(
     if verdict.is_ok() { sent.into_iter().collect() } else { Ok(()) }
 }
 
-fn send(stream: &mut TcpStream, rank: u32, value: &impl Serialize, deadline: Instant) -> Result<()> {
-    let mut frame = Vec::new();
-    wire::encode(value, &mut frame)?;
-    stream.set_write_timeout(Some(left(deadline))).and_then(|()| stream.write_all(&frame)).map_err(lost(rank))
-}
-
-fn receive<T: DeserializeOwned>(stream: &mut TcpStream, rank: u32, deadline: Instant) -> Result<T> {
-    let (mut reader, mut header, mut body) = (Timed(stream, deadline), [0; wire::HEADER_BYTES], Vec::new());
-    reader.read_exact(&mut header).map_err(lost(rank))?;
-    reader.take(wire::frame_len(header)? as u64).read_to_end(&mut body).map_err(lost(rank))?;
-    wire::decode(&body)
-}
-
-/// Reads against one deadline, however the bytes trickle in.
-struct Timed<'a>(&'a mut TcpStream, Instant);
-
-impl Read for Timed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.set_read_timeout(Some(left(self.1)))?;
-        self.0.read(buffer)
-    }
-}
-
 fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
     let mut found = address
         .to_socket_addrs()
         .map_err(|cause| error!(Invalid, "the group's address is wrong: {cause}"))?;
     found.next().ok_or_else(|| error!(Invalid, "the group's address resolves to nothing"))
-}
-
-fn after(timeout: Duration) -> Instant {
-    Instant::now() + timeout.min(Duration::from_secs(u32::MAX.into()))
-}
-
-/// Sockets refuse a timeout of zero.
-fn left(deadline: Instant) -> Duration {
-    deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1))
-}
-
-fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
-    move |cause| match cause.kind() {
-        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-            error!(Timeout, "rank {rank} of the group did not answer in time")
-        }
-        io::ErrorKind::UnexpectedEof => error!(PeerLost, "rank {rank} has left the group"),
-        _ => error!(PeerLost, "rank {rank} has left the group: {cause}"),
-    }
 }
 
 #[cfg(test)]
@@ -243,13 +226,18 @@ mod tests {
 
     const LONG: Duration = Duration::from_secs(30);
 
+    fn settings(letter: &str) -> Settings {
+        Settings::default().group_timeout(LONG).secrets(Secrets::new([letter.repeat(16)]).unwrap())
+    }
+
     fn form(size: u32, before: impl FnOnce(SocketAddr)) -> Vec<TcpGroup> {
         let listener = TcpGroup::listen("127.0.0.1:0").unwrap();
         let address = listener.address();
         before(address);
-        let others: Vec<_> =
-            (1..size).map(|rank| thread::spawn(move || TcpGroup::join(address, rank, size, LONG))).collect();
-        [listener.accept(size, LONG)]
+        let others: Vec<_> = (1..size)
+            .map(|rank| thread::spawn(move || TcpGroup::join(address, rank, size, &settings("a"))))
+            .collect();
+        [listener.accept(size, &settings("a"))]
             .into_iter()
             .chain(others.into_iter().map(|rank| rank.join().unwrap()))
             .map(Result::unwrap)
@@ -272,6 +260,17 @@ mod tests {
             TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap()
         });
         assert_eq!(gather(&mut groups, LONG), vec![Ok(vec![vec![0], vec![1], vec![2]]); 3]);
+    }
+
+    #[test]
+    fn a_rank_with_another_secret_is_refused_and_takes_nobodys_place() {
+        let listener = TcpGroup::listen("127.0.0.1:0").unwrap();
+        let address = listener.address();
+        let leader = thread::spawn(move || listener.accept(2, &settings("a")));
+        assert!(
+            TcpGroup::join(address, 1, 2, &settings("b")).unwrap_err().to_string().contains("secrets differ")
+        );
+        TcpGroup::join(address, 1, 2, &settings("a")).and(leader.join().unwrap()).unwrap();
     }
 
     #[test]

@@ -8,14 +8,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use disagg_core::request::{RequestId, RequestParams};
-use disagg_core::session::{SessionId, SessionState, Status};
+use disagg_core::session::{Direction, SessionId, SessionState, Status};
 use disagg_core::{Error, Node, Result, error};
 
 pub use rx::{Received, RxSession};
 pub use tx::TxSession;
 pub(crate) use watch::Watch;
 
-use crate::driver::Driver;
+use crate::driver::{Driver, Trace};
 
 /// What [`TxSession`] and [`RxSession`] have in common.
 ///
@@ -32,10 +32,11 @@ pub struct Session {
 impl Session {
     pub(crate) fn open(
         driver: &Arc<Driver>,
+        direction: Direction,
         params: RequestParams,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
     ) -> Result<Self> {
-        let (id, watch) = driver.open(open)?;
+        let (id, watch) = driver.open(Some(Trace::begin(direction, &params)), open)?;
         Ok(Self { driver: driver.clone(), id, watch, params })
     }
 

@@ -47,7 +47,7 @@ impl Watch {
         self.status.lock().0.released
     }
 
-    pub(super) async fn reached(&self, state: SessionState) -> Result<()> {
+    pub async fn reached(&self, state: SessionState) -> Result<()> {
         let event = if state.is_final() { &self.settled } else { &self.progressed };
         self.until(event, |status| (status.state >= state).then(|| status.error.clone().map_or(Ok(()), Err)))
             .await

@@ -8,6 +8,7 @@ mod sender;
 mod staged;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use disagg_core::Error;
 use disagg_core::session::Placing;
@@ -26,11 +27,34 @@ pub trait Control: Send + Sync + 'static {
     /// The link is broken.
     fn fail(&self, error: Error);
 
+    /// A chunk, or a slice that goes directly, has spent this long in one stage.
+    fn spent(&self, _stage: Stage, _time: Duration) {}
+
     /// Asks where a chunk goes; `None` to discard it.
     fn place(&self, chunk: &Chunk) -> Option<Placing>;
 
     /// Ends what [`place`](Self::place) began: the chunk is in its pages, or it was given up.
     fn placed(&self, chunk: &Chunk, placed: bool);
+}
+
+/// Where a pipeline's time goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The sender has chunks, but no free slot.
+    Credit,
+    /// From pages to a slot.
+    Gather,
+    /// Over the link.
+    Wire,
+    /// From a slot to pages.
+    Scatter,
+}
+
+async fn timed<T>(control: &dyn Control, stage: Stage, work: impl Future<Output = T>) -> T {
+    let start = Instant::now();
+    let output = work.await;
+    control.spent(stage, start.elapsed());
+    output
 }
 
 /// What all pipelines of a rank share.

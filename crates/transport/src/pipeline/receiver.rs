@@ -11,7 +11,7 @@ use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::{Control, Resources};
+use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Direct, Inlet, Payload};
 
 /// Receives chunks over one link. Dropping it stops its readers; chunks being placed still report.
@@ -145,7 +145,8 @@ impl Shared {
             chunk.offset..chunk.offset + chunk.len,
             placing.halt,
         );
-        let copied = async { self.resources.engine.copy_chunk(flushed.and(job)?).await }.await;
+        let copying = async { self.resources.engine.copy_chunk(flushed.and(job)?).await };
+        let copied = timed(&*self.control, Stage::Scatter, copying).await;
         self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
     }
 

@@ -3,6 +3,7 @@
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use disagg_core::planner::{Run, Side, View, walk};
 use disagg_core::session::{Delivery, Write};
@@ -10,7 +11,7 @@ use disagg_core::{Halt, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
 use super::staged::Staged;
-use super::{Control, Resources};
+use super::{Control, Resources, Stage};
 use crate::{Direct, Outlet};
 
 /// Bounds a batch of direct writes: its list of runs, and how long a halt waits.
@@ -22,6 +23,7 @@ const SAMPLE_BYTES: u64 = 1 << 20;
 pub struct Sender {
     outlet: Arc<dyn Outlet>,
     resources: Resources,
+    control: Arc<dyn Control>,
     staged: Option<Arc<Staged>>,
 }
 
@@ -30,9 +32,10 @@ impl Sender {
     pub fn new(outlet: Box<dyn Outlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
         let outlet: Arc<dyn Outlet> = outlet.into();
         let staging = outlet.profile().staging.clone();
-        let staged = staging
-            .map(|(ring, carriage)| Staged::new(outlet.clone(), ring, carriage, resources.clone(), control));
-        Self { outlet, resources, staged }
+        let staged = staging.map(|(ring, carriage)| {
+            Staged::new(outlet.clone(), ring, carriage, resources.clone(), control.clone())
+        });
+        Self { outlet, resources, control, staged }
     }
 
     /// Starts a slice. `done` is called once, on any thread and perhaps before this returns, when its source
@@ -40,12 +43,12 @@ impl Sender {
     pub fn write(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
         match (self.outlet.profile().direct, self.outlet.mapping(), write.destination.clone(), &self.staged) {
             (Direct::Mapped, Some(mapping), Some(destination), _) => {
-                self.copy_mapped(write, mapping, destination, done)
+                self.copy_mapped(write, mapping, destination, self.time_wire(done))
             }
             (Direct::Writes { from }, _, Some(destination), _)
                 if has_long_runs(&write.source, &destination, from) =>
             {
-                let outlet = self.outlet.clone();
+                let (outlet, done) = (self.outlet.clone(), self.time_wire(done));
                 self.resources
                     .runtime
                     .spawn(async move { done(write_runs(&*outlet, &write, &destination).await) });
@@ -64,6 +67,14 @@ impl Sender {
             .as_ref()
             .ok_or_else(|| error!(Protocol, "it sent a credit on a link without a ring"))?
             .on_credit(slot)
+    }
+
+    fn time_wire<F: FnOnce(Result<Delivery>)>(&self, done: F) -> impl FnOnce(Result<Delivery>) + use<F> {
+        let (control, start) = (self.control.clone(), Instant::now());
+        move |result| {
+            control.spent(Stage::Wire, start.elapsed());
+            done(result);
+        }
     }
 
     fn copy_mapped(

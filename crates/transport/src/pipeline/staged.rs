@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use disagg_core::session::{Delivery, Write};
 use disagg_core::staging::{ChunkQueue, Credits};
@@ -11,7 +12,7 @@ use disagg_core::{Halt, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
-use super::{Control, Resources};
+use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
 
 type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
@@ -33,6 +34,8 @@ struct State {
     credits: Credits,
     /// The slots that a task of ours is filling or sending.
     busy: Vec<bool>,
+    /// Since when chunks have waited for a slot.
+    starved: Option<Instant>,
 }
 
 /// Whoever may still read the slice's pages holds one of these. The last to let go reports, and so must not
@@ -77,6 +80,7 @@ impl Staged {
             queue: ChunkQueue::default(),
             credits: Credits::new(shape.slots()),
             busy: vec![false; shape.slots() as usize],
+            starved: None,
         };
         let lanes = (0..shape.lanes).map(|_| Default::default()).collect();
         Arc::new(Self {
@@ -131,8 +135,10 @@ impl Staged {
             let Some(slot) =
                 (0..shape.slots()).find(|&slot| state.credits.is_free(slot) && !state.busy[slot as usize])
             else {
+                state.starved = state.starved.or_else(|| (!state.queue.is_empty()).then(Instant::now));
                 return;
             };
+            state.starved.take().inspect(|since| self.control.spent(Stage::Credit, since.elapsed()));
             let Some((slice, range)) = state.queue.pop(shape.slot_bytes) else { return };
             state.busy[slot as usize] = true;
             drop(state);
@@ -186,7 +192,8 @@ impl Staged {
     }
 
     async fn gather(&self, pages: End, buffer: &Region, range: Range<u64>, halt: Halt) -> Result<Copied> {
-        self.resources.engine.copy_chunk(CopyJob::new(pages, End::Packed(buffer.clone()), range, halt)?).await
+        let job = CopyJob::new(pages, End::Packed(buffer.clone()), range, halt)?;
+        timed(&*self.control, Stage::Gather, self.resources.engine.copy_chunk(job)).await
     }
 
     async fn send(&self, chunk: Chunk, payload: &Payload, halt: &Halt) -> Result<()> {
@@ -197,11 +204,12 @@ impl Staged {
                 return Ok(());
             }
             self.state.lock().credits.lend(slot)?;
+            let sending = timed(&*self.control, Stage::Wire, self.outlet.send(slot, payload));
             if self.carriage == Carriage::OneSided {
-                self.outlet.send(slot, payload).await.map(|()| self.control.send(Message::Chunk(chunk)))
+                sending.await.map(|()| self.control.send(Message::Chunk(chunk)))
             } else {
                 self.control.send(Message::Chunk(chunk));
-                self.outlet.send(slot, payload).await
+                sending.await
             }
         };
         tokio::select! {

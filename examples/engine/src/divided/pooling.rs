@@ -5,7 +5,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use disagg_transceiver::{Holding, KvCacheManager, Model, Pages, RankGroup, Role, TcpGroup, Topology};
+use disagg_transceiver::{
+    Holding, KvCacheManager, Model, Pages, RankGroup, Role, Settings, TcpGroup, Topology,
+};
 
 use super::paged::to_floats;
 use super::rank::GROUP_TIMEOUT;
@@ -23,10 +25,10 @@ impl Pooling {
         let group = if first.rank() == 0 {
             let listener = TcpGroup::listen("127.0.0.1:0")?;
             first.all_gather(listener.address().to_string().as_bytes(), GROUP_TIMEOUT)?;
-            listener.accept(first.size(), GROUP_TIMEOUT)?
+            listener.accept(first.size(), &Settings::default())?
         } else {
             let address = String::from_utf8(first.all_gather(&[], GROUP_TIMEOUT)?.remove(0))?;
-            TcpGroup::join(address, first.rank(), first.size(), GROUP_TIMEOUT)?
+            TcpGroup::join(address, first.rank(), first.size(), &Settings::default())?
         };
         let holdings = topology.ranks().map(|rank| rank.holding(model)).collect::<Result<_, _>>()?;
         Ok(Self { group, holdings })

@@ -54,11 +54,11 @@ fn run(router: RouterPipe, Setup { deployment, side, topology, rank, leader }: S
     cache.shuffle_free_pages(rank.into());
 
     let mut group = match leader {
-        Some(address) => TcpGroup::join(address, rank, topology.size(), GROUP_TIMEOUT)?,
+        Some(address) => TcpGroup::join(address, rank, topology.size(), &Settings::default())?,
         None => {
             let listener = TcpGroup::listen("127.0.0.1:0")?;
             router.send(&listener.address())?;
-            listener.accept(topology.size(), GROUP_TIMEOUT)?
+            listener.accept(topology.size(), &Settings::default())?
         }
     };
     let pooling = match side {

@@ -1,5 +1,8 @@
 //! A transceiver's settings, from code, a TOML file and the environment.
 
+mod allow_list;
+mod values;
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -7,8 +10,12 @@ use std::time::Duration;
 
 use disagg_core::session::Limits;
 use disagg_core::staging::RingShape;
+use disagg_core::wire::Secrets;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
+
+pub use allow_list::AllowList;
+use values::{Value, as_text};
 
 const PREFIX: &str = "DISAGG_";
 const FILE_VERSION: &str = "1";
@@ -50,7 +57,7 @@ macro_rules! settings {
 
             fn set(&mut self, key: &str, text: &str) -> Result<()> {
                 match key {
-                    $($key => self.$field = parse(text)?,)*
+                    $($key => self.$field = Value::parse(text.trim())?,)*
                     _ => return Err(error!(Invalid, "there is no such setting; the keys are {}", Self::KEYS.join(", "))),
                 }
                 Ok(())
@@ -67,8 +74,16 @@ settings! {
     /// The ports to listen on, as `7400-7499`: one for each rank, and one more while a `tcp` link is being
     /// made. The default, 0, takes any.
     ports: RangeInclusive<u16> = 0..=0, "ports";
-    /// Allows listening beyond loopback. Whoever can reach the port can then claim and read requests.
+    /// The cluster secret, or two while it is being rotated. Listening beyond loopback needs one.
+    secrets: Secrets = Secrets::default(), "secrets";
+    /// A file with one secret on a line, which is read at start instead.
+    secrets_file: Option<PathBuf> = None, "secrets_file";
+    /// Allows listening beyond loopback without a secret. Whoever can reach the port can then read requests.
     allow_unauthenticated: bool = false, "allow_unauthenticated";
+    /// The endpoints that request parameters may name. The default allows all.
+    allowed_endpoints: AllowList = AllowList::default(), "allowed_endpoints";
+    /// Checks every block end to end, if either side says so.
+    checksums: bool = false, "checksums";
     /// The transports to try, best first. The default, `auto`, is all that this build has.
     transports: Vec<String> = Vec::new(), "transports";
     /// Refuses a link that is a fallback, instead of warning of it.
@@ -91,6 +106,10 @@ settings! {
     transfer_timeout: Duration = Duration::from_secs(60), "transfer_timeout_ms";
     /// How long a peer may miss its heartbeats, which come at least twice a second. The default is 10 s.
     peer_timeout: Duration = Duration::from_secs(10), "peer_timeout_ms";
+    /// How long a connection may go unused before its mappings, keys and rings are freed. The default is 10 min.
+    idle_timeout: Duration = Duration::from_secs(600), "idle_timeout_ms";
+    /// How long a request may make no progress before the health check fails. The default is 120 s.
+    stuck_after: Duration = Duration::from_secs(120), "stuck_after_ms";
     /// How long first contact may take, mapping the peer's pools included. The default is 30 s.
     connect_timeout: Duration = Duration::from_secs(30), "connect_timeout_ms";
     /// How long the ranks of an instance wait for one another. The default is 120 s.
@@ -176,11 +195,7 @@ impl Settings {
 
     pub(crate) fn check(&self) -> Result<()> {
         let bind = self.bind;
-        ensure!(
-            bind.is_loopback() || self.allow_unauthenticated,
-            Invalid,
-            "peers are not authenticated, so listening on {bind} needs allow_unauthenticated = true and a trusted network"
-        );
+        self.secrets_on(bind)?;
         ensure!(
             !bind.is_unspecified() || self.advertise.is_some(),
             Invalid,
@@ -198,16 +213,46 @@ impl Settings {
             "copy_threads must be 1 to {MAX_THREADS}"
         );
         let Self { lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout, .. } = *self;
-        let deadlines = [lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout];
+        let deadlines = [
+            lease,
+            transfer_timeout,
+            peer_timeout,
+            connect_timeout,
+            group_timeout,
+            self.idle_timeout,
+            self.stuck_after,
+        ];
         ensure!(!deadlines.contains(&Duration::ZERO), Invalid, "the lease and the timeouts cannot be 0");
         let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]).chain(self.spin);
         ensure!(waits.max() <= Some(LONGEST_WAIT), Invalid, "no wait may be longer than 30 days");
         self.ring().meet(self.ring()).map(drop)
     }
 
+    /// The secrets in force for a listener on `ip`.
+    pub(crate) fn secrets_on(&self, ip: IpAddr) -> Result<Secrets> {
+        let secrets = self.read_secrets()?;
+        ensure!(
+            ip.is_loopback() || self.allow_unauthenticated || !secrets.is_empty(),
+            Invalid,
+            "listening on {ip} needs a cluster secret: set secrets or secrets_file, or on a trusted network allow_unauthenticated"
+        );
+        Ok(secrets)
+    }
+
+    pub(crate) fn read_secrets(&self) -> Result<Secrets> {
+        let Some(path) = &self.secrets_file else { return Ok(self.secrets.clone()) };
+        ensure!(self.secrets.is_empty(), Invalid, "set secrets or secrets_file, not both");
+        let read = || {
+            let secrets = Secrets::parse(&encoding_rs::UTF_8.decode(&crate::files::read(path)?).0)?;
+            ensure!(!secrets.is_empty(), Invalid, "it holds no secret");
+            Ok(secrets)
+        };
+        read().map_err(|error| error.context(path.display()))
+    }
+
     pub(crate) fn limits(&self) -> Limits {
-        let Self { lease, transfer_timeout, peer_timeout, aux_slots, .. } = *self;
-        Limits { lease, transfer_timeout, peer_timeout, aux_slots }
+        let Self { lease, transfer_timeout, peer_timeout, idle_timeout, aux_slots, .. } = *self;
+        Limits { lease, transfer_timeout, peer_timeout, idle_timeout, aux_slots }
     }
 
     pub(crate) fn spin_on(&self, device: Device) -> Duration {
@@ -221,69 +266,6 @@ impl Settings {
             depth: CHUNKS_PER_STREAM,
             slot_bytes: self.chunk_bytes,
         }
-    }
-}
-
-/// A TOML value as a variable would spell it, so that both go through one parser.
-fn as_text(value: &toml::Value) -> String {
-    match value {
-        toml::Value::String(text) => text.clone(),
-        toml::Value::Integer(number) => number.to_string(),
-        toml::Value::Float(number) => format!("{number:?}"),
-        toml::Value::Boolean(flag) => flag.to_string(),
-        toml::Value::Array(items) => items.iter().map(as_text).collect::<Vec<_>>().join(","),
-        other => format!("a {}", other.type_str()),
-    }
-}
-
-fn parse<T: Value>(text: &str) -> Result<T> {
-    T::parse(text.trim()).ok_or_else(|| error!(Invalid, "{text:?} is not {}", T::EXPECTED))
-}
-
-trait Value: Sized {
-    const EXPECTED: &str;
-    fn parse(text: &str) -> Option<Self>;
-}
-
-macro_rules! values {
-    ($($type:ty, $expected:expr, $parse:expr;)*) => {$(
-        impl Value for $type {
-            const EXPECTED: &str = $expected;
-            fn parse(text: &str) -> Option<Self> {
-                let parse: fn(&str) -> Option<Self> = $parse;
-                parse(text)
-            }
-        }
-    )*};
-}
-
-values! {
-    u32, "a whole number", |text| text.parse().ok();
-    u64, "a whole number", |text| text.parse().ok();
-    usize, "a whole number", |text| text.parse().ok();
-    IpAddr, "an IP address", |text| text.parse().ok();
-    Duration, "a whole number of milliseconds", |text| text.parse().ok().map(Duration::from_millis);
-    String, "a name or address", |text| text.bytes().all(|byte| byte.is_ascii_graphic()).then(|| text.into());
-    PathBuf, "a path", |text| Some(text.into());
-    bool, "true or false", |text| match text.to_ascii_lowercase().as_str() {
-        "true" | "1" => Some(true),
-        "false" | "0" => Some(false),
-        _ => None,
-    };
-    RangeInclusive<u16>, "a port, or a range such as \"7400-7499\"", |text| {
-        let (first, last) = text.split_once('-').unwrap_or((text, text));
-        Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
-    };
-    Vec<String>, "a list of names", |text| {
-        Some(text.split(',').map(str::trim).filter(|name| !name.is_empty() && text != "auto").map(String::from).collect())
-    };
-}
-
-impl<T: Value> Value for Option<T> {
-    const EXPECTED: &str = T::EXPECTED;
-
-    fn parse(text: &str) -> Option<Self> {
-        if text == "auto" { Some(None) } else { T::parse(text).map(Some) }
     }
 }
 
@@ -310,6 +292,17 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_is_never_shown() {
+        let good = Settings::from_toml("secrets = ['hunter2-hunter2-new', 'hunter2-hunter2-old']").unwrap();
+        let bad = ["secrets = 'hunter2'", "secrets = hunter2", "secrets = 'hunter2", "secret = 'hunter2'"];
+        let errors = bad.map(|file| Settings::from_toml(file).unwrap_err());
+        let variable =
+            good.clone().with_variables([["DISAGG_SECRETS".into(), "hunter2".into()]]).unwrap_err();
+        let shown = format!("{good:?} {errors:?} {variable:?}");
+        assert!(shown.contains("[2 hidden]") && !shown.contains("hunter2"), "{shown}");
+    }
+
+    #[test]
     fn a_wrong_setting_is_named() {
         for (file, expected) in [
             ("leas_ms = 5", "leas_ms: there is no such setting; the keys are bind,"),
@@ -319,7 +312,11 @@ mod tests {
             ("ports = [7400, 7499]", "is not a port, or a range"),
             ("overlap = true\nbind = localhost", "line 2 is not TOML"),
             ("version = 2", "version 1 only"),
-            ("bind = '0.0.0.0'", "needs allow_unauthenticated"),
+            ("bind = '0.0.0.0'", "needs a cluster secret"),
+            ("bind = '0.0.0.0'\nsecrets = '0123456789abcdef'", "set advertise"),
+            ("secrets_file = '/nonesuch'", "/nonesuch"),
+            ("secrets_file = '/dev/null'", "/dev/null"),
+            ("allowed_endpoints = ['10.0.0.0/40']", "is no address, network"),
             ("bind = '0.0.0.0'\nallow_unauthenticated = true", "set advertise"),
             ("peer_timeout_ms = 0", "cannot be 0"),
             ("lease_ms = 9223372036854775807", "30 days"),

@@ -1,0 +1,157 @@
+//! What an engine asks of its node.
+
+use super::{Node, Phase};
+use crate::cache::Pages;
+use crate::request::{Aux, Grant, KvSlice, RequestParams};
+use crate::session::{SessionId, Source};
+use crate::{Error, Result, ensure, error};
+
+impl Node {
+    /// Opens a sending session. The prompt is as long as `pages` are for.
+    ///
+    /// # Errors
+    /// If the request is open already, the pages do not exist, or no aux slot is free.
+    pub fn open_send(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
+        let id = self.admit(params, !self.sending.has(params.id()?))?;
+        let source = Source::new(params.tag.clone(), pages, self.greeting.cache.table())?;
+        self.sending.open(id, params.attempt, source, &mut self.effects)
+    }
+
+    /// Has a sending session keep its source for a lease after a success too, unless it is aborted first.
+    pub fn keep_for_retries(&mut self, id: SessionId) {
+        self.sending.with(id, &mut self.effects, |session, _| session.keeps_for_retries = true);
+    }
+
+    /// Adds a slice to a sending session.
+    ///
+    /// # Errors
+    /// If the slice is malformed. The session goes on as if it had not been given.
+    pub fn push_slice(&mut self, id: SessionId, slice: KvSlice) -> Result<()> {
+        let table = self.greeting.cache.table();
+        self.sending
+            .with(id, &mut self.effects, |session, effects| session.push(slice, table, effects))
+            .unwrap_or(Ok(()))
+    }
+
+    /// Ends a sending session's slices, and supplies its aux.
+    pub fn finish(&mut self, id: SessionId, aux: Aux) {
+        self.sending.with(id, &mut self.effects, |session, effects| session.finish(aux, effects));
+    }
+
+    /// Opens a receiving session: a claim, or with `grant` both steps at once.
+    ///
+    /// # Errors
+    /// If the request is open already, the parameters or the grant are wrong, or no aux slot is free.
+    pub fn open_receive(&mut self, params: &RequestParams, grant: Option<Grant>) -> Result<SessionId> {
+        let id = self.admit(params, true)?;
+        self.begin_receiving(id, params, grant)
+    }
+
+    /// Opens a receiving session that is cancelled from the start, which tells the context side. A draining
+    /// rank may do so too.
+    ///
+    /// # Errors
+    /// As for [`open_receive`](Self::open_receive).
+    pub fn decline(&mut self, params: &RequestParams) -> Result<SessionId> {
+        let id = self.admit(params, false)?;
+        self.begin_receiving(id, params, None)?;
+        self.abort(id, &error!(Cancelled, "request {} was declined", id.request));
+        Ok(id)
+    }
+
+    /// Connects to the ranks that would send a request with these parameters, which need no id. Its one report
+    /// says how that went.
+    ///
+    /// # Errors
+    /// As for [`open_receive`](Self::open_receive).
+    pub fn connect(&mut self, params: &RequestParams) -> Result<SessionId> {
+        let (id, endpoint) = (self.admit(&params.clone().with_id(0), true)?, endpoint_of(params)?);
+        self.warmups.open(id, params.clone());
+        if self.directory.look_up(endpoint, &mut self.effects) {
+            self.route_warmups(endpoint, &Ok(()));
+        }
+        Ok(id)
+    }
+
+    /// Gives a claim its pages.
+    ///
+    /// # Errors
+    /// If the grant is wrong, or the second. The claim stands.
+    pub fn grant(&mut self, id: SessionId, grant: Grant) -> Result<()> {
+        self.check_grant(&grant)?;
+        self.receiving
+            .with(id, &mut self.effects, |session, effects| session.grant(grant, effects))
+            .unwrap_or(Ok(()))
+    }
+
+    /// Ends a session of either kind. With a [`Cancelled`](crate::ErrorKind::Cancelled) error the request
+    /// ends on the other side too; with any other the context side keeps it for a retry.
+    pub fn abort(&mut self, id: SessionId, error: &Error) {
+        self.sending
+            .with(id, &mut self.effects, |session, effects| session.close(Err(error.clone()), effects));
+        self.receiving.with(id, &mut self.effects, |session, _| session.fail(error));
+    }
+
+    /// Closes the connections to the rank that advertises `endpoint`, and gives their number.
+    pub fn disconnect(&mut self, endpoint: &str) -> usize {
+        let pairings = self.peers.pairings().filter(|(_, pairing)| pairing.endpoint == endpoint);
+        let doomed: Vec<_> = pairings
+            .map(|(peer, pairing)| (peer, error!(PeerLost, "{} was evicted", pairing.name)))
+            .collect();
+        doomed.iter().for_each(|(peer, error)| self.on_disconnected(*peer, error));
+        doomed.len()
+    }
+
+    /// Refuses new requests. Those that are open here, or have been claimed from here, go on.
+    pub fn drain(&mut self) {
+        self.phase = self.phase.max(Phase::Draining);
+    }
+
+    /// Refuses new sessions, and fails the open ones.
+    pub fn shut_down(&mut self) {
+        self.phase = Phase::ShutDown;
+        let Some(error) = self.phase.refusal() else { return };
+        self.warmups.fail_all(&error, &mut self.effects);
+        self.sending.each(&mut self.effects, |session, effects| session.close(Err(error.clone()), effects));
+        self.receiving.each(&mut self.effects, |session, _| session.fail(&error));
+    }
+
+    fn admit(&mut self, params: &RequestParams, is_new_work: bool) -> Result<SessionId> {
+        self.phase.refusal().filter(|_| is_new_work || self.phase == Phase::ShutDown).map_or(Ok(()), Err)?;
+        params.check()?;
+        let slots = self.effects.limits.aux_slots;
+        let used = self.sending.counts().0 + self.receiving.len() + self.warmups.len();
+        ensure!(
+            used < slots,
+            Exhausted,
+            "all {slots} aux slots are in use; wait for a request to end, or raise aux_slots"
+        );
+        Ok(self.next_id(params.id()?))
+    }
+
+    fn begin_receiving(
+        &mut self,
+        id: SessionId,
+        params: &RequestParams,
+        grant: Option<Grant>,
+    ) -> Result<SessionId> {
+        let endpoint = endpoint_of(params)?;
+        grant.iter().try_for_each(|grant| self.check_grant(grant))?;
+        self.receiving.open(id, params, grant, &mut self.effects)?;
+        if self.directory.look_up(endpoint, &mut self.effects) {
+            self.route(id, Ok(()));
+        }
+        Ok(id)
+    }
+
+    fn check_grant(&self, grant: &Grant) -> Result<()> {
+        grant.wanted.check_pages(&self.greeting.cache, grant.pages.blocks())
+    }
+}
+
+fn endpoint_of(params: &RequestParams) -> Result<&str> {
+    params
+        .ctx_info_endpoint
+        .as_deref()
+        .ok_or_else(|| error!(Invalid, "the request parameters have no ctx_info_endpoint"))
+}

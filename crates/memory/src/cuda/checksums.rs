@@ -1,0 +1,71 @@
+//! Checksums of GPU pages, computed there. Only the sums cross the bus.
+
+use disagg_core::planner::{Band, Span, View};
+use disagg_core::{Halt, Result};
+use parking_lot::Mutex;
+
+use super::CudaStream;
+use super::context::cu;
+use crate::{Device, Region};
+
+/// In one launch. A model has at most a quarter as many buffers.
+const MAX_CELLS: usize = 128 << 10;
+const MAX_SPANS: usize = MAX_CELLS / 4;
+const TABLE_BYTES: u64 = 8 * MAX_CELLS as u64;
+const THREADS: u32 = 128;
+
+/// A stream, and pinned host memory: the kernel's table, and then its sums.
+pub(crate) struct Checksummer(Mutex<(CudaStream, Region)>);
+
+impl Checksummer {
+    pub fn new(ordinal: u32) -> Result<Self> {
+        let scratch = Region::allocate_private(TABLE_BYTES + 4 * MAX_CELLS as u64)?;
+        Ok(Self(Mutex::new((CudaStream::new(ordinal)?, scratch.reachable_from(Device::Cuda(ordinal))?))))
+    }
+
+    /// # Safety
+    /// `view` must lie inside `regions`.
+    pub unsafe fn run(&self, regions: &[Region], view: &View, halt: &Halt) -> Result<Vec<u32>> {
+        let mut sums = Vec::new();
+        for band in view.bands() {
+            let batches = band.spans.chunks((MAX_CELLS / band.bases.len()).min(MAX_SPANS));
+            for spans in batches.take_while(|_| !halt.is_set()) {
+                // SAFETY: the caller's promise.
+                let bytes = unsafe { self.launch(regions, band, spans)? };
+                sums.extend(bytes.as_chunks().0.iter().map(|sum| u32::from_ne_bytes(*sum)));
+            }
+        }
+        Ok(sums)
+    }
+
+    unsafe fn launch(&self, regions: &[Region], band: &Band, spans: &[Span]) -> Result<Vec<u8>> {
+        let (stream, scratch) = &*self.0.lock();
+        let device = Device::Cuda(stream.gpu.ordinal);
+        let bases =
+            band.bases.iter().map(|base| Ok(regions[base.region].address_from(device)? + base.offset));
+        let mut table = bases.collect::<Result<Vec<u64>>>()?;
+        table.extend(spans.iter().flat_map(|span| [span.offset, span.tokens.into()]));
+        scratch.write(0, &Vec::from_iter(table.into_iter().flat_map(u64::to_ne_bytes)))?;
+
+        let (_current, at, buffers) = (stream.gpu.enter()?, scratch.address_from(device)?, band.bases.len());
+        let Band { heads, row_bytes, head_stride, token_stride, token_major, .. } = *band;
+        let arguments = [
+            at,
+            at + TABLE_BYTES,
+            buffers as u64,
+            heads.into(),
+            row_bytes,
+            head_stride,
+            token_stride,
+            token_major.into(),
+        ];
+        // SAFETY: the kernel reads the band, which the caller vouches for, and writes a sum for each cell to the
+        // scratch memory, which has room. We wait for it.
+        unsafe {
+            stream.gpu.sum_cells.launch(stream.raw(), (buffers * spans.len()) as u32, THREADS, arguments)?;
+            cu!(cuStreamSynchronize(stream.raw()))?;
+        }
+        let mut sums = vec![0; 4 * buffers * spans.len()];
+        scratch.read(TABLE_BYTES, &mut sums).map(|()| sums)
+    }
+}

@@ -1,0 +1,123 @@
+//! Retries across ranks, draining, idle connections, and what an operator sees.
+
+use disagg_core::planner::Area;
+use disagg_core::session::Awaited::*;
+use disagg_core::{ErrorKind, error};
+use disagg_testkit::simulator::{Conditions, Link, Step};
+
+use crate::scene::{SECOND, Scene};
+
+#[test]
+fn a_rank_that_has_delivered_serves_a_retry_only_if_it_was_asked_to_keep_the_request() {
+    for keeps in [true, false] {
+        let mut scene = Scene::new(Conditions::over(Link::Mapped), ["tp2", "tp2"]);
+        let request = scene.request(1);
+        let senders = scene.send(&request);
+        senders.iter().filter(|_| keeps).for_each(|&tx| scene.world.keep_for_retries(tx));
+        scene.world.fail_next_write(scene.context.ranks[1]);
+        let first = scene.receive(&request);
+        scene.pause();
+        scene.assert_complete([first[0]]);
+        scene.assert_failed(senders[1], ErrorKind::Device, &[]);
+        assert_eq!(scene.is_released(senders[0]), !keeps);
+
+        let second = scene.receive(&request.next_attempt());
+        scene.pause();
+        if !keeps {
+            scene.assert_failed(second[0], ErrorKind::Missing, &["transferred already"]);
+            continue;
+        }
+        scene.assert_complete(second);
+        assert!(senders.iter().all(|&tx| scene.world.status(tx).delivered == Some(1)));
+        scene.world.cancel(senders[0]);
+        scene.assert_complete([senders[0]]);
+        scene.world.run_for(31 * SECOND);
+        scene.assert_nothing_is_kept();
+    }
+}
+
+#[test]
+fn a_draining_rank_finishes_what_is_offered_or_claimed_and_refuses_the_rest() {
+    let mut scene = Scene::one_to_one(Link::Staged);
+    let [offered, claimed, unknown, declined] = [1, 2, 3, 4].map(|id| scene.request(id));
+    let mut sessions = [scene.send(&offered), scene.receive(&claimed)].concat();
+    let unwanted = scene.send(&declined)[0];
+    scene.pause();
+    scene.world.drain(scene.sender);
+    assert_eq!(scene.world.send(scene.sender, &unknown).unwrap_err().kind(), ErrorKind::Shutdown);
+    let refused = scene.receive(&unknown)[0];
+    sessions.extend([scene.receive(&offered), scene.send(&claimed)].concat());
+
+    scene.world.drain(scene.receiver);
+    assert_eq!(scene.world.claim(scene.receiver, &declined).unwrap_err().kind(), ErrorKind::Shutdown);
+    scene.world.decline(scene.receiver, &declined).unwrap();
+    scene.pause();
+    scene.assert_complete(sessions);
+    scene.assert_failed(refused, ErrorKind::Shutdown, &["draining"]);
+    scene.assert_failed(unwanted, ErrorKind::Cancelled, &["declined"]);
+    scene.assert_nothing_is_kept();
+}
+
+#[test]
+fn a_connection_is_made_ahead_kept_by_an_open_request_closed_when_idle_and_made_again() {
+    let mut conditions = Conditions::over(Link::Mapped);
+    conditions.limits.idle_timeout = 5 * SECOND;
+    let mut scene = Scene::new(conditions, ["tp1", "tp1"]);
+    scene.world.connect_ahead(scene.receiver, &scene.request(1));
+    scene.pause();
+    assert!(scene.world.are_connected(scene.sender, scene.receiver));
+    assert_eq!(scene.world.traffic().messages, 0);
+
+    let (tx, rx) =
+        (scene.send(&scene.request(1))[0], scene.world.claim(scene.receiver, &scene.request(1)).unwrap());
+    scene.world.run_for(60 * SECOND);
+    scene.world.grant(rx).unwrap();
+    scene.pause();
+    scene.assert_complete([tx, rx]);
+    assert_eq!(scene.world.traffic().connections, 1);
+
+    scene.world.run_for(6 * SECOND);
+    assert_eq!([scene.sender, scene.receiver].map(|rank| scene.world.node(rank).pairings().count()), [0, 0]);
+    let (tx, rx) = scene.run(&scene.request(2));
+    scene.assert_complete([tx, rx]);
+}
+
+#[test]
+fn each_step_of_a_request_says_what_it_waits_for() {
+    let mut scene = Scene::one_to_one(Link::Unfenced);
+    let expect = |scene: &mut Scene, sender: &[_], receiver: &[_]| {
+        scene.pause();
+        assert_eq!([scene.awaited(scene.sender), scene.awaited(scene.receiver)], [sender, receiver]);
+    };
+    let (request, handshakes) = (scene.request(1), scene.hold(Step::Handshake));
+    let rx = scene.world.claim(scene.receiver, &request).unwrap();
+    expect(&mut scene, &[], &[Connection]);
+    scene.world.release(handshakes);
+    expect(&mut scene, &[Offer], &[Grant]);
+    let tx = scene.world.offer(scene.sender, &request).unwrap();
+    expect(&mut scene, &[Grant], &[Grant]);
+    let idle = scene.world.grant_later(rx).unwrap();
+    expect(&mut scene, &[Grant], &[Consumer]);
+    scene.world.fire(idle, Ok(()));
+    expect(&mut scene, &[Producer], &[Sender]);
+    let pieces = scene.hold(Step::Piece);
+    scene.world.prefill(tx, &Area::ALL);
+    scene.world.finish(tx);
+    expect(&mut scene, &[Wire], &[Sender]);
+    scene.world.abort(rx, &error!(Timeout, "the router gave up"));
+    expect(&mut scene, &[Retry], &[Fence]);
+    scene.world.cancel(tx);
+    expect(&mut scene, &[Copies], &[Fence]);
+
+    scene.world.run_for(3 * SECOND);
+    let stuck = scene.world.node(scene.receiver).open_requests().next().unwrap();
+    assert!(
+        (3 * SECOND..4 * SECOND).contains(&stuck.waited) && stuck.peer.unwrap().starts_with("context rank 0")
+    );
+    scene.world.release(pieces);
+    expect(&mut scene, &[], &[]);
+    scene.send(&scene.request(2));
+    expect(&mut scene, &[Claim], &[]);
+    scene.world.run_for(30 * SECOND);
+    assert_eq!(scene.world.traffic().expired_leases, 1);
+}

@@ -1,0 +1,164 @@
+//! What a rank tells the `metrics` facade and the log. `docs/operations.md` lists the names.
+
+use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use disagg_core::request::RequestParams;
+use disagg_core::session::{Awaited, Direction, Pairing, Path, Status};
+use disagg_core::{Census, Error};
+use disagg_transport::pipeline::Stage;
+use metrics::{Counter, Histogram, SharedString, counter, gauge, histogram};
+use parking_lot::Mutex;
+use tracing::Span;
+
+/// Warnings may quote a peer. Beyond this many different ones they are only counted.
+const MAX_WARNINGS: usize = 256;
+
+/// One rank's. Its address is the `rank` label, since a process may hold several.
+pub(crate) struct Meters {
+    rank: SharedString,
+    fallbacks: AtomicU64,
+    warned: Mutex<HashSet<String>>,
+}
+
+/// One connection's, looked up once since every chunk reports.
+pub(super) struct PeerMeters {
+    bytes: Vec<(Path, Counter)>,
+    stages: [Histogram; 6],
+}
+
+/// One session's span and clock.
+pub(crate) struct Trace {
+    span: Span,
+    direction: Direction,
+    /// Taken when the outcome is counted.
+    start: Option<Instant>,
+}
+
+impl Trace {
+    pub fn begin(direction: Direction, params: &RequestParams) -> Self {
+        let (id, attempt) = (params.id().ok().map(|id| id.0), params.attempt);
+        let span = tracing::info_span!("request", id, attempt, direction = label(direction));
+        Self { span, direction, start: Some(Instant::now()) }
+    }
+}
+
+impl Meters {
+    pub(super) fn new(endpoint: &str) -> Self {
+        let meters = Self {
+            rank: SharedString::from_shared(endpoint.into()),
+            fallbacks: 0.into(),
+            warned: Mutex::default(),
+        };
+        counter!("disagg_expired_leases_total", "rank" => meters.rank.clone()).absolute(0);
+        meters.census(Census::default());
+        meters
+    }
+
+    pub(super) fn peer(&self, pairing: &Pairing) -> PeerMeters {
+        let (rank, peer, direction) = (&self.rank, &pairing.endpoint, label(pairing.direction));
+        let bytes = pairing.link.iter().flat_map(|link| {
+            link.direct.into_iter().chain([link.staged]).map(|path| {
+                let bytes = counter!("disagg_bytes_total", "rank" => rank.clone(), "peer" => peer.clone(),
+                    "direction" => direction, "transport" => link.transport.clone(), "path" => path.to_string());
+                (path, bytes)
+            })
+        });
+        let stage = |stage: &'static str| match (stage == "scatter")
+            == (pairing.direction == Direction::Receive)
+        {
+            true => {
+                histogram!("disagg_stage_seconds", "rank" => rank.clone(), "peer" => peer.clone(), "stage" => stage)
+            }
+            false => Histogram::noop(),
+        };
+        let stages = ["producer", "grant", "credit", "gather", "wire", "scatter"].map(stage);
+        PeerMeters { bytes: bytes.collect(), stages }
+    }
+
+    pub(super) fn report(&self, trace: &mut Trace, status: &Status) {
+        let Status { state, released, bytes, error, .. } = status;
+        tracing::debug!(parent: &trace.span, ?state, released, bytes, error = error.as_ref().map(tracing::field::display));
+        let Some(start) = trace.start.take_if(|_| state.is_final()) else { return };
+        let labels = [("rank", self.rank.clone()), ("direction", label(trace.direction).into())];
+        match error {
+            None => histogram!("disagg_request_seconds", &labels).record(start.elapsed()),
+            Some(error) => {
+                let [rank, direction] = labels;
+                counter!("disagg_failures_total", &[rank, direction, cause(error)]).increment(1);
+            }
+        }
+    }
+
+    pub(super) fn census(&self, census: Census) {
+        for (name, count) in [
+            ("disagg_open_sessions", census.sending + census.receiving),
+            ("disagg_pinned_pages", census.pinned_pages),
+            ("disagg_quarantined_pages", census.quarantined_pages),
+        ] {
+            gauge!(name, "rank" => self.rank.clone()).set(count as f64);
+        }
+    }
+
+    pub(super) fn lease_expired(&self) {
+        counter!("disagg_expired_leases_total", "rank" => self.rank.clone()).increment(1);
+    }
+
+    pub(super) fn fallback(&self, peer: &str, transport: &str, reason: &str) {
+        self.fallbacks.fetch_add(1, Ordering::Relaxed);
+        counter!("disagg_fallbacks_total", "rank" => self.rank.clone(), "transport" => transport.to_owned())
+            .increment(1);
+        self.warn_once(format_args!("the link to {peer} is a fallback"), reason);
+    }
+
+    pub fn fallbacks(&self) -> u64 {
+        self.fallbacks.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn turned_away(&self, from: impl std::fmt::Display, error: &Error) {
+        counter!("disagg_refused_connections_total", &[("rank", self.rank.clone()), cause(error)])
+            .increment(1);
+        self.warn_once(format_args!("closed a connection from {from}"), &error.to_string());
+    }
+
+    fn warn_once(&self, what: std::fmt::Arguments, reason: &str) {
+        let mut warned = self.warned.lock();
+        if warned.len() < MAX_WARNINGS && warned.insert(reason.into()) {
+            tracing::warn!("{what}: {reason}");
+        }
+    }
+}
+
+impl PeerMeters {
+    pub fn moved(&self, bytes: u64, path: Path) {
+        self.bytes.iter().find(|(own, _)| *own == path).inspect(|(_, counter)| counter.increment(bytes));
+    }
+
+    pub fn waited(&self, awaited: Awaited, time: Duration) {
+        match awaited {
+            Awaited::Producer => self.stages[0].record(time),
+            Awaited::Grant => self.stages[1].record(time),
+            _ => {}
+        }
+    }
+
+    pub fn spent(&self, stage: Stage, time: Duration) {
+        let [.., credit, gather, wire, scatter] = &self.stages;
+        match stage {
+            Stage::Credit => credit,
+            Stage::Gather => gather,
+            Stage::Wire => wire,
+            Stage::Scatter => scatter,
+        }
+        .record(time);
+    }
+}
+
+fn label(direction: Direction) -> &'static str {
+    if direction == Direction::Send { "send" } else { "receive" }
+}
+
+fn cause(error: &Error) -> (&'static str, SharedString) {
+    ("cause", error.kind().name().into())
+}

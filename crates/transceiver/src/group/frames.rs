@@ -1,0 +1,73 @@
+//! Frames on a blocking socket, each within a deadline.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use disagg_core::{Error, Result, error, wire};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(super) fn send(
+    stream: &mut TcpStream,
+    rank: u32,
+    value: &impl Serialize,
+    deadline: Instant,
+) -> Result<()> {
+    let mut frame = Vec::new();
+    wire::encode(value, &mut frame)?;
+    stream.set_write_timeout(Some(left(deadline))).and_then(|()| stream.write_all(&frame)).map_err(lost(rank))
+}
+
+pub(super) fn receive<T: DeserializeOwned>(
+    stream: &mut TcpStream,
+    rank: u32,
+    deadline: Instant,
+) -> Result<T> {
+    receive_at_most(wire::MAX_FRAME_BYTES, stream, rank, deadline)
+}
+
+pub(super) fn receive_small<T: DeserializeOwned>(stream: &mut TcpStream, deadline: Instant) -> Result<T> {
+    receive_at_most(wire::MAX_STRANGERS_FRAME_BYTES, stream, 0, deadline)
+}
+
+fn receive_at_most<T: DeserializeOwned>(
+    limit: usize,
+    stream: &mut TcpStream,
+    rank: u32,
+    deadline: Instant,
+) -> Result<T> {
+    let (mut reader, mut header, mut body) = (Timed(stream, deadline), [0; wire::HEADER_BYTES], Vec::new());
+    reader.read_exact(&mut header).map_err(lost(rank))?;
+    reader.take(wire::frame_len(header, limit)? as u64).read_to_end(&mut body).map_err(lost(rank))?;
+    wire::decode(&body)
+}
+
+/// Reads against one deadline, however the bytes trickle in.
+pub(super) struct Timed<'a>(pub &'a mut TcpStream, pub Instant);
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(Some(left(self.1)))?;
+        self.0.read(buffer)
+    }
+}
+
+pub(super) fn after(timeout: Duration) -> Instant {
+    Instant::now() + timeout.min(Duration::from_secs(u32::MAX.into()))
+}
+
+/// Sockets refuse a timeout of zero.
+pub(super) fn left(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1))
+}
+
+pub(super) fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
+    move |cause| match cause.kind() {
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+            error!(Timeout, "rank {rank} of the group did not answer in time")
+        }
+        io::ErrorKind::UnexpectedEof => error!(PeerLost, "rank {rank} has left the group"),
+        _ => error!(PeerLost, "rank {rank} has left the group: {cause}"),
+    }
+}
