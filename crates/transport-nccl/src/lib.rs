@@ -1,28 +1,74 @@
-//! Finds NCCL. It makes no link yet.
+//! Carries chunks between GPUs with NCCL's send and receive.
+//!
+//! Each pair of ranks has a communicator of its own, with its own stream. NCCL touches only the link's ring, never
+//! the pools, so stopping our own readers is the whole fence.
 #![allow(unsafe_code)]
 
+mod communicator;
+mod exit;
+mod library;
+#[deny(unsafe_code)]
+mod protocol;
+mod sys;
+mod threads;
+
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use disagg_core::{Result, error};
-use disagg_memory::Device;
-use disagg_transport::native::{Library, LibraryName};
-use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
+use disagg_core::{Result, ensure, error};
+use disagg_memory::{Device, Region};
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Ring, Transport, async_trait};
 
-const NAME: LibraryName =
-    LibraryName { file: "libnccl.so.2", remedy: "install NCCL (pip: nvidia-nccl-cu13)" };
+use library::{Library, has_rdma};
+use protocol::{Cache, Parts};
 
-/// The `nccl` transport.
-#[derive(Debug, Default)]
+const COMMUNICATORS: usize = 32;
+
+/// The `nccl` transport, for caches on GPUs. Both ends need the same release of NCCL, 2.22 or later.
+#[derive(Debug)]
 pub struct Nccl {
     library: Option<PathBuf>,
+    cache: Arc<Cache>,
+}
+
+impl Default for Nccl {
+    fn default() -> Self {
+        Self { library: None, cache: Cache::new(COMMUNICATORS) }
+    }
 }
 
 impl Nccl {
-    /// Loads this file instead of searching for `libnccl.so.2`.
+    /// Loads this file, instead of the `libnccl.so.2` that the process has already or that the loader finds.
     #[must_use]
-    pub fn library(mut self, library: Option<PathBuf>) -> Self {
-        self.library = library;
-        self
+    pub fn library(self, library: Option<PathBuf>) -> Self {
+        Self { library, ..self }
+    }
+
+    /// How many communicators to keep; 32 by default. Beyond that, the idle ones that were used longest ago are
+    /// destroyed at both ends, and made again when a chunk needs them. One in use is never taken away.
+    #[must_use]
+    pub fn max_communicators(self, bound: usize) -> Self {
+        Self { cache: Cache::new(bound), ..self }
+    }
+
+    async fn parts(&self, setup: &LinkSetup) -> Result<Parts> {
+        let (device, ordinal) = (setup.device, gpu(setup.device)?);
+        ensure!(
+            setup.peer_on_gpu,
+            Unavailable,
+            "NCCL needs both caches on GPUs, and the peer's is on the host"
+        );
+        ensure!(setup.named || has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
+        let shape = protocol::ring_shape(setup.ring);
+        let (path, cache) = (self.library.clone(), self.cache.clone());
+        threads::blocking(move || {
+            let library = Library::load(path.as_deref())?;
+            let ring =
+                Ring::new(threads::freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;
+            let backend = Box::new(threads::Gpu { library, ordinal });
+            Ok(Parts { backend, version: library.version, cache, ring, lanes: lanes() })
+        })
+        .await
     }
 }
 
@@ -32,16 +78,29 @@ impl Transport for Nccl {
         "nccl"
     }
 
-    fn probe(&self, _: Device) -> Result<String> {
-        // SAFETY: the user names the library.
-        unsafe { Library::load(NAME, self.library.as_deref()) }.map(|_| NAME.file.into())
+    fn probe(&self, device: Device) -> Result<String> {
+        let Library { version, .. } = Library::load(self.library.as_deref())?;
+        gpu(device).map_err(|error| error.context(format_args!("version {version} is here")))?;
+        Ok(format!("NCCL {version}, over {}", lanes()))
     }
 
-    async fn outlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Outlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
+        protocol::outlet(self.parts(setup).await?, relay).await
     }
 
-    async fn inlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Inlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
+        protocol::inlet(self.parts(setup).await?, relay).await
     }
+}
+
+fn gpu(device: Device) -> Result<u32> {
+    match device {
+        Device::Cuda(ordinal) => Ok(ordinal),
+        _ => Err(error!(Unavailable, "NCCL needs the cache on a GPU; use another transport for host memory")),
+    }
+}
+
+/// NCCL has no call that tells which it chose.
+fn lanes() -> &'static str {
+    if has_rdma() { "RDMA or GPU peer-to-peer" } else { "sockets or GPU peer-to-peer" }
 }

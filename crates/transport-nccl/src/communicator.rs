@@ -1,0 +1,195 @@
+//! One end of a two-rank communicator, with its stream. One thread drives it, and another may abort it.
+
+use std::ffi::c_int;
+use std::ptr::{null, null_mut, with_exposed_provenance_mut};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use disagg_core::request::Signal;
+use disagg_core::{Result, error};
+use disagg_memory::{CudaStream, Device, ProgressWord, Region};
+use parking_lot::Mutex;
+
+use crate::exit;
+use crate::library::Library;
+use crate::sys::{self, Config, UniqueId};
+
+/// The most SMs that a link's kernel occupies. Over sockets NCCL takes two, for 2.7 GB/s; one gave 1.8.
+const MAX_CTAS: c_int = 4;
+/// A wait spins for this long, and then looks once in each `NAP`.
+const SPIN: Duration = Duration::from_millis(5);
+const NAP: Duration = Duration::from_micros(200);
+
+/// Its value is the end's rank.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Sender = 0,
+    Receiver = 1,
+}
+
+enum State {
+    New,
+    Live(sys::Comm),
+    Aborted,
+}
+
+// SAFETY: any thread may use a communicator, one at a time.
+unsafe impl Send for State {}
+
+/// Every call needs the GPU [entered](Device::enter).
+pub struct Communicator {
+    library: Library,
+    role: Role,
+    device: Device,
+    /// Held in NCCL's calls only. While a kernel runs those make no CUDA call, so an abort always gets it.
+    state: Mutex<State>,
+    /// Dropping it waits for its kernel, so it comes before the memory that the kernel touches.
+    stream: CudaStream,
+    buffers: Mutex<Vec<Region>>,
+    /// A sender's kernel starts by copying the one to the other, which shows the host that it runs.
+    launched: ProgressWord,
+    running: ProgressWord,
+}
+
+impl Communicator {
+    pub fn new(library: Library, gpu: u32, role: Role) -> Result<Self> {
+        let device = Device::Cuda(gpu);
+        Ok(Self {
+            library,
+            role,
+            device,
+            state: Mutex::new(State::New),
+            stream: CudaStream::new(gpu)?,
+            buffers: Mutex::default(),
+            launched: ProgressWord::new(device)?,
+            running: ProgressWord::new(device)?,
+        })
+    }
+
+    /// Meets the other end. NCCL connects and allocates on the first transfer, with both ends inside their
+    /// calls, so that is done here too, with one word.
+    pub fn join(&self, id: UniqueId) -> Result<()> {
+        self.initialise(id)?;
+        let met = self.wait(Ok);
+        exit::register();
+        met?;
+        let word = self.launched.address(self.device)?;
+        // SAFETY: the word outlives the stream.
+        unsafe { self.launch([(word, size_of::<u64>())].into_iter())? };
+        self.finish()
+    }
+
+    /// Sends or receives `buffers` in one kernel. A sender calls `on_start` once that is on the SMs.
+    /// After an error the communicator is fit only to be aborted.
+    pub fn transfer(&self, buffers: Vec<Region>, on_start: impl FnOnce()) -> Result<()> {
+        let mut kept = self.buffers.lock();
+        kept.extend(buffers);
+        let range = |buffer: &Region| (buffer.as_ptr().expose_provenance() as u64, buffer.len() as usize);
+        // SAFETY: the buffers are kept until the kernel has ended, or else until the stream has drained.
+        unsafe { self.launch(kept.iter().map(range))? };
+        if self.role == Role::Sender {
+            // No CUDA call here: another thread's `cudaFree` may hold the driver until this very kernel ends.
+            self.wait(|_| Ok(self.running.value() == self.launched.value()))?;
+            on_start();
+        }
+        self.finish().map(|()| kept.clear())
+    }
+
+    /// Stops the kernel and NCCL's threads without the peer's help, and frees what NCCL holds.
+    pub fn abort(&self) {
+        let state = std::mem::replace(&mut *self.state.lock(), State::Aborted);
+        if let State::Live(comm) = state {
+            // SAFETY: it is live, and nobody else has it any more.
+            unsafe { (self.library.functions.comm_abort)(comm) };
+        }
+    }
+
+    fn initialise(&self, id: UniqueId) -> Result<()> {
+        let mut state = self.state.lock();
+        let State::New = *state else { return Err(aborted()) };
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: sys::CONFIG_MAGIC,
+            version: sys::CONFIG_VERSION,
+            blocking: 0,
+            cga_cluster_size: sys::UNDEFINED,
+            min_ctas: 1,
+            max_ctas: MAX_CTAS,
+            net_name: null(),
+        };
+        let (mut comm, init) = (null_mut(), self.library.functions.comm_init_rank_config);
+        // SAFETY: both pointers are valid, and NCCL is done with them when it returns.
+        let status = unsafe { init(&mut comm, 2, id, self.role as c_int, &mut config) };
+        if !comm.is_null() {
+            *state = State::Live(comm);
+        }
+        self.library.check("ncclCommInitRankConfig", status)
+    }
+
+    /// # Safety
+    /// The GPU must reach each range, of an address and a length, until the kernel has ended.
+    unsafe fn launch(&self, ranges: impl Iterator<Item = (u64, usize)>) -> Result<()> {
+        let (nccl, rank) = (&self.library.functions, self.role as c_int);
+        let mut calls = Vec::new();
+        if self.role == Role::Sender {
+            self.launched.bump();
+            for (call, word) in [(nccl.send, &self.launched), (nccl.recv, &self.running)] {
+                calls.push((call, (word.address(self.device)?, size_of::<u64>()), rank));
+            }
+        }
+        let call = if self.role == Role::Sender { nccl.send } else { nccl.recv };
+        calls.extend(ranges.map(|range| (call, range, 1 - rank)));
+
+        let state = self.state.lock();
+        let State::Live(comm) = *state else { return Err(aborted()) };
+        // SAFETY: the communicator is live and ours, the words outlive the stream, and the rest is the caller's
+        // promise. A group belongs to its thread, and this one is ended whatever fails inside it.
+        unsafe {
+            self.library.check("ncclGroupStart", (nccl.group_start)())?;
+            let queued = calls.into_iter().try_for_each(|(call, (address, len), peer)| {
+                let buffer = with_exposed_provenance_mut(address as usize);
+                let status = call(buffer, len, sys::UINT8, peer, comm, self.stream.as_raw());
+                self.library.check("ncclSend or ncclRecv", status)
+            });
+            queued.and(self.library.check("ncclGroupEnd", (nccl.group_end)()))
+        }
+    }
+
+    fn finish(&self) -> Result<()> {
+        // NCCL launches from a thread of its own, so until then an event would come before the kernel.
+        self.wait(Ok)?;
+        let end = self.stream.record()?;
+        self.wait(|_| end.fired())?;
+        // A kernel also ends when it gives up.
+        self.is_settled().map(drop)
+    }
+
+    /// Polls for asynchronous errors until `done`, which is told whether NCCL's last call has completed.
+    fn wait(&self, done: impl Fn(bool) -> Result<bool>) -> Result<()> {
+        let start = Instant::now();
+        while !done(self.is_settled()?)? {
+            if start.elapsed() < SPIN { thread::yield_now() } else { thread::sleep(NAP) }
+        }
+        Ok(())
+    }
+
+    fn is_settled(&self) -> Result<bool> {
+        let state = self.state.lock();
+        let State::Live(comm) = *state else { return Err(aborted()) };
+        let mut status = sys::SUCCESS;
+        // SAFETY: the communicator is live and ours, and the pointer is valid.
+        let asked = unsafe { (self.library.functions.comm_get_async_error)(comm, &mut status) };
+        self.library.check("ncclCommGetAsyncError", asked)?;
+        self.library.check("the NCCL communicator", status).map(|()| status == sys::SUCCESS)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.abort();
+    }
+}
+
+pub fn aborted() -> disagg_core::Error {
+    error!(Device, "the NCCL communicator was aborted")
+}

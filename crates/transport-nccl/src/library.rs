@@ -1,0 +1,103 @@
+//! A loaded NCCL, and whether this host and this process suit it.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::{env, fmt, fs};
+
+use disagg_core::{Result, ensure, error};
+use disagg_transport::native::{self, LibraryName};
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{self, Functions, Status, UniqueId};
+
+/// Older ones connect rings and trees at once, whose buffers a pair never uses.
+const OLDEST: Version = Version(22_200);
+const NAME: LibraryName = LibraryName {
+    file: "libnccl.so.2",
+    remedy: "install NCCL 2.22 or later (pip: nvidia-nccl-cu13), and name it in nccl_library if the loader does \
+             not find it",
+};
+
+/// As `ncclGetVersion` gives it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub struct Version(pub i32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The minor number had one digit until 2.9.
+        let major = if self.0 < 10_000 { 1000 } else { 10_000 };
+        write!(f, "{}.{}.{}", self.0 / major, self.0 % major / 100, self.0 % 100)
+    }
+}
+
+/// Only loading it is [`undisturbed`](native::undisturbed). Its first call turns `nccl.conf` into variables, and a
+/// network plugin may set more; NCCL reads those later, for the engine's communicators too.
+#[derive(Clone, Copy, Debug)]
+pub struct Library {
+    pub version: Version,
+    pub functions: Functions,
+}
+
+impl Library {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let mut version = Version(0);
+        // SAFETY: the file has NCCL's name, or the user says that it is NCCL. The call gets a valid pointer.
+        let functions = unsafe {
+            let library = native::Library::load(NAME, path)?;
+            library.function::<sys::GetVersion>(c"ncclGetVersion")?(&mut version.0);
+            if version < OLDEST {
+                return Err(library.too_old(format_args!("is version {version}")));
+            }
+            Functions::of(&library)?
+        };
+        ensure!(
+            env::var_os("NCCL_COMM_ID").is_none(),
+            Unavailable,
+            "NCCL_COMM_ID would give every pair the same address; unset it"
+        );
+        ensure!(
+            !is_set_to("NCCL_COMM_BLOCKING", "1"),
+            Unavailable,
+            "NCCL_COMM_BLOCKING=1 would let a dead peer block a thread for good; unset it"
+        );
+        Ok(Self { version, functions })
+    }
+
+    /// Starts NCCL's listener for one communicator, which ends once both ranks have called it.
+    pub fn unique_id(&self) -> Result<UniqueId> {
+        let mut id = UniqueId { internal: [0; _] };
+        // SAFETY: the pointer is valid.
+        self.check("ncclGetUniqueId", unsafe { (self.functions.get_unique_id)(&mut id) }).map(|()| id)
+    }
+
+    /// Work in progress is no error.
+    pub fn check(&self, what: &str, status: Status) -> Result<()> {
+        if matches!(status, sys::SUCCESS | sys::IN_PROGRESS) {
+            return Ok(());
+        }
+        // SAFETY: it gives a static string for any number.
+        let cause = unsafe { CStr::from_ptr((self.functions.get_error_string)(status)) }.to_string_lossy();
+        Err(match status {
+            sys::REMOTE_ERROR => error!(PeerLost, "{what} failed: {cause}"),
+            sys::INVALID_USAGE => {
+                error!(
+                    Device,
+                    "{what} failed: {cause}; ranks that share a GPU each need their own NCCL_HOSTID"
+                )
+            }
+            _ => error!(Device, "{what} failed: {cause}"),
+        })
+    }
+}
+
+/// Whether NCCL can leave this host by anything but sockets. A container may list devices in sysfs that it
+/// cannot open, so this asks `/dev`.
+pub fn has_rdma() -> bool {
+    let mut files = fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
+    files.any(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+        && !is_set_to("NCCL_NET", "socket")
+}
+
+fn is_set_to(variable: &str, value: &str) -> bool {
+    env::var_os(variable).is_some_and(|found| found.eq_ignore_ascii_case(value))
+}

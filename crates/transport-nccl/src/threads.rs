@@ -1,0 +1,151 @@
+//! Keeps every call that may block off the runtime's threads.
+//!
+//! A communicator has two threads. The worker makes its calls, and may be stuck in the driver behind a `cudaFree`
+//! that waits for our kernel. So the abort that ends that kernel comes from the other, its keeper.
+
+use std::sync::mpsc;
+use std::thread;
+
+use disagg_core::{Error, Result, error};
+use disagg_memory::{Device, Region};
+use disagg_transport::async_trait;
+use tokio::sync::mpsc::Receiver;
+use tokio::sync::oneshot;
+
+use crate::communicator::{Communicator, Role, aborted};
+use crate::exit;
+use crate::library::Library;
+use crate::protocol::{Backend, Pipe};
+use crate::sys::UniqueId;
+
+const WORKER: &str = "disagg-nccl";
+const KEEPER: &str = "disagg-nccl-end";
+
+/// NCCL on one GPU.
+#[derive(Clone, Copy)]
+pub struct Gpu {
+    pub library: Library,
+    pub ordinal: u32,
+}
+
+struct Threads {
+    /// It holds one at most, since each is waited for.
+    jobs: mpsc::Sender<Job>,
+    /// Dropping it wakes the keeper.
+    alive: mpsc::Sender<()>,
+    /// Whether the worker has joined. It closes when the keeper ends.
+    reports: Receiver<Result<()>>,
+}
+
+struct Job {
+    buffers: Vec<Region>,
+    started: oneshot::Sender<()>,
+    ended: oneshot::Sender<Result<()>>,
+}
+
+#[async_trait]
+impl Backend for Gpu {
+    async fn unique_id(&self) -> Result<UniqueId> {
+        let library = self.library;
+        blocking(move || library.unique_id()).await
+    }
+
+    async fn join(&self, id: UniqueId, role: Role) -> Result<Box<dyn Pipe>> {
+        let ((jobs, queue), (alive, dropped)) = (mpsc::channel(), mpsc::channel());
+        let (gpu, (report, reports)) = (*self, tokio::sync::mpsc::channel(1));
+        let keep = move || {
+            let joined = |result| _ = report.try_send(result);
+            let work = |communicator: &Communicator| {
+                let _entered = gpu.device().enter()?;
+                communicator.join(id)?;
+                joined(Ok(()));
+                serve(communicator, queue);
+                Ok(())
+            };
+            let work =
+                |communicator: &Communicator| work(communicator).unwrap_or_else(|error| joined(Err(error)));
+            gpu.keep(role, work, dropped).unwrap_or_else(|error| joined(Err(error)));
+        };
+        let mut threads = Threads { jobs, alive, reports };
+        named(KEEPER).spawn(keep).map_err(no_thread)?;
+        threads.reports.recv().await.ok_or_else(aborted)??;
+        Ok(Box::new(threads))
+    }
+}
+
+impl Gpu {
+    fn device(self) -> Device {
+        Device::Cuda(self.ordinal)
+    }
+
+    /// Gives `work` a communicator and a thread, until the other end of `dropped` goes.
+    fn keep(
+        self,
+        role: Role,
+        work: impl FnOnce(&Communicator) + Send,
+        dropped: mpsc::Receiver<()>,
+    ) -> Result<()> {
+        let _entered = self.device().enter()?;
+        let communicator = Communicator::new(self.library, self.ordinal, role)?;
+        let _exit = thread::scope(|scope| {
+            named(WORKER).spawn_scoped(scope, || work(&communicator)).map_err(no_thread)?;
+            _ = dropped.recv();
+            let exit = exit::delay();
+            communicator.abort();
+            Ok::<_, Error>(exit)
+        })?;
+        drop(communicator);
+        Ok(())
+    }
+}
+
+fn serve(communicator: &Communicator, queue: mpsc::Receiver<Job>) {
+    for Job { buffers, started, ended } in queue {
+        _ = ended.send(communicator.transfer(buffers, || _ = started.send(())));
+    }
+}
+
+#[async_trait]
+impl Pipe for Threads {
+    async fn transfer(&mut self, buffers: Vec<Region>, started: oneshot::Sender<()>) -> Result<()> {
+        let (ended, end) = oneshot::channel();
+        self.jobs.send(Job { buffers, started, ended }).map_err(|_| aborted())?;
+        end.await.map_err(|_| aborted())?
+    }
+
+    async fn abort(self: Box<Self>) -> Result<()> {
+        let Self { jobs, alive, mut reports } = *self;
+        drop((jobs, alive));
+        reports.recv().await.unwrap_or(Ok(()))
+    }
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| error!(Device, "a call to NCCL stopped: {cause}"))?
+}
+
+/// The same memory, which a thread of its own will free: the driver may make that wait for kernels.
+pub fn freed_aside(region: Region) -> Result<Region> {
+    struct Owner(Option<Region>);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            let region = self.0.take();
+            _ = named(KEEPER).spawn(move || {
+                let _exit = exit::delay();
+                drop(region);
+            });
+        }
+    }
+    // SAFETY: the owner keeps this very memory, and a region is never lent as a reference.
+    unsafe { Region::from_raw(region.device(), region.as_ptr(), region.len(), Owner(Some(region))) }
+}
+
+fn named(name: &str) -> thread::Builder {
+    thread::Builder::new().name(name.into())
+}
+
+fn no_thread(cause: std::io::Error) -> Error {
+    error!(Device, "cannot start a thread: {cause}")
+}
