@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use disagg_transceiver::{Aux, Error, LinkInfo, RequestParams, RequestState};
 use serde::{Deserialize, Serialize};
 
+use crate::{Burst, Endings};
+
 /// One step of an engine's loop. A rank passes over requests that it does not have.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -34,6 +36,10 @@ pub enum Command {
     GenerationStatus(Option<usize>),
     /// `cancel_request`.
     Cancel(u64),
+    /// `evict`.
+    Evict(String),
+    /// A step of many requests at once.
+    Burst(Burst),
     /// `shutdown`.
     Shutdown,
     /// Fails unless the complete requests have their bytes and aux, and no other byte has changed.
@@ -124,6 +130,12 @@ pub struct View {
     pub links: Vec<LinkInfo>,
     /// How many links were fallbacks.
     pub fallbacks: u64,
+    /// The departed senders that hold pages in quarantine.
+    pub unfenced: Vec<String>,
+    /// What the health check says.
+    pub sickness: Option<Error>,
+    /// How the last burst ended.
+    pub endings: Endings,
     /// The lease and the chunk size in force.
     pub lease_ms_and_chunk_bytes: (u64, u64),
 }

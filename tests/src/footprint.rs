@@ -31,3 +31,35 @@ impl Footprint {
         }
     }
 }
+
+/// How much another process holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Its resident memory of its own, which leaves out mappings of its peers.
+    pub private_kib: u64,
+    /// Its threads.
+    pub threads: u64,
+    /// Its descriptors.
+    pub descriptors: usize,
+    /// Its mappings of shared memory.
+    pub mappings: usize,
+}
+
+impl Usage {
+    pub(crate) fn of(pid: u32) -> Self {
+        let [status, maps] =
+            ["status", "maps"].map(|file| fs::read_to_string(format!("/proc/{pid}/{file}")).expect("procfs"));
+        let number = |key: &str| {
+            status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
+        };
+        Self {
+            private_kib: number("RssAnon:").or_else(|| number("VmRSS:")).expect("a size"),
+            threads: number("Threads:").expect("a count"),
+            descriptors: fs::read_dir(format!("/proc/{pid}/fd")).expect("procfs").count(),
+            mappings: maps
+                .lines()
+                .filter(|line| line.split(' ').nth(1).is_some_and(|mode| mode.ends_with('s')))
+                .count(),
+        }
+    }
+}

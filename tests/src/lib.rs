@@ -5,6 +5,7 @@
 //! the awaitable sessions hold [`engines`] themselves.
 #![forbid(unsafe_code)]
 
+mod burst;
 #[cfg(feature = "cuda")]
 mod capture;
 mod command;
@@ -14,19 +15,25 @@ mod group;
 mod instance;
 mod log;
 pub mod models;
+mod network;
 mod port;
+mod proxy;
 mod router;
 mod scheduler;
 mod spec;
 mod wait;
 mod worker;
 
+pub use burst::{Burst, Endings};
 pub use command::{Command, Job, Part, RequestView, View, aux};
 pub use engine::{Engine, engines};
+pub use footprint::Usage;
 pub use group::ChannelGroup;
 pub use instance::Instance;
 pub use log::Log;
+pub use network::Network;
 pub use port::ClosedPort;
+pub use proxy::proxy;
 pub use router::{Slicing, Traffic, Workflow};
 pub use spec::{Memory, Spec};
 pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};

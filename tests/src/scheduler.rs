@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use disagg_core::planner::{Area, Wanted};
 use disagg_core::{ensure, error};
 use disagg_testkit::oracle;
-use disagg_transceiver::{Aux, Grant, KvSlice, Pages, Request, RequestState, Result, Signal, TransferStatus};
+use disagg_transceiver::{
+    Aux, Grant, KvSlice, Pages, Request, RequestState, Result, Signal, Snapshot, TransferStatus,
+};
 
+use crate::burst::Sessions;
 use crate::{Command, Engine, Job, Part, RequestView, Spec, View, aux};
 
 pub(crate) struct Scheduler {
@@ -15,6 +18,7 @@ pub(crate) struct Scheduler {
     /// Whether the transceiver gets block ids that nothing pins.
     plain_ids: bool,
     open: BTreeMap<u64, Open>,
+    burst: Sessions,
     history: View,
     #[cfg(feature = "cuda")]
     capture: Option<crate::capture::Capture>,
@@ -38,6 +42,7 @@ impl Scheduler {
             engine,
             plain_ids: spec.memory.allocator().is_some(),
             open: BTreeMap::new(),
+            burst: Sessions::default(),
             history: View::default(),
             #[cfg(feature = "cuda")]
             capture: None,
@@ -78,6 +83,10 @@ impl Scheduler {
                 self.history.cancel_freed =
                     self.open.get(&id).is_none_or(|open| face.cancel_request(&open.request))
             }
+            Command::Evict(endpoint) => {
+                ensure!(face.transceiver().evict(&endpoint), Other, "nothing to evict")
+            }
+            Command::Burst(step) => self.history.endings = self.burst.obey(&self.engine, step)?,
             Command::Shutdown => _ = face.shutdown(),
             Command::Verify => self.verify()?,
             Command::Retire => (self.open, self.history) = Default::default(),
@@ -156,7 +165,8 @@ impl Scheduler {
             error: request.error(),
             in_flight: face.has_inflight_transfer(request),
         };
-        let (census, settings) = (transceiver.census(), transceiver.settings());
+        let (Snapshot { census, peers, fallbacks, unfenced, .. }, settings) =
+            (transceiver.snapshot(), transceiver.settings());
         View {
             params: face.get_disaggregated_params(),
             requests: self.open.iter().map(|(&id, open)| (id, describe(open))).collect(),
@@ -164,8 +174,10 @@ impl Scheduler {
             used_pages: self.engine.used_pages(),
             quarantined_pages: census.quarantined_pages,
             sessions: census.sending + census.receiving + census.unoffered,
-            links: transceiver.peers().into_iter().filter_map(|peer| peer.link).collect(),
-            fallbacks: transceiver.snapshot().fallbacks,
+            links: peers.into_iter().filter_map(|peer| peer.link).collect(),
+            fallbacks,
+            unfenced,
+            sickness: transceiver.health().err(),
             lease_ms_and_chunk_bytes: (settings.lease.as_millis() as u64, settings.chunk_bytes),
             ..self.history.clone()
         }

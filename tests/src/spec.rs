@@ -62,6 +62,7 @@ pub struct Spec {
     settings: BTreeMap<String, String>,
     file: Option<PathBuf>,
     pub(crate) variables: BTreeMap<String, String>,
+    pub(crate) namespace: Option<String>,
     pub(crate) kept_by_library: Vec<String>,
 }
 
@@ -79,6 +80,7 @@ impl Spec {
             settings: BTreeMap::new(),
             file: None,
             variables: BTreeMap::new(),
+            namespace: None,
             kept_by_library: Vec::new(),
         };
         ["lease", "transfer_timeout", "peer_timeout", "connect_timeout", "group_timeout", "status_wait"]

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::{Child, Stdio};
 use std::thread::JoinHandle;
 
@@ -16,7 +17,7 @@ use tempfile::TempDir;
 
 use crate::footprint::Footprint;
 use crate::scheduler::Scheduler;
-use crate::{Command, Engine, Memory, PATIENCE, Spec, View, eventually};
+use crate::{Command, Engine, Memory, PATIENCE, Spec, Usage, View, eventually};
 
 /// Holds a child's spec and rank. It lacks the `DISAGG_` prefix, being no setting.
 const SCENARIO: &str = "END_TO_END_RANK";
@@ -51,7 +52,11 @@ impl Worker {
             return worker;
         }
         let folder = TempDir::new().expect("a temporary folder");
-        let child = std::process::Command::new(std::env::current_exe().expect("this binary"))
+        let enter =
+            spec.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]).map(PathBuf::from);
+        let line = Vec::from_iter(enter.chain([std::env::current_exe().expect("this binary")]));
+        let child = std::process::Command::new(&line[0])
+            .args(&line[1..])
             .args([ENTRY_TEST, "--exact", "--ignored", "--nocapture"])
             .env(SCENARIO, serde_json::to_string(&(spec, rank)).expect("JSON"))
             .env("TMPDIR", folder.path())
@@ -108,6 +113,11 @@ impl Worker {
     /// Lets it go on.
     pub fn resume(&self) {
         process::kill_process(self.pid(), Signal::CONT).expect("resuming a child");
+    }
+
+    /// What the process holds.
+    pub fn usage(&self) -> Usage {
+        Usage::of(self.pid().as_raw_pid() as u32)
     }
 
     pub(crate) fn send(&mut self, value: &impl Serialize) {

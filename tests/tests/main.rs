@@ -7,6 +7,7 @@ mod fallbacks;
 mod links;
 mod matrix;
 mod memory;
+mod operations;
 mod processes;
 mod random;
 mod sessions;

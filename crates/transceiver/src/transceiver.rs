@@ -1,6 +1,7 @@
 //! One rank's transceiver: where sessions begin.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
@@ -178,6 +179,7 @@ impl Runtime {
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads as usize)
             .thread_name(name)
+            .thread_keep_alive(Duration::from_secs(1))
             .enable_all()
             .build()?;
         Ok(Self(runtime.handle().clone(), Some(runtime)))

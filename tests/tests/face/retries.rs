@@ -1,11 +1,14 @@
 //! What an ended attempt may and may not do to the next one with the same id.
 
-use disagg_tests::{Engine, assert_error, concurrently, engines, eventually, within};
+use disagg_testkit::sim_transport::SimTransport;
+use disagg_tests::{
+    Command, Engine, Hosting, Instance, Job, Part, assert_error, concurrently, engines, eventually, within,
+};
 use disagg_transceiver::{
     Error, ErrorKind, KvSlice, Request, RequestId, RequestParams, RequestState, RxSession, SessionState,
 };
 
-use super::spec;
+use super::{assert_listed, spec};
 
 const TOKENS: u32 = 30;
 const ONE: [RequestId; 1] = [RequestId(1)];
@@ -101,4 +104,25 @@ fn a_rank_that_comes_late_to_a_released_request_neither_sends_it_nor_lists_it_ag
         assert_eq!(engine.face.check_context_transfer_status(Some(0)).unwrap(), Default::default());
         assert_eq!(engine.transceiver().census(), Default::default());
     });
+}
+
+#[test]
+fn a_rank_whose_own_receiver_had_finished_still_serves_a_retry_by_another_topology() {
+    let sim = SimTransport::one_sided(0);
+    let [mut context, mut first, mut second] =
+        Instance::start(["tp2", "tp2", "pp2"].map(spec), &Hosting::Threads(sim.clone()));
+    let job = context.admit(&mut first, 1, TOKENS);
+    context.run(&Command::Prefill(1, Part::ALL));
+    first.ranks[0].run(&Command::Receive(1));
+    eventually(|| (first.ranks[0].run(&Command::Look).sessions == 0).then_some(()).ok_or("not yet received"));
+    sim.fail_next(Error::new(ErrorKind::Device, "a bad cable"));
+    first.ranks[1].run(&Command::Receive(1));
+    first.wait_for_release(Command::GenerationStatus, 1);
+    assert_listed(&context.wait_for_error(Command::ContextStatus, 1), [&[], &[1], &[], &[]]);
+
+    second.run(&Command::Expect(Job { params: job.params.next_attempt(), ..job }));
+    second.run(&Command::ReceiveSync(1));
+    second.run(&Command::Verify);
+    assert_listed(&context.wait_for_release(Command::ContextStatus, 1), [&[], &[1], &[], &[1]]);
+    [context, first, second].into_iter().for_each(Instance::stop);
 }

@@ -5,3 +5,4 @@ mod frozen;
 mod killed;
 mod refusals;
 mod strangers;
+mod trust;

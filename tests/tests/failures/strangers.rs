@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use disagg_core::wire::Preamble;
 use disagg_tests::Command::*;
-use disagg_tests::{Hosting, Instance, PATIENCE, Part, Spec, for_case, models};
+use disagg_tests::{Hosting, Instance, PATIENCE, Part, Spec, Traffic, Workflow, for_case, models};
 
 fn assert_closed(mut stream: TcpStream) {
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -33,6 +33,7 @@ fn bad_input_closes_only_its_own_connection() {
         ("an HTTP request", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n".to_vec()),
         ("a version from the future", Preamble(900..=901).to_bytes().to_vec()),
         ("a huge length", greeted(&[0xff; 4])),
+        ("more than a stranger may send", greeted(&5000_u32.to_le_bytes())),
         ("a frame of nonsense", greeted(&[3, 0, 0, 0, 0xc1, 0xc1, 0xc1])),
     ] {
         for_case(name, || assert_closed(say(&bytes)));
@@ -55,4 +56,21 @@ fn half_a_header_is_not_waited_for_beyond_the_connect_timeout() {
     stream.write_all(b"disa").unwrap();
     assert_closed(stream);
     context.stop();
+}
+
+#[test]
+fn a_flood_of_silent_connections_is_bounded_and_locks_no_peer_out() {
+    let specs = [(); 2].map(|()| Spec::new(&models::attention(4), "tp1"));
+    let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+    let (endpoint, before) = (context.params().ctx_info_endpoint.unwrap(), context.ranks[0].usage());
+    let greeted = |_| {
+        let mut stream = TcpStream::connect(&endpoint).unwrap();
+        stream.read_exact(&mut [0; Preamble::BYTES]).map(|()| stream).unwrap()
+    };
+    let mut flood = Vec::from_iter((0..600).map(greeted));
+    flood.drain(..600 - 512).for_each(assert_closed);
+    assert_eq!(context.ranks[0].usage().descriptors, before.descriptors + 512);
+    Traffic::default().run(Workflow::ContextFirst, &mut context, &mut generation);
+    context.stop();
+    generation.stop();
 }

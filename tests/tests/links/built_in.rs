@@ -6,9 +6,13 @@ use disagg_transceiver::Path;
 
 use super::{Fence, Link};
 
-fn check(transport: &str, memory: Memory, path: Path, fence: Fence) {
+fn on(transport: &str, memory: Memory, path: Path, fence: Fence, test: impl Fn(&Link)) {
     let configure = &|spec: Spec| spec.over(transport).memory(memory);
-    Link { configure, transport, lanes: "", path, fence }.check();
+    test(&Link { configure, transport, lanes: "", path, fence });
+}
+
+fn check(transport: &str, memory: Memory, path: Path, fence: Fence) {
+    on(transport, memory, path, fence, |link| link.check());
 }
 
 #[test]
@@ -36,4 +40,20 @@ fn a_mapping_of_gpu_memory_keeps_every_promise() {
 fn tcp_keeps_every_promise_for_gpu_memory() {
     let Some(_) = gpu() else { return };
     check("tcp", Memory::Gpu, Path::HostStaged, Fence::CutsOff);
+}
+
+#[test]
+fn a_mapping_endures() {
+    on("local", Memory::Host, Path::Mapped, Fence::WaitsForSender, |link| link.endure(2000));
+}
+
+#[test]
+fn tcp_endures() {
+    on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.endure(2000));
+}
+
+#[test]
+fn auto_takes_tcp_between_hosts_and_outlasts_a_partition() {
+    Link { configure: &|spec| spec, transport: "tcp", lanes: "", path: Path::Staged, fence: Fence::CutsOff }
+        .check_partition();
 }

@@ -2,11 +2,13 @@
 
 mod built_in;
 mod efa;
+mod endurance;
 mod nccl;
 mod scenarios;
 mod ucx;
 
-use disagg_tests::{Spec, for_case};
+use disagg_testkit::present;
+use disagg_tests::{Network, Spec, for_case};
 use disagg_transceiver::Path;
 
 /// One way in which two ranks are connected, and what it promises.
@@ -31,9 +33,27 @@ enum Fence {
 }
 
 impl Link<'_> {
+    /// With `DISAGG_TEST_SOAK`, a number of requests, it runs the tests of endurance instead.
     fn check(&self) {
-        for (name, scenario) in scenarios::ALL {
-            for_case((name, self.transport, self.lanes, self.path), || scenario(self));
+        match std::env::var("DISAGG_TEST_SOAK") {
+            Ok(requests) => self.endure(requests.parse().expect("a number of requests")),
+            Err(_) => scenarios::ALL.iter().for_each(|(name, scenario)| self.run(name, || scenario(self))),
         }
+    }
+
+    fn endure(&self, requests: u64) {
+        self.run("a soak", || endurance::soak(self, requests));
+        self.run("a mass cancel", || endurance::cancelling_most_of_a_crowd_harms_no_survivor(self));
+        self.run("passing peers", || endurance::passing_peers_leave_nothing_behind(self, requests / 100));
+    }
+
+    /// For a link that can cross between hosts.
+    fn check_partition(&self) {
+        let Some(network) = present("netns", Network::new()) else { return };
+        self.run("a partition", || scenarios::a_partition_ends_like_a_stall_and_heals(self, &network));
+    }
+
+    fn run(&self, name: &str, scenario: impl FnOnce()) {
+        for_case((name, self.transport, self.lanes, self.path), scenario);
     }
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use disagg_testkit::oracle::{MARKER, STALE};
 use disagg_tests::Command::{self, *};
-use disagg_tests::{Hosting, Instance, Part, Spec, Traffic, Workflow, assert_error, for_case, models};
+use disagg_tests::{
+    Hosting, Instance, Network, Part, Spec, Traffic, Workflow, assert_error, for_case, models,
+};
 use disagg_transceiver::{ErrorKind, Layout};
 
 use super::{Fence, Link};
@@ -23,7 +25,8 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
     a_killed_sender_is_reported_and_its_successor_served,
     a_killed_receiver_is_reported_and_its_successor_served,
     a_frozen_sender_holds_pages_only_as_the_fence_says,
-    a_frozen_receiver_holds_no_page_of_the_senders
+    a_frozen_receiver_holds_no_page_of_the_senders,
+    a_frozen_receiver_holds_up_only_its_own_request
 ];
 
 /// 16 MiB: more than rings and sockets hold.
@@ -91,7 +94,7 @@ fn carry_on(mut context: Instance, mut generation: Instance) {
 }
 
 fn every_workflow_verifies_with_long_runs_and_short(link: &Link) {
-    let short = spec(link, "tp2").layout(Layout::LayersNhd).block_tokens(12);
+    let short = spec(link, "tp2").layout(Layout::LayersNhd).block_tokens(12).set("checksums", true);
     for (runs, specs) in
         [("long", [spec(link, "pp2"), spec(link, "tp1")]), ("short", [spec(link, "tp1"), short])]
     {
@@ -187,5 +190,44 @@ fn a_frozen_receiver_holds_no_page_of_the_senders(link: &Link) {
     context.run(&Wipe(STALE));
     generation.ranks[0].resume();
     refill(&mut generation);
+    carry_on(context, generation);
+}
+
+fn a_frozen_receiver_holds_up_only_its_own_request(link: &Link) {
+    let specs = [spec(link, "tp1").capacity_tokens(2 * TOKENS), spec(link, "tp1"), spec(link, "tp1")];
+    let [mut context, mut frozen, mut healthy] = Instance::start(specs, &Hosting::Processes);
+    jam(&mut context, &mut frozen);
+    context.admit(&mut healthy, 2, TOKENS);
+    context.run(&Prefill(2, Part::ALL));
+    healthy.run(&ReceiveSync(2));
+    healthy.run(&Verify);
+    assert_eq!(context.wait_for_release(ContextStatus, 2)[0].listed(), [&[2][..], &[], &[], &[2]]);
+    frozen.ranks[0].resume();
+    context.give_up(1);
+    refill(&mut frozen);
+    healthy.stop();
+    carry_on(context, frozen);
+}
+
+pub fn a_partition_ends_like_a_stall_and_heals(link: &Link, network: &Network) {
+    let specs = [0, 1].map(|host| network.place(host, impatient(spec(link, "tp1"))));
+    let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+    jam(&mut context, &mut generation);
+    network.partition();
+    generation.ranks[0].resume();
+    let view = generation.run(&Look).remove(0);
+    assert_eq!((&*view.links[0].transport, view.fallbacks), (link.transport, 0));
+    let within = SILENCE + Duration::from_secs(1);
+    expect_loss(&mut generation, GenerationStatus, within, &["context rank 0 (192.0.2.1:", "silent"]);
+    expect_loss(&mut context, ContextStatus, within, &["generation rank 0 (192.0.2.2:", "silent"]);
+    context.give_up(1);
+    if link.fence == Fence::WaitsForSender {
+        let view = generation.run(&GenerationStatus(Some(0))).remove(0);
+        assert_eq!((view.quarantined_pages, view.released.len()), (8, 0));
+        network.heal();
+    }
+    refill(&mut generation);
+    network.heal();
+    // What the sender's kernel still had to say arrives during the next requests, whose check covers every page.
     carry_on(context, generation);
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use disagg_core::Halt;
-use disagg_core::planner::{Side, View, walk};
+use disagg_core::planner::{Side, View, checksum, walk};
 use disagg_core::topology::RankId;
 use disagg_memory::{Copied, CopyEngine, CopyJob, Device, End, EngineOptions, Region};
 use disagg_testkit::cases::{Case, Move};
@@ -104,11 +104,25 @@ impl Bench {
         let (chunks, expected) = chunks(&from, &moves, unit);
         let source = |step: &Move| from.end(step.sender, &step.source);
         let destination = |step: &Move| to.end(step.receiver, &step.destination);
+        let mut rest =
+            chunks.iter().flat_map(|chunk| &expected[chunk.place.start as usize..chunk.place.end as usize]);
+        for step in &moves {
+            let mut sum = |(cell, row): (Range<u64>, usize)| {
+                checksum(&Vec::from_iter(rest.by_ref().take(cell.count()).copied()), row)
+            };
+            assert!(
+                step.source.cells().map(&mut sum).eq(checksums(&self.engines[0], source(step))),
+                "wrong checksums"
+            );
+        }
         for engine in &self.engines {
             copy_all(
                 engine,
                 moves.iter().map(|step| (source(step), destination(step), 0..step.source.len())),
             );
+            for step in &moves {
+                assert_eq!(checksums(engine, source(step)), checksums(engine, destination(step)));
+            }
             to.check(case);
             for arena in &self.packed {
                 let buffer = [arena.slice(0..expected.len() as u64).unwrap()];
@@ -127,6 +141,11 @@ impl Bench {
             }
         }
     }
+}
+
+fn checksums(engine: &CopyEngine, pages: End) -> Vec<u32> {
+    let End::Pages(regions, view) = pages else { panic!("no pages") };
+    engine.checksums(&regions, &view, &Halt::default()).unwrap()
 }
 
 struct Chunk<'a> {

@@ -1,0 +1,65 @@
+//! Two make-believe hosts, as network namespaces on a switch of their own. It needs root, and `ip`.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::Spec;
+
+const INTERFACE: &str = "fabric0";
+
+/// The namespaces of the two hosts, and of the switch. Dropping it deletes them.
+pub struct Network([String; 3]);
+
+impl Network {
+    /// Makes one, or says why it cannot.
+    pub fn new() -> Result<Self, String> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let name = |_| format!("disagg-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
+        let network = Self([0, 1, 2].map(name));
+        let [hosts @ .., switch] = &network.0;
+        network.0.iter().try_for_each(|namespace| ip(&format!("netns add {namespace}")))?;
+        ip(&format!("-n {switch} link add switch up type bridge"))?;
+        for (index, host) in hosts.iter().enumerate() {
+            ip(&format!(
+                "-n {switch} link add port{index} up master switch type veth peer {INTERFACE} netns {host}"
+            ))?;
+            ip(&format!("-n {host} address add {}/24 dev {INTERFACE}", address(index)))?;
+            ["lo", INTERFACE].iter().try_for_each(|link| ip(&format!("-n {host} link set {link} up")))?;
+        }
+        Ok(network)
+    }
+
+    /// Puts an instance of one rank on host 0 or 1, under a cluster secret.
+    pub fn place(&self, host: usize, mut spec: Spec) -> Spec {
+        spec.namespace = Some(self.0[host].clone());
+        let spec = spec.set("bind", address(host)).set("secrets", "a secret of the test's own");
+        let variables = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
+        variables.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
+    }
+
+    /// Drops all packets, and tells neither host.
+    pub fn partition(&self) {
+        ip(&format!("-n {} link set port0 nomaster", self.0[2])).expect("unplugging a port");
+    }
+
+    /// Lets them pass again.
+    pub fn heal(&self) {
+        ip(&format!("-n {} link set port0 master switch", self.0[2])).expect("plugging a port in");
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|namespace| _ = ip(&format!("netns delete {namespace}")));
+    }
+}
+
+fn address(host: usize) -> String {
+    format!("192.0.2.{}", host + 1)
+}
+
+fn ip(arguments: &str) -> Result<(), String> {
+    let output =
+        Command::new("ip").args(arguments.split(' ')).output().map_err(|cause| format!("ip: {cause}"))?;
+    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).trim().into())
+}
