@@ -12,6 +12,7 @@ mod processes;
 mod random;
 mod sessions;
 mod settings;
+mod shapes;
 mod streaming;
 
 #[test]

@@ -2,7 +2,8 @@
 
 use disagg_tests::Command::*;
 use disagg_tests::{
-    Instance, Job, Part, Traffic, Workflow, assert_error, aux, concurrently, engines, for_case, within,
+    Instance, Job, Part, Traffic, Workflow, assert_error, aux, concurrently, engines, eventually, for_case,
+    within,
 };
 use disagg_transceiver::{ErrorKind, Request, RequestId, RequestState};
 
@@ -130,4 +131,33 @@ fn the_ranks_can_agree_over_the_engines_own_group() {
         ErrorKind::PeerLost,
         &["the engine's rank 1"],
     );
+}
+
+#[test]
+fn ranks_that_poll_unequally_often_never_block_and_agree_on_a_failure_while_one_is_late() {
+    let (mut context, mut generation, sim) = start(spec("tp4"), spec("tp4"));
+    let job = context.admit(&mut generation, 1, 30);
+    generation.run(&Receive(1));
+    for rank in [0, 1] {
+        context.ranks[rank].run(&Prefill(1, Part::ALL));
+        eventually(|| {
+            (generation.ranks[rank].run(&Look).sessions == 0).then_some(()).ok_or("not yet received")
+        });
+    }
+    sim.hold();
+    context.ranks[3].run(&Prefill(1, Part::ALL));
+    within(sim.holding());
+    context.ranks[2].run(&Admit(Job { prompt_tokens: 31, ..job }));
+    context.ranks[2].run(&Prefill(1, Part::ALL));
+    for (rank, polls) in generation.ranks.iter_mut().zip([1, 5, 2, 9]) {
+        (0..polls).for_each(|_| assert!(rank.run(&Look).requests[&1].in_flight));
+    }
+    assert_listed(&generation.wait_for_error(GenerationStatus, 1), [&[], &[1], &[], &[]]);
+    assert_eq!(Vec::from_iter(generation.run(&Look).iter().map(|view| view.quarantined_pages))[3], 4);
+
+    sim.release();
+    assert_listed(&generation.wait_for_release(GenerationStatus, 1), [&[], &[1], &[], &[1]]);
+    context.give_up(1);
+    context.stop();
+    generation.stop();
 }

@@ -49,7 +49,7 @@ fn a_mapping_endures() {
 
 #[test]
 fn tcp_endures() {
-    on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.endure(2000));
+    on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.endure(10_000));
 }
 
 #[test]
