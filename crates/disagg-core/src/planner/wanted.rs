@@ -97,8 +97,10 @@ impl Wanted {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Area {
     /// Positions in the prompt.
+    #[serde(with = "crate::wire::range")]
     pub tokens: Range<u32>,
     /// Layers of the whole model.
+    #[serde(with = "crate::wire::range")]
     pub layers: Range<u32>,
 }
 

@@ -49,7 +49,11 @@ impl Split {
 #[serde(rename_all = "snake_case")]
 enum Heads {
     Split(Split),
-    Range { range: Range<u32>, of: u32 },
+    Range {
+        #[serde(with = "crate::wire::range")]
+        range: Range<u32>,
+        of: u32,
+    },
 }
 
 impl Heads {

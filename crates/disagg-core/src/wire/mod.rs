@@ -6,6 +6,7 @@
 
 mod handshake;
 mod message;
+pub(crate) mod range;
 mod secret;
 
 use serde::Serialize;
