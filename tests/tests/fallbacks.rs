@@ -10,7 +10,7 @@ use disagg_tests::{
 use disagg_transceiver::transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 use disagg_transceiver::{Error, ErrorKind, Path, Result};
 
-/// A better transport than any, but for its failing at the receiver.
+/// A better transport than any, but for its failing, or hanging, at the receiver.
 struct Failing(ErrorKind);
 
 #[async_trait]
@@ -24,6 +24,9 @@ impl Transport for Failing {
     }
 
     async fn inlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Inlet>> {
+        if self.0 == ErrorKind::Timeout {
+            std::future::pending::<()>().await;
+        }
         Err(Error::new(self.0, format!("the export failed with {:?}", self.0)))
     }
 }
@@ -51,6 +54,15 @@ fn a_failed_transport_is_a_fallback_that_is_logged_once_and_counted_but_one_that
         assert_eq!(context.transceiver().snapshot().fallbacks, 2 * fallbacks);
         assert_eq!(log.count(&reason) as u64, 3 * fallbacks, "once by each of the three ranks");
     }
+}
+
+#[test]
+fn a_transport_that_hangs_leaves_time_for_the_next() {
+    let [context, generation] =
+        [(); 2].map(|()| engine(spec().set("connect_timeout_ms", 4000), ErrorKind::Timeout));
+    generation.fetch(context.offer(1, 30).params(), 30);
+    let link = generation.transceiver().peers().remove(0).link.unwrap();
+    assert!(link.fallback.unwrap().starts_with("tcp is used instead of best: it made no link within"));
 }
 
 #[test]

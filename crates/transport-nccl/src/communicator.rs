@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use disagg_core::request::Signal;
-use disagg_core::{Result, error};
+use disagg_core::{Result, ensure, error};
 use disagg_memory::{CudaStream, Device, ProgressWord, Region};
 use parking_lot::Mutex;
 
@@ -16,6 +16,8 @@ use crate::sys::{self, Config, UniqueId};
 
 /// The most SMs that a link's kernel occupies. Over sockets NCCL takes two, for 2.7 GB/s; one gave 1.8.
 const MAX_CTAS: c_int = 4;
+/// The two ends launch their first kernels blindly, so those may wait for each other in a cycle.
+const FIRST_KERNEL: Duration = Duration::from_secs(5);
 /// A wait spins for this long, and then looks once in each `NAP`.
 const SPIN: Duration = Duration::from_millis(5);
 const NAP: Duration = Duration::from_micros(200);
@@ -76,7 +78,7 @@ impl Communicator {
         let word = self.launched.address(self.device)?;
         // SAFETY: the word outlives the stream.
         unsafe { self.launch([(word, size_of::<u64>())].into_iter())? };
-        self.finish()
+        self.finish(FIRST_KERNEL)
     }
 
     /// Sends or receives `buffers` in one kernel. A sender calls `on_start` once that is on the SMs.
@@ -92,10 +94,11 @@ impl Communicator {
             self.wait(|_| Ok(self.running.value() == self.launched.value()))?;
             on_start();
         }
-        self.finish().map(|()| kept.clear())
+        self.finish(Duration::MAX).map(|()| kept.clear())
     }
 
-    /// Stops the kernel and NCCL's threads without the peer's help, and frees what NCCL holds.
+    /// Stops the kernel and NCCL's threads without the peer's help, and frees what NCCL holds. If the two ends
+    /// have not met yet, NCCL keeps a little for good.
     pub fn abort(&self) {
         let state = std::mem::replace(&mut *self.state.lock(), State::Aborted);
         if let State::Live(comm) = state {
@@ -155,11 +158,19 @@ impl Communicator {
         }
     }
 
-    fn finish(&self) -> Result<()> {
+    fn finish(&self, limit: Duration) -> Result<()> {
         // NCCL launches from a thread of its own, so until then an event would come before the kernel.
         self.wait(Ok)?;
-        let end = self.stream.record()?;
-        self.wait(|_| end.fired())?;
+        let (end, start) = (self.stream.record()?, Instant::now());
+        self.wait(|_| {
+            let fired = end.fired()?;
+            ensure!(
+                fired || start.elapsed() < limit,
+                Timeout,
+                "the other end's NCCL kernel did not run within {limit:?}"
+            );
+            Ok(fired)
+        })?;
         // A kernel also ends when it gives up.
         self.is_settled().map(drop)
     }

@@ -13,7 +13,7 @@ mod sys;
 mod threads;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
@@ -24,16 +24,18 @@ use protocol::{Cache, Parts};
 
 const COMMUNICATORS: usize = 32;
 
-/// The `nccl` transport, for caches on GPUs. Both ends need the same release of NCCL, 2.22 or later.
+/// The `nccl` transport, for caches on GPUs. Both ends need the same release of NCCL, 2.27 or later.
 #[derive(Debug)]
 pub struct Nccl {
     library: Option<PathBuf>,
+    /// Each loading puts the environment back, and so could undo what NCCL has set for another link.
+    loaded: Arc<OnceLock<Result<Library>>>,
     cache: Arc<Cache>,
 }
 
 impl Default for Nccl {
     fn default() -> Self {
-        Self { library: None, cache: Cache::new(COMMUNICATORS) }
+        Self { library: None, loaded: Arc::default(), cache: Cache::new(COMMUNICATORS) }
     }
 }
 
@@ -41,7 +43,7 @@ impl Nccl {
     /// Loads this file, instead of the `libnccl.so.2` that the process has already or that the loader finds.
     #[must_use]
     pub fn library(self, library: Option<PathBuf>) -> Self {
-        Self { library, ..self }
+        Self { library, loaded: Arc::default(), ..self }
     }
 
     /// How many communicators to keep; 32 by default. Beyond that, the idle ones that were used longest ago are
@@ -49,6 +51,11 @@ impl Nccl {
     #[must_use]
     pub fn max_communicators(self, bound: usize) -> Self {
         Self { cache: Cache::new(bound), ..self }
+    }
+
+    fn loader(&self) -> impl FnOnce() -> Result<Library> + use<> {
+        let (path, loaded) = (self.library.clone(), self.loaded.clone());
+        move || loaded.get_or_init(|| Library::load(path.as_deref())).clone()
     }
 
     async fn parts(&self, setup: &LinkSetup) -> Result<Parts> {
@@ -60,9 +67,9 @@ impl Nccl {
         );
         ensure!(setup.named || has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
         let shape = protocol::ring_shape(setup.ring);
-        let (path, cache) = (self.library.clone(), self.cache.clone());
+        let (load, cache) = (self.loader(), self.cache.clone());
         threads::blocking(move || {
-            let library = Library::load(path.as_deref())?;
+            let library = load()?;
             let ring =
                 Ring::new(threads::freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;
             let backend = Box::new(threads::Gpu { library, ordinal });
@@ -79,7 +86,7 @@ impl Transport for Nccl {
     }
 
     fn probe(&self, device: Device) -> Result<String> {
-        let Library { version, .. } = Library::load(self.library.as_deref())?;
+        let Library { version, .. } = self.loader()()?;
         gpu(device).map_err(|error| error.context(format_args!("version {version} is here")))?;
         Ok(format!("NCCL {version}, over {}", lanes()))
     }

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::{self, Functions, Status, UniqueId};
 
-/// Older ones connect rings and trees at once, whose buffers a pair never uses.
-const OLDEST: Version = Version(22_200);
+/// Older ones keep a pending call's state in its thread, which an abort from another may find gone.
+const OLDEST: Version = Version(22_700);
 const NAME: LibraryName = LibraryName {
     file: "libnccl.so.2",
-    remedy: "install NCCL 2.22 or later (pip: nvidia-nccl-cu13), and name it in nccl_library if the loader does \
+    remedy: "install NCCL 2.27 or later (pip: nvidia-nccl-cu13), and name it in nccl_library if the loader does \
              not find it",
 };
 
@@ -96,6 +96,7 @@ pub fn has_rdma() -> bool {
     let mut files = fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
     files.any(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs"))
         && !is_set_to("NCCL_NET", "socket")
+        && !is_set_to("NCCL_IB_DISABLE", "1")
 }
 
 fn is_set_to(variable: &str, value: &str) -> bool {

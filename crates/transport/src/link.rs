@@ -96,8 +96,8 @@ pub struct LinkSetup {
     pub peer_on_gpu: bool,
     /// Whether both ends allow the sender to write to the receiver's pools.
     pub allow_direct: bool,
-    /// Whether both ends' settings name this transport. If not, it must not open more than `tcp` would to
-    /// the network, nor be slower.
+    /// Whether both ends' settings name this transport. If not, it must pass over lanes that are slower than
+    /// `tcp`, or that expose more than registered memory to the network.
     pub named: bool,
     /// The ring that both ends have agreed on. A link may use fewer lanes.
     pub ring: RingShape,

@@ -2,6 +2,7 @@
 
 use std::cmp::min_by_key;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use disagg_core::session::{Direction, LinkFacts, Path};
 use disagg_core::wire::{LinkOffer, LinkStep};
@@ -59,7 +60,11 @@ pub(super) async fn negotiate(
     }
 
     let (strict, mut passed) = (ours.strict || theirs.strict, Vec::new());
-    for transport in common {
+    let (start, count) = (Instant::now(), common.len());
+    for (index, transport) in common.into_iter().enumerate() {
+        // One that hangs must leave time for the next, and one that is last, time to be named.
+        let left = settings.connect_timeout.saturating_sub(start.elapsed());
+        let limit = if index + 1 < count { left / 2 } else { left * 9 / 10 };
         let judge = |end: &End| {
             let facts = judge(
                 end.profile().facts(transport.name(), &setup),
@@ -72,7 +77,7 @@ pub(super) async fn negotiate(
                 _ => Ok(facts),
             }
         };
-        match attempt(driver, connection, transport.clone(), setup.clone(), direction, judge).await? {
+        match attempt(driver, connection, transport.clone(), setup.clone(), direction, limit, judge).await? {
             Ok(made) => return Ok(Ok(made)),
             Err(error) => passed.push(error.context(transport.name())),
         }
@@ -115,6 +120,7 @@ async fn attempt(
     transport: Arc<dyn Transport>,
     setup: LinkSetup,
     direction: Direction,
+    limit: Duration,
     judge: impl Fn(&End) -> Result<LinkFacts>,
 ) -> Result<Result<Made>> {
     let ((relay, mut bridge), outbox) = (Relay::pair(), connection.outbox.clone());
@@ -125,6 +131,11 @@ async fn attempt(
             Direction::Send => transport.outlet(&setup, relay).await.map(End::Out),
             Direction::Receive => transport.inlet(&setup, relay).await.map(End::In),
         }
+    };
+    let make = async move {
+        tokio::time::timeout(limit, make)
+            .await
+            .map_err(|_| error!(Timeout, "it made no link within {limit:.0?}"))?
     };
     making.spawn_on(make, &driver.resources.runtime);
     let conclude = |result: Result<(LinkFacts, End)>| {

@@ -3,7 +3,8 @@
 //!
 //! Chunks go in batches, one kernel at a time. The receiver launches its kernel only when the sender's is
 //! running. So a receive never waits for work that is queued behind something else, be it another link or the
-//! engine's collective, and no cycle of waits can pass through a rank that only receives.
+//! engine's collective, and no cycle of waits can pass through a rank that only receives. Only a
+//! communicator's very first kernels are launched blindly, and they have a limit of their own.
 //!
 //! A kernel that spins holds up more than its link: the streams that share its hardware queue, and, behind any
 //! `cudaFree`, every launch of the process. So one that has waited a second is aborted. The link lives on, and

@@ -51,20 +51,20 @@ fn sockets_are_passed_over_unless_the_transport_is_named() {
 #[test]
 fn a_missing_library_says_what_to_install() {
     let error = Nccl::default().library(Some("/nowhere/libnccl.so.2".into())).probe(GPU).unwrap_err();
-    assert_error(&error, ErrorKind::Unavailable, &["/nowhere", "install NCCL 2.22"]);
+    assert_error(&error, ErrorKind::Unavailable, &["/nowhere", "install NCCL 2.27"]);
 }
 
 #[test]
 fn an_old_library_says_what_to_install() {
     let folder = tempfile::tempdir().unwrap();
-    for (code, version) in [(2708, "2.7.8"), (22_105, "2.21.5")] {
+    for (code, version) in [(2708, "2.7.8"), (22_605, "2.26.5")] {
         let (source, library) = (folder.path().join("old.c"), folder.path().join(version));
         std::fs::write(&source, format!("int ncclGetVersion(int *code) {{ *code = {code}; return 0; }}"))
             .unwrap();
         let cc = Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
         let Some(_) = present("cc", cc) else { return };
         let error = Nccl::default().library(Some(library)).probe(GPU).unwrap_err();
-        assert_error(&error, ErrorKind::Unavailable, &[version, "install NCCL 2.22"]);
+        assert_error(&error, ErrorKind::Unavailable, &[version, "install NCCL 2.27"]);
     }
 }
 
