@@ -1,28 +1,102 @@
-//! Finds UCX. It makes no link yet.
-#![allow(unsafe_code)]
+//! Carries bytes by UCX's one-sided puts: over RDMA, CUDA IPC, shared memory or, only when named, tcp.
+//!
+//! Long runs go from page to page and short ones through a ring, which lies on the GPU wherever the lanes can
+//! reach that. `libucp.so.0`, version 1.13 or later, is loaded at run time, and obeys `UCX_TLS` and
+//! `UCX_NET_DEVICES`.
+//!
+//! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
+//! other lanes the fence waits for the sender's word or, on one host, for its exit.
 
+#[allow(unsafe_code)]
+mod context;
+mod domain;
+mod engine;
+mod handshake;
+mod inlet;
+mod lanes;
+#[allow(unsafe_code)]
+mod memory;
+mod outlet;
+mod scope;
+#[allow(unsafe_code)]
+mod sys;
+#[allow(unsafe_code)]
+mod worker;
+
+use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use disagg_core::{Result, error};
+use disagg_core::Result;
 use disagg_memory::Device;
-use disagg_transport::native::{Library, LibraryName};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
+use parking_lot::Mutex;
 
-const NAME: LibraryName =
-    LibraryName { file: "libucp.so.0", remedy: "install UCX 1.13 or later (Debian: libucx0)" };
+use context::Context;
+use domain::{Domain, blocking};
+use inlet::UcxInlet;
+use lanes::Lanes;
+use outlet::UcxOutlet;
+use scope::Scope;
+use sys::Api;
 
-/// The `ucx` transport.
-#[derive(Debug, Default)]
+/// The `ucx` transport. It keeps the pools registered from their first link until it is dropped.
+#[derive(Default)]
 pub struct Ucx {
+    choices: Choices,
+    domains: Arc<Mutex<Vec<Arc<Domain>>>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Choices {
     library: Option<PathBuf>,
+    transports: Option<String>,
 }
 
 impl Ucx {
     /// Loads this file instead of searching for `libucp.so.0`.
     #[must_use]
     pub fn library(mut self, library: Option<PathBuf>) -> Self {
-        self.library = library;
+        self.choices.library = library;
         self
+    }
+
+    /// Lets UCX choose only among these of its transports. The list is written like `UCX_TLS`, and replaces it.
+    #[must_use]
+    pub fn transports(mut self, list: impl Into<String>) -> Self {
+        self.choices.transports = Some(list.into());
+        self
+    }
+
+    async fn domain(&self, setup: &LinkSetup) -> Result<Arc<Domain>> {
+        let (choices, domains, scope) = (self.choices.clone(), self.domains.clone(), Scope::of(setup));
+        blocking(move || {
+            let mut domains = domains.lock();
+            if let Some(domain) = domains.iter().find(|domain| domain.scope == scope) {
+                return Ok(domain.clone());
+            }
+            let (api, found) = choices.survey(scope.device)?;
+            let domain = Arc::new(Domain::open(api, scope, &found)?);
+            domains.push(domain.clone());
+            Ok(domain)
+        })
+        .await
+    }
+}
+
+impl Choices {
+    /// The library, and the lanes that it finds when left to the user's settings.
+    fn survey(&self, device: Device) -> Result<(Api, Lanes)> {
+        let api = Api::load(self.library.as_deref())?;
+        let mut settings = vec![("RCACHE_ENABLE".into(), "n".into())];
+        settings.extend(self.transports.clone().map(|list| ("TLS".into(), list)));
+        Ok((api, Context::open(api, device, &settings)?.lanes()))
+    }
+}
+
+impl fmt::Debug for Ucx {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Ucx").field(&self.choices).finish()
     }
 }
 
@@ -32,16 +106,21 @@ impl Transport for Ucx {
         "ucx"
     }
 
-    fn probe(&self, _: Device) -> Result<String> {
-        // SAFETY: the user names the library.
-        unsafe { Library::load(NAME, self.library.as_deref()) }.map(|_| NAME.file.into())
+    fn probe(&self, device: Device) -> Result<String> {
+        let (api, lanes) = self.choices.survey(device)?;
+        let [major, minor, release] = api.version;
+        let found = format!("UCX {major}.{minor}.{release} with {lanes}");
+        Ok(match domain::gpu_support(&api, &lanes) {
+            Err(reason) if device.is_gpu() => format!("{found}; GPU memory goes through the host: {reason}"),
+            _ => found,
+        })
     }
 
-    async fn outlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Outlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
+        Ok(Box::new(UcxOutlet::connect(self.domain(setup).await?, setup, relay).await?))
     }
 
-    async fn inlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Inlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
+        Ok(Box::new(UcxInlet::accept(self.domain(setup).await?, setup, relay).await?))
     }
 }

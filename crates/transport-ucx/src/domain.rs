@@ -1,0 +1,90 @@
+//! What the links of one transceiver share: a context, and the registrations of the pools.
+
+use std::sync::Arc;
+
+use disagg_core::{Result, ensure, error};
+use disagg_memory::{Device, Region};
+use disagg_transport::{LinkSetup, Ring};
+use parking_lot::Mutex;
+
+use crate::context::Context;
+use crate::lanes::Lanes;
+use crate::memory::{Pools, Registration};
+use crate::scope::Scope;
+use crate::sys::Api;
+use crate::worker::Worker;
+
+type Registered = Arc<Pools<Registration>>;
+
+pub struct Domain {
+    pub scope: Scope,
+    pub lanes: Lanes,
+    context: Arc<Context>,
+    pools: Mutex<Vec<(Arc<[Region]>, Registered)>>,
+}
+
+impl Domain {
+    /// It blocks.
+    pub fn open(api: Api, scope: Scope, found: &Lanes) -> Result<Self> {
+        let lanes = scope.narrow(found)?;
+        let context = Context::open(api, scope.device, &scope.settings(&api, &lanes))?;
+        Ok(Self { scope, lanes, context: Arc::new(context), pools: Mutex::default() })
+    }
+
+    /// Makes a worker, and has `prepare` connect it or ask its address.
+    pub async fn worker<T: Send + 'static>(
+        &self,
+        prepare: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
+    ) -> Result<(Worker, T)> {
+        let context = self.context.clone();
+        blocking(move || {
+            let _current = context.device.enter()?;
+            let mut worker = Worker::new(&context)?;
+            prepare(&mut worker).map(|prepared| (worker, prepared))
+        })
+        .await
+    }
+
+    /// A new ring on `device`: the host, or the cache's GPU. CUDA IPC takes `cudaMalloc`'s memory everywhere.
+    pub async fn ring(&self, setup: &LinkSetup, device: Device) -> Result<(Ring, Arc<Registration>)> {
+        let (context, shape) = (self.context.clone(), setup.ring);
+        blocking(move || {
+            let region = Region::allocate_plain(device, Ring::bytes(shape))?.reachable_from(context.device)?;
+            Ok((Ring::new(region.clone(), shape)?, Registration::new(&context, region)?))
+        })
+        .await
+    }
+
+    /// Registers them the first time that they are asked for.
+    pub async fn pools(self: &Arc<Self>, setup: &LinkSetup) -> Result<Registered> {
+        let (domain, pools) = (self.clone(), setup.pools.clone());
+        blocking(move || {
+            let mut known = domain.pools.lock();
+            known.retain(|(pools, _)| Arc::strong_count(pools) > 1);
+            if let Some((_, registered)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, &pools)) {
+                return Ok(registered.clone());
+            }
+            let registered = Arc::new(Pools::register(&domain.context, &pools)?);
+            known.push((pools, registered.clone()));
+            Ok(registered)
+        })
+        .await
+    }
+
+    pub fn check_gpu_support(&self) -> Result<()> {
+        gpu_support(&self.context.api, &self.lanes)
+    }
+}
+
+/// Whether UCX may be given GPU memory at all.
+pub fn gpu_support(api: &Api, lanes: &Lanes) -> Result<()> {
+    ensure!(api.is_at_least(16), Unavailable, "UCX puts GPU memory only from version 1.16 on");
+    ensure!(lanes.has("cuda_copy"), Unavailable, "UCX is built without CUDA, or UCX_TLS lacks cuda_copy");
+    Ok(())
+}
+
+/// Opening devices and registering memory take long enough to stall other links.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|cause| error!(Shutdown, "making a UCX link was interrupted: {cause}"))?
+}

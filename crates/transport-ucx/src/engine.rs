@@ -1,0 +1,233 @@
+//! The task that owns a worker: it starts the puts that it is given, polls, and winds the worker down.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use disagg_core::{Error, Halt, Result, error};
+use disagg_memory::Device;
+use disagg_transport::native::{Next, Progress};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::worker::{Operation, Request, Verb, Worker};
+
+/// Bounds UCX's pool of requests, however short the runs.
+const MAX_REQUESTS: usize = 256;
+/// How long a closing worker gives its operations to end, before it aborts them and again afterwards.
+const GRACE: Duration = Duration::from_secs(1);
+/// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
+const NAP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+fn spin() -> Duration { static S: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("KNOB_SPIN").map_or(100, |v| v.parse().unwrap())); Duration::from_micros(*S) }
+
+/// A handle on the task. Dropping it closes the worker.
+pub struct Engine {
+    /// Bounded by the ring's slots and by two batches for each open slice.
+    batches: mpsc::UnboundedSender<Batch>,
+    progress: Progress,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    closing: Halt,
+    ended: Halt,
+    kept: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+}
+
+/// Operations and the flush behind them.
+struct Batch {
+    verb: Verb,
+    waiting: std::vec::IntoIter<Operation>,
+    started: VecDeque<Request>,
+    flushed: bool,
+    description: String,
+    done: oneshot::Sender<Result<String>>,
+}
+
+impl Engine {
+    /// `copies` says that only its polling reads our memory: no card and no GPU does so behind its back.
+    pub fn start(worker: Worker, device: Device, copies: bool) -> Result<Self> {
+        let ((batches, inbox), progress, shared) = (mpsc::unbounded_channel(), Progress::default(), Arc::default());
+        let events = worker.events().try_clone_to_owned();
+        let events = events.map_err(|cause| error!(Exhausted, "cannot watch a UCX worker: {cause}"))?;
+        let state = State {
+            worker,
+            device,
+            copies,
+            inbox,
+            batches: VecDeque::new(),
+            last_work: Instant::now(),
+            closed: None,
+            shared: Arc::clone(&shared),
+        };
+        let mut task = Task(Some(state));
+        let step = move || task.0.as_mut().map_or(Next::Stop, State::step);
+        progress.start(Some(std::os::fd::AsFd::as_fd(&events)), step)?;
+        Ok(Self { batches, progress, shared })
+    }
+
+    /// Starts at once, and goes on if the future is dropped. That resolves when the bytes are visible at the
+    /// peer or, with an error, when ours are no longer read. For a trial it gives UCX's description.
+    pub fn submit(&self, verb: Verb, operations: Vec<Operation>) -> impl Future<Output = Result<String>> + use<> {
+        let ((done, outcome), (started, flushed, description)) = (oneshot::channel(), Default::default());
+        let _ = self.batches.send(Batch { verb, waiting: operations.into_iter(), started, flushed, description, done });
+        self.progress.wake();
+        async { outcome.await.unwrap_or_else(|_| Err(closed())) }
+    }
+
+    /// Keeps `value` for as long as the worker.
+    pub fn keep(&self, value: Arc<dyn Any + Send + Sync>) {
+        self.shared.kept.lock().push(value);
+    }
+
+    pub fn close(&self) {
+        self.shared.closing.set();
+        self.progress.wake();
+    }
+
+    /// Resolves once the worker is destroyed, and nothing that it began still runs.
+    pub async fn ended(&self) {
+        self.shared.ended.wait().await;
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+struct State {
+    worker: Worker,
+    device: Device,
+    copies: bool,
+    inbox: mpsc::UnboundedReceiver<Batch>,
+    batches: VecDeque<Batch>,
+    last_work: Instant,
+    /// Since when, and why.
+    closed: Option<(Instant, Error)>,
+    shared: Arc<Shared>,
+}
+
+impl State {
+    fn step(&mut self) -> Next {
+        let current = self.device.enter();
+        if self.closed.is_none() {
+            match current.as_ref().map_err(Error::clone).and_then(|_| self.work()) {
+                Ok(worked) => return self.pace(worked),
+                Err(error) => self.closed = Some((Instant::now(), error)),
+            }
+        }
+        self.wind_down()
+    }
+
+    fn work(&mut self) -> Result<bool> {
+        if self.shared.closing.is_set() {
+            return Err(closed());
+        }
+        self.batches.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
+        let mut worked = self.start_operations()? | self.worker.progress();
+        self.worker.check_peer()?;
+        while let Some(batch) = self.batches.front_mut() {
+            while let Some(&request) = batch.started.front()
+                && self.worker.has_ended(request)?
+            {
+                batch.started.pop_front();
+                worked = true;
+            }
+            let Some(batch) = self.batches.pop_front_if(|batch| batch.flushed && batch.started.is_empty()) else {
+                break;
+            };
+            let _ = batch.done.send(Ok(batch.description));
+        }
+        Ok(worked)
+    }
+
+    fn start_operations(&mut self) -> Result<bool> {
+        let mut room = MAX_REQUESTS.saturating_sub(self.worker.open_requests());
+        let before = room;
+        for batch in &mut self.batches {
+            while !batch.flushed && room > 0 {
+                let request = match batch.waiting.next() {
+                    Some(operation) => self.worker.start(batch.verb, &operation)?,
+                    None => self.worker.flush().inspect(|_| batch.flushed = true)?,
+                };
+                if let Some(request) = request.filter(|_| batch.verb != Verb::Put && !batch.flushed) {
+                    batch.description = self.worker.describe(request);
+                }
+                batch.started.extend(request);
+                room -= 1;
+            }
+            if room == 0 {
+                break;
+            }
+        }
+        Ok(room < before)
+    }
+
+    fn pace(&mut self, worked: bool) -> Next {
+        if worked {
+            self.last_work = Instant::now();
+            return Next::Again;
+        }
+        let quiet = self.last_work.elapsed();
+        if quiet < spin() {
+            return Next::Spin;
+        }
+        // No event says that a full queue in shared memory has room again.
+        match (self.worker.arm(), self.batches.is_empty()) {
+            (true, true) => Next::Sleep(None),
+            (false, _) if quiet < NAP.0 => Next::Spin,
+            _ => Next::Sleep(Some((quiet / 8).clamp(NAP.0, NAP.1))),
+        }
+    }
+
+    /// A GPU's copy cannot be aborted, but needs nothing of the peer, so it is first given time to end. A timer
+    /// decides only where destroying the worker is proof enough.
+    fn wind_down(&mut self) -> Next {
+        let waited = self.closed.as_ref().map_or(Duration::ZERO, |(since, _)| since.elapsed());
+        if self.worker.open_requests() > 0 {
+            self.worker.progress();
+            self.worker.reap();
+        }
+        if self.copies || waited > GRACE || !self.worker.uses_our_memory() {
+            self.worker.abort();
+        }
+        let may_give_up = waited > 2 * GRACE && (self.copies || !self.worker.uses_our_memory());
+        match self.worker.open_requests() {
+            0 => Next::Stop,
+            _ if may_give_up => Next::Stop,
+            _ if waited < NAP.0 => Next::Spin,
+            _ => Next::Sleep(Some((waited / 8).clamp(NAP.0, NAP.1))),
+        }
+    }
+}
+
+/// Reports the end, in the right order, also when the runtime drops the task early.
+struct Task(Option<State>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let Some(mut state) = self.0.take() else { return };
+        let start = Instant::now();
+        state.shared.closing.set();
+        while state.step() != Next::Stop {
+            if start.elapsed() > 3 * GRACE {
+                // Our memory may still be read, so it is kept, and nobody hears otherwise.
+                return std::mem::forget(state);
+            }
+            std::thread::sleep(NAP.0);
+        }
+        let State { worker, batches, closed: reason, shared, .. } = state;
+        drop(worker);
+        shared.ended.set();
+        let error = reason.map_or_else(closed, |(_, error)| error);
+        batches.into_iter().for_each(|batch| _ = batch.done.send(Err(error.clone())));
+    }
+}
+
+fn closed() -> Error {
+    error!(PeerLost, "the UCX link is closed")
+}

@@ -1,0 +1,58 @@
+//! What the ends tell each other, in this order:
+//!
+//! 1. The receiver says whether it can watch the sender's process, which shows that they share a host.
+//! 2. It sends a worker's [`Address`], and the sender answers with its endpoint's [`Lanes`].
+//! 3. It offers a ring on each of the [`ring_devices`], until the sender names the lanes that reach one.
+//! 4. If writes [may be direct](may_write_pools), it offers its pools, and the sender says whether they will be.
+//! 5. It sends the addresses of any further workers.
+//!
+//! Afterwards each may say [`Done`].
+
+use disagg_core::Result;
+use disagg_memory::Device;
+use disagg_transport::{Carriage, LinkSetup, Profile, Ring};
+use serde::{Deserialize, Serialize};
+
+use crate::lanes::Lanes;
+
+pub type Address = serde_bytes::ByteBuf;
+
+/// From the receiver: it has stopped. From the sender: nothing of its own will write again.
+#[derive(Serialize, Deserialize)]
+pub struct Done;
+
+/// Best first.
+pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
+    if setup.device.is_gpu() && setup.peer_on_gpu { vec![setup.device, Device::Host] } else { vec![Device::Host] }
+}
+
+pub fn may_write_pools(setup: &LinkSetup, ring: &Ring) -> bool {
+    let on_gpu = ring.region().device().is_gpu();
+    setup.allow_direct && setup.device.is_gpu() == on_gpu && setup.peer_on_gpu == on_gpu
+}
+
+/// Where processors copy, each lane of the ring gets a worker and so a thread. One feeds a card or a GPU.
+pub fn workers(setup: &LinkSetup, data: &Lanes) -> usize {
+    if data.end_in_a_worker() || data.has("cma") { setup.ring.lanes as usize } else { 1 }
+}
+
+/// What both ends conclude.
+pub struct Terms {
+    pub data: Lanes,
+    /// Why the ring is not on the GPU, though both caches are.
+    pub off_gpu: Option<disagg_core::Error>,
+    /// The least average run of a direct write, if there are any. An error says why there should have been.
+    pub direct: Result<Option<u64>>,
+}
+
+impl Terms {
+    pub fn profile(self, ring: Ring) -> Profile {
+        let profile = Profile::staged(ring, Carriage::OneSided).over(self.data.to_string());
+        match (self.off_gpu, self.direct) {
+            (Some(reason), _) => profile.fallback(format_args!("ucx stages GPU memory through the host: {reason}")),
+            (None, Err(reason)) => profile.fallback(format_args!("ucx stages every byte: {reason}")),
+            (None, Ok(Some(from))) => profile.with_writes(from),
+            (None, Ok(None)) => profile,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The receiver's end. It only keeps its workers polled, and sees to it that a late put does no harm.
+//!
+//! UCX checks no key over tcp or shared memory, so unregistering protects nothing. What does depends on who writes:
+//!
+//! | The endpoint's lanes | Who writes | Proof that it has stopped |
+//! |---|---|---|
+//! | Only `tcp`, `sysv`, `posix` | Our workers | They are destroyed |
+//! | Any other | The sender, its GPU or a card | The sender's word or, on one host, its exit |
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+
+use disagg_core::{Result, ensure};
+use disagg_memory::{Device, Region};
+use disagg_transport::neighbour::{Channel, Watch};
+use disagg_transport::{Direct, Inlet, LinkSetup, Profile, Relay, async_trait};
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+
+use crate::domain::{Domain, blocking};
+use crate::engine::Engine;
+use crate::handshake::{self, Address, Done, Terms};
+use crate::lanes::{Lane, Lanes};
+
+/// UCX itself allows 64.
+const MAX_LANES: usize = 64;
+
+pub struct UcxInlet {
+    profile: Profile,
+    engines: Vec<Engine>,
+    /// The endpoint's.
+    lanes: Lanes,
+    exposure: Mutex<Exposure>,
+}
+
+impl UcxInlet {
+    pub async fn accept(domain: Arc<Domain>, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
+        let watch = match Channel::dial(&mut relay).await {
+            Ok(channel) => Watch::meet(&channel).await?,
+            Err(reason) => {
+                // A failure inside UCX would be printed.
+                let has_network = domain.lanes.any(|lane| lane.is_tcp() || lane.is_card());
+                ensure!(has_network || setup.named, Unavailable, "UCX has no RDMA device, and {reason}");
+                None
+            }
+        };
+        relay.send(&watch.is_some())?;
+        let mut exposure = Exposure::new(Sender { relay, watch, gone: false });
+        let Exposure { sender: Some(Sender { relay, .. }), rings, .. } = &mut exposure else { unreachable!() };
+
+        let (first, address) = listen(&domain).await?;
+        relay.send(&address)?;
+        let lanes = bounded(relay.receive().await?)?;
+
+        let mut off_gpu = None;
+        let mut devices = handshake::ring_devices(setup).into_iter();
+        let (ring, registration, data) = loop {
+            let device = devices.next().unwrap_or(Device::Host);
+            let made = async {
+                if device.is_gpu() {
+                    domain.check_gpu_support()?;
+                    ensure!(!lanes.end_in_a_worker(), Unavailable, "its only lanes to the peer are {lanes}");
+                }
+                domain.ring(setup, device).await
+            };
+            let made = made.await;
+            if let Ok((ring, registration)) = &made {
+                first.keep(registration.clone());
+                rings.extend(lanes.any(Lane::is_mapping).then(|| ring.region().clone()));
+            }
+            relay.send(&made.clone().and_then(|(_, registration)| registration.key()))?;
+            let data = relay.receive::<Result<Lanes>>().await?.and_then(bounded);
+            match made.and_then(|(ring, registration)| Ok((ring, registration, data?))) {
+                Err(reason) if device.is_gpu() => off_gpu = Some(reason),
+                tried => break tried?,
+            }
+        };
+
+        let (mut pools, mut direct) = (None, Ok(None));
+        if handshake::may_write_pools(setup, &ring) {
+            let registered = domain.pools(setup).await;
+            pools = registered.clone().ok();
+            pools.iter().for_each(|pools| first.keep(pools.clone()));
+            relay.send(&blocking(move || registered?.keys()).await)?;
+            direct = relay.receive().await?;
+        }
+
+        let (mut engines, mut addresses) = (vec![first], Vec::new());
+        for _ in 1..handshake::workers(setup, &data) {
+            let (engine, address) = listen(&domain).await?;
+            engine.keep(Arc::new((registration.clone(), pools.clone())));
+            engines.push(engine);
+            addresses.push(address);
+        }
+        relay.send(&addresses)?;
+        let profile = Terms { data, off_gpu, direct }.profile(ring);
+        Ok(Self { profile, engines, lanes, exposure: Mutex::new(exposure) })
+    }
+}
+
+#[async_trait]
+impl Inlet for UcxInlet {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    async fn fence(&self) {
+        self.engines.iter().for_each(Engine::close);
+        let mut exposure = self.exposure.lock().await;
+        let Some(sender) = &mut exposure.sender else { return };
+        let _ = sender.relay.send(&Done);
+        if self.profile.direct == Direct::Never {
+            return;
+        }
+        for engine in &self.engines {
+            engine.ended().await;
+        }
+        if !self.lanes.end_in_a_worker() && !sender.has_stopped().await {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Drop for UcxInlet {
+    fn drop(&mut self) {
+        self.exposure.get_mut().sender.iter().for_each(|sender| _ = sender.relay.send(&Done));
+    }
+}
+
+async fn listen(domain: &Domain) -> Result<(Engine, Address)> {
+    let (worker, address) = domain.worker(|worker| worker.address()).await?;
+    Ok((Engine::start(worker, domain.scope.device, true)?, address.into()))
+}
+
+fn bounded(lanes: Lanes) -> Result<Lanes> {
+    let is_long = |lane: &Lane| lane.transport.len() + lane.device.len() > 100;
+    ensure!(lanes.0.len() <= MAX_LANES && !lanes.any(is_long), Protocol, "the peer names impossible lanes");
+    Ok(lanes)
+}
+
+/// What we can learn of the other end.
+struct Sender {
+    relay: Relay,
+    watch: Option<Watch>,
+    gone: bool,
+}
+
+impl Sender {
+    /// Waits for proof that it writes no more. False if none can come.
+    async fn has_stopped(&mut self) -> bool {
+        if !self.gone {
+            self.gone = match &self.watch {
+                Some(watch) => {
+                    watch.gone().await;
+                    true
+                }
+                None => self.relay.receive::<Done>().await.is_ok(),
+            };
+        }
+        self.gone
+    }
+}
+
+/// Rings that the sender writes by their address. Freed, that address would soon be somebody else's, so they
+/// outlive the link until the sender has stopped, and for good if that is never known.
+struct Exposure {
+    /// `None` only while it is dropped.
+    sender: Option<Sender>,
+    rings: Vec<Region>,
+    runtime: Handle,
+}
+
+impl Exposure {
+    fn new(sender: Sender) -> Self {
+        Self { sender: Some(sender), rings: Vec::new(), runtime: Handle::current() }
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        let Some(mut sender) = self.sender.take().filter(|sender| !sender.gone && !self.rings.is_empty()) else {
+            return;
+        };
+        let rings = ManuallyDrop::new(std::mem::take(&mut self.rings));
+        self.runtime.spawn(async move {
+            if sender.has_stopped().await {
+                // Freeing GPU memory waits for the GPU.
+                tokio::task::spawn_blocking(|| drop(ManuallyDrop::into_inner(rings)));
+            }
+        });
+    }
+}

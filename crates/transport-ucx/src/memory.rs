@@ -1,0 +1,151 @@
+//! Registered memory, ours and the peer's.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use disagg_core::planner::Address;
+use disagg_core::{ErrorKind, Result, ensure, error};
+use disagg_memory::Region;
+use serde::{Deserialize, Serialize};
+
+use crate::context::Context;
+use crate::sys::{self, Handle};
+
+/// One allocation of ours, which it keeps alive.
+pub struct Registration {
+    context: Arc<Context>,
+    pub region: Region,
+    pub handle: Handle,
+}
+
+// SAFETY: the handle never changes, and its context is locked by the calls that take it.
+unsafe impl Send for Registration {}
+// SAFETY: the same.
+unsafe impl Sync for Registration {}
+
+impl Registration {
+    pub fn new(context: &Arc<Context>, region: Region) -> Result<Arc<Self>> {
+        let (_current, mut handle) = (context.device.enter()?, null_mut());
+        let params = sys::MemMapParams {
+            field_mask: sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: region.as_ptr(),
+            length: region.len() as usize,
+            memory_type: memory_type(&region),
+            ..Default::default()
+        };
+        // SAFETY: the memory is the region's, which is kept until it is unmapped.
+        let status = unsafe { (context.api.ucp_mem_map)(context.handle, &params, &mut handle) };
+        context.api.check(status, ErrorKind::Device, &format!("register {region:?} (see ulimit -l)"))?;
+        Ok(Arc::new(Self { context: context.clone(), region, handle }))
+    }
+
+    pub fn key(&self) -> Result<Key> {
+        let (Context { api, handle, device }, mut bytes, mut len) = (&*self.context, null_mut(), 0);
+        let _current = device.enter()?;
+        // SAFETY: the handle is this context's. The call yields `len` bytes, which are copied and released.
+        let packed = unsafe {
+            let status = (api.ucp_rkey_pack)(*handle, self.handle, &mut bytes, &mut len);
+            api.check(status, ErrorKind::Device, "pack a memory key")?;
+            let packed = std::slice::from_raw_parts(bytes, len).to_vec();
+            (api.ucp_rkey_buffer_release)(bytes);
+            packed
+        };
+        Ok(Key { address: self.region.as_ptr().expose_provenance() as u64, len: self.region.len(), packed })
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let _current = self.context.device.enter();
+        // SAFETY: each operation holds its registration until it has ended.
+        unsafe { (self.context.api.ucp_mem_unmap)(self.context.handle, self.handle) };
+    }
+}
+
+pub fn memory_type(region: &Region) -> u32 {
+    if region.device().is_gpu() { sys::UCS_MEMORY_TYPE_CUDA } else { sys::UCS_MEMORY_TYPE_HOST }
+}
+
+/// What a peer needs in order to write to a [`Registration`].
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Key {
+    pub address: u64,
+    pub len: u64,
+    #[serde(with = "serde_bytes")]
+    pub packed: Vec<u8>,
+}
+
+/// A rank's pools, each cut into its allocations, since CUDA IPC and network cards take one at a time.
+pub struct Pools<T>(Vec<Vec<Part<T>>>);
+
+struct Part<T> {
+    start: u64,
+    end: u64,
+    memory: Arc<T>,
+}
+
+impl<T> Pools<T> {
+    fn new(pools: Vec<Vec<Arc<T>>>, len: impl Fn(&T) -> u64) -> Self {
+        let parts = |pool: Vec<Arc<T>>| {
+            let mut end = 0_u64;
+            let part = |memory: Arc<T>| {
+                let start = end;
+                end = start.saturating_add(len(&memory));
+                Part { start, end, memory }
+            };
+            pool.into_iter().map(part).collect()
+        };
+        Self(pools.into_iter().map(parts).collect())
+    }
+
+    /// The allocation that holds the byte `skip` after `address`, its offset there, and the bytes from it on.
+    pub fn find(&self, address: Address, skip: u64) -> Result<(&Arc<T>, u64, u64)> {
+        let at = address.offset.saturating_add(skip);
+        let pool = self.0.get(address.region);
+        let part = pool.and_then(|parts| parts.get(parts.partition_point(|part| part.end <= at)));
+        let part = part.ok_or_else(|| error!(Protocol, "a run lies outside the registered pools"))?;
+        Ok((&part.memory, at - part.start, part.end - at))
+    }
+
+    /// The first allocation of each pool.
+    pub fn samples(&self) -> impl Iterator<Item = &Arc<T>> {
+        self.0.iter().filter_map(|parts| parts.first()).map(|part| &part.memory)
+    }
+}
+
+impl Pools<Registration> {
+    pub fn register(context: &Arc<Context>, pools: &[Region]) -> Result<Self> {
+        let register = |pool: &Region| {
+            pool.allocations()?.into_iter().map(|part| Registration::new(context, part)).collect()
+        };
+        Ok(Self::new(pools.iter().map(register).collect::<Result<_>>()?, |part| part.region.len()))
+    }
+
+    pub fn keys(&self) -> Result<Vec<Vec<Key>>> {
+        self.0.iter().map(|parts| parts.iter().map(|part| part.memory.key()).collect()).collect()
+    }
+}
+
+impl Pools<Key> {
+    pub fn of_peer(keys: Vec<Vec<Key>>) -> Result<Self> {
+        ensure!(keys.iter().flatten().all(|key| key.len > 0), Protocol, "the peer offered an empty pool");
+        Ok(Self::new(keys.into_iter().map(|keys| keys.into_iter().map(Arc::new).collect()).collect(), |key| key.len))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_is_found_in_its_allocation_or_not_at_all() {
+        let pools = Pools::new(vec![vec![Arc::new(10), Arc::new(20)], vec![]], |len: &u64| *len);
+        let find = |region, offset, skip| {
+            pools.find(Address { region, offset }, skip).map(|(len, at, left)| (**len, at, left)).ok()
+        };
+        assert_eq!([find(0, 9, 0), find(0, 9, 1), find(0, 0, 29)], [(10, 9, 1), (20, 0, 20), (20, 19, 1)].map(Some));
+        assert_eq!([find(0, 30, 0), find(0, u64::MAX, 2), find(1, 0, 0), find(2, 0, 0)], [None; 4]);
+    }
+}

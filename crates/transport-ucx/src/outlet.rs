@@ -1,0 +1,246 @@
+//! The sender's end. It finds out by trial which memory UCX can reach without help from the receiver's host.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use disagg_core::planner::Run;
+use disagg_core::{Halt, Result, ensure, error};
+use disagg_memory::Device;
+use disagg_transport::neighbour::{Channel, Farewell};
+use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, Ring, async_trait};
+
+use crate::domain::Domain;
+use crate::engine::Engine;
+use crate::handshake::{self, Address, Done, Terms};
+use crate::lanes::{Lane, Lanes};
+use crate::memory::{Key, Pools, Registration};
+use crate::worker::{Operation, Verb};
+
+/// Too long for the protocols of tiny messages, which may take other lanes.
+const TRIAL_BYTES: u64 = 4096;
+/// A write is dealt out to the workers in shares of at least this.
+const LEAST_SHARE: u64 = 256 << 10;
+
+/// Our memory, and the receiver's.
+type Pair<Ours, Theirs> = (Arc<Ours>, Arc<Theirs>);
+
+pub struct UcxOutlet {
+    profile: Profile,
+    engines: Arc<[Engine]>,
+    rings: Pair<Registration, Key>,
+    pools: Option<Pair<Pools<Registration>, Pools<Key>>>,
+    turn: AtomicUsize,
+    closed: Halt,
+}
+
+impl UcxOutlet {
+    pub async fn connect(domain: Arc<Domain>, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
+        let farewell = Arc::new(introduce(&mut relay).await?);
+        let first = Connection::new(&domain, relay.receive().await?, &farewell).await?;
+        relay.send(&Lanes::of_endpoint(&first.description))?;
+
+        let mut off_gpu = None;
+        let mut devices = handshake::ring_devices(setup).into_iter();
+        let (ring, rings, data) = loop {
+            let device = devices.next().unwrap_or(Device::Host);
+            let tried = first.try_ring(&domain, setup, device, relay.receive().await?).await;
+            relay.send(&tried.as_ref().map(|(.., data)| data))?;
+            match tried {
+                Err(reason) if device.is_gpu() => off_gpu = Some(reason),
+                tried => break tried?,
+            }
+        };
+
+        let (mut pools, mut direct) = (None, Ok(None));
+        if handshake::may_write_pools(setup, &ring) {
+            let tried = first.try_pools(&domain, setup, &rings, relay.receive().await?).await;
+            direct = tried.clone().map(|pools| pools.map(|_| data.direct_from()));
+            pools = tried.unwrap_or_default();
+            relay.send(&direct)?;
+        }
+
+        let addresses: Vec<Address> = relay.receive().await?;
+        ensure!(addresses.len() < handshake::workers(setup, &data), Protocol, "the peer has too many workers");
+        let (lanes, mut engines) = (Lanes::of_endpoint(&first.description), vec![first.engine]);
+        for address in addresses {
+            let next = Connection::new(&domain, address, &farewell).await?;
+            // The receiver has chosen its fence by the first.
+            let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker();
+            ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
+            next.trial(Verb::TrialPut, &rings.0, &rings.1).await?;
+            engines.push(next.engine);
+        }
+
+        let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
+        tokio::spawn(close_when_told(relay, closed.clone(), engines.clone()));
+        let profile = Terms { data, off_gpu, direct }.profile(ring);
+        Ok(Self { profile, engines, rings, pools, turn: AtomicUsize::new(0), closed })
+    }
+}
+
+#[async_trait]
+impl Outlet for UcxOutlet {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
+        let (ours, theirs) = self.rings.clone();
+        let offset = payload.slot().as_ptr().addr().wrapping_sub(ours.region.as_ptr().addr()) as u64;
+        let put = Operation { ours: (ours, offset), theirs: (theirs, offset), len: payload.slot().len() };
+        self.engines[slot as usize % self.engines.len()].submit(Verb::Put, vec![put]).await.map(drop)
+    }
+
+    async fn write(&self, runs: &[Run]) -> Result<()> {
+        let (ours, theirs) = self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
+        let share = runs.iter().map(|run| run.len).sum::<u64>().div_ceil(self.engines.len() as u64);
+        let shares = deal(runs, ours, theirs, share.max(LEAST_SHARE))?;
+        let turn = self.turn.fetch_add(shares.len(), Ordering::Relaxed);
+        let engines = self.engines.iter().cycle().skip(turn % self.engines.len());
+        let writes = Vec::from_iter(engines.zip(shares).map(|(engine, puts)| engine.submit(Verb::Put, puts)));
+        let mut outcome = Ok(());
+        for write in writes {
+            outcome = outcome.and(write.await.map(drop).inspect_err(|_| self.close()));
+        }
+        outcome
+    }
+
+    fn close(&self) {
+        self.closed.set();
+        self.engines.iter().for_each(Engine::close);
+    }
+}
+
+impl Drop for UcxOutlet {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+/// Cuts runs where an allocation of either side ends, and where a share is full.
+fn deal(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>, share: u64) -> Result<Vec<Vec<Operation>>> {
+    let (mut shares, mut puts, mut room) = (Vec::new(), Vec::new(), share);
+    for run in runs {
+        let mut dealt = 0;
+        while dealt < run.len {
+            let ((source, from, readable), (key, to, writable)) =
+                (ours.find(run.from, dealt)?, theirs.find(run.to, dealt)?);
+            let len = (run.len - dealt).min(readable).min(writable).min(room);
+            puts.push(Operation { ours: (source.clone(), from), theirs: (key.clone(), to), len });
+            (dealt, room) = (dealt + len, room - len);
+            if room == 0 {
+                shares.push(std::mem::take(&mut puts));
+                room = share;
+            }
+        }
+    }
+    shares.extend(Some(puts).filter(|puts| !puts.is_empty()));
+    Ok(shares)
+}
+
+/// `None` if the receiver cannot watch this process.
+async fn introduce(relay: &mut Relay) -> Result<Option<Farewell>> {
+    // The socket's invitation takes a detour, so that the relay stays free to hear of a failed dial.
+    let (near, mut far) = Relay::pair();
+    let accept = async { Farewell::introduce(&Channel::accept(&near).await?).await };
+    let hear = async {
+        relay.send_bytes(far.receive_bytes().await.unwrap_or_default())?;
+        relay.receive::<bool>().await
+    };
+    tokio::pin!(hear);
+    tokio::select! {
+        biased;
+        farewell = accept => hear.await.and(farewell.map(Some)),
+        watched = &mut hear => watched.map(|_| None),
+    }
+}
+
+/// Shared memory gives no sign when the receiver's worker has gone, so the receiver says so itself.
+async fn close_when_told(mut relay: Relay, closed: Halt, engines: Arc<[Engine]>) {
+    tokio::select! {
+        () = closed.wait() => {}
+        _ = relay.receive_bytes() => engines.iter().for_each(Engine::close),
+    }
+    for engine in &*engines {
+        engine.ended().await;
+    }
+    let _ = relay.send(&Done);
+}
+
+struct Connection {
+    engine: Engine,
+    /// UCX's, of the endpoint.
+    description: String,
+}
+
+impl Connection {
+    async fn new(domain: &Domain, address: Address, farewell: &Arc<Option<Farewell>>) -> Result<Self> {
+        let (worker, description) = domain.worker(move |worker| worker.connect(&address)).await?;
+        let copies = Lanes::of_endpoint(&description).end_in_a_worker();
+        let engine = Engine::start(worker, domain.scope.device, copies)?;
+        engine.keep(farewell.clone());
+        Ok(Self { engine, description })
+    }
+
+    /// Moves the first bytes of one to the other, and gives the lanes that they took.
+    async fn trial(&self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
+        let len = TRIAL_BYTES.min(ours.region.len()).min(theirs.len);
+        let operation = Operation { ours: (ours.clone(), 0), theirs: (theirs.clone(), 0), len };
+        let request = self.engine.submit(verb, vec![operation]).await?;
+        if std::env::var_os("KNOB_LOG").is_some() { eprintln!("trial {request} {}", Lanes::of_endpoint(&self.description)); }
+        let lanes = Lanes::of_put(&request, &self.description);
+        let by_hardware = request.contains("zero-copy") && lanes.any(|lane| lane.is_card() || lane.is_mapping());
+        Ok(Trial { lanes, by_hardware })
+    }
+
+    async fn try_ring(
+        &self,
+        domain: &Domain,
+        setup: &LinkSetup,
+        device: Device,
+        offer: Result<Key>,
+    ) -> Result<(Ring, Pair<Registration, Key>, Lanes)> {
+        let theirs = Arc::new(offer?);
+        ensure!(theirs.len >= Ring::bytes(setup.ring), Protocol, "the peer's ring is smaller than was agreed");
+        if device.is_gpu() {
+            domain.check_gpu_support()?;
+        }
+        let (ring, ours) = domain.ring(setup, device).await?;
+        let Trial { lanes, by_hardware } = self.trial(Verb::TrialPut, &ours, &theirs).await?;
+        ensure!(
+            by_hardware || !device.is_gpu(),
+            Unavailable,
+            "it would go over {lanes}, since neither CUDA IPC nor GPUDirect RDMA reaches the peer's GPU"
+        );
+        ensure!(setup.named || !lanes.any(Lane::is_tcp), Unavailable, "its data lane would be {lanes}");
+        Ok((ring, (ours, theirs), lanes))
+    }
+
+    /// `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the host.
+    /// The receiver's pages are in use, so they are tried by reading.
+    async fn try_pools(
+        &self,
+        domain: &Arc<Domain>,
+        setup: &LinkSetup,
+        rings: &Pair<Registration, Key>,
+        offer: Result<Vec<Vec<Key>>>,
+    ) -> Result<Option<Pair<Pools<Registration>, Pools<Key>>>> {
+        let (theirs, ours) = (Pools::of_peer(offer?)?, domain.pools(setup).await?);
+        if setup.device.is_gpu() {
+            let gets = theirs.samples().map(|key| (Verb::TrialGet, &rings.0, key));
+            let puts = ours.samples().map(|pool| (Verb::TrialPut, pool, &rings.1));
+            for (verb, ours, theirs) in Vec::from_iter(gets.chain(puts)) {
+                if !self.trial(verb, ours, theirs).await?.by_hardware {
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some((ours, Arc::new(theirs))))
+    }
+}
+
+struct Trial {
+    lanes: Lanes,
+    /// Whether no processor of the receiver had a part in it.
+    by_hardware: bool,
+}

@@ -1,0 +1,104 @@
+//! What a link lets UCX open, and the settings that follow from it.
+
+use std::ops::RangeInclusive;
+
+use disagg_core::{Result, ensure};
+use disagg_memory::Device;
+use disagg_transport::LinkSetup;
+
+use crate::context::Setting;
+use crate::lanes::{Lane, Lanes};
+use crate::sys::Api;
+
+/// Links of one scope share a context, and so the registrations of their pools.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Scope {
+    pub device: Device,
+    /// Whoever reaches a worker's tcp port can read and write the whole process.
+    tcp: bool,
+    loopback: bool,
+    ports: RangeInclusive<u16>,
+}
+
+impl Scope {
+    pub fn of(setup: &LinkSetup) -> Self {
+        let loopback = setup.named && setup.local_ip.is_loopback();
+        Self { device: setup.device, tcp: setup.named, loopback, ports: setup.ports.clone() }
+    }
+
+    /// Those of the lanes that UCX `found` which it may open.
+    pub fn narrow(&self, found: &Lanes) -> Result<Lanes> {
+        let on_loopback = |lane: &Lane| lane.is_tcp() && lane.device == "lo";
+        let only_loopback = self.loopback && found.any(on_loopback);
+        let allowed = |lane: &&Lane| match lane.is_tcp() {
+            true => self.tcp && (on_loopback(lane) || !only_loopback),
+            false => self.device.is_gpu() || !lane.is_for_gpus(),
+        };
+        let lanes: Lanes = found.0.iter().filter(allowed).cloned().collect();
+        ensure!(
+            lanes.any(|lane| !lane.is_for_gpus() && lane.transport != "self"),
+            Unavailable,
+            "UCX has only {found}, and uses tcp only if both ends' settings name ucx"
+        );
+        Ok(lanes)
+    }
+
+    /// UCX refuses or warns of a setting for a transport that it lacks, so each depends on the `lanes`.
+    pub fn settings(&self, api: &Api, lanes: &Lanes) -> Vec<Setting> {
+        let mut settings = Vec::new();
+        let mut set = |name: &str, value: &str| settings.push((name.to_string(), std::env::var(format!("KNOB_{name}")).unwrap_or(value.to_string())));
+        // Before 1.17, a transport's settings go without its name.
+        let of = |prefix: &str, name: &str| format!("{}{name}", if api.is_at_least(17) { prefix } else { "" });
+
+        set("TLS", &list(lanes.0.iter().map(|lane| &*lane.transport)));
+        // We keep our registrations ourselves. UCX's cache would keep them longer, and hook the allocator.
+        set("RCACHE_ENABLE", "n");
+        // Only the newer protocols put GPU memory, and before 1.16 they do not survive a lost peer.
+        set("PROTO_ENABLE", if api.is_at_least(16) { "y" } else { "n" });
+        if lanes.has("sysv") || lanes.has("posix") {
+            // Without this, peer-error mode passes over shared memory.
+            set("MM_ERROR_HANDLING", "y");
+            set("MM_SEG_SIZE", "64k");
+            set("MM_FIFO_SIZE", "32");
+            set("MM_RX_BUFS_GROW", "40");
+        }
+        if lanes.has("tcp") {
+            let networks = lanes.0.iter().filter(|lane| lane.is_tcp() || lane.is_card());
+            set("NET_DEVICES", &list(networks.map(|lane| &*lane.device)));
+            set(&of("TCP_", "TX_SEG_SIZE"), "256k");
+            set(&of("TCP_", "RX_SEG_SIZE"), "256k");
+            set(&of("TCP_", "CONN_NB"), "y");
+            if self.ports != (0..=0) {
+                set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));
+            }
+        }
+        if lanes.has("cuda_ipc") {
+            // Without NVLink this is off, and an endpoint that has another lane for gets then leaves cuda_ipc out.
+            set(&of("CUDA_IPC_", "ENABLE_GET_ZCOPY"), "on");
+        }
+        settings
+    }
+}
+
+fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names)).join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tcp_opens_only_when_named_and_no_wider_than_the_control_connection() {
+        let found = ["tcp/lo", "tcp/eth0", "cuda_ipc/cuda", "rc_mlx5/mlx5_0:1"];
+        let found = Lanes::of_context(&found.map(|lane| format!("# resource 0 : {lane}\n")).concat());
+        for (device, tcp, loopback, lanes) in [
+            (Device::Host, false, false, "rc_mlx5/mlx5_0:1"),
+            (Device::Host, true, true, "tcp/lo, rc_mlx5/mlx5_0:1"),
+            (Device::Cuda(0), true, false, "tcp/lo, tcp/eth0, cuda_ipc/cuda, rc_mlx5/mlx5_0:1"),
+        ] {
+            let scope = Scope { device, tcp, loopback, ports: 0..=0 };
+            assert_eq!(scope.narrow(&found).unwrap().to_string(), lanes);
+        }
+    }
+}
