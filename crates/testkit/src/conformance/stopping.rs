@@ -180,7 +180,10 @@ pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
                 !record.notices.is_empty() || !record.failures.is_empty()
             });
         } else if cuts_off {
-            let _ = link.end_of(&late);
+            // Runs that are too short for this link are staged, and a failed link ends those as it is dropped.
+            link.until("the end of a write or an error", |record| {
+                record.slices[late.index].end.is_some() || !record.failures.is_empty()
+            });
         }
         link.sender = None;
         if !cuts_off {
