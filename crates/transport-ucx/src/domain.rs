@@ -88,3 +88,28 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     let done = tokio::task::spawn_blocking(work).await;
     done.map_err(|cause| error!(Shutdown, "making a UCX link was interrupted: {cause}"))?
 }
+
+#[cfg(test)]
+mod tests {
+    use disagg_core::staging::RingShape;
+    use disagg_testkit::present;
+
+    use super::*;
+    use crate::Ucx;
+
+    #[tokio::test]
+    async fn pools_are_registered_once_and_not_kept_beyond_their_owner() {
+        let setup = || {
+            let pools = [Region::allocate_private(4096).unwrap()].into();
+            LinkSetup::new(pools, Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 64 })
+        };
+        let (ucx, first, second) = (Ucx::default(), setup(), setup());
+        let Some(domain) = present("ucx", ucx.domain(&first).await) else { return };
+        let registered = Arc::downgrade(&domain.pools(&first).await.unwrap());
+        let again = ucx.domain(&first).await.unwrap().pools(&first).await.unwrap();
+        assert_eq!(registered.as_ptr(), Arc::as_ptr(&again));
+        drop((first, again));
+        domain.pools(&second).await.unwrap();
+        assert!(registered.upgrade().is_none());
+    }
+}

@@ -58,7 +58,8 @@ impl Scope {
         if lanes.has("sysv") || lanes.has("posix") {
             // Without this, peer-error mode passes over shared memory.
             set("MM_ERROR_HANDLING", "y");
-            set("MM_SEG_SIZE", "64k");
+            // A fragment's length has 16 bits, and UCX silently drops the bytes of a longer one.
+            set("MM_SEG_SIZE", "60k");
             set("MM_FIFO_SIZE", "32");
             set("MM_RX_BUFS_GROW", "40");
         }

@@ -8,6 +8,8 @@ use disagg_testkit::{gpu, present};
 use disagg_transport::Transport;
 use disagg_transport_ucx::Ucx;
 
+use crate::rig::with_cma;
+
 fn conforms(transports: &str, allocator: Allocator) -> Option<LinkFacts> {
     let (ucx, device) = (Ucx::default().transports(transports), allocator.device());
     if device.is_gpu() {
@@ -41,11 +43,12 @@ fn assert_through_the_host(facts: Option<LinkFacts>) {
 /// With tcp allowed, since peer-error mode would prefer that to shared memory without error handling.
 #[test]
 fn shared_memory_conforms() {
-    assert_direct(conforms("sysv,cma,tcp", Allocator::Heap).filter(|_| !has_cma()), "sysv/memory");
+    assert_direct(conforms("sysv,cma,tcp", Allocator::Heap), "sysv/memory");
 }
 
-fn has_cma() -> bool {
-    std::env::var_os("UCX_CMA_MEMORY_INVALIDATE").is_some()
+#[test]
+fn cma_conforms() {
+    with_cma(|| assert_direct(conforms("sysv,cma", Allocator::Heap), "cma/memory"));
 }
 
 #[test]

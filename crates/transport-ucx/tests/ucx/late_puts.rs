@@ -1,0 +1,95 @@
+//! A sender that knows of no fence goes on putting, and UCX checks no key. Its bytes must land in nobody's memory.
+
+use std::time::Duration;
+
+use disagg_memory::Region;
+use disagg_transport::{Payload, Ring};
+
+use crate::rig::{POOL_BYTES, RING, Rig, SENT, alone, count, with_cma};
+
+/// What the memory's next owner fills it with.
+const REUSED: u8 = 0xa1;
+/// How long something that must not happen is given to happen.
+const GRACE: Duration = Duration::from_millis(200);
+
+fn first_byte(region: &Region) -> u8 {
+    let mut byte = [0];
+    region.read(0, &mut byte).unwrap();
+    byte[0]
+}
+
+#[test]
+fn the_fence_cuts_off_a_write_in_flight_over_tcp_and_shared_memory() {
+    for (transports, lanes) in [("tcp", "tcp/lo"), ("posix", "posix/memory"), ("sysv,cma", "sysv/memory")] {
+        let Some(rig) = Rig::new(transports) else { return };
+        let (outlet, inlet) = rig.connect().unwrap();
+        assert_eq!([&*outlet.profile().lanes, &*inlet.profile().lanes], [lanes; 2]);
+        rig.relaying.send_replace(false);
+        let write = rig.write(&outlet);
+        rig.until(|| first_byte(rig.pool()) == SENT);
+        rig.wait(inlet.fence());
+        assert!(count(rig.pool(), SENT) < POOL_BYTES, "the write was over before the fence");
+
+        rig.pool().fill(REUSED).unwrap();
+        let late = rig.write(&outlet);
+        rig.within(GRACE, std::future::pending::<()>());
+        rig.relaying.send_replace(true);
+        assert!([write, late].into_iter().all(|write| rig.wait(write).unwrap().is_err()));
+        assert_eq!(count(rig.pool(), REUSED), POOL_BYTES, "a put landed after the fence over {lanes}");
+    }
+}
+
+#[test]
+fn the_fence_waits_for_a_sender_that_writes_by_cma() {
+    with_cma(|| {
+        let Some(rig) = Rig::new("sysv,cma") else { return };
+        let (outlet, inlet) = rig.connect().unwrap();
+        rig.relaying.send_replace(false);
+        let mut fence = inlet.fence();
+        assert!(rig.within(GRACE, &mut fence).is_none());
+        let late = rig.write(&outlet);
+        rig.until(|| first_byte(rig.pool()) == SENT);
+        assert!(rig.within(Duration::ZERO, &mut fence).is_none());
+
+        outlet.close();
+        drop(outlet);
+        rig.wait(fence);
+        rig.pool().fill(REUSED).unwrap();
+        let _ = rig.wait(late);
+        assert_eq!(count(rig.pool(), REUSED), POOL_BYTES);
+    });
+}
+
+fn check_that_a_late_chunk_misses_whoever_follows_the_ring(transports: &str) {
+    let Some(rig) = Rig::new(transports) else { return };
+    let (outlet, inlet) = rig.connect().unwrap();
+    let ring = |profile: &disagg_transport::Profile| profile.staging.clone().unwrap().0;
+    let chunk = Payload::in_slot(ring(outlet.profile()).slot(1, RING.slot_bytes).unwrap());
+    chunk.slot().fill(SENT).unwrap();
+    let old = ring(inlet.profile()).region().as_ptr().addr() as u64;
+    let is_mapped = || {
+        let memory = std::fs::File::open("/proc/self/mem").unwrap();
+        std::os::unix::fs::FileExt::read_at(&memory, &mut [0], old).is_ok()
+    };
+    rig.relaying.send_replace(false);
+    drop(inlet);
+    rig.within(GRACE, std::future::pending::<()>());
+
+    // The system hands a freed address to the next allocation of that size.
+    let heirs = Vec::from_iter((0..8).map(|_| Region::allocate_private(Ring::bytes(RING)).unwrap()));
+    heirs.iter().for_each(|heir| heir.fill(REUSED).unwrap());
+    rig.within(GRACE, outlet.send(1, &chunk));
+    assert!(heirs.iter().all(|heir| count(heir, REUSED) == heir.len()), "a put landed in a freed ring");
+    drop((heirs, outlet));
+    rig.until(|| !is_mapped());
+}
+
+#[test]
+fn a_late_chunk_misses_a_freed_ring_over_tcp_and_shared_memory() {
+    alone(&[], || ["tcp", "sysv"].into_iter().for_each(check_that_a_late_chunk_misses_whoever_follows_the_ring));
+}
+
+#[test]
+fn a_ring_outlives_its_link_until_a_sender_by_cma_has_stopped() {
+    with_cma(|| check_that_a_late_chunk_misses_whoever_follows_the_ring("sysv,cma"));
+}
