@@ -30,7 +30,7 @@ impl Context {
         let _current = device.enter()?;
         let params = sys::Params {
             field_mask: sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-            features: sys::UCP_FEATURE_RMA | sys::UCP_FEATURE_WAKEUP,
+            features: sys::UCP_FEATURE_RMA | sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP,
             mt_workers_shared: 1,
             ..Default::default()
         };

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use crate::context::Context;
 use crate::lanes::Lanes;
 use crate::memory::{Pools, Registration};
+use crate::parcel::Targets;
 use crate::scope::Scope;
 use crate::sys::Api;
 use crate::worker::Worker;
@@ -34,12 +35,13 @@ impl Domain {
     /// Makes a worker, and has `prepare` connect it or ask its address.
     pub async fn worker<T: Send + 'static>(
         &self,
+        targets: Arc<Targets>,
         prepare: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
     ) -> Result<(Worker, T)> {
         let context = self.context.clone();
         blocking(move || {
             let _current = context.device.enter()?;
-            let mut worker = Worker::new(&context)?;
+            let mut worker = Worker::new(&context, targets)?;
             prepare(&mut worker).map(|prepared| (worker, prepared))
         })
         .await

@@ -11,10 +11,12 @@ use disagg_transport::native::{Next, Progress};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::worker::{Operation, Request, Verb, Worker};
+use crate::memory::Operation;
+use crate::requests::Request;
+use crate::worker::{Verb, Worker};
 
-/// Bounds UCX's pool of requests, however short the runs.
-const MAX_REQUESTS: usize = 256;
+/// Bounds the time for which one step keeps a thread.
+const STARTS_PER_STEP: usize = 32;
 /// How long a closing worker gives its operations to end, before it aborts them and again afterwards.
 const GRACE: Duration = Duration::from_secs(1);
 /// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
@@ -39,7 +41,7 @@ struct Shared {
 /// Operations and the flush behind them.
 struct Batch {
     verb: Verb,
-    waiting: std::vec::IntoIter<Operation>,
+    waiting: VecDeque<Operation>,
     started: VecDeque<Request>,
     flushed: bool,
     description: String,
@@ -72,7 +74,7 @@ impl Engine {
     /// peer or, with an error, when ours are no longer read. For a trial it gives UCX's description.
     pub fn submit(&self, verb: Verb, operations: Vec<Operation>) -> impl Future<Output = Result<String>> + use<> {
         let ((done, outcome), (started, flushed, description)) = (oneshot::channel(), Default::default());
-        let _ = self.batches.send(Batch { verb, waiting: operations.into_iter(), started, flushed, description, done });
+        let _ = self.batches.send(Batch { verb, waiting: operations.into(), started, flushed, description, done });
         self.progress.wake();
         async { outcome.await.unwrap_or_else(|_| Err(closed())) }
     }
@@ -130,41 +132,40 @@ impl State {
         self.batches.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
         let mut worked = self.start_operations()? | self.worker.progress();
         self.worker.check_peer()?;
-        while let Some(batch) = self.batches.front_mut() {
+        for batch in self.batches.iter_mut().take_while(|batch| batch.flushed || !batch.started.is_empty()) {
             while let Some(&request) = batch.started.front()
-                && self.worker.has_ended(request)?
+                && self.worker.requests.has_ended(request)?
             {
                 batch.started.pop_front();
                 worked = true;
             }
-            let Some(batch) = self.batches.pop_front_if(|batch| batch.flushed && batch.started.is_empty()) else {
-                break;
-            };
+        }
+        while let Some(batch) = self.batches.pop_front_if(|batch| batch.flushed && batch.started.is_empty()) {
             let _ = batch.done.send(Ok(batch.description));
         }
         Ok(worked)
     }
 
     fn start_operations(&mut self) -> Result<bool> {
-        let mut room = MAX_REQUESTS.saturating_sub(self.worker.open_requests());
-        let before = room;
+        let mut starts = 0;
         for batch in &mut self.batches {
-            while !batch.flushed && room > 0 {
-                let request = match batch.waiting.next() {
-                    Some(operation) => self.worker.start(batch.verb, &operation)?,
-                    None => self.worker.flush().inspect(|_| batch.flushed = true)?,
+            while !batch.flushed {
+                if starts == STARTS_PER_STEP || !self.worker.has_room(batch.verb) {
+                    return Ok(starts > 0);
+                }
+                batch.flushed = batch.waiting.is_empty();
+                let request = match batch.flushed {
+                    true => self.worker.flush()?,
+                    false => self.worker.start(batch.verb, &mut batch.waiting)?,
                 };
-                if let Some(request) = request.filter(|_| batch.verb != Verb::Put && !batch.flushed) {
-                    batch.description = self.worker.describe(request);
+                if let (Verb::TrialPut | Verb::TrialGet, false, Some(request)) = (batch.verb, batch.flushed, request) {
+                    batch.description = self.worker.requests.describe(request);
                 }
                 batch.started.extend(request);
-                room -= 1;
-            }
-            if room == 0 {
-                break;
+                starts += 1;
             }
         }
-        Ok(room < before)
+        Ok(starts > 0)
     }
 
     fn pace(&mut self, worked: bool) -> Next {
@@ -188,15 +189,15 @@ impl State {
     /// decides only where destroying the worker is proof enough.
     fn wind_down(&mut self) -> Next {
         let waited = self.closed.as_ref().map_or(Duration::ZERO, |(since, _)| since.elapsed());
-        if self.worker.open_requests() > 0 {
+        if self.worker.requests.count() > 0 {
             self.worker.progress();
-            self.worker.reap();
+            self.worker.requests.reap();
         }
-        if self.copies || waited > GRACE || !self.worker.uses_our_memory() {
+        if self.copies || waited > GRACE || !self.worker.requests.use_our_memory() {
             self.worker.abort();
         }
-        let may_give_up = waited > 2 * GRACE && (self.copies || !self.worker.uses_our_memory());
-        match self.worker.open_requests() {
+        let may_give_up = waited > 2 * GRACE && (self.copies || !self.worker.requests.use_our_memory());
+        match self.worker.requests.count() {
             0 => Next::Stop,
             _ if may_give_up => Next::Stop,
             _ if waited < NAP.0 => Next::Spin,

@@ -21,6 +21,7 @@ use crate::domain::{Domain, blocking};
 use crate::engine::Engine;
 use crate::handshake::{self, Address, Done, Terms};
 use crate::lanes::{Lane, Lanes};
+use crate::parcel::Targets;
 
 /// UCX itself allows 64.
 const MAX_LANES: usize = 64;
@@ -48,7 +49,8 @@ impl UcxInlet {
         let mut exposure = Exposure::new(Sender { relay, watch, gone: false });
         let Exposure { sender: Some(Sender { relay, .. }), rings, .. } = &mut exposure else { unreachable!() };
 
-        let (first, address) = listen(&domain).await?;
+        let targets = Arc::<Targets>::default();
+        let (first, address) = listen(&domain, &targets).await?;
         relay.send(&address)?;
         let lanes = bounded(relay.receive().await?)?;
 
@@ -66,6 +68,7 @@ impl UcxInlet {
             let made = made.await;
             if let Ok((ring, registration)) = &made {
                 first.keep(registration.clone());
+                targets.allow([ring.region()]);
                 rings.extend(lanes.any(Lane::is_mapping).then(|| ring.region().clone()));
             }
             relay.send(&made.clone().and_then(|(_, registration)| registration.key()))?;
@@ -80,6 +83,7 @@ impl UcxInlet {
         if handshake::may_write_pools(setup, &ring) {
             let registered = domain.pools(setup).await;
             pools = registered.clone().ok();
+            targets.allow(&*setup.pools);
             pools.iter().for_each(|pools| first.keep(pools.clone()));
             relay.send(&blocking(move || registered?.keys()).await)?;
             direct = relay.receive().await?;
@@ -87,7 +91,7 @@ impl UcxInlet {
 
         let (mut engines, mut addresses) = (vec![first], Vec::new());
         for _ in 1..handshake::workers(setup, &data) {
-            let (engine, address) = listen(&domain).await?;
+            let (engine, address) = listen(&domain, &targets).await?;
             engine.keep(Arc::new((registration.clone(), pools.clone())));
             engines.push(engine);
             addresses.push(address);
@@ -127,8 +131,8 @@ impl Drop for UcxInlet {
     }
 }
 
-async fn listen(domain: &Domain) -> Result<(Engine, Address)> {
-    let (worker, address) = domain.worker(|worker| worker.address()).await?;
+async fn listen(domain: &Domain, targets: &Arc<Targets>) -> Result<(Engine, Address)> {
+    let (worker, address) = domain.worker(targets.clone(), |worker| worker.address()).await?;
     Ok((Engine::start(worker, domain.scope.device, true)?, address.into()))
 }
 

@@ -73,8 +73,13 @@ impl Lanes {
         }
         let puts = endpoint_lanes(endpoint)
             .find(|(index, lane, _)| !lane.is_queue() && endpoint.contains(&format!(" put[{index}]")));
-        let messages = || endpoint_lanes(endpoint).find(|(.., line)| line.split(' ').any(|role| role == "am"));
-        puts.or_else(messages).map(|(_, lane, _)| lane).into_iter().collect()
+        puts.map_or_else(|| Self::of_messages(endpoint), |(_, lane, _)| Self(vec![lane]))
+    }
+
+    /// The one that carries an endpoint's active messages, and so its emulated puts.
+    pub fn of_messages(endpoint: &str) -> Self {
+        let lanes = endpoint_lanes(endpoint).filter(|(.., line)| line.split(' ').any(|role| role == "am"));
+        lanes.map(|(_, lane, _)| lane).collect()
     }
 
     pub fn any(&self, test: impl Fn(&Lane) -> bool) -> bool {
@@ -94,7 +99,7 @@ impl Lanes {
     pub fn direct_from(&self) -> u64 {
         if let Ok(from) = std::env::var("KNOB_FROM") { return from.parse().unwrap(); }
         if self.has("tcp") {
-            128 << 10
+            2 << 10
         } else if self.has("cuda_ipc") {
             1 << 20
         } else if self.any(Lane::is_queue) {

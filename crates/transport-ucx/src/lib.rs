@@ -17,6 +17,9 @@ mod lanes;
 #[allow(unsafe_code)]
 mod memory;
 mod outlet;
+mod parcel;
+#[allow(unsafe_code)]
+mod requests;
 mod scope;
 #[allow(unsafe_code)]
 mod sys;

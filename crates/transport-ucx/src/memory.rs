@@ -77,6 +77,20 @@ pub struct Key {
     pub packed: Vec<u8>,
 }
 
+/// Bytes that go between our memory and the peer's, from an offset in each.
+pub struct Operation {
+    pub ours: (Arc<Registration>, u64),
+    pub theirs: (Arc<Key>, u64),
+    pub len: u64,
+}
+
+impl Operation {
+    /// Its address at the peer.
+    pub fn target(&self) -> u64 {
+        self.theirs.0.address.wrapping_add(self.theirs.1)
+    }
+}
+
 /// A rank's pools, each cut into its allocations, since CUDA IPC and network cards take one at a time.
 pub struct Pools<T>(Vec<Vec<Part<T>>>);
 

@@ -13,8 +13,8 @@ use crate::domain::Domain;
 use crate::engine::Engine;
 use crate::handshake::{self, Address, Done, Terms};
 use crate::lanes::{Lane, Lanes};
-use crate::memory::{Key, Pools, Registration};
-use crate::worker::{Operation, Verb};
+use crate::memory::{Key, Operation, Pools, Registration};
+use crate::worker::Verb;
 
 /// Too long for the protocols of tiny messages, which may take other lanes.
 const TRIAL_BYTES: u64 = 4096;
@@ -29,6 +29,7 @@ pub struct UcxOutlet {
     engines: Arc<[Engine]>,
     rings: Pair<Registration, Key>,
     pools: Option<Pair<Pools<Registration>, Pools<Key>>>,
+    verb: Verb,
     turn: AtomicUsize,
     closed: Halt,
 }
@@ -73,8 +74,9 @@ impl UcxOutlet {
 
         let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
         tokio::spawn(close_when_told(relay, closed.clone(), engines.clone()));
+        let verb = if data.any(Lane::is_tcp) { Verb::Parcel } else { Verb::Put };
         let profile = Terms { data, off_gpu, direct }.profile(ring);
-        Ok(Self { profile, engines, rings, pools, turn: AtomicUsize::new(0), closed })
+        Ok(Self { profile, engines, rings, pools, verb, turn: AtomicUsize::new(0), closed })
     }
 }
 
@@ -88,7 +90,7 @@ impl Outlet for UcxOutlet {
         let (ours, theirs) = self.rings.clone();
         let offset = payload.slot().as_ptr().addr().wrapping_sub(ours.region.as_ptr().addr()) as u64;
         let put = Operation { ours: (ours, offset), theirs: (theirs, offset), len: payload.slot().len() };
-        self.engines[slot as usize % self.engines.len()].submit(Verb::Put, vec![put]).await.map(drop)
+        self.engines[slot as usize % self.engines.len()].submit(self.verb, vec![put]).await.map(drop)
     }
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
@@ -97,7 +99,7 @@ impl Outlet for UcxOutlet {
         let shares = deal(runs, ours, theirs, share.max(LEAST_SHARE))?;
         let turn = self.turn.fetch_add(shares.len(), Ordering::Relaxed);
         let engines = self.engines.iter().cycle().skip(turn % self.engines.len());
-        let writes = Vec::from_iter(engines.zip(shares).map(|(engine, puts)| engine.submit(Verb::Put, puts)));
+        let writes = Vec::from_iter(engines.zip(shares).map(|(engine, puts)| engine.submit(self.verb, puts)));
         let mut outcome = Ok(());
         for write in writes {
             outcome = outcome.and(write.await.map(drop).inspect_err(|_| self.close()));
@@ -175,7 +177,7 @@ struct Connection {
 
 impl Connection {
     async fn new(domain: &Domain, address: Address, farewell: &Arc<Option<Farewell>>) -> Result<Self> {
-        let (worker, description) = domain.worker(move |worker| worker.connect(&address)).await?;
+        let (worker, description) = domain.worker(Arc::default(), move |worker| worker.connect(&address)).await?;
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
         let engine = Engine::start(worker, domain.scope.device, copies)?;
         engine.keep(farewell.clone());
@@ -186,6 +188,11 @@ impl Connection {
     async fn trial(&self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
         let len = TRIAL_BYTES.min(ours.region.len()).min(theirs.len);
         let operation = Operation { ours: (ours.clone(), 0), theirs: (theirs.clone(), 0), len };
+        let messages = Lanes::of_messages(&self.description);
+        if messages.any(Lane::is_tcp) && !ours.region.device().is_gpu() {
+            self.engine.submit(Verb::Parcel, vec![operation]).await?;
+            return Ok(Trial { lanes: messages, by_hardware: false });
+        }
         let request = self.engine.submit(verb, vec![operation]).await?;
         if std::env::var_os("KNOB_LOG").is_some() { eprintln!("trial {request} {}", Lanes::of_endpoint(&self.description)); }
         let lanes = Lanes::of_put(&request, &self.description);

@@ -66,8 +66,8 @@ impl Scope {
         if lanes.has("tcp") {
             let networks = lanes.0.iter().filter(|lane| lane.is_tcp() || lane.is_card());
             set("NET_DEVICES", &list(networks.map(|lane| &*lane.device)));
-            set(&of("TCP_", "TX_SEG_SIZE"), "256k");
-            set(&of("TCP_", "RX_SEG_SIZE"), "256k");
+            set(&of("TCP_", "TX_SEG_SIZE"), &crate::parcel::segment_bytes().to_string());
+            set(&of("TCP_", "RX_SEG_SIZE"), &crate::parcel::segment_bytes().to_string());
             set(&of("TCP_", "CONN_NB"), "y");
             if self.ports != (0..=0) {
                 set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));

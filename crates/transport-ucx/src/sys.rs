@@ -32,6 +32,7 @@ macro_rules! constants {
 constants! {
     UCS_OK: Status = 0;
     UCS_INPROGRESS: Status = 1;
+    UCS_ERR_INVALID_PARAM: Status = -5;
     UCS_ERR_UNREACHABLE: Status = -6;
     UCS_ERR_LAST: Status = -100;
     UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
@@ -43,6 +44,12 @@ constants! {
     UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
     UCP_FEATURE_RMA: u64 = 1 << 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
+    UCP_FEATURE_AM: u64 = 1 << 6;
+    UCP_AM_HANDLER_PARAM_FIELD_ID: u64 = 1;
+    UCP_AM_HANDLER_PARAM_FIELD_CB: u64 = 1 << 2;
+    UCP_AM_HANDLER_PARAM_FIELD_ARG: u64 = 1 << 3;
+    UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
+    UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
     UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1;
     UCP_EP_PARAM_FIELD_REMOTE_ADDRESS: u64 = 1;
     UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE: u64 = 1 << 1;
@@ -118,6 +125,20 @@ pub struct RequestAttr {
     pub debug_string_size: usize,
 }
 
+#[repr(C)]
+pub struct AmHandlerParam {
+    pub field_mask: u64,
+    pub id: c_uint,
+    pub flags: u32,
+    pub cb: unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize, *const AmRecvParam) -> Status,
+    pub arg: *mut c_void,
+}
+
+#[repr(C)]
+pub struct AmRecvParam {
+    pub recv_attr: u64,
+}
+
 macro_rules! api {
     ($($name:ident($($argument:ty),*) $(-> $output:ty)?;)*) => {
         /// The loaded library. Calls that return a [`Handle`] return a request, null for success, or a status.
@@ -163,12 +184,14 @@ api! {
     ucp_worker_progress(Handle) -> c_uint;
     ucp_worker_arm(Handle) -> Status;
     ucp_worker_destroy(Handle);
+    ucp_worker_set_am_recv_handler(Handle, *const AmHandlerParam) -> Status;
     ucp_ep_create(Handle, *const EpParams, *mut Handle) -> Status;
     ucp_ep_print_info(Handle, *mut libc::FILE);
     ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
     ucp_rkey_destroy(Handle);
     ucp_put_nbx(Handle, *mut u8, usize, u64, Handle, *const RequestParam) -> Handle;
     ucp_get_nbx(Handle, *mut u8, usize, u64, Handle, *const RequestParam) -> Handle;
+    ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParam) -> Handle;
     ucp_ep_flush_nbx(Handle, *const RequestParam) -> Handle;
     ucp_ep_close_nbx(Handle, *const RequestParam) -> Handle;
     ucp_request_check_status(Handle) -> Status;
@@ -254,6 +277,8 @@ mod tests {
             layout!(prefix "ucp_mem_map_params_t" = MemMapParams { field_mask, address, length, memory_type }),
             layout!(prefix "ucp_request_param_t" = RequestParam { op_attr_mask, flags, memory_type, memh }),
             layout!(prefix "ucp_request_attr_t" = RequestAttr { field_mask, debug_string, debug_string_size }),
+            layout!(prefix "ucp_am_handler_param_t" = AmHandlerParam { field_mask, id, flags, cb, arg }),
+            layout!(prefix "ucp_am_recv_param_t" = AmRecvParam { recv_attr }),
         ];
         abi::check("ucx", &["ucp/api/ucp.h"], &facts.concat());
     }

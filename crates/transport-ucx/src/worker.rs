@@ -3,40 +3,44 @@
 //!
 //! The context's device must be current during each call.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
+use std::slice::from_raw_parts;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI8, Ordering};
 
 use disagg_core::{ErrorKind, Result, ensure};
 
 use crate::context::Context;
-use crate::memory::{Key, Registration, memory_type};
+use crate::memory::{Key, Operation, memory_type};
+use crate::parcel::{Parcel, Targets};
+use crate::requests::{Request, Requests};
 use crate::sys::{self, Handle, Status};
 
 /// UCX reads addresses and keys without knowing their length, so each is padded to more than it can take.
 const PADDED_BYTES: usize = 64 << 10;
+/// Bounds UCX's pool of requests, however short the runs.
+const MAX_REQUESTS: usize = 256;
+/// The id of our only active message.
+const PARCEL: u32 = 0;
 
-/// Bytes that go between our memory and the peer's.
-pub struct Operation {
-    pub ours: (Arc<Registration>, u64),
-    pub theirs: (Arc<Key>, u64),
-    pub len: u64,
-}
-
-/// A put is the data path. The others only show which lanes UCX picks.
+/// How operations are carried out. A trial also shows which lanes UCX picks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Put,
+    Parcel,
     TrialPut,
     TrialGet,
 }
 
-/// Names an operation of one worker that may not have ended.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Request(usize);
+/// What UCX's callbacks see.
+#[derive(Default)]
+struct Callbacks {
+    failure: AtomicI8,
+    targets: Arc<Targets>,
+}
 
 pub struct Worker {
     context: Arc<Context>,
@@ -44,19 +48,19 @@ pub struct Worker {
     events: RawFd,
     /// Null on a receiver, and once it is closed.
     endpoint: Handle,
-    /// Where UCX says that the endpoint has failed.
-    failure: Arc<AtomicI8>,
+    callbacks: Arc<Callbacks>,
     /// By the address of the packed key, which each entry keeps taken.
     keys: HashMap<usize, (Arc<Key>, Handle)>,
-    /// Each with the memory of ours that it uses.
-    requests: HashMap<Request, (Handle, Option<Arc<Registration>>)>,
+    parcel: Parcel,
+    pub requests: Requests,
 }
 
 // SAFETY: the worker is made for any one thread at a time, and this type is not `Sync`.
 unsafe impl Send for Worker {}
 
 impl Worker {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    /// It takes parcels for `targets`.
+    pub fn new(context: &Arc<Context>, targets: Arc<Targets>) -> Result<Self> {
         let (api, mut handle) = (&context.api, null_mut());
         let params = sys::WorkerParams {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -65,12 +69,31 @@ impl Worker {
         // SAFETY: the context is kept for as long as the worker.
         let status = unsafe { (api.ucp_worker_create)(context.handle, &params, &mut handle) };
         api.check(status, ErrorKind::Exhausted, "make a worker (see ulimit -n, /dev/shm and the ports)")?;
-        let (failure, keys, requests) = Default::default();
-        let mut worker =
-            Self { context: context.clone(), handle, events: -1, endpoint: null_mut(), failure, keys, requests };
-        // SAFETY: the worker is new, and its context has wake-ups.
-        let status = unsafe { (api.ucp_worker_get_efd)(handle, &mut worker.events) };
-        api.check(status, ErrorKind::Device, "wait for events").map(|()| worker)
+        let mut worker = Self {
+            context: context.clone(),
+            handle,
+            events: -1,
+            endpoint: null_mut(),
+            callbacks: Arc::new(Callbacks { targets, ..Default::default() }),
+            keys: HashMap::new(),
+            parcel: Parcel::default(),
+            requests: Requests::new(*api),
+        };
+        let handler = sys::AmHandlerParam {
+            field_mask: sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG,
+            id: PARCEL,
+            flags: 0,
+            cb: on_parcel,
+            arg: Arc::as_ptr(&worker.callbacks).cast_mut().cast(),
+        };
+        // SAFETY: the worker is new, and its context has wake-ups and active messages.
+        unsafe {
+            api.check((api.ucp_worker_get_efd)(handle, &mut worker.events), ErrorKind::Device, "sleep")?;
+            api.check((api.ucp_worker_set_am_recv_handler)(handle, &handler), ErrorKind::Device, "receive")?;
+        }
+        Ok(worker)
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
@@ -87,10 +110,6 @@ impl Worker {
 
     /// Returns UCX's description of the endpoint.
     pub fn connect(&mut self, address: &[u8]) -> Result<String> {
-        unsafe extern "C" fn note(failure: *mut c_void, _: Handle, status: Status) {
-            // SAFETY: it is the worker's `failure`, which outlives the endpoint.
-            unsafe { &*failure.cast::<AtomicI8>() }.store(status, Ordering::Release);
-        }
         let (api, address, mut endpoint) = (&self.context.api, padded(address)?, null_mut());
         let params = sys::EpParams {
             field_mask: sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
@@ -98,8 +117,8 @@ impl Worker {
                 | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER,
             address: address.as_ptr(),
             err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
-            err_handler: note,
-            err_argument: Arc::as_ptr(&self.failure).cast_mut().cast(),
+            err_handler: on_failure,
+            err_argument: Arc::as_ptr(&self.callbacks).cast_mut().cast(),
         };
         // SAFETY: the address is that of an authenticated peer's worker, and is copied.
         let status = unsafe { (api.ucp_ep_create)(self.handle, &params, &mut endpoint) };
@@ -110,9 +129,19 @@ impl Worker {
         Ok(sys::printed(|stream| unsafe { (api.ucp_ep_print_info)(endpoint, stream) }))
     }
 
-    /// `None` if our memory is free again already.
-    pub fn start(&mut self, verb: Verb, operation: &Operation) -> Result<Option<Request>> {
-        let Operation { ours: (ours, offset), theirs: (theirs, target), len } = operation;
+    /// Whether [`start`](Self::start) may be called.
+    pub fn has_room(&self, verb: Verb) -> bool {
+        self.requests.count() < MAX_REQUESTS && !(verb == Verb::Parcel && self.requests.use_our_memory())
+    }
+
+    /// Starts the first of `operations`, or as many as fit a parcel. `None` if our memory is free again already.
+    pub fn start(&mut self, verb: Verb, operations: &mut VecDeque<Operation>) -> Result<Option<Request>> {
+        ensure!(self.has_room(verb), Exhausted, "a UCX worker has too many open requests");
+        if verb == Verb::Parcel {
+            return self.send_parcel(operations);
+        }
+        let Some(operation) = operations.pop_front() else { return Ok(None) };
+        let Operation { ours: (ours, offset), theirs: (theirs, _), len } = &operation;
         let (bytes, key) = (ours.region.slice(*offset..offset + len)?, self.unpack(theirs)?);
         let api = &self.context.api;
         let call = if verb == Verb::TrialGet { api.ucp_get_nbx } else { api.ucp_put_nbx };
@@ -123,18 +152,37 @@ impl Worker {
             memh: ours.handle,
             ..Default::default()
         };
-        let target = theirs.address.wrapping_add(*target);
         // SAFETY: the endpoint is open, since it has a key. The bytes lie in the registration, which is kept
         // with the request.
-        let request = unsafe { call(self.endpoint, bytes.as_ptr(), *len as usize, target, key, &params) };
-        self.track(request, Some(ours.clone()))
+        unsafe {
+            let request = call(self.endpoint, bytes.as_ptr(), *len as usize, operation.target(), key, &params);
+            self.requests.track(request, Some(ours.clone()))
+        }
+    }
+
+    fn send_parcel(&mut self, puts: &mut VecDeque<Operation>) -> Result<Option<Request>> {
+        let (endpoint, first) = (self.endpoint()?, puts.front().map(|put| put.ours.0.clone()));
+        let (data, header) = (self.parcel.pack(puts)?, &self.parcel.header);
+        let params = sys::RequestParam {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+            flags: sys::UCP_AM_SEND_FLAG_EAGER,
+            memory_type: memory_type(&data),
+            ..Default::default()
+        };
+        let (send, len) = (self.context.api.ucp_am_send_nbx, data.len() as usize);
+        // SAFETY: the endpoint is open. The bytes are the first put's, which are kept with the request, or the
+        // parcel's, which is not packed again while that is open.
+        unsafe {
+            let request = send(endpoint, PARCEL, header.as_ptr(), header.len(), data.as_ptr(), len, &params);
+            self.requests.track(request, first)
+        }
     }
 
     /// It ends once all earlier puts are visible at the peer.
     pub fn flush(&mut self) -> Result<Option<Request>> {
+        let (flush, endpoint) = (self.context.api.ucp_ep_flush_nbx, self.endpoint()?);
         // SAFETY: the endpoint is open.
-        let request = unsafe { (self.context.api.ucp_ep_flush_nbx)(self.endpoint()?, &Default::default()) };
-        self.track(request, None)
+        unsafe { self.requests.track(flush(endpoint, &Default::default()), None) }
     }
 
     /// Closes the endpoint without waiting for the peer. Its operations then end, most with an error.
@@ -144,50 +192,7 @@ impl Worker {
         let params = sys::RequestParam { op_attr_mask, flags, ..Default::default() };
         self.endpoint = null_mut();
         // SAFETY: the endpoint is open, in peer-error mode, and is not used again.
-        let request = unsafe { (self.context.api.ucp_ep_close_nbx)(endpoint, &params) };
-        let _ = self.track(request, None);
-    }
-
-    /// Whether it has ended. After that, or an error, it is forgotten.
-    pub fn has_ended(&mut self, request: Request) -> Result<bool> {
-        let (api, Some(&(handle, _))) = (&self.context.api, self.requests.get(&request)) else { return Ok(true) };
-        // SAFETY: the request is freed only here, as it leaves the table.
-        let status = unsafe {
-            let status = (api.ucp_request_check_status)(handle);
-            if status == sys::UCS_INPROGRESS {
-                return Ok(false);
-            }
-            (api.ucp_request_free)(handle);
-            status
-        };
-        self.requests.remove(&request);
-        api.check(status, ErrorKind::PeerLost, "write to the peer").map(|()| true)
-    }
-
-    /// Forgets all requests that have ended, however they did.
-    pub fn reap(&mut self) {
-        Vec::from_iter(self.requests.keys().copied()).into_iter().for_each(|request| _ = self.has_ended(request));
-    }
-
-    pub fn open_requests(&self) -> usize {
-        self.requests.len()
-    }
-
-    pub fn uses_our_memory(&self) -> bool {
-        self.requests.values().any(|(_, memory)| memory.is_some())
-    }
-
-    /// UCX's words for the protocol and the lanes of a request.
-    pub fn describe(&self, request: Request) -> String {
-        let (mut text, Some(&(handle, _))) = ([0; 1024], self.requests.get(&request)) else { return String::new() };
-        let mut query = sys::RequestAttr {
-            field_mask: sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING | sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
-            debug_string_size: text.len(),
-            debug_string: text.as_mut_ptr(),
-        };
-        // SAFETY: the request is not freed yet, and the buffer is as long as we say.
-        unsafe { (self.context.api.ucp_request_query)(handle, &mut query) };
-        std::ffi::CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into()
+        let _ = unsafe { self.requests.track((self.context.api.ucp_ep_close_nbx)(endpoint, &params), None) };
     }
 
     /// Whether it found work.
@@ -197,7 +202,7 @@ impl Worker {
     }
 
     pub fn check_peer(&self) -> Result<()> {
-        self.context.api.check(self.failure.load(Ordering::Acquire), ErrorKind::PeerLost, "reach the peer")
+        self.context.api.check(self.callbacks.failure.load(Ordering::Acquire), ErrorKind::PeerLost, "reach the peer")
     }
 
     /// Whether it may sleep until [`events`](Self::events) becomes readable.
@@ -230,30 +235,44 @@ impl Worker {
         self.keys.insert(id, (key.clone(), handle));
         Ok(handle)
     }
-
-    fn track(&mut self, request: Handle, memory: Option<Arc<Registration>>) -> Result<Option<Request>> {
-        if let status @ -100..=0 = request.addr() as isize {
-            const { assert!(sys::UCS_ERR_LAST == -100) };
-            return self.context.api.check(status as Status, ErrorKind::PeerLost, "write to the peer").map(|()| None);
-        }
-        self.requests.insert(Request(request.addr()), (request, memory));
-        Ok(Some(Request(request.addr())))
-    }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         let _current = self.context.device.enter();
         self.abort();
-        let api = &self.context.api;
-        // SAFETY: all of these are this worker's, which makes no progress meanwhile. The registrations that its
-        // requests use go only afterwards.
+        let (api, _memory) = (&self.context.api, self.requests.free_all());
+        // SAFETY: the keys are this worker's, which makes no progress meanwhile and is not used again.
         unsafe {
-            self.requests.values().for_each(|&(request, _)| (api.ucp_request_free)(request));
             self.keys.values().for_each(|&(_, key)| (api.ucp_rkey_destroy)(key));
             (api.ucp_worker_destroy)(self.handle);
         }
     }
+}
+
+unsafe extern "C" fn on_failure(callbacks: *mut c_void, _: Handle, status: Status) {
+    // SAFETY: they are the worker's, and outlive it.
+    unsafe { &*callbacks.cast::<Callbacks>() }.failure.store(status, Ordering::Release);
+}
+
+unsafe extern "C" fn on_parcel(
+    callbacks: *mut c_void,
+    header: *const u8,
+    header_len: usize,
+    data: *const u8,
+    len: usize,
+    facts: *const sys::AmRecvParam,
+) -> Status {
+    // SAFETY: the callbacks are the worker's. UCX lends the rest for the call, and the data is there unless it
+    // awaits a rendezvous. Neither pointer is null if its length is not zero.
+    unsafe {
+        let Callbacks { failure, targets } = &*callbacks.cast();
+        let is_here = header_len > 0 && len > 0 && (*facts).recv_attr & sys::UCP_AM_RECV_ATTR_FLAG_RNDV == 0;
+        if !is_here || targets.unpack(from_raw_parts(header, header_len), from_raw_parts(data, len)).is_err() {
+            failure.store(sys::UCS_ERR_INVALID_PARAM, Ordering::Release);
+        }
+    }
+    sys::UCS_OK
 }
 
 fn padded(bytes: &[u8]) -> Result<Vec<u8>> {

@@ -40,6 +40,31 @@ fn the_fence_cuts_off_a_write_in_flight_over_tcp_and_shared_memory() {
 }
 
 #[test]
+fn a_write_over_tcp_ends_only_once_the_receiver_has_placed_it() {
+    let Some(rig) = Rig::new("tcp") else { return };
+    let (outlet, _inlet) = rig.connect().unwrap();
+    let write = rig.write_first(&outlet, 100);
+    std::thread::sleep(GRACE);
+    assert!(!write.is_finished());
+    rig.wait(write).unwrap().unwrap();
+    assert_eq!(count(rig.pool(), SENT), 100);
+}
+
+/// UCX would abort the process here, if it had to answer puts.
+#[test]
+fn a_receiver_survives_the_bytes_of_a_sender_that_has_reset_its_sockets() {
+    let Some(rig) = Rig::new("tcp") else { return };
+    let (outlet, inlet) = rig.connect().unwrap();
+    rig.relaying.send_replace(false);
+    let write = rig.write(&outlet);
+    rig.until(|| first_byte(rig.pool()) == SENT);
+    outlet.close();
+    assert!(rig.without_receiver(write).unwrap().is_err());
+    rig.within(GRACE, std::future::pending::<()>());
+    rig.wait(inlet.fence());
+}
+
+#[test]
 fn the_fence_waits_for_a_sender_that_writes_by_cma() {
     with_cma(|| {
         let Some(rig) = Rig::new("sysv,cma") else { return };

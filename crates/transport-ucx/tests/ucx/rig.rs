@@ -71,8 +71,16 @@ impl Rig {
 
     /// Starts to write all of it.
     pub fn write(&self, outlet: &Arc<dyn Outlet>) -> JoinHandle<Result<()>> {
+        self.write_first(outlet, POOL_BYTES)
+    }
+
+    pub fn write_first(&self, outlet: &Arc<dyn Outlet>, len: u64) -> JoinHandle<Result<()>> {
         let outlet = outlet.clone();
-        self.sender.spawn(async move { outlet.write(&[Run { len: POOL_BYTES, ..Run::default() }]).await })
+        self.sender.spawn(async move { outlet.write(&[Run { len, ..Run::default() }]).await })
+    }
+
+    pub fn without_receiver<T>(&self, future: impl Future<Output = T>) -> T {
+        self.sender.block_on(async { tokio::time::timeout(TIMEOUT, future).await }).expect("it timed out")
     }
 
     /// Runs the receiver meanwhile.

@@ -1,0 +1,105 @@
+//! Stands in for puts over tcp: an active message whose header says where the parts of its data go.
+//!
+//! In peer-error mode UCX only emulates those puts, and the receiver answers each fragment. If the sender has
+//! died meanwhile, that answer fails, and UCX aborts the receiver's process (`ucp_progress_rma_cmpl`, 1.13 to
+//! 1.22). Parcels need no answer, since a flush over tcp is itself answered only after all that came before it.
+//! They also carry many runs at once, and the receiver checks where each goes.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use disagg_core::{Result, error};
+use disagg_memory::Region;
+use parking_lot::RwLock;
+
+use crate::memory::Operation;
+
+pub static BYTES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("KNOB_PARCEL").map_or(256, |v| v.parse().unwrap()) << 10);
+/// UCX keeps 8 KiB for a header.
+const MAX_PARTS: usize = 256;
+/// An address and a length.
+const PART_BYTES: usize = 16;
+
+/// A tcp segment of this size holds any parcel whole.
+pub fn segment_bytes() -> u64 { *BYTES + 8192 }
+
+/// A sender's one parcel under way. The socket's buffer does the pipelining.
+#[derive(Default)]
+pub struct Parcel {
+    pub header: Vec<u8>,
+    buffer: Option<Region>,
+}
+
+impl Parcel {
+    /// Takes as much of `puts` as fits, and gives its data: a lone part where it lies, and several in a buffer.
+    pub fn pack(&mut self, puts: &mut VecDeque<Operation>) -> Result<Region> {
+        let (mut parts, mut len) = (Vec::new(), 0);
+        self.header.clear();
+        while len < *BYTES
+            && parts.len() < MAX_PARTS
+            && let Some(put) = puts.front_mut()
+        {
+            let part = put.len.min(*BYTES - len);
+            parts.push((len, put.ours.0.region.slice(put.ours.1..put.ours.1 + part)?));
+            self.header.extend([put.target(), part].map(u64::to_le_bytes).as_flattened());
+            (put.ours.1, put.theirs.1, put.len) = (put.ours.1 + part, put.theirs.1 + part, put.len - part);
+            len += part;
+            puts.pop_front_if(|put| put.len == 0);
+        }
+        if let [(_, lone)] = &parts[..] {
+            return Ok(lone.clone());
+        }
+        let buffer = self.buffer.take().map_or_else(|| Region::allocate_private(*BYTES), Ok)?;
+        let buffer = self.buffer.insert(buffer);
+        parts.iter().try_for_each(|(start, part)| buffer.slice(*start..len)?.copy_from(part))?;
+        buffer.slice(0..len)
+    }
+}
+
+/// The host memory to which one link's parcels may go, by its address.
+#[derive(Default)]
+pub struct Targets(RwLock<BTreeMap<(u64, u64), Region>>);
+
+impl Targets {
+    pub fn allow<'a>(&self, regions: impl IntoIterator<Item = &'a Region>) {
+        let on_host = regions.into_iter().filter(|region| !region.device().is_gpu());
+        let entry = |region: &Region| ((region.as_ptr().addr() as u64, region.len()), region.clone());
+        self.0.write().extend(on_host.map(entry));
+    }
+
+    /// Copies a parcel's parts to their places, up to the first that has none.
+    pub fn unpack(&self, header: &[u8], mut data: &[u8]) -> Result<()> {
+        let (regions, stray) = (self.0.read(), || error!(Protocol, "a parcel strays outside the pools"));
+        for part in header.as_chunks::<PART_BYTES>().0 {
+            let part = u128::from_le_bytes(*part);
+            let (address, len) = (part as u64, (part >> 64) as u64);
+            let bytes = data.split_off(..len as usize).ok_or_else(stray)?;
+            let holds = |(start, size): (u64, u64)| (address - start).saturating_add(len) <= size;
+            let found = regions.range(..=(address, u64::MAX)).rfind(|(extent, _)| holds(**extent));
+            let ((start, _), region) = found.ok_or_else(stray)?;
+            region.write(address - start, bytes)?;
+        }
+        if data.is_empty() { Ok(()) } else { Err(stray()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_lands_only_inside_memory_that_is_allowed() {
+        let (whole, targets) = (Region::allocate_private(30).unwrap(), Targets::default());
+        targets.allow([&whole.slice(10..20).unwrap()]);
+        let unpack = |offset: u64, len: u64, data: &[u8]| {
+            let address = (whole.as_ptr().addr() as u64).wrapping_add(offset);
+            targets.unpack([address, len].map(u64::to_le_bytes).as_flattened(), data).is_ok()
+        };
+        for (offset, len) in [(9, 2), (19, 2), (20, 2), (u64::MAX >> 1, 2), (10, 3), (10, u64::MAX)] {
+            assert!(!unpack(offset, len, &[1, 1]), "{len} bytes at {offset}");
+        }
+        assert!(unpack(18, 2, &[7, 8]));
+        let mut bytes = [0; 30];
+        whole.read(0, &mut bytes).unwrap();
+        assert_eq!(bytes[..], [&[0; 18][..], &[7, 8], &[0; 10]].concat());
+    }
+}
