@@ -177,10 +177,12 @@ impl State {
         if quiet < spin() {
             return Next::Spin;
         }
-        // No event says that a full queue in shared memory has room again.
-        match (self.worker.arm(), self.batches.is_empty()) {
+        // No event says that a full queue in shared memory has room again. One for a GPU's copy would come late,
+        // from a thread that the driver starts for it and never ends.
+        let armed = (self.copies || !self.worker.requests.use_our_memory()) && self.worker.arm();
+        match (armed, self.batches.is_empty()) {
             (true, true) => Next::Sleep(None),
-            (false, _) if quiet < NAP.0 => Next::Spin,
+            (false, _) if quiet < if self.copies { NAP.0 } else { 10 * NAP.0 } => Next::Spin,
             _ => Next::Sleep(Some((quiet / 8).clamp(NAP.0, NAP.1))),
         }
     }
