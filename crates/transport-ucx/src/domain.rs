@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::context::Context;
 use crate::lanes::Lanes;
-use crate::memory::{Pools, Registration};
+use crate::memory::{self, Pools, Registration};
 use crate::parcel::Targets;
 use crate::scope::Scope;
 use crate::sys::Api;
@@ -51,7 +51,7 @@ impl Domain {
     pub async fn ring(&self, setup: &LinkSetup, device: Device) -> Result<(Ring, Arc<Registration>)> {
         let (context, shape) = (self.context.clone(), setup.ring);
         blocking(move || {
-            let region = Region::allocate_plain(device, Ring::bytes(shape))?.reachable_from(context.device)?;
+            let region = memory::allocate(device, Ring::bytes(shape))?.reachable_from(context.device)?;
             Ok((Ring::new(region.clone(), shape)?, Registration::new(&context, region)?))
         })
         .await

@@ -21,7 +21,9 @@ const STARTS_PER_STEP: usize = 32;
 const GRACE: Duration = Duration::from_secs(1);
 /// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
 const NAP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
-fn spin() -> Duration { static S: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("KNOB_SPIN").map_or(100, |v| v.parse().unwrap())); Duration::from_micros(*S) }
+/// How long it polls after its last work, and before it naps while a GPU or a card copies.
+const SPIN: Duration = Duration::from_micros(100);
+const SPIN_FOR_HARDWARE: Duration = Duration::from_millis(10);
 
 /// A handle on the task. Dropping it closes the worker.
 pub struct Engine {
@@ -51,7 +53,8 @@ struct Batch {
 impl Engine {
     /// `copies` says that only its polling reads our memory: no card and no GPU does so behind its back.
     pub fn start(worker: Worker, device: Device, copies: bool) -> Result<Self> {
-        let ((batches, inbox), progress, shared) = (mpsc::unbounded_channel(), Progress::default(), Arc::default());
+        let ((batches, inbox), progress, shared) =
+            (mpsc::unbounded_channel(), Progress::default(), Arc::default());
         let events = worker.events().try_clone_to_owned();
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch a UCX worker: {cause}"))?;
         let state = State {
@@ -72,9 +75,20 @@ impl Engine {
 
     /// Starts at once, and goes on if the future is dropped. That resolves when the bytes are visible at the
     /// peer or, with an error, when ours are no longer read. For a trial it gives UCX's description.
-    pub fn submit(&self, verb: Verb, operations: Vec<Operation>) -> impl Future<Output = Result<String>> + use<> {
+    pub fn submit(
+        &self,
+        verb: Verb,
+        operations: Vec<Operation>,
+    ) -> impl Future<Output = Result<String>> + use<> {
         let ((done, outcome), (started, flushed, description)) = (oneshot::channel(), Default::default());
-        let _ = self.batches.send(Batch { verb, waiting: operations.into(), started, flushed, description, done });
+        let _ = self.batches.send(Batch {
+            verb,
+            waiting: operations.into(),
+            started,
+            flushed,
+            description,
+            done,
+        });
         self.progress.wake();
         async { outcome.await.unwrap_or_else(|_| Err(closed())) }
     }
@@ -158,7 +172,9 @@ impl State {
                     true => self.worker.flush()?,
                     false => self.worker.start(batch.verb, &mut batch.waiting)?,
                 };
-                if let (Verb::TrialPut | Verb::TrialGet, false, Some(request)) = (batch.verb, batch.flushed, request) {
+                if let (Verb::TrialPut | Verb::TrialGet, false, Some(request)) =
+                    (batch.verb, batch.flushed, request)
+                {
                     batch.description = self.worker.requests.describe(request);
                 }
                 batch.started.extend(request);
@@ -174,7 +190,7 @@ impl State {
             return Next::Again;
         }
         let quiet = self.last_work.elapsed();
-        if quiet < spin() {
+        if quiet < SPIN {
             return Next::Spin;
         }
         // No event says that a full queue in shared memory has room again. One for a GPU's copy would come late,
@@ -182,7 +198,7 @@ impl State {
         let armed = (self.copies || !self.worker.requests.use_our_memory()) && self.worker.arm();
         match (armed, self.batches.is_empty()) {
             (true, true) => Next::Sleep(None),
-            (false, _) if quiet < if self.copies { NAP.0 } else { 10 * NAP.0 } => Next::Spin,
+            (false, _) if quiet < if self.copies { NAP.0 } else { SPIN_FOR_HARDWARE } => Next::Spin,
             _ => Next::Sleep(Some((quiet / 8).clamp(NAP.0, NAP.1))),
         }
     }

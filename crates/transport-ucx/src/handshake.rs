@@ -23,7 +23,11 @@ pub struct Done;
 
 /// Best first.
 pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
-    if setup.device.is_gpu() && setup.peer_on_gpu { vec![setup.device, Device::Host] } else { vec![Device::Host] }
+    if setup.device.is_gpu() && setup.peer_on_gpu {
+        vec![setup.device, Device::Host]
+    } else {
+        vec![Device::Host]
+    }
 }
 
 pub fn may_write_pools(setup: &LinkSetup, ring: &Ring) -> bool {
@@ -49,7 +53,9 @@ impl Terms {
     pub fn profile(self, ring: Ring) -> Profile {
         let profile = Profile::staged(ring, Carriage::OneSided).over(self.data.to_string());
         match (self.off_gpu, self.direct) {
-            (Some(reason), _) => profile.fallback(format_args!("ucx stages GPU memory through the host: {reason}")),
+            (Some(reason), _) => {
+                profile.fallback(format_args!("ucx stages GPU memory through the host: {reason}"))
+            }
             (None, Err(reason)) => profile.fallback(format_args!("ucx stages every byte: {reason}")),
             (None, Ok(Some(from))) => profile.with_writes(from),
             (None, Ok(None)) => profile,

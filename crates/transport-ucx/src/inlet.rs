@@ -7,7 +7,7 @@
 //! | Only `tcp`, `sysv`, `posix` | Our workers | They are destroyed |
 //! | Any other | The sender, its GPU or a card | The sender's word or, on one host, its exit |
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, replace, take};
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
@@ -25,6 +25,7 @@ use crate::parcel::Targets;
 
 /// UCX itself allows 64.
 const MAX_LANES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
 
 pub struct UcxInlet {
     profile: Profile,
@@ -46,8 +47,9 @@ impl UcxInlet {
             }
         };
         relay.send(&watch.is_some())?;
-        let mut exposure = Exposure::new(Sender { relay, watch, gone: false });
-        let Exposure { sender: Some(Sender { relay, .. }), rings, .. } = &mut exposure else { unreachable!() };
+        let mut exposure =
+            Exposure { relay, watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
+        let Exposure { relay, rings, .. } = &mut exposure;
 
         let targets = Arc::<Targets>::default();
         let (first, address) = listen(&domain, &targets).await?;
@@ -111,15 +113,14 @@ impl Inlet for UcxInlet {
     async fn fence(&self) {
         self.engines.iter().for_each(Engine::close);
         let mut exposure = self.exposure.lock().await;
-        let Some(sender) = &mut exposure.sender else { return };
-        let _ = sender.relay.send(&Done);
+        let _ = exposure.relay.send(&Done);
         if self.profile.direct == Direct::Never {
             return;
         }
         for engine in &self.engines {
             engine.ended().await;
         }
-        if !self.lanes.end_in_a_worker() && !sender.has_stopped().await {
+        if !self.lanes.end_in_a_worker() && !exposure.has_ended().await {
             std::future::pending().await
         }
     }
@@ -127,7 +128,7 @@ impl Inlet for UcxInlet {
 
 impl Drop for UcxInlet {
     fn drop(&mut self) {
-        self.exposure.get_mut().sender.iter().for_each(|sender| _ = sender.relay.send(&Done));
+        let _ = self.exposure.get_mut().relay.send(&Done);
     }
 }
 
@@ -137,60 +138,49 @@ async fn listen(domain: &Domain, targets: &Arc<Targets>) -> Result<(Engine, Addr
 }
 
 fn bounded(lanes: Lanes) -> Result<Lanes> {
-    let is_long = |lane: &Lane| lane.transport.len() + lane.device.len() > 100;
-    ensure!(lanes.0.len() <= MAX_LANES && !lanes.any(is_long), Protocol, "the peer names impossible lanes");
+    let is_name =
+        |name: &str| name.len() <= MAX_NAME_BYTES && name.bytes().all(|byte| byte.is_ascii_graphic());
+    let has_names = lanes.0.iter().all(|lane| is_name(&lane.transport) && is_name(&lane.device));
+    ensure!(lanes.0.len() <= MAX_LANES && has_names, Protocol, "the peer names impossible lanes");
     Ok(lanes)
 }
 
-/// What we can learn of the other end.
-struct Sender {
+/// A sender's reach into this process.
+struct Exposure {
     relay: Relay,
     watch: Option<Watch>,
     gone: bool,
-}
-
-impl Sender {
-    /// Waits for proof that it writes no more. False if none can come.
-    async fn has_stopped(&mut self) -> bool {
-        if !self.gone {
-            self.gone = match &self.watch {
-                Some(watch) => {
-                    watch.gone().await;
-                    true
-                }
-                None => self.relay.receive::<Done>().await.is_ok(),
-            };
-        }
-        self.gone
-    }
-}
-
-/// Rings that the sender writes by their address. Freed, that address would soon be somebody else's, so they
-/// outlive the link until the sender has stopped, and for good if that is never known.
-struct Exposure {
-    /// `None` only while it is dropped.
-    sender: Option<Sender>,
+    /// Those that it writes by their address. Freed, that address would soon be somebody else's, so they outlive
+    /// the link until the sender has stopped, and for good if that is never known.
     rings: Vec<Region>,
     runtime: Handle,
 }
 
 impl Exposure {
-    fn new(sender: Sender) -> Self {
-        Self { sender: Some(sender), rings: Vec::new(), runtime: Handle::current() }
+    async fn has_ended(&mut self) -> bool {
+        self.gone = self.gone || has_stopped(&mut self.relay, self.watch.as_ref()).await;
+        self.gone
     }
 }
 
 impl Drop for Exposure {
     fn drop(&mut self) {
-        let Some(mut sender) = self.sender.take().filter(|sender| !sender.gone && !self.rings.is_empty()) else {
+        if self.gone || self.rings.is_empty() {
             return;
-        };
-        let rings = ManuallyDrop::new(std::mem::take(&mut self.rings));
+        }
+        let (mut relay, watch) = (replace(&mut self.relay, Relay::pair().0), self.watch.take());
+        let rings = ManuallyDrop::new(take(&mut self.rings));
         self.runtime.spawn(async move {
-            if sender.has_stopped().await {
-                // Freeing GPU memory waits for the GPU.
-                tokio::task::spawn_blocking(|| drop(ManuallyDrop::into_inner(rings)));
+            if has_stopped(&mut relay, watch.as_ref()).await {
+                drop(ManuallyDrop::into_inner(rings));
             }
         });
     }
+}
+
+/// Waits for proof that the sender writes no more. False if none can come.
+async fn has_stopped(relay: &mut Relay, watch: Option<&Watch>) -> bool {
+    let Some(watch) = watch else { return relay.receive::<Done>().await.is_ok() };
+    watch.gone().await;
+    true
 }

@@ -97,14 +97,17 @@ impl Lanes {
 
     /// A slice goes page to page over them if its runs average this many bytes.
     pub fn direct_from(&self) -> u64 {
-        if let Ok(from) = std::env::var("KNOB_FROM") { return from.parse().unwrap(); }
         if self.has("tcp") {
+            // Parcels gather short runs themselves. 8 KiB: 2.5 GB/s direct on two cores.
             2 << 10
         } else if self.has("cuda_ipc") {
-            1 << 20
+            // A put takes 10 µs. On one H200: 27 GB/s at 256 KiB and 54 at 512 KiB, against 35 staged.
+            512 << 10
         } else if self.any(Lane::is_queue) {
-            4 << 10
+            // On two busy cores: 1.1 GB/s at 8 KiB and 2.3 at 32 KiB, against 1.4 staged.
+            16 << 10
         } else {
+            // `cma` puts 1.5 GB/s at 8 KiB and 3.8 at 32 KiB. Network cards are not measured.
             32 << 10
         }
     }
@@ -152,7 +155,8 @@ mod tests {
 
     #[test]
     fn a_puts_lanes_are_read_from_old_and_new_versions() {
-        let striped = "put from cuda/GPU0 length 4096 zero-copy 50% on rc/mlx5_0:1 and 50% on rc/mlx5_1:1 9.0 MB/s";
+        let striped =
+            "put from cuda/GPU0 length 4096 zero-copy 50% on rc/mlx5_0:1 and 50% on rc/mlx5_1:1 9.0 MB/s";
         for (request, endpoint, lanes) in [
             ("flags:0x1 <no debug info>", SHARED, "sysv/memory"),
             ("{} <no debug info>", CARD, "rc_mlx5/mlx5_0:1"),

@@ -1,4 +1,5 @@
-//! Carries bytes by UCX's one-sided puts: over RDMA, CUDA IPC, shared memory or, only when named, tcp.
+//! Carries bytes by UCX's one-sided puts: over RDMA, CUDA IPC, shared memory or, only when named, tcp,
+//! where active messages stand in for them.
 //!
 //! Long runs go from page to page and short ones through a ring, which lies on the GPU wherever the lanes can
 //! reach that. `libucp.so.0`, version 1.13 or later, is loaded at run time, and obeys `UCX_TLS` and
@@ -7,6 +8,7 @@
 //! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
 //! other lanes the fence waits for the sender's word or, on one host, for its exit.
 
+mod connection;
 #[allow(unsafe_code)]
 mod context;
 mod domain;

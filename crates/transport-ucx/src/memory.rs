@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use disagg_core::planner::Address;
 use disagg_core::{ErrorKind, Result, ensure, error};
-use disagg_memory::Region;
+use disagg_memory::{Device, Region};
 use serde::{Deserialize, Serialize};
+use tokio::runtime;
 
 use crate::context::Context;
 use crate::sys::{self, Handle};
@@ -61,6 +62,25 @@ impl Drop for Registration {
         let _current = self.context.device.enter();
         // SAFETY: each operation holds its registration until it has ended.
         unsafe { (self.context.api.ucp_mem_unmap)(self.context.handle, self.handle) };
+    }
+}
+
+/// Plain memory for a ring. Freeing a GPU's waits for all of its work, so that is left to a thread that may block.
+pub fn allocate(device: Device, len: u64) -> Result<Region> {
+    struct FreedAside(Option<Region>, runtime::Handle);
+    impl Drop for FreedAside {
+        fn drop(&mut self) {
+            let region = self.0.take();
+            self.1.spawn_blocking(|| drop(region));
+        }
+    }
+    let region = Region::allocate_plain(device, len)?;
+    if !device.is_gpu() {
+        return Ok(region);
+    }
+    // SAFETY: the range is that of `region`, which the owner holds.
+    unsafe {
+        Region::from_raw(device, region.as_ptr(), len, FreedAside(Some(region), runtime::Handle::current()))
     }
 }
 
@@ -145,7 +165,10 @@ impl Pools<Registration> {
 impl Pools<Key> {
     pub fn of_peer(keys: Vec<Vec<Key>>) -> Result<Self> {
         ensure!(keys.iter().flatten().all(|key| key.len > 0), Protocol, "the peer offered an empty pool");
-        Ok(Self::new(keys.into_iter().map(|keys| keys.into_iter().map(Arc::new).collect()).collect(), |key| key.len))
+        Ok(Self::new(
+            keys.into_iter().map(|keys| keys.into_iter().map(Arc::new).collect()).collect(),
+            |key| key.len,
+        ))
     }
 }
 
@@ -159,7 +182,10 @@ mod tests {
         let find = |region, offset, skip| {
             pools.find(Address { region, offset }, skip).map(|(len, at, left)| (**len, at, left)).ok()
         };
-        assert_eq!([find(0, 9, 0), find(0, 9, 1), find(0, 0, 29)], [(10, 9, 1), (20, 0, 20), (20, 19, 1)].map(Some));
+        assert_eq!(
+            [find(0, 9, 0), find(0, 9, 1), find(0, 0, 29)],
+            [(10, 9, 1), (20, 0, 20), (20, 19, 1)].map(Some)
+        );
         assert_eq!([find(0, 30, 0), find(0, u64::MAX, 2), find(1, 0, 0), find(2, 0, 0)], [None; 4]);
     }
 }

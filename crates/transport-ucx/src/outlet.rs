@@ -1,4 +1,4 @@
-//! The sender's end. It finds out by trial which memory UCX can reach without help from the receiver's host.
+//! The sender's end.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -7,22 +7,18 @@ use disagg_core::planner::Run;
 use disagg_core::{Halt, Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::neighbour::{Channel, Farewell};
-use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, Ring, async_trait};
+use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 
+use crate::connection::{Connection, Pair};
 use crate::domain::Domain;
 use crate::engine::Engine;
 use crate::handshake::{self, Address, Done, Terms};
-use crate::lanes::{Lane, Lanes};
+use crate::lanes::Lanes;
 use crate::memory::{Key, Operation, Pools, Registration};
 use crate::worker::Verb;
 
-/// Too long for the protocols of tiny messages, which may take other lanes.
-const TRIAL_BYTES: u64 = 4096;
 /// A write is dealt out to the workers in shares of at least this.
 const LEAST_SHARE: u64 = 256 << 10;
-
-/// Our memory, and the receiver's.
-type Pair<Ours, Theirs> = (Arc<Ours>, Arc<Theirs>);
 
 pub struct UcxOutlet {
     profile: Profile,
@@ -61,12 +57,18 @@ impl UcxOutlet {
         }
 
         let addresses: Vec<Address> = relay.receive().await?;
-        ensure!(addresses.len() < handshake::workers(setup, &data), Protocol, "the peer has too many workers");
+        ensure!(
+            addresses.len() < handshake::workers(setup, &data),
+            Protocol,
+            "the peer has too many workers"
+        );
+        let verb = if first.takes_parcels(&rings.0) { Verb::Parcel } else { Verb::Put };
         let (lanes, mut engines) = (Lanes::of_endpoint(&first.description), vec![first.engine]);
         for address in addresses {
             let next = Connection::new(&domain, address, &farewell).await?;
             // The receiver has chosen its fence by the first.
-            let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker();
+            let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
+                && next.takes_parcels(&rings.0) == (verb == Verb::Parcel);
             ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
             next.trial(Verb::TrialPut, &rings.0, &rings.1).await?;
             engines.push(next.engine);
@@ -74,7 +76,6 @@ impl UcxOutlet {
 
         let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
         tokio::spawn(close_when_told(relay, closed.clone(), engines.clone()));
-        let verb = if data.any(Lane::is_tcp) { Verb::Parcel } else { Verb::Put };
         let profile = Terms { data, off_gpu, direct }.profile(ring);
         Ok(Self { profile, engines, rings, pools, verb, turn: AtomicUsize::new(0), closed })
     }
@@ -120,7 +121,12 @@ impl Drop for UcxOutlet {
 }
 
 /// Cuts runs where an allocation of either side ends, and where a share is full.
-fn deal(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>, share: u64) -> Result<Vec<Vec<Operation>>> {
+fn deal(
+    runs: &[Run],
+    ours: &Pools<Registration>,
+    theirs: &Pools<Key>,
+    share: u64,
+) -> Result<Vec<Vec<Operation>>> {
     let (mut shares, mut puts, mut room) = (Vec::new(), Vec::new(), share);
     for run in runs {
         let mut dealt = 0;
@@ -167,87 +173,4 @@ async fn close_when_told(mut relay: Relay, closed: Halt, engines: Arc<[Engine]>)
         engine.ended().await;
     }
     let _ = relay.send(&Done);
-}
-
-struct Connection {
-    engine: Engine,
-    /// UCX's, of the endpoint.
-    description: String,
-}
-
-impl Connection {
-    async fn new(domain: &Domain, address: Address, farewell: &Arc<Option<Farewell>>) -> Result<Self> {
-        let (worker, description) = domain.worker(Arc::default(), move |worker| worker.connect(&address)).await?;
-        let copies = Lanes::of_endpoint(&description).end_in_a_worker();
-        let engine = Engine::start(worker, domain.scope.device, copies)?;
-        engine.keep(farewell.clone());
-        Ok(Self { engine, description })
-    }
-
-    /// Moves the first bytes of one to the other, and gives the lanes that they took.
-    async fn trial(&self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
-        let len = TRIAL_BYTES.min(ours.region.len()).min(theirs.len);
-        let operation = Operation { ours: (ours.clone(), 0), theirs: (theirs.clone(), 0), len };
-        let messages = Lanes::of_messages(&self.description);
-        if messages.any(Lane::is_tcp) && !ours.region.device().is_gpu() {
-            self.engine.submit(Verb::Parcel, vec![operation]).await?;
-            return Ok(Trial { lanes: messages, by_hardware: false });
-        }
-        let request = self.engine.submit(verb, vec![operation]).await?;
-        if std::env::var_os("KNOB_LOG").is_some() { eprintln!("trial {request} {}", Lanes::of_endpoint(&self.description)); }
-        let lanes = Lanes::of_put(&request, &self.description);
-        let by_hardware = request.contains("zero-copy") && lanes.any(|lane| lane.is_card() || lane.is_mapping());
-        Ok(Trial { lanes, by_hardware })
-    }
-
-    async fn try_ring(
-        &self,
-        domain: &Domain,
-        setup: &LinkSetup,
-        device: Device,
-        offer: Result<Key>,
-    ) -> Result<(Ring, Pair<Registration, Key>, Lanes)> {
-        let theirs = Arc::new(offer?);
-        ensure!(theirs.len >= Ring::bytes(setup.ring), Protocol, "the peer's ring is smaller than was agreed");
-        if device.is_gpu() {
-            domain.check_gpu_support()?;
-        }
-        let (ring, ours) = domain.ring(setup, device).await?;
-        let Trial { lanes, by_hardware } = self.trial(Verb::TrialPut, &ours, &theirs).await?;
-        ensure!(
-            by_hardware || !device.is_gpu(),
-            Unavailable,
-            "it would go over {lanes}, since neither CUDA IPC nor GPUDirect RDMA reaches the peer's GPU"
-        );
-        ensure!(setup.named || !lanes.any(Lane::is_tcp), Unavailable, "its data lane would be {lanes}");
-        Ok((ring, (ours, theirs), lanes))
-    }
-
-    /// `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the host.
-    /// The receiver's pages are in use, so they are tried by reading.
-    async fn try_pools(
-        &self,
-        domain: &Arc<Domain>,
-        setup: &LinkSetup,
-        rings: &Pair<Registration, Key>,
-        offer: Result<Vec<Vec<Key>>>,
-    ) -> Result<Option<Pair<Pools<Registration>, Pools<Key>>>> {
-        let (theirs, ours) = (Pools::of_peer(offer?)?, domain.pools(setup).await?);
-        if setup.device.is_gpu() {
-            let gets = theirs.samples().map(|key| (Verb::TrialGet, &rings.0, key));
-            let puts = ours.samples().map(|pool| (Verb::TrialPut, pool, &rings.1));
-            for (verb, ours, theirs) in Vec::from_iter(gets.chain(puts)) {
-                if !self.trial(verb, ours, theirs).await?.by_hardware {
-                    return Ok(None);
-                }
-            }
-        }
-        Ok(Some((ours, Arc::new(theirs))))
-    }
-}
-
-struct Trial {
-    lanes: Lanes,
-    /// Whether no processor of the receiver had a part in it.
-    by_hardware: bool,
 }

@@ -13,14 +13,14 @@ use parking_lot::RwLock;
 
 use crate::memory::Operation;
 
-pub static BYTES: std::sync::LazyLock<u64> = std::sync::LazyLock::new(|| std::env::var("KNOB_PARCEL").map_or(256, |v| v.parse().unwrap()) << 10);
+/// Over loopback, UCX's default of 8 KiB moves 0.6 GB/s, and any size from 128 to 512 KiB about 3.
+const BYTES: u64 = 256 << 10;
 /// UCX keeps 8 KiB for a header.
 const MAX_PARTS: usize = 256;
 /// An address and a length.
 const PART_BYTES: usize = 16;
-
 /// A tcp segment of this size holds any parcel whole.
-pub fn segment_bytes() -> u64 { *BYTES + 8192 }
+pub const SEGMENT_BYTES: u64 = BYTES + (8 << 10);
 
 /// A sender's one parcel under way. The socket's buffer does the pipelining.
 #[derive(Default)]
@@ -34,11 +34,11 @@ impl Parcel {
     pub fn pack(&mut self, puts: &mut VecDeque<Operation>) -> Result<Region> {
         let (mut parts, mut len) = (Vec::new(), 0);
         self.header.clear();
-        while len < *BYTES
+        while len < BYTES
             && parts.len() < MAX_PARTS
             && let Some(put) = puts.front_mut()
         {
-            let part = put.len.min(*BYTES - len);
+            let part = put.len.min(BYTES - len);
             parts.push((len, put.ours.0.region.slice(put.ours.1..put.ours.1 + part)?));
             self.header.extend([put.target(), part].map(u64::to_le_bytes).as_flattened());
             (put.ours.1, put.theirs.1, put.len) = (put.ours.1 + part, put.theirs.1 + part, put.len - part);
@@ -48,7 +48,7 @@ impl Parcel {
         if let [(_, lone)] = &parts[..] {
             return Ok(lone.clone());
         }
-        let buffer = self.buffer.take().map_or_else(|| Region::allocate_private(*BYTES), Ok)?;
+        let buffer = self.buffer.take().map_or_else(|| Region::allocate_private(BYTES), Ok)?;
         let buffer = self.buffer.insert(buffer);
         parts.iter().try_for_each(|(start, part)| buffer.slice(*start..len)?.copy_from(part))?;
         buffer.slice(0..len)

@@ -27,7 +27,11 @@ impl Requests {
     ///
     /// # Safety
     /// `outcome` must be what a call has just returned, on a worker that [frees](Self::free_all) these.
-    pub unsafe fn track(&mut self, outcome: Handle, memory: Option<Arc<Registration>>) -> Result<Option<Request>> {
+    pub unsafe fn track(
+        &mut self,
+        outcome: Handle,
+        memory: Option<Arc<Registration>>,
+    ) -> Result<Option<Request>> {
         let status = outcome.addr() as isize;
         if (sys::UCS_ERR_LAST.into()..=0).contains(&status) {
             return self.check(status as Status).map(|()| None);
@@ -68,7 +72,8 @@ impl Requests {
         let Some(&(handle, _)) = self.open.get(&request) else { return String::new() };
         let mut text = [0; 1024];
         let mut query = sys::RequestAttr {
-            field_mask: sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING | sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
+            field_mask: sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING
+                | sys::UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
             debug_string_size: text.len(),
             debug_string: text.as_mut_ptr(),
         };

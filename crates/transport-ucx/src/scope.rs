@@ -8,6 +8,7 @@ use disagg_transport::LinkSetup;
 
 use crate::context::Setting;
 use crate::lanes::{Lane, Lanes};
+use crate::parcel::SEGMENT_BYTES;
 use crate::sys::Api;
 
 /// Links of one scope share a context, and so the registrations of their pools.
@@ -46,9 +47,10 @@ impl Scope {
     /// UCX refuses or warns of a setting for a transport that it lacks, so each depends on the `lanes`.
     pub fn settings(&self, api: &Api, lanes: &Lanes) -> Vec<Setting> {
         let mut settings = Vec::new();
-        let mut set = |name: &str, value: &str| settings.push((name.to_string(), std::env::var(format!("KNOB_{name}")).unwrap_or(value.to_string())));
+        let mut set = |name: &str, value: &str| settings.push((name.to_string(), value.to_string()));
         // Before 1.17, a transport's settings go without its name.
-        let of = |prefix: &str, name: &str| format!("{}{name}", if api.is_at_least(17) { prefix } else { "" });
+        let of =
+            |prefix: &str, name: &str| format!("{}{name}", if api.is_at_least(17) { prefix } else { "" });
 
         set("TLS", &list(lanes.0.iter().map(|lane| &*lane.transport)));
         // We keep our registrations ourselves. UCX's cache would keep them longer, and hook the allocator.
@@ -58,23 +60,24 @@ impl Scope {
         if lanes.has("sysv") || lanes.has("posix") {
             // Without this, peer-error mode passes over shared memory.
             set("MM_ERROR_HANDLING", "y");
-            // A fragment's length has 16 bits, and UCX silently drops the bytes of a longer one.
+            // Large fragments double the default's 5 GB/s. Their length has 16 bits: at 64k, bytes are lost.
             set("MM_SEG_SIZE", "60k");
+            // Each worker then takes 2.4 MiB for a transport, and not 30.
             set("MM_FIFO_SIZE", "32");
             set("MM_RX_BUFS_GROW", "40");
         }
         if lanes.has("tcp") {
             let networks = lanes.0.iter().filter(|lane| lane.is_tcp() || lane.is_card());
             set("NET_DEVICES", &list(networks.map(|lane| &*lane.device)));
-            set(&of("TCP_", "TX_SEG_SIZE"), &crate::parcel::segment_bytes().to_string());
-            set(&of("TCP_", "RX_SEG_SIZE"), &crate::parcel::segment_bytes().to_string());
+            set(&of("TCP_", "TX_SEG_SIZE"), &SEGMENT_BYTES.to_string());
+            set(&of("TCP_", "RX_SEG_SIZE"), &SEGMENT_BYTES.to_string());
             set(&of("TCP_", "CONN_NB"), "y");
             if self.ports != (0..=0) {
                 set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));
             }
         }
         if lanes.has("cuda_ipc") {
-            // Without NVLink this is off, and an endpoint that has another lane for gets then leaves cuda_ipc out.
+            // The trial of a pool is a get, which is otherwise off without NVLink.
             set(&of("CUDA_IPC_", "ENABLE_GET_ZCOPY"), "on");
         }
         settings

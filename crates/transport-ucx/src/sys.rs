@@ -130,7 +130,8 @@ pub struct AmHandlerParam {
     pub field_mask: u64,
     pub id: c_uint,
     pub flags: u32,
-    pub cb: unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize, *const AmRecvParam) -> Status,
+    pub cb:
+        unsafe extern "C" fn(*mut c_void, *const u8, usize, *const u8, usize, *const AmRecvParam) -> Status,
     pub arg: *mut c_void,
 }
 

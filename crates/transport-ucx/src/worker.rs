@@ -122,7 +122,8 @@ impl Worker {
         };
         // SAFETY: the address is that of an authenticated peer's worker, and is copied.
         let status = unsafe { (api.ucp_ep_create)(self.handle, &params, &mut endpoint) };
-        let kind = if status == sys::UCS_ERR_UNREACHABLE { ErrorKind::Unavailable } else { ErrorKind::PeerLost };
+        let kind =
+            if status == sys::UCS_ERR_UNREACHABLE { ErrorKind::Unavailable } else { ErrorKind::PeerLost };
         api.check(status, kind, "reach the peer (see UCX_TLS and UCX_NET_DEVICES at both ends)")?;
         self.endpoint = endpoint;
         // SAFETY: the endpoint and the stream are open.
@@ -155,7 +156,8 @@ impl Worker {
         // SAFETY: the endpoint is open, since it has a key. The bytes lie in the registration, which is kept
         // with the request.
         unsafe {
-            let request = call(self.endpoint, bytes.as_ptr(), *len as usize, operation.target(), key, &params);
+            let request =
+                call(self.endpoint, bytes.as_ptr(), *len as usize, operation.target(), key, &params);
             self.requests.track(request, Some(ours.clone()))
         }
     }
@@ -202,14 +204,21 @@ impl Worker {
     }
 
     pub fn check_peer(&self) -> Result<()> {
-        self.context.api.check(self.callbacks.failure.load(Ordering::Acquire), ErrorKind::PeerLost, "reach the peer")
+        self.context.api.check(
+            self.callbacks.failure.load(Ordering::Acquire),
+            ErrorKind::PeerLost,
+            "reach the peer",
+        )
     }
 
     /// Whether it may sleep until [`events`](Self::events) becomes readable.
     pub fn arm(&mut self) -> bool {
         let mut events = libc::pollfd { fd: self.events, events: libc::POLLIN, revents: 0 };
         // SAFETY: the worker is ours alone, and the list has one entry.
-        unsafe { (self.context.api.ucp_worker_arm)(self.handle) == sys::UCS_OK && libc::poll(&mut events, 1, 0) == 0 }
+        unsafe {
+            (self.context.api.ucp_worker_arm)(self.handle) == sys::UCS_OK
+                && libc::poll(&mut events, 1, 0) == 0
+        }
     }
 
     pub fn events(&self) -> BorrowedFd<'_> {
@@ -268,7 +277,8 @@ unsafe extern "C" fn on_parcel(
     unsafe {
         let Callbacks { failure, targets } = &*callbacks.cast();
         let is_here = header_len > 0 && len > 0 && (*facts).recv_attr & sys::UCP_AM_RECV_ATTR_FLAG_RNDV == 0;
-        if !is_here || targets.unpack(from_raw_parts(header, header_len), from_raw_parts(data, len)).is_err() {
+        if !is_here || targets.unpack(from_raw_parts(header, header_len), from_raw_parts(data, len)).is_err()
+        {
             failure.store(sys::UCS_ERR_INVALID_PARAM, Ordering::Release);
         }
     }

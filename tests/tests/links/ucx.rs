@@ -7,7 +7,8 @@ use disagg_transceiver::{Device, Path, Settings, built_in_transports};
 use super::{Fence, Link};
 
 fn check(transports: &str, memory: Memory, lanes: &str, path: Path, fence: Fence) {
-    let ucx = built_in_transports(&Settings::default()).into_iter().find(|transport| transport.name() == "ucx");
+    let ucx =
+        built_in_transports(&Settings::default()).into_iter().find(|transport| transport.name() == "ucx");
     let Some(_) = present("ucx", ucx.expect("the feature").probe(Device::Host)) else { return };
     let configure = &|spec: Spec| spec.over("ucx").memory(memory).variable("UCX_TLS", transports);
     Link { configure, transport: "ucx", lanes, path, fence }.check();
@@ -31,17 +32,31 @@ fn cuda_ipc_keeps_every_promise_for_gpu_memory_from_cuda_malloc() {
 }
 
 #[test]
-fn cuda_ipc_keeps_every_promise_through_a_ring_on_the_gpu() {
+fn cuda_ipc_keeps_every_promise_for_shareable_gpu_chunks_through_a_ring() {
     let Some(_) = gpu() else { return };
-    for memory in [Memory::VmmChunks, Memory::VmmPrivate] {
-        check("all", memory, "cuda_ipc/cuda", Path::Staged, Fence::CutsOff);
-    }
+    check("all", Memory::VmmChunks, "cuda_ipc/cuda", Path::Staged, Fence::CutsOff);
 }
 
 #[test]
-fn tcp_keeps_every_promise_for_gpu_memory() {
+fn cuda_ipc_keeps_every_promise_for_private_gpu_memory_through_a_ring() {
     let Some(_) = gpu() else { return };
-    for memory in [Memory::CudaMalloc, Memory::VmmChunks, Memory::VmmPrivate] {
-        check("tcp,cuda_copy", memory, "tcp/lo", Path::HostStaged, Fence::CutsOff);
-    }
+    check("all", Memory::VmmPrivate, "cuda_ipc/cuda", Path::Staged, Fence::CutsOff);
+}
+
+#[test]
+fn tcp_keeps_every_promise_for_gpu_memory_from_cuda_malloc() {
+    let Some(_) = gpu() else { return };
+    check("tcp,cuda_copy", Memory::CudaMalloc, "tcp/lo", Path::HostStaged, Fence::CutsOff);
+}
+
+#[test]
+fn tcp_keeps_every_promise_for_shareable_gpu_chunks() {
+    let Some(_) = gpu() else { return };
+    check("tcp,cuda_copy", Memory::VmmChunks, "tcp/lo", Path::HostStaged, Fence::CutsOff);
+}
+
+#[test]
+fn tcp_keeps_every_promise_for_private_gpu_memory() {
+    let Some(_) = gpu() else { return };
+    check("tcp,cuda_copy", Memory::VmmPrivate, "tcp/lo", Path::HostStaged, Fence::CutsOff);
 }

@@ -2,16 +2,69 @@
 
 use std::sync::Arc;
 
+use disagg_core::Result;
 use disagg_core::session::{LinkFacts, Path};
+use disagg_memory::Device;
 use disagg_testkit::conformance::{self, Allocator};
 use disagg_testkit::{gpu, present};
-use disagg_transport::Transport;
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 use disagg_transport_ucx::Ucx;
 
 use crate::rig::with_cma;
 
+/// UCX refuses CUDA IPC within one process, which it knows by the process id in a worker's address. This changes
+/// that id on its way, so that the suite runs on that lane's copies. Nothing is mapped, so every
+/// kind of memory is within reach.
+struct AsIfApart(Ucx);
+
+#[async_trait]
+impl Transport for AsIfApart {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn probe(&self, device: Device) -> Result<String> {
+        self.0.probe(device)
+    }
+
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
+        self.0.outlet(setup, relay).await
+    }
+
+    async fn inlet(&self, setup: &LinkSetup, mut outer: Relay) -> Result<Box<dyn Inlet>> {
+        let ((relay, mut inner), id) = (Relay::pair(), std::process::id());
+        let disguise = move |bytes: &mut Vec<u8>| {
+            let at = bytes.windows(4).position(|word| word == id.to_ne_bytes());
+            at.map(|at| bytes[at..at + 4].copy_from_slice(&(id | 1 << 30).to_ne_bytes())).is_some()
+        };
+        tokio::spawn(async move {
+            // Keys come later, and keep the true id.
+            let mut disguised = false;
+            loop {
+                tokio::select! {
+                    bytes = outer.receive_bytes() => inner.send_bytes(bytes?).ok()?,
+                    bytes = inner.receive_bytes() => {
+                        let Some(mut bytes) = bytes else { return Some(()) };
+                        disguised = disguised || disguise(&mut bytes);
+                        outer.send_bytes(bytes).ok()?
+                    }
+                }
+            }
+        });
+        self.0.inlet(setup, relay).await
+    }
+}
+
 fn conforms(transports: &str, allocator: Allocator) -> Option<LinkFacts> {
-    let (ucx, device) = (Ucx::default().transports(transports), allocator.device());
+    run(Ucx::default().transports(transports), allocator)
+}
+
+fn conforms_over_cuda_ipc(allocator: Allocator) -> Option<LinkFacts> {
+    run(AsIfApart(Ucx::default().transports("sysv,cuda_ipc,cuda_copy")), allocator)
+}
+
+fn run(ucx: impl Transport, allocator: Allocator) -> Option<LinkFacts> {
+    let device = allocator.device();
     if device.is_gpu() {
         gpu()?;
     }
@@ -24,13 +77,6 @@ fn assert_direct(facts: Option<LinkFacts>, lanes: &str) {
     let Some(facts) = facts else { return };
     let found = (&*facts.lanes, facts.direct, facts.staged, facts.fallback);
     assert_eq!(found, (lanes, Some(Path::Direct), Path::Staged, None));
-}
-
-#[track_caller]
-fn assert_on_the_gpu(facts: Option<LinkFacts>) {
-    let Some(facts) = facts else { return };
-    eprintln!("KNOB {facts:?}");
-    assert_eq!((&*facts.lanes, facts.staged, facts.fallback), ("cuda_ipc/cuda", Path::Staged, None));
 }
 
 #[track_caller]
@@ -58,17 +104,17 @@ fn tcp_conforms() {
 
 #[test]
 fn cuda_ipc_writes_to_gpu_memory_from_cuda_malloc() {
-    assert_direct(conforms("sm,cuda_ipc,cuda_copy", Allocator::CudaMalloc), "cuda_ipc/cuda");
+    assert_direct(conforms_over_cuda_ipc(Allocator::CudaMalloc), "cuda_ipc/cuda");
 }
 
 #[test]
-fn cuda_ipc_keeps_shareable_vmm_chunks_on_the_gpu() {
-    assert_on_the_gpu(conforms("sm,cuda_ipc,cuda_copy", Allocator::VmmChunks));
+fn cuda_ipc_writes_across_the_chunks_of_gpu_memory() {
+    assert_direct(conforms_over_cuda_ipc(Allocator::VmmChunks), "cuda_ipc/cuda");
 }
 
 #[test]
-fn cuda_ipc_keeps_private_vmm_memory_on_the_gpu() {
-    assert_on_the_gpu(conforms("sm,cuda_ipc,cuda_copy", Allocator::VmmPrivate));
+fn cuda_ipc_writes_to_private_gpu_memory_of_the_same_process() {
+    assert_direct(conforms_over_cuda_ipc(Allocator::VmmPrivate), "cuda_ipc/cuda");
 }
 
 #[test]

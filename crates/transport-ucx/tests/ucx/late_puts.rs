@@ -111,7 +111,9 @@ fn check_that_a_late_chunk_misses_whoever_follows_the_ring(transports: &str) {
 
 #[test]
 fn a_late_chunk_misses_a_freed_ring_over_tcp_and_shared_memory() {
-    alone(&[], || ["tcp", "sysv"].into_iter().for_each(check_that_a_late_chunk_misses_whoever_follows_the_ring));
+    alone(&[], || {
+        ["tcp", "sysv"].into_iter().for_each(check_that_a_late_chunk_misses_whoever_follows_the_ring)
+    });
 }
 
 #[test]

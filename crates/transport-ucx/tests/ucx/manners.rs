@@ -14,13 +14,15 @@ use disagg_transport_ucx::Ucx;
 use crate::rig::{POOL_BYTES, Rig, SENT, alone, count};
 
 fn descriptors() -> Vec<String> {
-    let links = fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(|entry| fs::read_link(entry.path()).ok());
+    let links =
+        fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(|entry| fs::read_link(entry.path()).ok());
     links.map(|link| link.display().to_string()).collect()
 }
 
 /// This process's listening tcp sockets, as the kernel spells their addresses.
 fn listeners() -> Vec<String> {
-    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default());
+    let tables = ["tcp", "tcp6"]
+        .map(|table| fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default());
     let (tables, ours) = (tables.concat(), descriptors());
     let rows = tables.lines().map(|row| Vec::from_iter(row.split_whitespace()));
     let listening = rows.filter(|row| row[3] == "0A" && ours.contains(&format!("socket:[{}]", row[9])));
@@ -67,7 +69,10 @@ fn its_ports_are_on_loopback_and_in_the_range() {
         let Some(mut rig) = Rig::new("tcp") else { return };
         rig.setups.iter_mut().for_each(|setup| setup.ports = 0x7100..=0x71ff);
         let (_link, found) = (rig.connect().unwrap(), listeners());
-        assert!(found.len() == 4 && found.iter().all(|address| address.starts_with("0100007F:71")), "{found:?}");
+        assert!(
+            found.len() == 4 && found.iter().all(|address| address.starts_with("0100007F:71")),
+            "{found:?}"
+        );
     });
 }
 
@@ -137,7 +142,10 @@ fn a_missing_or_old_library_is_an_error_that_says_what_to_install() {
     let refusal = |finding: &str| {
         let error = Ucx::default().library(Some(library.clone())).probe(Device::Host).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
-        assert!([finding, "install UCX 1.13"].iter().all(|words| error.to_string().contains(words)), "{error}");
+        assert!(
+            [finding, "install UCX 1.13"].iter().all(|words| error.to_string().contains(words)),
+            "{error}"
+        );
     };
     refusal("libold.so");
     fs::write(&source, "void ucp_get_version(int *a, int *b, int *c) { *a = 1; *b = 12; *c = 1; }").unwrap();

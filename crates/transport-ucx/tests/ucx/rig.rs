@@ -59,7 +59,8 @@ impl Rig {
         });
         let (ucx, setup) = (self.ucx.clone(), self.setups[0].clone());
         let outlet = self.sender.spawn(async move { ucx.outlet(&setup, here).await });
-        let (outlet, inlet) = self.wait(async { tokio::join!(outlet, self.ucx.inlet(&self.setups[1], there)) });
+        let (outlet, inlet) =
+            self.wait(async { tokio::join!(outlet, self.ucx.inlet(&self.setups[1], there)) });
         let inlet = inlet?;
         Ok((outlet.unwrap()?.into(), inlet))
     }
@@ -116,7 +117,8 @@ pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
     }
     let mut child = Command::new(std::env::current_exe().unwrap());
     child.args(["--exact", std::thread::current().name().unwrap()]).env("DISAGG_TEST_ALONE", "1");
-    let output = child.envs(variables.iter().copied()).stderr(std::process::Stdio::inherit()).output().unwrap();
+    let output =
+        child.envs(variables.iter().copied()).stderr(std::process::Stdio::inherit()).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && report.contains(" 1 passed"), "{report}");
 }
