@@ -98,7 +98,8 @@ impl Lanes {
     /// A slice goes page to page over them if its runs average this many bytes.
     pub fn direct_from(&self) -> u64 {
         if self.has("tcp") {
-            // Parcels gather short runs themselves. 8 KiB: 2.5 GB/s direct on two cores.
+            // Parcels gather short runs themselves. On two busy cores, 0.7 GB/s at 2 KiB against 0.8 staged;
+            // at 8 KiB, 1.4 against 1.2.
             2 << 10
         } else if self.has("cuda_ipc") {
             // A put takes 10 µs. On one H200: 27 GB/s at 256 KiB and 54 at 512 KiB, against 35 staged.

@@ -1,9 +1,12 @@
 //! A sender that knows of no fence goes on putting, and UCX checks no key. Its bytes must land in nobody's memory.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_memory::Region;
-use disagg_transport::{Payload, Ring};
+use disagg_transport::{Outlet, Payload, Profile, Ring};
 
 use crate::rig::{POOL_BYTES, RING, Rig, SENT, alone, count, with_cma};
 
@@ -85,38 +88,53 @@ fn the_fence_waits_for_a_sender_that_writes_by_cma() {
     });
 }
 
-fn check_that_a_late_chunk_misses_whoever_follows_the_ring(transports: &str) {
-    let Some(rig) = Rig::new(transports) else { return };
-    let (outlet, inlet) = rig.connect().unwrap();
-    let ring = |profile: &disagg_transport::Profile| profile.staging.clone().unwrap().0;
-    let chunk = Payload::in_slot(ring(outlet.profile()).slot(1, RING.slot_bytes).unwrap());
-    chunk.slot().fill(SENT).unwrap();
-    let old = ring(inlet.profile()).region().as_ptr().addr() as u64;
-    let is_mapped = || {
-        let memory = std::fs::File::open("/proc/self/mem").unwrap();
-        std::os::unix::fs::FileExt::read_at(&memory, &mut [0], old).is_ok()
-    };
-    rig.relaying.send_replace(false);
-    drop(inlet);
-    rig.within(GRACE, std::future::pending::<()>());
+fn byte_at(address: usize) -> Option<u8> {
+    let mut byte = [0];
+    File::open("/proc/self/mem").unwrap().read_exact_at(&mut byte, address as u64).ok().map(|()| byte[0])
+}
 
-    // The system hands a freed address to the next allocation of that size.
-    let heirs = Vec::from_iter((0..8).map(|_| Region::allocate_private(Ring::bytes(RING)).unwrap()));
-    heirs.iter().for_each(|heir| heir.fill(REUSED).unwrap());
-    rig.within(GRACE, outlet.send(1, &chunk));
-    assert!(heirs.iter().all(|heir| count(heir, REUSED) == heir.len()), "a put landed in a freed ring");
-    drop((heirs, outlet));
-    rig.until(|| !is_mapped());
+/// Maps a ring's worth of zeros at `address`, as an allocator might, if that is free.
+#[allow(unsafe_code)]
+fn inherit(address: usize) -> bool {
+    let (wanted, len) = (std::ptr::without_provenance_mut(address), Ring::bytes(RING) as usize);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+    // SAFETY: it replaces no mapping.
+    unsafe { libc::mmap(wanted, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) == wanted }
+}
+
+/// Drops the receiver without the sender's knowing. It gives the old ring's address, and a chunk for slot 0.
+fn abandon(rig: &Rig) -> (Arc<dyn Outlet>, usize, Payload) {
+    let (outlet, inlet) = rig.connect().unwrap();
+    let slot = |profile: &Profile| profile.staging.as_ref().unwrap().0.slot(0, RING.slot_bytes).unwrap();
+    let (chunk, ring) = (slot(outlet.profile()), slot(inlet.profile()).as_ptr().addr());
+    chunk.fill(SENT).unwrap();
+    rig.relaying.send_replace(false);
+    (outlet, ring, Payload::in_slot(chunk))
 }
 
 #[test]
 fn a_late_chunk_misses_a_freed_ring_over_tcp_and_shared_memory() {
     alone(&[], || {
-        ["tcp", "sysv"].into_iter().for_each(check_that_a_late_chunk_misses_whoever_follows_the_ring)
+        for transports in ["tcp", "sysv"] {
+            let Some(rig) = Rig::new(transports) else { return };
+            let (outlet, ring, chunk) = abandon(&rig);
+            rig.until(|| inherit(ring));
+            assert_ne!(rig.within(GRACE, outlet.send(0, &chunk)), Some(Ok(())));
+            assert_eq!(byte_at(ring), Some(0), "a put landed in a freed ring over {transports}");
+        }
     });
 }
 
 #[test]
 fn a_ring_outlives_its_link_until_a_sender_by_cma_has_stopped() {
-    with_cma(|| check_that_a_late_chunk_misses_whoever_follows_the_ring("sysv,cma"));
+    with_cma(|| {
+        let Some(rig) = Rig::new("sysv,cma") else { return };
+        let (outlet, ring, chunk) = abandon(&rig);
+        rig.within(GRACE, std::future::pending::<()>());
+        assert!(!inherit(ring), "the ring was freed within the sender's reach");
+        rig.wait(outlet.send(0, &chunk)).unwrap();
+        assert_eq!(byte_at(ring), Some(SENT));
+        drop(outlet);
+        rig.until(|| inherit(ring));
+    });
 }
