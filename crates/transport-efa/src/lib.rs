@@ -1,36 +1,58 @@
-//! Finds libfabric. It makes no link yet.
-#![allow(unsafe_code)]
+//! Carries bytes by libfabric's one-sided writes, over AWS's Elastic Fabric Adapter or any other RDM provider.
+//!
+//! A link has one or more *rails*, each a pair of endpoints on a pair of NICs, and stripes its bytes over them.
+//! Long runs go from page to page, and short ones through a ring. GPU memory that the provider cannot register
+//! passes through a pinned host ring, which the link reports as a fallback.
+//!
+//! On `tcp`, closing the receiver's endpoints is a fence. No other provider is trusted to stop a write in flight,
+//! so there pages wait for the sender's word or, on one host, for its exit.
 
+mod fabric;
+mod handshake;
+mod inlet;
+mod link;
+mod outlet;
+mod pcie;
+mod provider;
+mod registry;
+mod sending;
+mod stripe;
+mod sys;
+mod table;
+mod window;
+
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use disagg_core::{Result, error};
+use disagg_core::Result;
 use disagg_memory::Device;
-use disagg_transport::native::{Library, LibraryName};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 
-const NAME: LibraryName =
-    LibraryName { file: "libfabric.so.1", remedy: "install libfabric 1.17 or later (Debian: libfabric1)" };
+use inlet::EfaInlet;
+use outlet::EfaOutlet;
+use provider::Provider;
+use registry::Registry;
 
-/// The `efa` transport.
-#[derive(Debug, Default)]
+/// The `efa` transport. Clones share their registrations.
+#[derive(Clone, Debug, Default)]
 pub struct Efa {
     library: Option<PathBuf>,
     provider: Option<String>,
+    registry: Arc<Registry>,
 }
 
 impl Efa {
     /// Loads this file instead of searching for `libfabric.so.1`.
     #[must_use]
-    pub fn library(mut self, library: Option<PathBuf>) -> Self {
-        self.library = library;
-        self
+    pub fn library(self, library: Option<PathBuf>) -> Self {
+        Self { library, registry: Arc::default(), ..self }
     }
 
-    /// Uses another RDM provider than `efa`.
+    /// Uses another RDM provider than `efa`, such as `tcp`.
     #[must_use]
-    pub fn provider(mut self, provider: Option<String>) -> Self {
-        self.provider = provider;
-        self
+    pub fn provider(self, provider: Option<String>) -> Self {
+        Self { provider, registry: Arc::default(), ..self }
     }
 }
 
@@ -40,16 +62,22 @@ impl Transport for Efa {
         "efa"
     }
 
-    fn probe(&self, _: Device) -> Result<String> {
-        // SAFETY: the user names the library.
-        unsafe { Library::load(NAME, self.library.as_deref()) }.map(|_| NAME.file.into())
+    fn probe(&self, device: Device) -> Result<String> {
+        let provider = Provider::load(self)?;
+        let nics = |gpu_memory| provider.nics(device, gpu_memory, Ipv4Addr::LOCALHOST.into());
+        let found = format!("libfabric {}, {}", provider.api.version(), provider::describe(&nics(false)?)?);
+        Ok(match device.is_gpu().then(|| nics(true)) {
+            None => found,
+            Some(Ok(_)) => format!("{found}, with GPU memory"),
+            Some(Err(reason)) => format!("{found}, through host memory: {reason}"),
+        })
     }
 
-    async fn outlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Outlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
+        Ok(Box::new(EfaOutlet::new(self, setup, relay).await?))
     }
 
-    async fn inlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Inlet>> {
-        Err(error!(Unavailable, "it makes no link yet"))
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
+        Ok(Box::new(EfaInlet::new(self, setup, relay).await?))
     }
 }

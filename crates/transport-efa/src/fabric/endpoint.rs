@@ -1,0 +1,228 @@
+//! An RDM endpoint that talks to one peer, with a completion queue and an address vector of its own.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use disagg_core::{Result, ensure, error};
+use disagg_memory::Device;
+use disagg_transport::native::undisturbed;
+
+use super::object::Object;
+use super::queue::Queue;
+use super::{Completion, Domain, Key, Registration};
+use crate::sys::*;
+
+/// The most pieces of one write. No provider takes more.
+pub const MAX_PIECES: usize = 4;
+/// EFA's names have 32 bytes, and shm's are short strings.
+const MAX_NAME_BYTES: usize = 256;
+
+/// Bytes that are contiguous at both ends.
+#[derive(Clone, Copy, Default)]
+pub struct Piece {
+    /// Which registration, as [`Endpoint::adopt`] numbered it.
+    pub from: usize,
+    pub offset: u64,
+    pub to: Key,
+    pub len: u64,
+}
+
+/// Dropping it discards its writes, and may block.
+pub struct Endpoint {
+    pub(super) object: Object<fid_ep>,
+    queue: Queue,
+    addresses: Object<fid_av>,
+    peer: Option<u64>,
+    /// A provider may use a write's context until it ends.
+    contexts: Box<[UnsafeCell<fi_context>]>,
+    /// All that its writes may read, and the peer's may reach.
+    memory: Vec<Arc<Registration>>,
+    /// Where that lies, if any of it is on a GPU.
+    device: Device,
+    domain: Arc<Domain>,
+    witness: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl Endpoint {
+    /// `depth` writes, ours or the peer's, may be in flight or wait in its queue.
+    pub fn open(domain: &Arc<Domain>, device: Device, depth: usize) -> Result<Self> {
+        let (nic, raw, _current) = (&domain.nic, domain.object.raw(), device.enter()?);
+        // SAFETY: the domain is open, and the fields' order closes the endpoint before what it is bound to.
+        undisturbed(|| unsafe {
+            let (api, operations) = (nic.api(), &*(*raw).ops);
+            let mut attributes = fi_av_attr { kind: nic.av_type, count: 2, ..Default::default() };
+            let open = |out| (operations.av_open)(raw, &raw mut attributes, out, null_mut());
+            let (addresses, queue) = (Object::open(api, "fi_av_open", open)?, Queue::open(domain, depth)?);
+            let open = |out| (operations.endpoint)(raw, nic.info(), out, null_mut());
+            let endpoint = Self {
+                object: Object::open(api, "fi_endpoint", open)?,
+                queue,
+                addresses,
+                peer: None,
+                contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
+                memory: Vec::new(),
+                device,
+                domain: domain.clone(),
+                witness: None,
+            };
+            if nic.provider == "efa" {
+                endpoint.keep_to_the_card()?;
+            }
+            api.check("fi_ep_bind", endpoint.object.bind(&endpoint.addresses, 0))?;
+            api.check("fi_ep_bind", endpoint.object.bind(&endpoint.queue.object, FI_TRANSMIT | FI_RECV))?;
+            api.check("fi_enable", endpoint.object.control(FI_ENABLE, null_mut()))?;
+            Ok(endpoint)
+        })
+    }
+
+    /// Stops EFA from copying by `cudaMemcpy`, which waits for the engine's streams. Old versions know neither
+    /// option.
+    fn keep_to_the_card(&self) -> Result<()> {
+        let forbid = |option: c_int| {
+            let permitted = std::ptr::from_ref(&false).cast();
+            // SAFETY: the endpoint is open, and both options take a `bool`.
+            unsafe {
+                ((*(*self.object.raw()).ops).setopt)(self.object.fid(), FI_OPT_ENDPOINT, option, permitted, 1)
+            }
+        };
+        forbid(FI_OPT_SHARED_MEMORY_PERMITTED);
+        ensure!(
+            !self.device.is_gpu() || forbid(FI_OPT_CUDA_API_PERMITTED) != -FI_EOPNOTSUPP,
+            Device,
+            "the card cannot reach GPU memory; it needs an instance type and a driver with GPUDirect RDMA"
+        );
+        Ok(())
+    }
+
+    /// What the peer needs in order to [`connect`](Self::connect).
+    pub fn name(&self) -> Result<Vec<u8>> {
+        let (mut name, mut len) = (vec![0_u8; MAX_NAME_BYTES], MAX_NAME_BYTES);
+        // SAFETY: the endpoint is open, and the buffer is as long as we say.
+        let result = unsafe {
+            ((*(*self.object.raw()).cm).getname)(self.object.fid(), name.as_mut_ptr().cast(), &raw mut len)
+        };
+        self.domain.nic.api().check("fi_getname", result)?;
+        name.truncate(len);
+        Ok(name)
+    }
+
+    pub fn connect(&mut self, name: &[u8]) -> Result<()> {
+        ensure!(name.len() <= MAX_NAME_BYTES, Protocol, "the peer's libfabric address is too long");
+        // A provider reads as much as its own format takes, or up to a zero.
+        let (mut padded, mut peer) = ([0_u64; MAX_NAME_BYTES / 8 + 1], u64::MAX);
+        let (raw, start) = (self.addresses.raw(), padded.as_mut_ptr().cast::<u8>());
+        // SAFETY: the name fits, and the vector is open and takes one address.
+        let inserted = unsafe {
+            start.copy_from_nonoverlapping(name.as_ptr(), name.len());
+            ((*(*raw).ops).insert)(raw, start.cast(), 1, &raw mut peer, 0, null_mut())
+        };
+        ensure!(inserted == 1, Protocol, "libfabric does not accept the peer's address");
+        self.peer = Some(peer);
+        Ok(())
+    }
+
+    /// Keeps memory registered until the endpoint is closed, and gives it the next number.
+    pub fn adopt(&mut self, memory: Arc<Registration>) -> Result<usize> {
+        ensure!(Arc::ptr_eq(&memory.domain, &self.domain), Invalid, "the memory belongs to another NIC");
+        self.memory.push(memory.clone());
+        if self.domain.nic.binds_registrations() {
+            memory.bind(self)?;
+        }
+        Ok(self.memory.len() - 1)
+    }
+
+    /// How the peer addresses adopted memory. A provider may have no key for a mere source.
+    pub fn key(&self, number: usize) -> Result<Key> {
+        let key = self.memory.get(number).and_then(|memory| memory.key());
+        key.ok_or_else(|| error!(Device, "the provider gave no key for registered memory"))
+    }
+
+    /// `witness` is dropped once the endpoint is closed, and never if the provider refuses that.
+    pub fn hold_until_closed(&mut self, witness: Arc<dyn Any + Send + Sync>) {
+        self.witness = Some(witness);
+    }
+
+    /// Starts a write, unless the provider has no room for it now. Its `place`, which is below the depth, is
+    /// taken until it is [sent](Completion::Sent). Without `data` to tell the peer, that means delivered.
+    pub fn write(&mut self, pieces: &[Piece], place: usize, data: Option<u32>) -> Result<bool> {
+        let invalid = || error!(Invalid, "a write lies outside the endpoint's memory or limits");
+        let (mut from, mut to) = ([iovec::default(); MAX_PIECES], [fi_rma_iov::default(); MAX_PIECES]);
+        let mut descriptors = [null_mut(); MAX_PIECES];
+        for (index, piece) in pieces.iter().enumerate() {
+            let fits = |memory: &&Arc<Registration>| {
+                index < MAX_PIECES
+                    && piece.offset.checked_add(piece.len).is_some_and(|end| end <= memory.len())
+            };
+            let (memory, len) =
+                (self.memory.get(piece.from).filter(fits).ok_or_else(invalid)?, piece.len as usize);
+            let start = memory.region.as_ptr().wrapping_add(piece.offset as usize);
+            from[index] = iovec { iov_base: start.cast(), iov_len: len };
+            to[index] = fi_rma_iov { addr: piece.to.base, len, key: piece.to.key };
+            descriptors[index] = memory.descriptor();
+        }
+        let message = fi_msg_rma {
+            msg_iov: from.as_ptr(),
+            desc: descriptors.as_mut_ptr(),
+            iov_count: pieces.len(),
+            addr: self.peer.ok_or_else(invalid)?,
+            rma_iov: to.as_ptr(),
+            rma_iov_count: pieces.len(),
+            context: self.contexts.get(place).ok_or_else(invalid)?.get().cast(),
+            data: data.unwrap_or(0).into(),
+        };
+        let (raw, flags) =
+            (self.object.raw(), FI_COMPLETION | data.map_or(FI_DELIVERY_COMPLETE, |_| FI_REMOTE_CQ_DATA));
+        // SAFETY: the lists are read during the call. The bytes and the context live as long as the endpoint.
+        match unsafe { ((*(*raw).rma).writemsg)(raw, &raw const message, flags) } as c_int {
+            result if result == -FI_EAGAIN => Ok(false),
+            result => self.domain.nic.api().check("fi_writemsg", result).map(|_| true),
+        }
+    }
+
+    /// Lets the provider work, and says whether any write has ended.
+    pub fn poll(&mut self, mut each: impl FnMut(Completion) -> Result<()>) -> Result<bool> {
+        let first = self.contexts.as_ptr().addr();
+        self.queue.read(|entry| {
+            // Providers differ in how they flag the peer's writes, but not ours.
+            each(match entry.flags & FI_WRITE {
+                0 => Completion::Arrived(entry.data as u32),
+                _ => Completion::Sent(entry.op_context.addr().wrapping_sub(first) / size_of::<fi_context>()),
+            })
+        })
+    }
+
+    /// The descriptor that announces work, if the provider has one.
+    pub fn events(&self) -> Option<BorrowedFd<'_>> {
+        self.queue.events()
+    }
+
+    /// Whether it will announce the next.
+    pub fn may_sleep(&self) -> bool {
+        self.queue.may_sleep()
+    }
+
+    /// The GPU whose context must be current in calls that move bytes, or the host.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let _current = self.device.enter();
+        if self.object.close() {
+            return self.memory.clear();
+        }
+        // Some providers that bind registrations want those closed first. Their memory must outlive both.
+        let regions = Vec::from_iter(self.memory.drain(..).map(|memory| memory.region.clone()));
+        if !self.object.close() {
+            tracing::error!("a link's memory stays allocated, since libfabric does not close its endpoint");
+            let contexts = std::mem::take(&mut self.contexts);
+            std::mem::forget((regions, contexts, self.domain.clone(), self.witness.take()));
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! How the two ends agree on their rails, and on the best memory that both can register.
+
+use std::sync::Arc;
+
+use disagg_core::{Error, Result, ensure, error};
+use disagg_transport::neighbour::{Channel, Farewell, Watch};
+use disagg_transport::{Carriage, LinkSetup, Profile, Relay};
+use serde::{Deserialize, Serialize};
+
+use crate::Efa;
+use crate::fabric::{Access, Key};
+use crate::provider::{self, MAX_NICS, Provider, Rail, Reach};
+use crate::stripe::rail_count;
+use crate::table::Segment;
+
+/// Over 8 rails of `tcp`, direct writes reach 8.4, 11.6 and 13.1 GB/s with runs of 8, 32 and 128 KiB, and the ring
+/// 10 to 13. At a tie they win, since they take no copy. It has not been measured on a card.
+const DIRECT_FROM: u64 = 32 << 10;
+
+/// Where closing the receiver's endpoint is proven to stop a write in mid-flight. These providers place every
+/// byte in a call of the receiver's.
+const FENCING_PROVIDERS: [&str; 2] = ["tcp", "tcp;ofi_rxm"];
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    provider: String,
+    nics: usize,
+}
+
+/// What one end of a rail tells the other.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    name: Vec<u8>,
+    pub depth: usize,
+    pub largest_write: u64,
+    pub pieces: usize,
+    /// The sender offers none.
+    pub segments: Vec<Segment<Key>>,
+}
+
+/// One end's rails, each connected, with the other end's offer.
+pub struct Agreement {
+    pub profile: Profile,
+    pub rails: Vec<(Rail, Offer)>,
+    /// Whether the pools are safe once the receiver's endpoints are closed.
+    pub closing_fences: bool,
+}
+
+pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Access) -> Result<Agreement> {
+    let (efa, (device, ip)) = (efa.clone(), (setup.device, setup.local_ip));
+    let find =
+        move || Provider::load(&efa).and_then(|found| Ok((found.nics(device, false, ip)?, Arc::new(found))));
+    let (nics, provider) = blocking(find).await?;
+    let lanes = provider::describe(&nics)?;
+    ensure!(setup.named || nics[0].is_card(), Unavailable, "{lanes} is used only if both ends name `efa`");
+
+    // A socket is served by one core, so there it takes several: 1 rail moves 3.1 GB/s, and 8 move 14.6.
+    let rails_of_software = if nics[0].uses_ip { MAX_NICS.min(setup.ring.lanes as usize) } else { 1 };
+    let count = if nics[0].is_card() { nics.len() } else { rails_of_software };
+    let ours = Hello { provider: nics[0].provider.clone(), nics: count };
+    relay.send(&ours)?;
+    let theirs: Hello = relay.receive().await?;
+    ensure!(
+        theirs.provider == ours.provider,
+        Mismatch,
+        "the ends have the libfabric providers {} and {}; give both the same provider and version",
+        ours.provider,
+        theirs.provider
+    );
+    ensure!((1..=MAX_NICS).contains(&theirs.nics), Protocol, "the peer claims {} NICs", theirs.nics);
+    let count = rail_count(ours.nics, theirs.nics);
+    let lanes = if count > 1 { format!("{lanes} ({count} rails)") } else { lanes };
+
+    let mut failures = Vec::new();
+    for reach in reaches(setup) {
+        let (provider, setup) = (provider.clone(), setup.clone());
+        let opened = blocking(move || provider.open(&setup, reach, count, access)).await;
+        let offers = opened.as_ref().map_err(Error::clone).and_then(|(_, rails)| offer(rails, access));
+        relay.send(&offers)?;
+        let answer = relay.receive::<Result<Vec<Offer>>>().await?.map_err(|error| error.context("the peer"));
+        let ((ring, rails), offers) = match offers.and(answer) {
+            Ok(offers) => (opened?, offers),
+            Err(error) => {
+                failures.push(error);
+                tokio::task::spawn_blocking(|| drop(opened));
+                continue;
+            }
+        };
+        ensure!(offers.len() == count, Protocol, "the peer offers {} rails, not {count}", offers.len());
+        let mut rails = Vec::from_iter(rails.into_iter().zip(offers));
+        rails.iter_mut().try_for_each(|(rail, offer)| rail.endpoint.connect(&offer.name))?;
+
+        let mut profile = Profile::staged(ring, Carriage::OneSided).over(lanes);
+        profile = if reach.pools { profile.with_writes(DIRECT_FROM) } else { profile };
+        profile = failures.first().into_iter().fold(profile, Profile::fallback);
+        let closing_fences = !reach.pools || FENCING_PROVIDERS.contains(&&*ours.provider);
+        return Ok(Agreement { profile, rails, closing_fences });
+    }
+    Err(failures.pop().unwrap_or_else(|| error!(Invalid, "there was nothing to try")))
+}
+
+/// What to try, best first. Both ends list the same.
+fn reaches(setup: &LinkSetup) -> Vec<Reach> {
+    let ring_on_gpu = setup.device.is_gpu() && setup.peer_on_gpu;
+    let mut reaches = Vec::from(
+        [(setup.allow_direct, ring_on_gpu), (false, ring_on_gpu), (false, false)]
+            .map(|(pools, ring_on_gpu)| Reach { pools, ring_on_gpu }),
+    );
+    reaches.dedup();
+    reaches
+}
+
+fn offer(rails: &[Rail], access: Access) -> Result<Vec<Offer>> {
+    let offer = |Rail { endpoint, nic, depth, segments, .. }: &Rail| {
+        let segments = segments.iter().filter(|_| access == Access::Target);
+        Ok(Offer {
+            name: endpoint.name()?,
+            depth: *depth,
+            largest_write: nic.largest_write,
+            pieces: nic.pieces,
+            segments: segments
+                .map(|segment| Ok(segment.with(endpoint.key(segment.handle)?)))
+                .collect::<Result<_>>()?,
+        })
+    };
+    rails.iter().map(offer).collect()
+}
+
+/// Lets a receiver on this host watch us. One elsewhere says that it cannot.
+pub async fn introduce(relay: &mut Relay) -> Result<Option<Farewell>> {
+    // The invitation takes a relay of its own, so that ours is free to hear the answer meanwhile.
+    let (inviting, mut invitation) = Relay::pair();
+    let introduction = async { Farewell::introduce(&Channel::accept(&inviting).await?).await.map_err(Some) };
+    let answer = async {
+        relay.send_bytes(invitation.receive_bytes().await.unwrap_or_default())?;
+        if relay.receive().await? { Ok(()) } else { Err(None) }
+    };
+    match tokio::try_join!(introduction, answer) {
+        Ok((farewell, ())) => Ok(Some(farewell)),
+        Err(None) => Ok(None),
+        Err(Some(error)) => Err(error),
+    }
+}
+
+/// The other side of [`introduce`].
+pub async fn meet(relay: &mut Relay) -> Result<Option<Watch>> {
+    let watch = match Channel::dial(relay).await {
+        Ok(channel) => Watch::meet(&channel).await?,
+        Err(_) => None,
+    };
+    relay.send(&watch.is_some()).map(|()| watch)
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| error!(Shutdown, "libfabric's set-up stopped: {cause}"))?
+}

@@ -1,0 +1,101 @@
+//! The receiver's end. It counts the writes that arrive, and reports when the sender asks.
+
+use std::time::Instant;
+
+use disagg_core::{Result, error};
+use disagg_transport::native::Next;
+use disagg_transport::neighbour::Watch;
+use disagg_transport::{Inlet, LinkSetup, Profile, Relay, async_trait};
+
+use crate::Efa;
+use crate::fabric::{Access, Completion, Endpoint};
+use crate::handshake::{self, Agreement};
+use crate::link::{IDLE, Link, Role, SPIN, Word};
+use crate::provider::Rail;
+use crate::window::Window;
+
+pub struct EfaInlet {
+    profile: Profile,
+    link: Link,
+    fence: Fence,
+}
+
+/// What makes the pools safe, beside closing our endpoints.
+enum Fence {
+    Closing,
+    /// The sender is on this host, and has closed its endpoints too, or has exited.
+    Neighbour(Watch),
+    None,
+}
+
+impl EfaInlet {
+    pub async fn new(efa: &Efa, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
+        let Agreement { profile, rails, closing_fences } =
+            handshake::agree(efa, setup, &mut relay, Access::Target).await?;
+        let fence = match closing_fences {
+            true => Fence::Closing,
+            false => handshake::meet(&mut relay).await?.map_or(Fence::None, Fence::Neighbour),
+        };
+        let role = |(rail, _)| Receiving { rail, arrived: Window::new(), awake_since: Some(Instant::now()) };
+        let link = Link::start(rails.into_iter().map(role).collect(), relay, None)?;
+        link.proven().await.map(|()| Self { profile, link, fence })
+    }
+}
+
+#[async_trait]
+impl Inlet for EfaInlet {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    async fn fence(&self) {
+        self.link.end();
+        self.link.closed().await;
+        match &self.fence {
+            Fence::Closing => {}
+            Fence::Neighbour(watch) => watch.gone().await,
+            Fence::None => std::future::pending().await,
+        }
+    }
+}
+
+struct Receiving {
+    rail: Rail,
+    arrived: Window,
+    /// The last sign of work; `None` from saying that we doze until the sender wakes us.
+    awake_since: Option<Instant>,
+}
+
+impl Role for Receiving {
+    fn endpoint(&mut self) -> &mut Endpoint {
+        &mut self.rail.endpoint
+    }
+
+    fn hear(&mut self, word: Word) -> Result<()> {
+        let Word::Wake = word else { return Err(error!(Protocol, "the sender says {word:?}")) };
+        self.awake_since = Some(Instant::now());
+        Ok(())
+    }
+
+    fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
+        let (endpoint, mut asked) = (&mut self.rail.endpoint, false);
+        let worked = endpoint.poll(|completion| match completion {
+            Completion::Arrived(tag) => self.arrived.note(tag).map(|asks| asked |= asks),
+            Completion::Sent(_) => Err(error!(Device, "libfabric reports a write that we did not make")),
+        })?;
+        if asked {
+            say(Word::Arrived(self.arrived.ended()));
+        }
+        if worked {
+            self.awake_since = self.awake_since.map(|_| Instant::now());
+            return Ok(Next::Again);
+        }
+        if endpoint.events().is_some() {
+            return Ok(if endpoint.may_sleep() { IDLE } else { Next::Again });
+        }
+        if self.awake_since.take_if(|since| since.elapsed() > SPIN).is_some() {
+            say(Word::Dozing);
+        }
+        Ok(if self.awake_since.is_some() { Next::Spin } else { IDLE })
+    }
+}

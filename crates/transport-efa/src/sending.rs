@@ -1,0 +1,219 @@
+//! The sender's side of one rail: cuts jobs into numbered writes, and keeps them within both ends' queues.
+//!
+//! A write's own completion says only that its source is free, and writes land in any order. So each carries
+//! its number as completion data, and a job ends when the receiver reports that all up to its last have arrived.
+//! Where a provider cannot take such data, each write waits for its delivery instead.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use disagg_core::planner::Run;
+use disagg_core::{Result, ensure, error};
+use disagg_transport::native::Next;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::fabric::{Completion, Endpoint, Key, MAX_PIECES, Piece};
+use crate::handshake::Offer;
+use crate::link::{IDLE, MAX_WORDS, Role, SPIN, Word};
+use crate::provider::Rail;
+use crate::stripe::rest;
+use crate::table::{Segment, find};
+use crate::window::{Window, tag};
+
+/// A provider in software copies while it is called, so this also bounds a step, to about a millisecond.
+const LARGEST_WRITE: u64 = 2 << 20;
+/// A rail with work in flight is stepped this often even if its wait object is silent.
+const BUSY: Duration = Duration::from_millis(10);
+
+/// `done` is dropped unanswered only once the runs are no longer read.
+pub struct Job {
+    /// Those that are not posted yet. There is at least one at first.
+    pub runs: VecDeque<Run>,
+    pub done: oneshot::Sender<()>,
+}
+
+pub struct Sending {
+    /// It is first, so that it is closed before any job is dropped.
+    rail: Rail,
+    theirs: Vec<Segment<Key>>,
+    limits: Limits,
+    jobs: mpsc::UnboundedReceiver<Job>,
+    current: Option<Job>,
+    /// The jobs that are posted, each with the count of writes at its end.
+    posted_jobs: VecDeque<(u64, oneshot::Sender<()>)>,
+    /// The same count for each write that asks for a report, until it has had one.
+    questions: VecDeque<u64>,
+    posted: u64,
+    sent: Window,
+    arrived: u64,
+    peer_dozes: bool,
+    last_work: Instant,
+}
+
+/// The lesser of what the two ends allow.
+struct Limits {
+    writes: u64,
+    bytes: u64,
+    pieces: usize,
+    questions: usize,
+    is_tagged: bool,
+}
+
+/// The pieces of one write, and how far they reach into a job's runs.
+#[derive(Default)]
+struct Cut {
+    pieces: [Piece; MAX_PIECES],
+    count: usize,
+    bytes: u64,
+    whole_runs: usize,
+    bytes_of_next: u64,
+}
+
+impl Sending {
+    /// One of `rails` rails, and the way to give it jobs.
+    pub fn new(rail: Rail, offer: Offer, rails: usize) -> (mpsc::UnboundedSender<Job>, Self) {
+        let limits = Limits {
+            writes: offer.depth.clamp(1, rail.depth) as u64,
+            bytes: offer.largest_write.min(rail.nic.largest_write).clamp(1, LARGEST_WRITE),
+            pieces: offer.pieces.clamp(1, rail.nic.pieces),
+            // The receiver may also say that it dozes.
+            questions: MAX_WORDS / rails - 1,
+            is_tagged: rail.nic.takes_completion_data(),
+        };
+        let (queue, jobs) = mpsc::unbounded_channel();
+        let sending = Self {
+            rail,
+            theirs: offer.segments,
+            limits,
+            jobs,
+            current: None,
+            posted_jobs: VecDeque::new(),
+            questions: VecDeque::new(),
+            posted: 0,
+            sent: Window::new(),
+            arrived: 0,
+            peer_dozes: false,
+            last_work: Instant::now(),
+        };
+        (queue, sending)
+    }
+
+    /// How many writes have left both ends' queues.
+    fn ended(&self) -> u64 {
+        if self.limits.is_tagged { self.sent.ended().min(self.arrived) } else { self.sent.ended() }
+    }
+
+    /// Whether there is a job to post, and room for its next write.
+    fn can_post(&mut self) -> bool {
+        self.current = self.current.take().or_else(|| self.jobs.try_recv().ok());
+        self.current.is_some()
+            && self.posted - self.ended() < self.limits.writes
+            && self.questions.len() < self.limits.questions
+    }
+
+    /// Posts the current job's next write, and gives its size; nothing if the provider refuses it for now.
+    fn post(&mut self) -> Result<Option<u64>> {
+        let Some(job) = &self.current else { return Ok(None) };
+        let (cut, is_tagged) = (self.cut(&job.runs)?, self.limits.is_tagged);
+        let is_last = cut.whole_runs == job.runs.len();
+        // Asking twice in each window keeps it open.
+        let asks = is_tagged && (is_last || (self.posted + 1).is_multiple_of(self.limits.writes.div_ceil(2)));
+        let (pieces, place) = (&cut.pieces[..cut.count], self.posted as usize % self.rail.depth);
+        if !self.rail.endpoint.write(pieces, place, is_tagged.then(|| tag(self.posted, asks)))? {
+            return Ok(None);
+        }
+
+        self.posted += 1;
+        self.questions.extend(asks.then_some(self.posted));
+        if let Some(job) = self.current.take_if(|_| is_last) {
+            self.posted_jobs.push_back((self.posted, job.done));
+        } else if let Some(Job { runs, .. }) = &mut self.current {
+            runs.drain(..cut.whole_runs);
+            runs[0] = rest(runs[0], cut.bytes_of_next);
+        }
+        Ok(Some(cut.bytes))
+    }
+
+    /// As much of the start of `runs` as one write can take.
+    fn cut(&self, runs: &VecDeque<Run>) -> Result<Cut> {
+        let mut cut = Cut::default();
+        while let Some(&run) = runs.get(cut.whole_runs)
+            && cut.count < self.limits.pieces
+            && cut.bytes < self.limits.bytes
+        {
+            let run = rest(run, cut.bytes_of_next);
+            let (from, offset, ours) = find(&self.rail.segments, run.from)?;
+            let (Key { base, key }, inside, theirs) = find(&self.theirs, run.to)?;
+            let len = run.len.min(ours).min(theirs).min(self.limits.bytes - cut.bytes);
+            cut.pieces[cut.count] =
+                Piece { from, offset, to: Key { base: base.wrapping_add(inside), key }, len };
+            (cut.count, cut.bytes, cut.bytes_of_next) =
+                (cut.count + 1, cut.bytes + len, cut.bytes_of_next + len);
+            if len == run.len {
+                (cut.whole_runs, cut.bytes_of_next) = (cut.whole_runs + 1, 0);
+            }
+        }
+        Ok(cut)
+    }
+
+    fn collect(&mut self) -> Result<bool> {
+        let (depth, posted) = (self.rail.depth as u64, self.posted);
+        let worked = self.rail.endpoint.poll(|completion| {
+            let unknown = || error!(Device, "libfabric reports a write that we did not make");
+            let Completion::Sent(place) = completion else { return Err(unknown()) };
+            let number = self.sent.ended() + (place as u64).wrapping_sub(self.sent.ended()) % depth;
+            if number < posted { self.sent.note(tag(number, false)).map(drop) } else { Err(unknown()) }
+        })?;
+        let ended = self.ended();
+        while let Some((_, done)) = self.posted_jobs.pop_front_if(|(end, _)| *end <= ended) {
+            let _ = done.send(());
+        }
+        Ok(worked)
+    }
+}
+
+impl Role for Sending {
+    fn endpoint(&mut self) -> &mut Endpoint {
+        &mut self.rail.endpoint
+    }
+
+    fn hear(&mut self, word: Word) -> Result<()> {
+        match word {
+            Word::Arrived(count) => {
+                let is_possible = (self.arrived..=self.posted).contains(&count);
+                ensure!(is_possible, Protocol, "the receiver counts {count} of {} writes", self.posted);
+                (self.arrived, self.last_work) = (count, Instant::now());
+                self.questions.retain(|&question| question > count);
+            }
+            Word::Dozing => self.peer_dozes = true,
+            Word::Wake => return Err(error!(Protocol, "the receiver says {word:?}")),
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
+        let (mut bytes, mut refused) = (0, false);
+        while !refused && bytes < LARGEST_WRITE && self.can_post() {
+            let posted = self.post()?;
+            (bytes, refused) = (bytes + posted.unwrap_or(0), posted.is_none());
+        }
+        let worked = self.collect()? || bytes > 0;
+        let is_busy = self.current.is_some() || !self.posted_jobs.is_empty();
+        if is_busy && std::mem::take(&mut self.peer_dozes) {
+            say(Word::Wake);
+        }
+        if worked {
+            self.last_work = Instant::now();
+            return Ok(Next::Again);
+        }
+        let endpoint = &self.rail.endpoint;
+        // Nothing announces that a provider has room again.
+        Ok(match (endpoint.events().is_some() && !refused, is_busy) {
+            (true, _) if !endpoint.may_sleep() => Next::Again,
+            (_, false) => IDLE,
+            (true, true) => Next::Sleep(Some(BUSY)),
+            (false, true) if self.last_work.elapsed() < SPIN => Next::Spin,
+            (false, true) => Next::Sleep(Some(SPIN)),
+        })
+    }
+}
