@@ -39,7 +39,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_gpu_gets_the_nics_of_its_switch_or_else_its_root_or_else_its_numa_node() {
+    fn a_device_gets_the_nics_of_its_switch_or_else_its_root_or_else_its_numa_node() {
         let sysfs = tempfile::tempdir().unwrap();
         let devices = sysfs.path().join("bus/pci/devices");
         fs::create_dir_all(&devices).unwrap();

@@ -1,0 +1,117 @@
+//! Rails, registrations and idleness, mostly on the shim's cards.
+
+use std::time::Duration;
+
+use disagg_core::ErrorKind;
+use disagg_core::staging::RingShape;
+use disagg_transport::Direct;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::ends::{RING, check_write, connect, run, runtime, setup, until, wait};
+use crate::{Shim, provider};
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn a_write_loads_all_cards_equally_though_the_ends_have_unequal_numbers() {
+    let Some((two, three)) = Shim::build(&["CARDS=2"]).zip(Shim::build(&["CARDS=3"])) else { return };
+    for (sender, receiver, expected) in [(&two, &three, [6, 6, 0]), (&three, &two, [4, 4, 4])] {
+        let setups = [(); 2].map(|()| setup(13 * MIB, RING));
+        wait(&runtime(), async {
+            let (outlet, _inlet) = connect([&sender.efa(), &receiver.efa()], &setups).await.unwrap();
+            assert!(outlet.profile().lanes.ends_with("(6 rails)"));
+            check_write(&*outlet, &setups, run(5, 77, 12 * MIB)).await;
+        });
+        assert_eq!(sender.counts(c"bytes_by_card").map(|bytes| bytes as u64 / MIB), expected);
+        assert_eq!(sender.count(c"violations") + receiver.count(c"violations"), 0);
+    }
+}
+
+#[test]
+fn tcp_has_a_rail_for_each_stream() {
+    let Some(efa) = provider("tcp") else { return };
+    let setups = [(); 2].map(|()| setup(9 * MIB, RingShape { lanes: 3, ..RING }));
+    wait(&runtime(), async {
+        let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
+        assert!(outlet.profile().lanes.ends_with("(3 rails)"));
+        check_write(&*outlet, &setups, run(1, 2, 8 * MIB + 1)).await;
+    });
+}
+
+#[test]
+fn a_write_crosses_the_registrations_of_a_very_large_pool() {
+    let Some(shim) = Shim::build(&["CARDS=1"]) else { return };
+    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(1025 * MIB, RING)));
+    wait(&runtime(), async {
+        let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
+        check_write(&*outlet, &setups, run(1024 * MIB - 1000, 1024 * MIB - 70_000, 200_000)).await;
+    });
+}
+
+#[test]
+fn links_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_an_endpoint() {
+    // Each of three links has two ends on two cards, with a ring of its own.
+    for (binds, pools) in [("BINDS=0", 4), ("BINDS=1", 12)] {
+        let Some(shim) = Shim::build(&["CARDS=2", binds]) else { return };
+        let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(5 * MIB, RING)));
+        wait(&runtime(), async {
+            let mut links = Vec::new();
+            for _ in 0..3 {
+                links.push(connect([&efa; 2], &setups).await.unwrap());
+            }
+            assert_eq!(shim.count(c"ever_registered"), pools + 12);
+            while let Some((outlet, inlet)) = links.pop() {
+                check_write(&*outlet, &setups, run(0, 1, 4 * MIB)).await;
+                inlet.fence().await;
+            }
+            until(|| shim.count(c"registered") == 0).await;
+        });
+        assert_eq!(shim.count(c"violations"), 0);
+    }
+}
+
+#[test]
+fn pools_that_one_end_cannot_register_are_staged_and_both_ends_say_why() {
+    let Some((able, unable)) = Shim::build(&["CARDS=1"]).zip(Shim::build(&["CARDS=1", "PINS=4096"])) else {
+        return;
+    };
+    let (efas, setups) = ([able.efa(), unable.efa()], [(); 2].map(|()| setup(MIB, RING)));
+    for efas in [[&efas[0], &efas[1]], [&efas[1], &efas[0]]] {
+        let runtime = runtime();
+        let (outlet, inlet) = wait(&runtime, connect(efas, &setups)).unwrap();
+        for profile in [outlet.profile(), inlet.profile()] {
+            assert_eq!(profile.direct, Direct::Never);
+            assert!(profile.fallback.as_ref().unwrap().contains("registering 1048576 bytes"));
+        }
+    }
+}
+
+#[test]
+fn a_write_outside_the_peers_pools_ends_the_link() {
+    let Some(efa) = provider("tcp") else { return };
+    wait(&runtime(), async {
+        let (outlet, _inlet) = connect([&efa; 2], &[setup(MIB, RING), setup(100, RING)]).await.unwrap();
+        for run in [run(0, 50, 51), run(0, 0, 1)] {
+            assert_eq!(outlet.write(&[run]).await.unwrap_err().kind(), ErrorKind::Protocol);
+        }
+    });
+}
+
+#[test]
+fn an_idle_link_uses_under_a_hundredth_of_a_core_and_then_carries_on() {
+    let Some((tcp, shim)) = provider("tcp").zip(Shim::build(&["CARDS=4"])) else { return };
+    let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    for efa in [tcp, shim.efa()] {
+        let setups = [(); 2].map(|()| setup(9 * MIB, RingShape { lanes: 4, ..RING }));
+        // Both ends run on this thread.
+        wait(&runtime(), async {
+            let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
+            check_write(&*outlet, &setups, run(0, 1, 8 * MIB)).await;
+            let (before, idle) = (used(), Duration::from_millis(1500));
+            tokio::time::sleep(idle).await;
+            let used = used() - before;
+            assert!(used < idle / 100, "{} used {used:?}", outlet.profile().lanes);
+            check_write(&*outlet, &setups, run(0, 1, 8 * MIB)).await;
+        });
+    }
+}

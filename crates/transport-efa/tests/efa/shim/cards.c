@@ -1,0 +1,151 @@
+/* The part of shim.c that plays EFA at its worst: small limits that are enforced, no wait object, writes that
+ * wait and leave in any order, and FI_EAGAIN at random. Only one thread uses an endpoint at a time. */
+
+enum { LARGEST_WRITE = 48 << 10, TRANSMIT_QUEUE = 64, RECEIVE_QUEUE = 16 };
+
+struct write {
+    struct iovec from;
+    struct fi_rma_iov to;
+    struct fi_msg_rma message;
+    void *descriptor;
+    uint64_t flags;
+};
+struct queue {
+    struct fi_ops_cq ops, *real;
+    struct endpoint *endpoint;
+    size_t size, count;
+    struct fi_cq_data_entry entries[TRANSMIT_QUEUE + 1];
+};
+struct endpoint {
+    struct fi_ops fid, *real;
+    struct fi_ops_rma rma, *real_rma;
+    struct fid_ep *object;
+    struct domain *domain;
+    struct queue *queue;
+    unsigned seed;
+    size_t in_flight, held;
+    struct write writes[TRANSMIT_QUEUE];
+};
+
+static struct fi_info *_Atomic under_cards;
+
+static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_info **info) {
+    static struct fi_bus_attr buses[CARDS + 1];
+    static struct fid_nic nics[CARDS + 1];
+    if (strcmp(hints->fabric_attr->prov_name, "efa") || hints->domain_attr->cq_data_size > 4 ||
+        hints->caps & (FI_HMEM | FI_FENCE | FI_RMA_EVENT) || hints->tx_attr->msg_order)
+        return -FI_ENODATA;
+    struct fi_info *found;
+    int result = ask_tcp(version, "127.0.0.1", FI_SOURCE, hints, &found);
+    if (result) return result;
+    under_cards = found;
+    for (int card = 0; card < CARDS; card++, info = &(*info)->next) {
+        char name[32];
+        snprintf(name, sizeof name, "card%d-rdm", card);
+        buses[card] = (struct fi_bus_attr){FI_BUS_PCI, {{.bus_id = card}}};
+        nics[card].bus_attr = &buses[card];
+        struct fi_info *entry = *info = fi_dupinfo(found);
+        rename_to(&entry->fabric_attr->prov_name, "efa");
+        rename_to(&entry->domain_attr->name, name);
+        entry->nic = &nics[card];
+        entry->addr_format = FI_ADDR_EFA;
+        entry->mode = hints->mode & FI_CONTEXT;
+        entry->domain_attr->cq_data_size = 4;
+        entry->ep_attr->max_msg_size = LARGEST_WRITE;
+        entry->tx_attr->iov_limit = entry->tx_attr->rma_iov_limit = 1;
+        entry->tx_attr->size = TRANSMIT_QUEUE;
+        entry->rx_attr->size = RECEIVE_QUEUE;
+    }
+    return 0;
+}
+
+static ssize_t hold_write(struct fid_ep *object, const struct fi_msg_rma *message, uint64_t flags) {
+    struct endpoint *endpoint = OUTER(object->rma, endpoint, rma);
+    if (message->iov_count != 1 || message->rma_iov_count != 1) return violation("too many pieces");
+    struct iovec from = *message->msg_iov;
+    struct mr *mr = message->desc ? *message->desc : NULL;
+    if (from.iov_len > LARGEST_WRITE) return violation("too large a write");
+    if (message->data >> 32) return violation("more than 4 bytes of completion data");
+    if (flags & FI_FENCE) return violation("a fence");
+    if (!mr || mr->domain != endpoint->domain || !(mr->access & FI_WRITE) || from.iov_base < mr->range.iov_base ||
+        from.iov_base + from.iov_len > mr->range.iov_base + mr->range.iov_len)
+        return violation("a write without the descriptor of its source");
+    if (BINDS && mr->endpoint != &object->fid) return violation("a source that is bound elsewhere");
+    for (size_t index = 0; index < endpoint->held; index++)
+        if (endpoint->writes[index].message.context == message->context) return violation("a context in use");
+    if (endpoint->in_flight == TRANSMIT_QUEUE || rand_r(&endpoint->seed) % 8 == 0) return refused++, -FI_EAGAIN;
+
+    memset(message->context, 0xff, sizeof(struct fi_context));
+    endpoint->writes[endpoint->held++] = (struct write){from, *message->rma_iov, *message, mr->descriptor, flags};
+    endpoint->in_flight++;
+    bytes_by_card[endpoint->domain->card] += from.iov_len;
+    return 0;
+}
+
+/* Passes on some of the held writes, picked at random. */
+static ssize_t release_writes(struct endpoint *endpoint) {
+    while (endpoint && endpoint->held && rand_r(&endpoint->seed) % 8) {
+        size_t index = rand_r(&endpoint->seed) % endpoint->held;
+        struct write *write = &endpoint->writes[index];
+        struct fi_msg_rma message = write->message;
+        message.msg_iov = &write->from, message.rma_iov = &write->to, message.desc = &write->descriptor;
+        ssize_t result = endpoint->real_rma->writemsg(endpoint->object, &message, write->flags);
+        if (result) return result == -FI_EAGAIN ? 0 : result;
+        memmove(write, write + 1, (--endpoint->held - index) * sizeof *write);
+        reordered += index > 0;
+    }
+    return 0;
+}
+
+/* All that has ended enters the queue at once, as a card would put it there. */
+static ssize_t queue_read(struct fid_cq *object, void *out, size_t room) {
+    struct queue *queue = OUTER(object->ops, queue, ops);
+    ssize_t result = release_writes(queue->endpoint);
+    if (result) return result;
+    while ((result = queue->real->read(object, &queue->entries[queue->count], 1)) == 1)
+        if (++queue->count > queue->size) return queue->count = 0, violation("a queue overran"), -FI_EOVERRUN;
+    size_t count = queue->count < room ? queue->count : room;
+    for (size_t index = 0; index < count; index++)
+        queue->endpoint->in_flight -= !(queue->entries[index].flags & FI_REMOTE_WRITE);
+    memcpy(out, queue->entries, count * sizeof *queue->entries);
+    memmove(queue->entries, queue->entries + count, (queue->count -= count) * sizeof *queue->entries);
+    return count ? (ssize_t)count : result;
+}
+
+static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
+    if (attr->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+    struct fi_cq_attr roomy = {.format = attr->format};
+    int result = OUTER(domain->ops, domain, ops)->real->cq_open(domain, &roomy, out, context);
+    if (result) return result;
+    struct queue *queue = malloc(sizeof *queue);
+    size_t size = attr->size < TRANSMIT_QUEUE ? attr->size : TRANSMIT_QUEUE;
+    *queue = (struct queue){*(*out)->ops, (*out)->ops, NULL, size};
+    queue->ops.read = queue_read;
+    (*out)->ops = &queue->ops;
+    return 0;
+}
+
+static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
+    struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
+    if (other->fclass == FI_CLASS_CQ) {
+        endpoint->queue = OUTER(((struct fid_cq *)other)->ops, queue, ops);
+        endpoint->queue->endpoint = endpoint;
+    }
+    return endpoint->real->bind(fid, other, flags);
+}
+
+static int endpoint_close(struct fid *fid) {
+    struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
+    if (endpoint->queue) endpoint->queue->endpoint = NULL;
+    fid->ops = endpoint->real;
+    free(endpoint);
+    return fi_close(fid);
+}
+
+static void make_card_endpoint(struct fid_ep *object, struct domain *domain) {
+    struct endpoint *endpoint = malloc(sizeof *endpoint);
+    *endpoint = (struct endpoint){*object->fid.ops, object->fid.ops, *object->rma, object->rma, object, domain};
+    endpoint->fid.bind = endpoint_bind, endpoint->fid.close = endpoint_close;
+    endpoint->rma.writemsg = hold_write;
+    object->fid.ops = &endpoint->fid, object->rma = &endpoint->rma;
+}
