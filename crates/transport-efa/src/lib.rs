@@ -50,6 +50,8 @@ impl Efa {
     }
 
     /// Uses another RDM provider than `efa`, such as `tcp`.
+    ///
+    /// `shm` is only for tests of GPU registration: with both ends in one process, it has crashed in 2.6.
     #[must_use]
     pub fn provider(self, provider: Option<String>) -> Self {
         Self { provider, registry: Arc::default(), ..self }

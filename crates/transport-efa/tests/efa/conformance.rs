@@ -30,12 +30,6 @@ fn tcp_conforms_with_virtual_addresses() {
 }
 
 #[test]
-fn shm_conforms() {
-    let Some(efa) = provider("shm") else { return };
-    conforms_directly(efa, Allocator::Heap, "shm");
-}
-
-#[test]
 fn cards_that_reorder_and_refuse_conform_within_their_limits() {
     let Some(shim) = Shim::build(&["CARDS=2"]) else { return };
     conforms_directly(shim.efa(), Allocator::Heap, "efa on card0-rdm, card1-rdm");
