@@ -9,6 +9,7 @@ mod copy;
 mod cuda;
 mod device;
 mod host;
+mod mailbox;
 mod progress;
 mod region;
 mod share;
@@ -19,6 +20,7 @@ pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaEvent, CudaStream};
 pub use device::{Device, Entered};
+pub use mailbox::{MailReader, MailWriter, Mailbox};
 pub use progress::ProgressWord;
 pub use region::Region;
 pub use share::{Descriptor, Export};

@@ -10,13 +10,13 @@ mod sharing;
 use std::sync::Arc;
 
 use disagg_core::{Error, Result, error};
-use disagg_memory::{Device, Region};
+use disagg_memory::{Device, Mailbox, Region};
 use disagg_transport::neighbour::{Channel, Farewell, Watch};
 use disagg_transport::{
     Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
 };
 
-use sharing::{map, offer};
+use sharing::{map, offer, share};
 
 /// The `local` transport.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,11 +33,12 @@ impl Transport for Local {
         let relay = &mut relay;
         let channel = Channel::accept(relay).await?;
         let farewell = Farewell::introduce(&channel).await?;
+        let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
         let unmapped = match map(&channel, relay, setup.device).await? {
             Ok(pools) => {
                 let mapping = Some(pools.into());
                 return Ok(Box::new(LocalOutlet {
-                    profile: Profile::mapped(),
+                    profile: with(mailbox, Profile::mapped()),
                     mapping,
                     _farewell: farewell,
                 }));
@@ -54,7 +55,7 @@ impl Transport for Local {
             }
         }
         Ok(Box::new(LocalOutlet {
-            profile: staged(ring?, setup, &unmapped)?,
+            profile: with(mailbox, staged(ring?, setup, &unmapped)?),
             mapping: None,
             _farewell: farewell,
         }))
@@ -64,6 +65,7 @@ impl Transport for Local {
         let relay = &mut relay;
         let channel = Channel::dial(relay).await?;
         let watch = Watch::meet(&channel).await?;
+        let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
         let pools = match (setup.allow_direct, setup.device.is_gpu() == setup.peer_on_gpu, &watch) {
             (false, ..) => Err(error!(Unavailable, "the settings force staging")),
             (_, false, _) => Err(error!(Unavailable, "one cache is on a GPU and the other on the host")),
@@ -71,18 +73,18 @@ impl Transport for Local {
             _ => Ok(setup.pools.to_vec()),
         };
         let Err(unmapped) = offer(&channel, relay, pools).await? else {
-            return Ok(Box::new(LocalInlet { profile: Profile::mapped(), watch }));
+            return Ok(Box::new(LocalInlet { profile: with(mailbox, Profile::mapped()), watch }));
         };
         let mut ring = Err(no_ring());
         for device in ring_devices(setup) {
             let region = Region::allocate(device, Ring::bytes(setup.ring))
                 .and_then(|region| region.reachable_from(setup.device));
-            ring = offer(&channel, relay, region.clone().map(|region| vec![region])).await?.and(region);
+            ring = share(&channel, relay, region).await?;
             if ring.is_ok() {
                 break;
             }
         }
-        Ok(Box::new(LocalInlet { profile: staged(ring?, setup, &unmapped)?, watch: None }))
+        Ok(Box::new(LocalInlet { profile: with(mailbox, staged(ring?, setup, &unmapped)?), watch: None }))
     }
 }
 
@@ -104,6 +106,11 @@ fn staged(ring: Region, setup: &LinkSetup, unmapped: &Error) -> Result<Profile> 
         }
         _ => profile,
     })
+}
+
+fn with(mailbox: Option<Region>, mut profile: Profile) -> Profile {
+    profile.mailbox = mailbox;
+    profile
 }
 
 fn no_ring() -> Error {

@@ -33,6 +33,15 @@ pub(crate) async fn offer(
     relay.receive().await
 }
 
+/// Offers one region, and gives it back if the sender has mapped it.
+pub(crate) async fn share(
+    channel: &Channel,
+    relay: &mut Relay,
+    region: Result<Region>,
+) -> Result<Result<Region>> {
+    Ok(offer(channel, relay, region.clone().map(|region| vec![region])).await?.and(region))
+}
+
 pub(crate) async fn map(channel: &Channel, relay: &mut Relay, device: Device) -> Result<Result<Vec<Region>>> {
     let descriptors: Result<Vec<Descriptor>> = relay.receive().await?;
     let (files, runtime) = (channel.clone(), Handle::current());

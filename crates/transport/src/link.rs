@@ -139,6 +139,8 @@ pub struct Profile {
     pub lanes: String,
     /// Why it is slower than it should be.
     pub fallback: Option<String>,
+    /// Memory that both ends share, for a [`Mailbox`](disagg_memory::Mailbox) to carry the control messages.
+    pub mailbox: Option<Region>,
 }
 
 /// How a chunk gets from the sender's ring to the receiver's.
@@ -179,7 +181,7 @@ impl Profile {
 
     /// A link whose sender has mapped the receiver's pools.
     pub fn mapped() -> Self {
-        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None }
+        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None, mailbox: None }
     }
 
     /// Lets a staged link write runs of `from` bytes and more from page to page.

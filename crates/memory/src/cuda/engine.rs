@@ -1,6 +1,7 @@
 //! The GPU's copy engine: one kernel launch per job, and one thread that polls for their ends.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use disagg_core::Result;
@@ -13,8 +14,11 @@ use super::{CudaEvent, CudaStream};
 use crate::copy::{Done, spawn};
 use crate::{Copied, CopyJob, Device, Region};
 
-/// Launches in flight. Each has a stream of its own, so that they overlap.
-const LANES: u64 = 8;
+/// Launches in flight, and their streams' priority: for short jobs, and for long ones. Each has a stream of its
+/// own, so that they overlap, and a short job's blocks overtake those that a long one has yet to start.
+const CLASSES: [(u64, i32); 2] = [(8, -1), (4, 0)];
+/// The longest short job. Under a cap, long jobs are cut to this size and take turns with the rest.
+const SHORT_BYTES: u64 = 32 << 20;
 const TABLE_BYTES: u64 = (TABLE_WORDS * size_of::<u64>()) as u64;
 const WARP: u32 = 32;
 const THREADS: u32 = 256;
@@ -35,10 +39,15 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Lane>,
-    waiting: VecDeque<Task>,
+    classes: Vec<Class>,
     launched: VecDeque<(Lane, Task)>,
     closed: bool,
+}
+
+#[derive(Default)]
+struct Class {
+    idle: Vec<Lane>,
+    waiting: VecDeque<Task>,
 }
 
 /// The stream comes first, so that dropping a lane waits for its work before it frees the tables.
@@ -47,6 +56,7 @@ struct Lane {
     end: CudaEvent,
     host_table: Region,
     device_table: Region,
+    class: usize,
 }
 
 struct Task {
@@ -60,18 +70,25 @@ impl Engine {
     pub fn new(ordinal: u32, max_sms: Option<u32>) -> Result<Self> {
         let (gpu, device) = (Gpu::get(ordinal)?, Device::Cuda(ordinal));
         // Launches that overlapped would each take the whole cap.
-        let lanes = if max_sms.is_some() { 1 } else { LANES };
-        let host = Region::allocate_private(lanes * TABLE_BYTES)?.reachable_from(device)?;
-        let tables = Region::allocate(device, lanes * TABLE_BYTES)?;
-        let mut state = State::default();
-        for part in (0..lanes).map(|lane| lane * TABLE_BYTES..(lane + 1) * TABLE_BYTES) {
-            let (stream, end) = (CudaStream::new(ordinal)?, CudaEvent::new(gpu)?);
-            state.idle.push(Lane {
-                stream,
-                end,
-                host_table: host.slice(part.clone())?,
-                device_table: tables.slice(part)?,
-            });
+        let classes = if max_sms.is_some() { &[(1, 0)] } else { &CLASSES[..] };
+        let bytes = classes.iter().map(|(lanes, _)| lanes * TABLE_BYTES).sum();
+        let (host, tables) =
+            (Region::allocate_private(bytes)?.reachable_from(device)?, Region::allocate(device, bytes)?);
+        let (mut state, mut parts) =
+            (State::default(), (0..).map(|lane| lane * TABLE_BYTES..(lane + 1) * TABLE_BYTES));
+        for (class, &(lanes, priority)) in classes.iter().enumerate() {
+            let lane = |part: Range<u64>| {
+                let (stream, end) = (CudaStream::with_priority(ordinal, priority)?, CudaEvent::new(gpu)?);
+                Ok(Lane {
+                    stream,
+                    end,
+                    host_table: host.slice(part.clone())?,
+                    device_table: tables.slice(part)?,
+                    class,
+                })
+            };
+            let idle = parts.by_ref().take(lanes as usize).map(lane).collect::<Result<_>>()?;
+            state.classes.push(Class { idle, waiting: VecDeque::new() });
         }
         let shared = Arc::new(Shared { gpu, max_sms, state: Mutex::new(state), wake: Condvar::new() });
         let engine = Self(shared.clone());
@@ -81,9 +98,10 @@ impl Engine {
 
     /// Launches from the calling thread, while the polling thread wakes.
     pub fn submit(&self, job: CopyJob, done: Done) {
-        let task = Task { next: job.range.start, job, done };
-        let mut state = self.0.state.lock();
-        let Some(lane) = state.idle.pop() else { return state.waiting.push_back(task) };
+        let is_long = job.range.end - job.range.start > SHORT_BYTES && self.0.max_sms.is_none();
+        let (task, mut state) = (Task { next: job.range.start, job, done }, self.0.state.lock());
+        let class = &mut state.classes[usize::from(is_long)];
+        let Some(lane) = class.idle.pop() else { return class.waiting.push_back(task) };
         drop(state);
         self.0.run(lane, Some(task));
     }
@@ -101,12 +119,14 @@ impl Drop for Engine {
 }
 
 impl Shared {
-    /// Launches `task` on the lane, or else the next waiting one, or lets the lane rest.
+    /// Launches the next task on the lane, or lets the lane rest. A `task` with more to do waits for its turn.
     fn run(&self, lane: Lane, mut task: Option<Task>) {
         loop {
             let mut state = self.state.lock();
-            let Some(mut current) = task.take().or_else(|| state.waiting.pop_front()) else {
-                return state.idle.push(lane);
+            let Class { idle, waiting } = &mut state.classes[lane.class];
+            waiting.extend(task.take_if(|task| task.next < task.job.range.end));
+            let Some(mut current) = task.take().or_else(|| waiting.pop_front()) else {
+                return idle.push(lane);
             };
             drop(state);
             let result = match current.next {
@@ -123,7 +143,8 @@ impl Shared {
 
     fn launch(&self, lane: &Lane, task: &mut Task) -> Result<()> {
         let job = &task.job;
-        let table = Table::new(job, &job.bases(Device::Cuda(self.gpu.ordinal))?, task.next);
+        let end = self.max_sms.map_or(job.range.end, |_| job.range.end.min(task.next + SHORT_BYTES));
+        let table = Table::new(job, &job.bases(Device::Cuda(self.gpu.ordinal))?, task.next..end);
         let over_pcie = [&job.from, &job.to]
             .iter()
             .any(|end| end.regions().iter().any(|region| !region.device().is_gpu()));

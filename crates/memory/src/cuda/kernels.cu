@@ -37,23 +37,32 @@ struct Grid {
 template <class Word, bool ONE_COLUMN>
 __device__ __forceinline__ void copy_words(const Grid& grid, u32 begin, u32 end) {
   const u32 run_words = grid.run_bytes / sizeof(Word), last = end / sizeof(Word);
+#pragma unroll 1
   for (u32 first = begin / sizeof(Word) + threadIdx.x % WARP; first < last; first += WARP * LOADS_IN_FLIGHT) {
-    Word held[LOADS_IN_FLIGHT];
-    u64 target[LOADS_IN_FLIGHT];
-#pragma unroll
-    for (u32 k = 0; k < LOADS_IN_FLIGHT; k++) {
-      const u32 word = first + k * WARP;
+    // Working an address out twice is cheaper than the registers that would hold it.
+    const auto address = [&](End end, u32 word) {
       const u32 run = word / run_words, within = (word - run * run_words) * sizeof(Word);
       const u32 row = ONE_COLUMN ? run : run / grid.columns, column = ONE_COLUMN ? 0 : run - row * grid.columns;
-      const u64 source = grid.origin[FROM] + row * grid.row_stride[FROM] + column * grid.column_stride[FROM] + within;
-      target[k] = grid.origin[TO] + row * grid.row_stride[TO] + column * grid.column_stride[TO] + within;
-      // Each byte passes once, so it should not push the model's data out of the cache.
-      if (word < last) held[k] = __ldcs(reinterpret_cast<const Word*>(source));
-    }
+      return reinterpret_cast<Word*>(grid.origin[end] + row * grid.row_stride[end] + column * grid.column_stride[end] + within);
+    };
+    Word held[LOADS_IN_FLIGHT];
+#pragma unroll
+    // Each byte passes once, so it should not push the model's data out of the cache.
+    for (u32 k = 0; k < LOADS_IN_FLIGHT; k++) held[k] = __ldcs(address(FROM, min(first + k * WARP, last - 1)));
 #pragma unroll
     for (u32 k = 0; k < LOADS_IN_FLIGHT; k++)
-      if (first + k * WARP < last) __stcs(reinterpret_cast<Word*>(target[k]), held[k]);
+      if (first + k * WARP < last) __stcs(address(TO, first + k * WARP), held[k]);
   }
+}
+
+// The usual case needs no arithmetic, and leaves registers for all of its loads to be in flight.
+__device__ __forceinline__ void copy_whole_piece(u64 source, u64 target) {
+  constexpr u32 LOADS = PIECE_BYTES / sizeof(uint4) / WARP;
+  uint4 held[LOADS];
+#pragma unroll
+  for (u32 k = 0; k < LOADS; k++) held[k] = __ldcs(reinterpret_cast<const uint4*>(source) + k * WARP + threadIdx.x % WARP);
+#pragma unroll
+  for (u32 k = 0; k < LOADS; k++) __stcs(reinterpret_cast<uint4*>(target) + k * WARP + threadIdx.x % WARP, held[k]);
 }
 
 template <class Word>
@@ -101,6 +110,12 @@ copy_bands(const u64* __restrict__ table, u64 bands_at, u64 band_count, u64 item
     }
 
     const u32 from = begin - cell_start, to = end - cell_start;
+    const u32 row = from / grid.run_bytes, within = from - row * grid.run_bytes;
+    if (band->word_bytes == 16 && grid.columns == 1 && to - from == PIECE_BYTES && within + PIECE_BYTES <= grid.run_bytes) {
+      copy_whole_piece(grid.origin[FROM] + row * grid.row_stride[FROM] + within,
+                       grid.origin[TO] + row * grid.row_stride[TO] + within);
+      continue;
+    }
     switch (band->word_bytes) {
       case 16: copy_piece<uint4>(grid, from, to); break;
       case 8: copy_piece<uint2>(grid, from, to); break;

@@ -28,10 +28,21 @@ impl CudaStream {
     /// # Errors
     /// If the GPU is not there.
     pub fn new(ordinal: u32) -> Result<Self> {
+        Self::with_priority(ordinal, 0)
+    }
+
+    /// The blocks of a stream with a lower number start first.
+    pub(super) fn with_priority(ordinal: u32, priority: i32) -> Result<Self> {
         let gpu = Gpu::get(ordinal)?;
         let (_current, mut stream) = (gpu.enter()?, null_mut());
         // SAFETY: the pointer is valid.
-        unsafe { cu!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))? };
+        unsafe {
+            cu!(cuStreamCreateWithPriority(
+                &mut stream,
+                sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32,
+                priority
+            ))?
+        };
         let handle = stream.expose_provenance();
         // SAFETY: the guard runs once, when nothing else has the stream.
         let owner = OnDrop::new(gpu, move || unsafe {

@@ -27,15 +27,16 @@ pub(super) struct Table {
 }
 
 impl Table {
-    /// `bases` are the addresses of the job's regions.
-    pub fn new(job: &CopyJob, bases: &[Vec<u64>; 2], start: u64) -> Self {
+    /// `bases` are the addresses of the job's regions, and `range` is part of its own.
+    pub fn new(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) -> Self {
+        let start = range.start;
         let views = [&job.from, &job.to]
             .map(|end| if let Side::Pages(view) = end.side() { Some(view) } else { None });
         let packed_end = views.iter().position(Option::is_none);
         let mut table = Self {
             words: Vec::new(),
             items: 0,
-            range: start..job.range.end,
+            range,
             bands_at: 0,
             band_count: 0,
             packed_end: packed_end.unwrap_or(2) as u64,

@@ -24,7 +24,7 @@ impl Busy {
         if !self.spin.is_zero() {
             let now = self.now();
             if self.until.swap(now + self.spin.as_nanos() as u64, Ordering::Relaxed) <= now {
-                self.begun.notify_one();
+                self.begun.notify_waiters();
             }
         }
     }
@@ -44,10 +44,18 @@ impl Busy {
         }
     }
 
+    /// Resolves once we are busy.
+    pub async fn begins(&self) {
+        let begun = self.begun.notified();
+        if !self.is_on() {
+            begun.await;
+        }
+    }
+
     /// A task that keeps yielding makes its runtime poll the sockets instead of sleeping on them.
     pub async fn keep_runtime_polling(&self, also: impl Fn()) {
         loop {
-            self.begun.notified().await;
+            self.begins().await;
             while self.is_on() {
                 also();
                 tokio::task::yield_now().await;

@@ -3,9 +3,11 @@
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use disagg_core::wire::{self, Challenge, Preamble};
 use disagg_core::{Error, Result, error};
+use disagg_memory::{MailWriter, Mailbox};
 use disagg_transport::Token;
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -15,12 +17,18 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::Notify;
 
+use super::busy::Busy;
+use super::mail::Mail;
+
 /// A peer that lets this much pile up is not reading.
 const MAX_BACKLOG_BYTES: usize = 4 * wire::MAX_FRAME_BYTES;
+/// Nothing says when a mailbox has room again.
+const FULL_MAILBOX_PAUSE: Duration = Duration::from_millis(1);
 const READ_BYTES: usize = 16 << 10;
 
 pub(super) struct Connection {
     reader: OwnedReadHalf,
+    mail: Option<Mail>,
     /// It grows with the bytes that arrive, never with the length that a frame announces.
     inbox: Vec<u8>,
     consumed: usize,
@@ -33,6 +41,8 @@ pub(super) struct Connection {
 pub(super) struct Outbox {
     writer: OwnedWriteHalf,
     unsent: Mutex<Result<Vec<u8>>>,
+    /// Once it is there, it takes the frames instead of the socket.
+    mail: Mutex<Option<MailWriter>>,
     /// Tells the connection's task that a flush left bytes behind, or failed.
     stuck: Notify,
 }
@@ -48,10 +58,23 @@ impl Connection {
         let (local_ip, peer_ip) =
             (stream.local_addr().map_err(lost)?.ip(), stream.peer_addr().map_err(lost)?.ip());
         let (reader, writer) = stream.into_split();
-        let outbox = Arc::new(Outbox { writer, unsent: Mutex::new(Ok(Vec::new())), stuck: Notify::new() });
+        let outbox = Arc::new(Outbox {
+            writer,
+            unsent: Mutex::new(Ok(Vec::new())),
+            mail: Mutex::default(),
+            stuck: Notify::new(),
+        });
         let frame_limit = wire::MAX_STRANGERS_FRAME_BYTES;
-        let mut connection =
-            Self { reader, inbox: Vec::new(), consumed: 0, frame_limit, outbox, local_ip, peer_ip };
+        let mut connection = Self {
+            reader,
+            mail: None,
+            inbox: Vec::new(),
+            consumed: 0,
+            frame_limit,
+            outbox,
+            local_ip,
+            peer_ip,
+        };
         let ours = Challenge { nonce: Token::random()?.0 };
         connection.outbox.send(&ours);
         let theirs = connection.receive().await?;
@@ -61,6 +84,14 @@ impl Connection {
     /// Takes frames of full size from a peer that has `proved` the secret.
     pub fn trust(&mut self, proved: Result<()>) -> Result<()> {
         proved.map(|()| self.frame_limit = wire::MAX_FRAME_BYTES)
+    }
+
+    /// Moves the frames to a mailbox. Both ends must do so at the same point, with nothing left to read.
+    pub async fn switch_to(&mut self, Mailbox { writer, reader }: Mailbox, busy: Arc<Busy>) -> Result<()> {
+        self.outbox.drain().await?;
+        self.inbox.truncate(self.consumed);
+        (*self.outbox.mail.lock(), self.mail) = (Some(writer), Some(Mail { reader, busy }));
+        Ok(())
     }
 
     /// The next frame. Meanwhile it sends what flushes left behind. It is cancel-safe.
@@ -74,14 +105,19 @@ impl Connection {
                 self.inbox.shrink_to(4 * READ_BYTES);
             }
             self.inbox.reserve(READ_BYTES);
+            let read = async {
+                match &mut self.mail {
+                    Some(mail) => mail.read(&mut self.reader, &mut self.inbox).await,
+                    None => match self.reader.read_buf(&mut self.inbox).await.map_err(lost)? {
+                        0 => Err(lost(io::ErrorKind::UnexpectedEof.into())),
+                        _ => Ok(()),
+                    },
+                }
+            };
             tokio::select! {
                 biased;
                 error = self.outbox.keep_flushing() => return Err(error),
-                read = self.reader.read_buf(&mut self.inbox) => {
-                    if read.map_err(lost)? == 0 {
-                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
-                    }
-                }
+                read = read => read?,
             }
         }
     }
@@ -123,7 +159,11 @@ impl Outbox {
     /// Resolves once everything is written.
     pub async fn drain(&self) -> Result<()> {
         while !self.write_some()? {
-            self.writer.writable().await.map_err(lost)?;
+            if self.mail.lock().is_some() {
+                tokio::time::sleep(FULL_MAILBOX_PAUSE).await;
+            } else {
+                self.writer.writable().await.map_err(lost)?;
+            }
         }
         Ok(())
     }
@@ -143,6 +183,15 @@ impl Outbox {
     fn write_some(&self) -> Result<bool> {
         let mut unsent = self.unsent.lock();
         let bytes = unsent.as_mut().map_err(|error| error.clone())?;
+        if let Some(mail) = self.mail.lock().as_mut().filter(|_| !bytes.is_empty()) {
+            let written = mail.write(bytes).inspect(|&written| drop(bytes.drain(..written)));
+            if mail.must_wake() {
+                // If it cannot be written, the reader has wake-ups enough, or is gone.
+                let _ = self.writer.try_write(&[0]);
+            }
+            let is_done = bytes.is_empty();
+            return written.map(|_| is_done).inspect_err(|error| *unsent = Err(error.clone()));
+        }
         while !bytes.is_empty() {
             match self.writer.try_write(bytes) {
                 Ok(written) => drop(bytes.drain(..written)),

@@ -4,6 +4,7 @@ use disagg_core::session::{Direction, Pairing};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
 use disagg_core::{Result, ensure, error};
+use disagg_memory::Mailbox;
 use disagg_transport::Relay;
 use tokio::net::TcpStream;
 
@@ -95,6 +96,11 @@ async fn pair(
                     .fallback
                     .iter()
                     .for_each(|reason| driver.meters.fallback(&pairing.name, &facts.transport, reason));
+                if let Some(region) = &made.profile().mailbox {
+                    connection
+                        .switch_to(Mailbox::new(region, direction == Direction::Send)?, driver.busy.clone())
+                        .await?;
+                }
                 (end, pairing.link) = (Some((made, bridge)), Ok(facts));
             }
             Err(error) => {

@@ -10,6 +10,7 @@ mod handshake;
 mod leaving;
 mod link;
 mod listener;
+mod mail;
 mod meters;
 mod negotiation;
 mod peer;
@@ -49,7 +50,7 @@ pub(crate) struct Driver {
     pub settings: Settings,
     /// Fires when any session has an outcome or releases its pages, and on every step once the rank is draining.
     pub news: Event,
-    pub busy: Busy,
+    pub busy: Arc<Busy>,
     pub meters: Meters,
     secrets: Secrets,
     backoff: Backoff,
@@ -99,7 +100,7 @@ impl Driver {
         let driver = Arc::new(Self {
             meters: Meters::new(&greeting.member()?.endpoint),
             greeting,
-            busy: Busy::new(settings.spin_on(resources.engine.device())),
+            busy: Busy::new(settings.spin_on(resources.engine.device())).into(),
             secrets: settings.read_secrets()?,
             backoff: Backoff::default(),
             recount: Notify::new(),
