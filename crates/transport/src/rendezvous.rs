@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 const RELAY_MESSAGES: usize = 64;
 
 /// Carries addresses, keys and the like to the other end, over the control connection, for as long as that lives.
+/// What an end sends once it is made waits until the other is made too.
 pub struct Relay {
     outgoing: mpsc::Sender<Vec<u8>>,
     incoming: mpsc::Receiver<Vec<u8>>,

@@ -224,7 +224,7 @@ pub fn a_partition_ends_like_a_stall_and_heals(link: &Link, network: &Network) {
     if link.fence == Fence::WaitsForSender {
         let view = generation.run(&GenerationStatus(Some(0))).remove(0);
         assert_eq!((view.quarantined_pages, view.released.len()), (8, 0));
-        network.heal();
+        generation.run(&Evict(view.unfenced[0].clone()));
     }
     refill(&mut generation);
     network.heal();

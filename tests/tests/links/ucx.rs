@@ -7,11 +7,15 @@ use disagg_transceiver::{Device, Path, Settings, built_in_transports};
 use super::{Fence, Link};
 
 fn check(transports: &str, memory: Memory, lanes: &str, path: Path, fence: Fence) {
+    on(transports, memory, lanes, path, fence, |link| link.check());
+}
+
+fn on(transports: &str, memory: Memory, lanes: &str, path: Path, fence: Fence, test: impl Fn(&Link)) {
     let ucx =
         built_in_transports(&Settings::default()).into_iter().find(|transport| transport.name() == "ucx");
     let Some(_) = present("ucx", ucx.expect("the feature").probe(Device::Host)) else { return };
     let configure = &|spec: Spec| spec.over("ucx").memory(memory).variable("UCX_TLS", transports);
-    Link { configure, transport: "ucx", lanes, path, fence }.check();
+    test(&Link { configure, transport: "ucx", lanes, path, fence });
 }
 
 /// With tcp allowed, which peer-error mode would prefer to shared memory without error handling.
@@ -23,6 +27,11 @@ fn shared_memory_keeps_every_promise() {
 #[test]
 fn tcp_keeps_every_promise() {
     check("tcp", Memory::Host, "tcp/lo", Path::Direct, Fence::CutsOff);
+}
+
+#[test]
+fn tcp_outlasts_a_partition() {
+    on("tcp", Memory::Host, "tcp/", Path::Direct, Fence::CutsOff, |link| link.check_partition());
 }
 
 #[test]
