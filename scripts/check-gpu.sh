@@ -1,20 +1,36 @@
 #!/usr/bin/env bash
-# Runs in the folder that pack-gpu.sh makes, on a GPU host: the GPU tests, the five workloads over each
-# transport, and the streaming benchmark. Name some of `tests`, `workloads` and `streaming` to run only those.
+# Runs in the folder that pack-gpu.sh makes, on a GPU host. Name some parts to run only those.
+# LD_LIBRARY_PATH should lead to NCCL, and to builds of UCX and libfabric with CUDA; what is absent is skipped aloud.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
+export DISAGG_REQUIRE_GPU=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo NCCL_SOCKET_IFNAME=lo
 status=0
 
 tests() {
     for program in tests/*; do
-        DISAGG_REQUIRE_GPU=1 "$program" gpu || status=1
+        "$program" gpu || status=1
     done
 }
 
+soak() {
+    DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-2000} tests/end_to_end-* --nocapture gpu_memory_keeps promise_for_gpu || status=1
+}
+
+sanitizer() {
+    DISAGG_TEST_CASES=20 compute-sanitizer --error-exitcode 1 tests/engines-* gpu || status=1
+}
+
+measure() {
+    ./workloads.sh ./disagg --memory gpu --transport "$@" 2> >(grep -iE 'error|warn' >&2) || status=1
+}
+
 workloads() {
-    for transport in local tcp; do
-        ./workloads.sh ./disagg --memory gpu --transport "$transport" 2> >(grep -iE 'error|warn' >&2) || status=1
-    done
+    measure local
+    measure tcp
+    measure ucx --requests 3
+    UCX_TLS=tcp,cuda_copy measure ucx --requests 3
+    measure nccl --requests 3
+    measure efa --provider tcp --requests 3
 }
 
 streaming() {
@@ -24,12 +40,10 @@ streaming() {
     done
 }
 
-parts=("$@")
-[ $# -gt 0 ] || parts=(tests workloads streaming)
-for part in "${parts[@]}"; do
-    case $part in
-        tests | workloads | streaming) "$part" ;;
-        *) echo "unknown part: $part" >&2 && exit 2 ;;
-    esac
+all=(tests soak sanitizer workloads streaming)
+[ $# -gt 0 ] || set -- "${all[@]}"
+for part in "$@"; do
+    [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }
+    "$part"
 done
 exit $status

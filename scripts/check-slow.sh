@@ -1,13 +1,57 @@
 #!/usr/bin/env bash
-# The checks that are too slow for CI: about ten minutes on two cores. The GPU's are in pack-gpu.sh.
+# The checks that are too slow for CI: about an hour on two cores. Name some parts to run only those. They need what
+# .ci/run installs, valgrind and micromamba. The GPU's are in pack-gpu.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+export DISAGG_REQUIRE_{UCX,LIBFABRIC}=1
 
-DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked -p disagg-testkit --test engines
-DISAGG_TEST_SCHEDULES=${DISAGG_TEST_SCHEDULES:-30000} cargo test --locked -p disagg-testkit --test schedules
-cargo test --locked -p disagg-benches --benches
+random() {
+    DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked --test engines
+    DISAGG_TEST_SCHEDULES=${DISAGG_TEST_SCHEDULES:-30000} cargo test --locked --test schedules -- --nocapture
+}
 
-cargo build --locked --release -p disagg-cli
-for transport in local tcp; do
-    scripts/workloads.sh "${CARGO_TARGET_DIR:-target}/release/disagg" --memory host --transport "$transport"
+bugs() { scripts/plant-bugs.sh; }
+
+fuzz() { scripts/fuzz.sh; }
+
+# On a quiet machine, a kill must be reported within a second and a stall within the heartbeat deadline.
+deadlines() { DISAGG_TEST_DEADLINES=1 cargo test --locked --test end_to_end -- --test-threads 1 promise partition; }
+
+soak() {
+    DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-100000} cargo test --locked --test end_to_end -- --nocapture promise
+}
+
+newest() {
+    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target "$target/ucx" 'libucx-cu13==1.22.*'
+    [ -d "$target/libfabric" ] || micromamba create -qy -p "$target/libfabric" -c conda-forge 'libfabric=2'
+    local ucx=$target/ucx/libucx
+    LD_LIBRARY_PATH=$ucx/lib CPATH=$ucx/include DISAGG_REQUIRE_CMA=1 cargo test --locked --test ucx
+    LD_LIBRARY_PATH=$ucx/lib cargo test --locked --test end_to_end links::ucx
+    LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test efa
+    LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test end_to_end links::efa
+}
+
+# The code that is unsafe on the host. The C libraries send padding that they never set, which is theirs to do.
+memcheck() {
+    local runner="target.'cfg(unix)'.runner=['valgrind','-q','--error-exitcode=1','--fair-sched=yes'"
+    DISAGG_TEST_CASES=20 cargo --config "$runner]" test --locked --lib --test engines --test conformance --test loading
+    cargo --config "$runner,'--undef-value-errors=no']" test --locked --test ucx --test efa conformance
+}
+
+workloads() {
+    cargo test --locked -p disagg-benches --benches
+    cargo build --locked --release -p disagg-cli
+    for flags in local tcp ucx "efa --provider tcp"; do
+        # shellcheck disable=SC2086
+        scripts/workloads.sh "$target/release/disagg" --memory host --requests 5 --transport $flags
+    done
+}
+
+all=(random bugs fuzz deadlines soak newest memcheck workloads)
+[ $# -gt 0 ] || set -- "${all[@]}"
+for part in "$@"; do
+    [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }
+    echo "== $part (at ${SECONDS}s)"
+    "$part"
 done

@@ -181,6 +181,8 @@ impl Settings {
     fn with_variables(mut self, variables: impl IntoIterator<Item = [String; 2]>) -> Result<Self> {
         for [name, value] in variables {
             match name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) {
+                // Those of the test kit.
+                Some(key) if key.starts_with("require_") || key.starts_with("test_") => {}
                 Some(key) if !Self::KEYS.contains(&key.as_str()) => {
                     tracing::warn!("{name:?} is no setting, and is ignored")
                 }
