@@ -23,7 +23,11 @@ pub fn built_in_transports(#[allow(unused_variables)] settings: &Settings) -> Ve
         #[cfg(feature = "ucx")]
         Arc::new(disagg_transport_ucx::Ucx::default().library(settings.ucx_library.clone())),
         #[cfg(feature = "nccl")]
-        Arc::new(disagg_transport_nccl::Nccl::default().library(settings.nccl_library.clone())),
+        Arc::new(
+            disagg_transport_nccl::Nccl::default()
+                .library(settings.nccl_library.clone())
+                .max_communicators(settings.nccl_communicators),
+        ),
         #[cfg(feature = "tcp")]
         Arc::new(disagg_transport_tcp::Tcp::default()),
     ]

@@ -92,6 +92,8 @@ settings! {
     ucx_library: Option<PathBuf> = None, "ucx_library";
     /// The file to load instead of `libnccl.so.2`.
     nccl_library: Option<PathBuf> = None, "nccl_library";
+    /// How many idle NCCL communicators to keep. The default is 32.
+    nccl_communicators: usize = 32, "nccl_communicators";
     /// The file to load instead of `libfabric.so.1`.
     efa_library: Option<PathBuf> = None, "efa_library";
     /// The libfabric provider of the `efa` transport, if not `efa`.
