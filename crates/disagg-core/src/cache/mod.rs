@@ -6,4 +6,7 @@ mod pages;
 
 pub use description::Description;
 pub use page_table::{LayerGroup, PageTable, Placement, Strides};
+#[cfg(test)]
+pub(crate) use pages::MAX_BLOCKS;
+pub(crate) use pages::check_block_count;
 pub use pages::{BlockList, Pages};

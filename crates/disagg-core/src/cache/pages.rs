@@ -10,6 +10,18 @@ use crate::{Result, ensure};
 /// Block ids by ordinal: entry `n` holds tokens from `n × block size` on. `None` is a hole.
 pub type BlockList = Vec<Option<u32>>;
 
+/// The most entries in all block lists of a request, holes included: half a frame.
+pub(crate) const MAX_BLOCKS: usize = 8 << 20;
+
+pub(crate) fn check_block_count(count: usize) -> Result<()> {
+    ensure!(
+        count <= MAX_BLOCKS,
+        Invalid,
+        "a request's block lists have at most {MAX_BLOCKS} entries, not {count}"
+    );
+    Ok(())
+}
+
 /// The pages of one request on one rank.
 ///
 /// Clones share one counted pin. Pages from an allocator return to it when the last clone is dropped,
@@ -77,10 +89,11 @@ impl PageTable {
     /// Checks that `lists` has one list per group, and only ids that exist.
     ///
     /// # Errors
-    /// Names the group and the id.
+    /// Names the group and the id. All lists together have at most 2^23 entries.
     pub fn check_blocks(&self, lists: &[BlockList]) -> Result<()> {
         let (given, groups) = (lists.len(), self.groups.len());
         ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");
+        check_block_count(lists.iter().map(Vec::len).sum())?;
         for (index, (list, group)) in lists.iter().zip(&self.groups).enumerate() {
             let highest = list.iter().flatten().copied().max().unwrap_or(0);
             ensure!(

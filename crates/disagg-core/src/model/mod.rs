@@ -16,6 +16,8 @@ use crate::{Error, Result, ensure, error};
 
 const MAX_LAYERS: u32 = 4096;
 const MAX_BUFFERS: usize = 32_768;
+/// A buffer is found by a search through its layer.
+const MAX_LAYER_BUFFERS: usize = 256;
 const MAX_HEADS: u32 = 65_536;
 const MAX_ROW_BYTES: u64 = 1 << 30;
 const MAX_NAME_BYTES: usize = 256;
@@ -38,8 +40,8 @@ impl Model {
     /// Each NVFP4 buffer gains its [block scales](Role::block_scale), unless they are listed.
     ///
     /// # Errors
-    /// If a buffer is empty or listed twice, or beyond the limits: 4,096 layers, 32,768 buffers,
-    /// 65,536 heads, 1 GiB per token and head, and 256 bytes in a name.
+    /// If a buffer is empty or listed twice, or beyond the limits: 4,096 layers, 32,768 buffers, 256 of them
+    /// in a layer, 65,536 heads, 1 GiB per token and head, and 256 bytes in a name.
     pub fn new(layers: u32, buffers: impl IntoIterator<Item = Buffer>) -> Result<Self> {
         ensure!(
             (1..=MAX_LAYERS).contains(&layers),
@@ -67,6 +69,11 @@ impl Model {
             "a model caches 1 to {MAX_BUFFERS} buffers"
         );
         buffers.sort_by_key(|buffer| buffer.layer);
+        ensure!(
+            buffers.chunk_by(|a, b| a.layer == b.layer).all(|layer| layer.len() <= MAX_LAYER_BUFFERS),
+            Invalid,
+            "a layer caches at most {MAX_LAYER_BUFFERS} buffers"
+        );
         Ok(Self { identity: String::new(), layers, buffers })
     }
 
@@ -245,6 +252,7 @@ mod tests {
         for (buffers, expected) in [
             (vec![], "1 to 32768 buffers"),
             (vec![key(8), key(8)], "listed twice"),
+            ((0..257).map(|n| Buffer { role: Role::new(n.to_string()), ..key(8) }).collect(), "at most 256"),
             (vec![key(0)], "not 0 values"),
             (vec![key(8).by_head(0)], "heads, not 0"),
             (vec![Buffer::new(0, Role::KEY, DType::Nvfp4, 24)], "multiple of 16"),

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::peers::Peers;
-use crate::planner::Routing;
+use crate::planner::{Effort, Routing};
 use crate::request::RequestParams;
 use crate::session::{Action, Effects, PeerId, RxLeg};
-use crate::topology::{InstanceId, RankId, Roster};
+use crate::topology::{InstanceId, Member, RankId, Roster};
 use crate::wire::Greeting;
 use crate::{Result, error};
 
@@ -40,9 +40,17 @@ impl Directory {
         let Greeting { roster, cache, .. } = theirs?;
         let generation = ours.roster.group(ours.cache.holding().dp_rank());
         let mut senders = BTreeMap::new();
+        // Groups are nearly always alike, so each is routed by position, and only if it differs from the last.
+        let (mut effort, mut last, mut positions) = (Effort::default(), Vec::new(), Vec::new());
         for dp_rank in roster.dp_ranks() {
-            let routing = Routing::new(cache.model(), &roster.group(dp_rank), &generation)?;
-            senders.insert(dp_rank, routing.senders(ours.rank).collect());
+            let group = roster.group(dp_rank);
+            let shape: Vec<_> = group.iter().map(|(_, member)| anonymous(member)).collect();
+            if shape != last {
+                let context: Vec<_> = (0..).map(RankId).zip(&shape).collect();
+                let routing = Routing::within(&mut effort, cache.model(), &context, &generation)?;
+                (positions, last) = (routing.senders(ours.rank).collect(), shape);
+            }
+            senders.insert(dp_rank, positions.iter().map(|at| group[at.0 as usize].0).collect());
         }
         self.instances.insert(endpoint.into(), Some(Instance { roster, senders }));
         Ok(())
@@ -101,4 +109,9 @@ impl Directory {
             |known: &Instance| self.dialled.keys().any(|(instance, _)| *instance == known.roster.instance());
         self.instances.retain(|_, known| known.as_ref().is_none_or(in_touch));
     }
+}
+
+/// What routing reads of a rank.
+fn anonymous(member: &Member) -> Member {
+    Member { endpoint: String::new(), holding: member.holding.clone().in_dp_group(0), ..*member }
 }

@@ -10,6 +10,8 @@ mod peers;
 mod receiving;
 mod sending;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod warmups;
 
 use std::collections::BTreeMap;

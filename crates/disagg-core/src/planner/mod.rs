@@ -15,6 +15,7 @@ mod wanted;
 pub(crate) use checksum::MAX_CELLS;
 pub use checksum::checksum;
 pub use plan::Plan;
+pub(crate) use routing::Effort;
 pub use routing::{Pair, Routing};
 pub use view::{Address, Band, Span, View};
 pub use walk::{Run, Side, walk};

@@ -9,6 +9,9 @@ use crate::cache::{BlockList, Description, Placement};
 use crate::model::{Buffer, LifeCycle};
 use crate::{Error, Result, ensure, error};
 
+/// Over all bands of one request: 128 bands of a million tokens in blocks of 16.
+const MAX_SPANS: u64 = 8 << 20;
+
 /// What one context rank copies to one generation rank, for any request.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -123,22 +126,37 @@ impl Plan {
         (bytes, fragments)
     }
 
-    /// Names the first wanted block for which `covered(layer, token)` is false.
-    pub(crate) fn first_gap(&self, wanted: Wanted, covered: impl Fn(u32, u32) -> bool) -> Option<Error> {
-        self.bands.iter().find_map(|band| {
-            let block_tokens = band.shape.sides[SOURCE].block_tokens;
-            band.layers.iter().find_map(|&layer| {
-                if band.shape.life == LifeCycle::PerRequest {
-                    return (!covered(layer, wanted.prompt_tokens - 1)).then(|| not_held(layer, 0));
+    /// Bounds the time and the memory of a request's views, which a peer's block sizes and strides multiply.
+    pub(crate) fn check_size(&self, wanted: Wanted) -> Result<()> {
+        let spans: u64 = self.bands.iter().map(|band| band.shape.cuts(wanted)).sum();
+        ensure!(
+            spans <= MAX_SPANS,
+            Invalid,
+            "the request falls into {spans} runs of tokens, over the limit of {MAX_SPANS}; use larger blocks"
+        );
+        Ok(())
+    }
+
+    /// Names the first wanted block that is not covered. `covered_to(layer, token)` is the end of some covered
+    /// tokens that include this one.
+    pub(crate) fn first_gap(
+        &self,
+        wanted: Wanted,
+        covered_to: impl Fn(u32, u32) -> Option<u32>,
+    ) -> Option<Error> {
+        self.bands.iter().find_map(|Template { shape, layers, .. }| {
+            layers.iter().find_map(|&layer| {
+                if shape.life == LifeCycle::PerRequest {
+                    return covered_to(layer, wanted.prompt_tokens - 1).is_none().then(|| not_held(layer, 0));
                 }
-                let mut tokens = band
-                    .shape
-                    .spans(wanted, &Area::ALL)
-                    .flat_map(|span| span.tokens)
-                    .take_while(|&token| token < wanted.prompt_tokens);
-                tokens
-                    .find(|&token| !covered(layer, token))
-                    .map(|token| not_held(layer, token / block_tokens))
+                let mut rest = Area::ALL;
+                loop {
+                    let token = shape.spans(wanted, &rest).next()?.tokens.start.max(rest.tokens.start);
+                    match covered_to(layer, token) {
+                        Some(end) => rest.tokens.start = end,
+                        None => return Some(not_held(layer, token / shape.sides[SOURCE].block_tokens)),
+                    }
+                }
             })
         })
     }

@@ -9,6 +9,27 @@ use crate::{Result, ensure};
 
 type Ranks<'a> = [(RankId, &'a Member)];
 
+/// The work that routing has taken. It grows with buffers × heads × ranks, all of which a peer chooses.
+#[derive(Default)]
+pub(crate) struct Effort(usize);
+
+impl Effort {
+    /// A step is one look at one rank.
+    const MAX_STEPS: usize = 1 << 26;
+    /// The steps that are counted for whatever allocates.
+    const ALLOCATION: usize = 16;
+
+    fn spend(&mut self, steps: usize) -> Result<()> {
+        self.0 += steps;
+        ensure!(
+            self.0 <= Self::MAX_STEPS,
+            Invalid,
+            "the instances divide the model into too many pieces to route; use fewer ranks in a group"
+        );
+        Ok(())
+    }
+}
+
 /// Some heads of one of the context model's buffers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Share {
@@ -35,8 +56,19 @@ impl Routing {
     /// Gives each byte that a generation rank holds exactly one sender, and spreads the work over replicas.
     ///
     /// # Errors
-    /// If the context ranks together lack part of `model`, their own.
+    /// If the context ranks together lack part of `model`, their own, or if it takes more than 2^26 steps:
+    /// about buffers × ranges of heads × ranks.
     pub fn new(model: &Model, context: &Ranks, generation: &Ranks) -> Result<Self> {
+        Self::within(&mut Effort::default(), model, context, generation)
+    }
+
+    /// For several routings that share one limit.
+    pub(crate) fn within(
+        effort: &mut Effort,
+        model: &Model,
+        context: &Ranks,
+        generation: &Ranks,
+    ) -> Result<Self> {
         ensure!(
             !context.is_empty() && !generation.is_empty(),
             Missing,
@@ -46,7 +78,7 @@ impl Routing {
         let mut turns = BTreeMap::<&Role, usize>::new();
         for (index, buffer) in model.buffers().iter().enumerate().filter(|(_, buffer)| !buffer.one_sided) {
             let turn = turns.entry(&buffer.role).and_modify(|turn| *turn += 1).or_default();
-            routing.route(index, buffer, *turn, context, generation)?;
+            routing.route(index, buffer, *turn, context, generation, effort)?;
         }
         routing.choose_aux(context, generation);
         for (position, &(sender, _)) in context.iter().enumerate() {
@@ -82,18 +114,22 @@ impl Routing {
         turn: usize,
         context: &Ranks,
         generation: &Ranks,
+        effort: &mut Effort,
     ) -> Result<()> {
+        effort.spend(2 * (context.len() + generation.len()) + Effort::ALLOCATION)?;
         let (senders, receivers) = (holders(buffer, context), holders(buffer, generation));
         let cuts = senders.iter().chain(&receivers).flat_map(|holder| [holder.heads.start, holder.heads.end]);
         let mut cuts: Vec<_> = cuts.chain([0, buffer.heads]).collect();
         cuts.sort_unstable();
         cuts.dedup();
         for heads in cuts.windows(2).map(|cut| cut[0]..cut[1]) {
+            effort.spend(senders.len() + receivers.len())?;
+            let receivers: Vec<_> =
+                receivers.iter().filter(|receiver| receiver.heads.contains(&heads.start)).collect();
             for replicas in replicas_by_stripe(buffer, &heads, &senders)? {
-                let wants = |receiver: &&Holder| {
-                    receiver.heads.contains(&heads.start) && receiver.stripe.meets(replicas[0].stripe)
-                };
-                let wanting: Vec<_> = receivers.iter().filter(wants).collect();
+                let wanting: Vec<_> =
+                    receivers.iter().filter(|receiver| receiver.stripe.meets(replicas[0].stripe)).collect();
+                effort.spend(receivers.len() + (1 + wanting.len()) * Effort::ALLOCATION)?;
                 for (position, receiver) in wanting.iter().enumerate() {
                     // A receiver uses only its own part of the replicas, which keeps the pairs few, and
                     // takes them in turn by layer, which keeps them all busy.
@@ -263,5 +299,22 @@ mod tests {
         let members = members(&model, "tp2");
         let error = Routing::new(&model, &ranks(&members[..1]), &ranks(&members)).unwrap_err();
         assert!(error.to_string().contains("head 2 of layer 0 key"), "{error}");
+    }
+
+    #[test]
+    fn large_instances_are_routed_but_endless_work_is_refused() {
+        for (layers, heads, context, generation, is_routed) in [
+            (128, 128, "tp64pp16", "tp128pp8", true),
+            (80, 8, "tp8cp64", "tp8cp64", true),
+            (80, 8, "cp1024", "tp8", true),
+            (128, 65_536, "tp1024", "tp1", false),
+            (1024, 1, "cp1024", "tp8", false),
+        ] {
+            let model = Model::attention(layers, heads, 8, DType::Bf16).unwrap();
+            let (senders, receivers) = (members(&model, context), members(&model, generation));
+            let error = Routing::new(&model, &ranks(&senders), &ranks(&receivers)).err();
+            assert_eq!(error.is_none(), is_routed, "{context} to {generation}");
+            assert!(error.is_none_or(|error| error.to_string().contains("too many pieces")));
+        }
     }
 }

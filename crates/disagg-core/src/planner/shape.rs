@@ -62,6 +62,12 @@ impl Shape {
         }
     }
 
+    /// About how many spans the request is cut into, whether this pair holds them or not: at least half.
+    pub fn cuts(&self, wanted: Wanted) -> u64 {
+        let unit = self.sides[SOURCE].unit().min(self.sides[DESTINATION].unit());
+        self.ranges(wanted, &Area::ALL).iter().map(|range| (range.len() as u64).div_ceil(unit.into())).sum()
+    }
+
     /// Those of `rest` that both sides hold, cut wherever either side's block ends. It counts its way through
     /// the blocks, since dividing for each would be most of a request's planning time.
     pub fn cut(&self, mut rest: Range<u32>) -> impl Iterator<Item = Cut> {

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Error, Result, ensure, error};
 
 const VERSION: u32 = 1;
 const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 1024;
+const MAX_VALUE_ENTRIES: usize = 1024;
 
 /// Names one request on both sides. It comes from the router or the context side, never from an engine's
 /// own numbering, and is not reused.
@@ -136,10 +137,17 @@ struct Json {
     disagg_request_id: Option<RequestId>,
     ctx_request_id: Option<RequestId>,
     ctx_dp_rank: Option<u32>,
+    #[serde(deserialize_with = "small")]
     ctx_info_endpoint: serde_json::Value,
+    #[serde(deserialize_with = "small")]
     schedule_style: serde_json::Value,
     attempt: Option<u32>,
     tag: Option<String>,
+}
+
+/// A tree of values takes up to a hundred times the memory of its text.
+fn small<'a, D: Deserializer<'a>>(deserializer: D) -> Result<serde_json::Value, D::Error> {
+    crate::wire::bounded::deserialize(deserializer, MAX_VALUE_ENTRIES)
 }
 
 impl From<RequestParams> for Json {
@@ -229,6 +237,15 @@ mod tests {
         ] {
             let error = RequestParams::from_json(text).unwrap_err();
             assert!(error.to_string().contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_large_tree_is_refused_before_it_is_built() {
+        for key in ["ctx_info_endpoint", "schedule_style"] {
+            let text = format!(r#"{{"{key}": [{}0]}}"#, r#"{"":0},"#.repeat(100_000));
+            let error = RequestParams::from_json(&text).unwrap_err();
+            assert!(error.to_string().contains("more than 1024 entries"), "{error}");
         }
     }
 }

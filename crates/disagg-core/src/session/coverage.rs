@@ -15,13 +15,14 @@ pub(super) struct Coverage(Vec<Area>);
 impl Coverage {
     /// Whether some token of `area` is covered.
     pub fn touches(&self, area: &Area) -> bool {
-        self.0
-            .iter()
-            .any(|piece| overlap(&piece.layers, &area.layers) && overlap(&piece.tokens, &area.tokens))
+        self.0.iter().any(|piece| intersect(piece, area))
     }
 
-    pub fn contains(&self, layer: u32, token: u32) -> bool {
-        self.0.iter().any(|piece| piece.layers.contains(&layer) && piece.tokens.contains(&token))
+    /// Where the piece that covers a token ends.
+    pub fn covered_to(&self, layer: u32, token: u32) -> Option<u32> {
+        let piece =
+            self.0.iter().find(|piece| piece.layers.contains(&layer) && piece.tokens.contains(&token));
+        piece.map(|piece| piece.tokens.end)
     }
 
     /// Adds an area that it does not [touch](Self::touches).
@@ -54,6 +55,11 @@ pub(super) fn join(a: &Area, b: &Area) -> Option<Area> {
     } else {
         None
     }
+}
+
+/// Whether two areas share a token of a layer.
+pub(super) fn intersect(a: &Area, b: &Area) -> bool {
+    overlap(&a.layers, &b.layers) && overlap(&a.tokens, &b.tokens)
 }
 
 fn overlap(a: &Range<u32>, b: &Range<u32>) -> bool {

@@ -203,6 +203,9 @@ impl RxSession {
 
     /// Does all that the last input made possible. Every input is followed by this.
     pub fn settle(&mut self, effects: &mut Effects) {
+        if let Err(error) = self.check_size() {
+            self.fail(&error);
+        }
         // Twice, since a grant that wants nothing of its sender can complete the request as it goes out.
         for _ in 0..2 {
             self.note_progress();
@@ -277,6 +280,14 @@ impl RxSession {
 
     fn is_reachable(&self) -> bool {
         self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checks.is_computing())
+    }
+
+    /// Checks the grant against the plan of each sender that has not had it yet.
+    fn check_size(&self) -> Result<()> {
+        let Some(grant) = &self.grant else { return Ok(()) };
+        let mut pairings =
+            self.legs().filter(|leg| leg.told < Told::Grant).filter_map(|leg| leg.pairing.as_ref());
+        pairings.try_for_each(|pairing| pairing.plan.check_size(grant.wanted))
     }
 
     fn begin_checks(&mut self, effects: &mut Effects) {

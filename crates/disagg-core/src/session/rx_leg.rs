@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::coverage::{ByteRanges, Coverage};
+use super::coverage::{ByteRanges, Coverage, intersect};
 use super::rx_checks::Checks;
 use super::{Pairing, Path};
 use crate::planner::{Area, View, Wanted};
@@ -116,6 +116,12 @@ impl RxLeg {
                     self.open.len() < MAX_OPEN_SLICES,
                     Protocol,
                     "it has begun more than {MAX_OPEN_SLICES} slices"
+                );
+                // Otherwise each of them could hold a view of the whole request.
+                ensure!(
+                    !self.open.iter().any(|slice| intersect(&slice.area, &chunk.area)),
+                    Protocol,
+                    "it has begun two slices that overlap"
                 );
                 let view =
                     Arc::new(pairing.plan.destination(grant.wanted, &chunk.area, grant.pages.blocks())?);

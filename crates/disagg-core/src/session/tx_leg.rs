@@ -22,6 +22,8 @@ pub(super) struct TxLeg {
     /// What the grant wants of this rank, and how much of that has been given to the driver.
     owed_bytes: u64,
     issued_bytes: u64,
+    /// Whether `owed_bytes` is known. Under CP that takes a walk through every block.
+    is_measured: bool,
     slices_taken: usize,
     /// The next slice, planned while it waits for its signal, so that the last layer leaves without delay.
     planned: Option<Write>,
@@ -46,6 +48,7 @@ impl TxLeg {
             claim: None,
             owed_bytes: 0,
             issued_bytes: 0,
+            is_measured: false,
             slices_taken: 0,
             planned: None,
             writes_in_flight: 0,
@@ -121,7 +124,9 @@ impl TxLeg {
             "the prompt has {ours} tokens on the context side and {theirs} on {name}"
         );
 
-        if self.slices_taken == 0 {
+        if !self.is_measured {
+            self.pairing.plan.check_size(grant.wanted)?;
+            self.is_measured = true;
             self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
         }
         while let Some((area, pages)) = source.take_ready(&mut self.slices_taken) {
@@ -135,7 +140,7 @@ impl TxLeg {
             let gap = self
                 .pairing
                 .plan
-                .first_gap(grant.wanted, |layer, token| source.coverage.contains(layer, token));
+                .first_gap(grant.wanted, |layer, token| source.coverage.covered_to(layer, token));
             return Err(gap.unwrap_or_else(|| error!(Missing, "the slices do not cover the prompt")));
         }
         if let Some(aux) = source.aux.as_ref().filter(|_| self.pairing.carries_aux && !self.aux_sent) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{BlockList, Description};
+use crate::cache::{BlockList, Description, check_block_count};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, RequestId, check_tag};
 use crate::{Error, Result};
@@ -115,7 +115,9 @@ mod packed_ids {
             }
             _ => Err(D::Error::custom("a block list is not whole ids")),
         };
-        Vec::deserialize(deserializer)?.iter().map(unpack).collect()
+        let lists = Vec::<ByteBuf>::deserialize(deserializer)?;
+        check_block_count(lists.iter().map(|bytes| bytes.len() / 4).sum()).map_err(D::Error::custom)?;
+        lists.iter().map(unpack).collect()
     }
 }
 
