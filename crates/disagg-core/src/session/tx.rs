@@ -310,16 +310,11 @@ impl TxSession {
     /// An attempt in which every rank that must come has come and passes `test`.
     fn attempt_with_all(&self, test: impl Fn(&TxLeg) -> bool) -> Option<Attempt> {
         let passing = || self.legs.values().filter(|leg| !leg.is_stopped() && test(leg));
+        let came: BTreeSet<_> = passing().map(|leg| (leg.attempt(), leg.pairing.rank)).collect();
         let mut tried = BTreeSet::new();
         passing()
             .filter(|leg| tried.insert(leg.attempt()))
-            .find(|first| {
-                let ranks: BTreeSet<_> = passing()
-                    .filter(|leg| leg.attempt() == first.attempt())
-                    .map(|leg| leg.pairing.rank)
-                    .collect();
-                first.pairing.receivers.iter().all(|rank| ranks.contains(rank))
-            })
+            .find(|leg| leg.pairing.receivers.iter().all(|&rank| came.contains(&(leg.attempt(), rank))))
             .map(TxLeg::attempt)
     }
 
