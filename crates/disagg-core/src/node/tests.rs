@@ -46,7 +46,7 @@ fn params() -> RequestParams {
 }
 
 fn pages() -> Pages {
-    Pages::new(TOKENS, [0..16])
+    Pages::new(TOKENS, [Vec::from_iter(0..16)])
 }
 
 fn failure(node: &mut Node) -> String {
