@@ -1,0 +1,196 @@
+//! A real node with open requests and one peer, and a driver that checks what the node asks of it.
+
+use std::time::Duration;
+
+use disagg_core::cache::{Description, Pages};
+use disagg_core::planner::View;
+use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
+use disagg_core::session::{
+    Action, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
+};
+use disagg_core::wire::{self, Chunk, Greeting, Message};
+use disagg_core::{Node, error};
+
+use crate::greetings::BLOCKS;
+
+const PROMPT_TOKENS: u32 = 30;
+const LIMITS: Limits = Limits {
+    lease: Duration::from_secs(8),
+    transfer_timeout: Duration::from_secs(4),
+    peer_timeout: Duration::from_secs(16),
+    idle_timeout: Duration::from_secs(32),
+    aux_slots: 4,
+};
+
+pub struct Rank {
+    node: Node,
+    direction: Direction,
+    ours: Greeting,
+    theirs: Greeting,
+    direct: bool,
+    /// The connection that the input speaks on, and all that there have been.
+    peer: Option<PeerId>,
+    peers: Vec<PeerId>,
+    sessions: Vec<SessionId>,
+    engine_turns: u32,
+    now: Duration,
+    /// What it has said to its peer.
+    pub outbox: Vec<Message>,
+    /// How many of its requests have succeeded.
+    pub successes: usize,
+}
+
+impl Rank {
+    /// Opens two requests. The second has no slice or grant until the [engine](Self::run_engine) gives it.
+    pub fn new(direction: Direction, ours: Greeting, theirs: Greeting, direct: bool) -> Self {
+        let node = Node::new(ours.clone(), LIMITS);
+        let (peer, peers, sessions, engine_turns, now, outbox, successes) = Default::default();
+        let mut rank = Self {
+            node,
+            direction,
+            ours,
+            theirs,
+            direct,
+            peer,
+            peers,
+            sessions,
+            engine_turns,
+            now,
+            outbox,
+            successes,
+        };
+        for id in [1, 2] {
+            let mut params = RequestParams::default().with_id(id);
+            params.ctx_info_endpoint = Some("peer:1".into());
+            let session = match direction {
+                Direction::Send => rank.node.open_send(&params, pages()),
+                Direction::Receive => rank.node.open_receive(&params, (id == 1).then(|| pages().into())),
+            };
+            rank.sessions.push(session.unwrap());
+        }
+        if direction == Direction::Send {
+            rank.node.push_slice(rank.sessions[0], KvSlice::all()).unwrap();
+            rank.node.finish(rank.sessions[0], Aux::first_token(7));
+            let peer = rank.node.accept().unwrap();
+            rank.peers.push(peer);
+            rank.connect(peer);
+        }
+        rank.answer();
+        rank
+    }
+
+    pub fn hear(&mut self, message: Message) {
+        let Some(peer) = self.peer else { return };
+        match message {
+            Message::Chunk(chunk) => {
+                if let Some(placing) = self.node.place(peer, &chunk) {
+                    assert!(chunk.offset + chunk.len <= placing.destination.len());
+                    assert_inside(&placing.destination, &self.ours.cache);
+                    self.node.on_placed(peer, &chunk, true);
+                }
+            }
+            message => self.node.on_message(peer, message),
+        }
+    }
+
+    /// Takes the second request one step on. A refusal is as good an answer as any.
+    pub fn run_engine(&mut self) {
+        let (node, id) = (&mut self.node, self.sessions[1]);
+        match (self.direction, self.engine_turns) {
+            (Direction::Receive, _) => drop(node.grant(id, Grant::new(pages()).cached_tokens(9))),
+            (Direction::Send, 0) => drop(node.push_slice(id, KvSlice::chunk(8..13))),
+            (Direction::Send, 1..4) => {
+                drop(node.push_slice(id, KvSlice::layer(self.engine_turns - 1).tokens(13..PROMPT_TOKENS)))
+            }
+            (Direction::Send, _) => node.finish(id, Aux::first_token(7).with_user([1, 2])),
+        }
+        self.engine_turns += 1;
+    }
+
+    pub fn cancel(&mut self) {
+        self.node.abort(self.sessions[1], &error!(Cancelled, "by the engine"));
+    }
+
+    pub fn wait(&mut self) {
+        self.now += Duration::from_secs(3);
+        self.node.at(self.now).on_time();
+    }
+
+    /// Carries out the actions so far. Until then, writes and digests are in flight.
+    pub fn answer(&mut self) {
+        while let Some(action) = self.node.next_action() {
+            match action {
+                Action::Discover { endpoint } => self.node.on_discovered(&endpoint, Ok(self.theirs.clone())),
+                Action::Dial { peer, expected: (_, rank), .. } => {
+                    self.peers.push(peer);
+                    if rank == self.theirs.rank {
+                        self.connect(peer);
+                    }
+                }
+                Action::Send(_, message) => {
+                    self.outbox.push(wire::decode(&wire::to_body(&message).unwrap()).unwrap())
+                }
+                Action::Close(peer) => self.node.on_fenced(peer),
+                Action::Write(peer, write) => self.write(peer, &write),
+                Action::Digest(digest) => {
+                    assert_inside(&digest.pages, &self.ours.cache);
+                    self.node.on_digested(&digest, Ok(vec![0; digest.pages.cell_count()]));
+                }
+                Action::Report(_, status) => {
+                    self.successes +=
+                        usize::from(status.state == SessionState::FullyTransferred && status.released)
+                }
+                Action::Watch(..) | Action::Note(_) => {}
+            }
+        }
+    }
+
+    /// Whatever the peer has said, every page comes back once it is gone.
+    pub fn shut_down(&mut self) {
+        self.node.open_requests().for_each(drop);
+        self.node.shut_down();
+        for &peer in &self.peers {
+            self.node.on_disconnected(peer, &error!(PeerLost, "the input has ended"));
+        }
+        self.answer();
+        assert_eq!(self.node.census(), Default::default());
+    }
+
+    fn connect(&mut self, peer: PeerId) {
+        match Pairing::new(self.direction, &self.ours, &self.theirs) {
+            Ok(mut pairing) => {
+                if pairing.needs_link() {
+                    pairing.link =
+                        Ok(LinkFacts::new("fuzz", self.direct.then_some(Path::Direct), Path::Staged));
+                }
+                self.peer = Some(peer);
+                self.node.on_connected(peer, pairing);
+            }
+            Err(error) => self.node.on_disconnected(peer, &error),
+        }
+    }
+
+    fn write(&mut self, peer: PeerId, write: &Write) {
+        assert_inside(&write.source, &self.ours.cache);
+        let delivery = if let Some(destination) = &write.destination {
+            assert_inside(destination, &self.theirs.cache);
+            assert!(write.source.pairs_with(destination));
+            Delivery::Direct
+        } else {
+            let (transfer, len) = (write.transfer, write.source.len() / 2);
+            let half =
+                |offset| Message::Chunk(Chunk { transfer, area: write.area.clone(), offset, len, slot: 0 });
+            self.outbox.extend([0, len].map(half));
+            Delivery::Staged
+        };
+        self.node.on_written(peer, write, Ok(delivery));
+    }
+}
+
+fn pages() -> Pages {
+    Pages::new(PROMPT_TOKENS, [0..BLOCKS / 2, 0..BLOCKS / 2, 0..1])
+}
+
+fn assert_inside(view: &View, cache: &Description) {
+    assert!(view.reach().iter().enumerate().all(|(region, end)| *end <= cache.region_bytes()[region]));
+}

@@ -1,0 +1,101 @@
+//! An input of the `wire` target: a byte of flags, then steps, each a [`Step`] and perhaps a frame's body.
+
+use disagg_core::agreement::{Ballot, agree};
+use disagg_core::session::Direction;
+use disagg_core::staging::RingShape;
+use disagg_core::wire::{
+    self, Challenge, Greeting, Hello, LinkOffer, LinkStep, Message, Preamble, Proof, Secrets, Transcript,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::greetings::greeting;
+use crate::rank::Rank;
+
+/// Precedes each step. MessagePack never uses it as a marker.
+pub const SEPARATOR: u8 = 0xc1;
+pub const RING: RingShape = RingShape { lanes: u32::MAX, depth: u32::MAX, slot_bytes: u64::MAX };
+
+#[derive(Clone, Copy)]
+pub enum Step {
+    /// The body as every kind of frame, with no node.
+    Decode,
+    /// Starts again, with a peer that sends this greeting.
+    Greet,
+    /// A message, whose actions are answered.
+    Hear,
+    /// A message, whose actions wait.
+    HearOnly,
+    RunEngine,
+    Cancel,
+    Wait,
+}
+
+const STEPS: [Step; 7] =
+    [Step::Decode, Step::Greet, Step::Hear, Step::HearOnly, Step::RunEngine, Step::Cancel, Step::Wait];
+
+/// The rank that `flags` ask for. Its peer is an honest one, unless `theirs` is given.
+pub fn start(flags: u8, theirs: Option<Greeting>) -> Rank {
+    let [receives, checksums, direct, striped] = [1, 2, 4, 8].map(|bit| flags & bit != 0);
+    let (direction, blocks) = if receives { (Direction::Receive, [8, 4]) } else { (Direction::Send, [4, 8]) };
+    let ours = greeting(if striped { "cp2" } else { "tp1" }, blocks[0], checksums);
+    Rank::new(direction, ours, theirs.unwrap_or_else(|| greeting("tp1", blocks[1], false)), direct)
+}
+
+/// Plays an input, and gives the number of requests that succeeded.
+pub fn play(input: &[u8]) -> usize {
+    let Some((&flags, steps)) = input.split_first() else { return 0 };
+    let mut rank = start(flags, None);
+    for (&step, body) in steps.split(|&byte| byte == SEPARATOR).filter_map(<[u8]>::split_first) {
+        let step = STEPS[usize::from(step) % STEPS.len()];
+        match step {
+            Step::Decode => decode_as_each(body),
+            Step::Greet => {
+                let Ok(theirs) = wire::decode(body) else { continue };
+                rank.shut_down();
+                rank = start(flags, Some(theirs));
+            }
+            Step::Hear | Step::HearOnly => {
+                wire::decode(body).into_iter().for_each(|message| rank.hear(message))
+            }
+            Step::RunEngine => rank.run_engine(),
+            Step::Cancel => rank.cancel(),
+            Step::Wait => rank.wait(),
+        }
+        if matches!(step, Step::Hear | Step::RunEngine) {
+            rank.answer();
+        }
+    }
+    rank.shut_down();
+    rank.successes
+}
+
+fn decode_as_each(body: &[u8]) {
+    if let Some(preamble) = body.first_chunk() {
+        let _ = Preamble::OURS.agree(*preamble);
+    }
+    let ours = Challenge { nonce: [0; 16] };
+    let transcript =
+        Transcript { dialler: round_trip(body).unwrap_or(ours), listener: ours, address: "peer:1" };
+    if let Some(proof) = round_trip::<Proof>(body) {
+        let secrets = Secrets::new([[7; 16]]).unwrap();
+        assert!(transcript.answer(&secrets, &proof).is_err() && transcript.close(&secrets, &proof).is_err());
+    }
+    if let Some(ring) = round_trip::<LinkOffer>(body).and_then(|offer| RING.meet(offer.ring).ok()) {
+        assert!(ring.lane_of(ring.slots() - 1) < 64);
+    }
+    if let Some(ballot) = round_trip::<Ballot>(body) {
+        assert_eq!(agree(&[ballot.clone(), Ballot::new()]).len(), ballot.len());
+    }
+    round_trip::<Result<Proof, disagg_core::Error>>(body);
+    round_trip::<Hello>(body);
+    round_trip::<Greeting>(body);
+    round_trip::<LinkStep>(body);
+    round_trip::<Message>(body);
+}
+
+/// What is accepted once is accepted again.
+fn round_trip<T: Serialize + DeserializeOwned>(body: &[u8]) -> Option<T> {
+    let again = wire::to_body(&wire::decode::<T>(body).ok()?).ok()?;
+    Some(wire::decode(&again).unwrap())
+}
