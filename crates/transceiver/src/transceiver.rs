@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
-use disagg_core::session::{Direction, SessionState};
+use disagg_core::session::{Direction, SessionId, SessionState};
 use disagg_core::topology::RankId;
-use disagg_core::{Census, Result};
+use disagg_core::{Census, Node, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
@@ -50,12 +50,18 @@ impl Transceiver {
     /// If the request is open already, which leaves that session unharmed; if it has no id, or pages that do
     /// not exist; if no aux slot is free; or if the rank is draining and nobody has claimed the request.
     pub fn send(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
-        let mut answer = params.clone();
-        answer.ctx_request_id = Some(params.id()?);
-        answer.ctx_info_endpoint = self.params().ctx_info_endpoint;
-        answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
-        Session::open(&self.driver, Direction::Send, answer, |node| node.open_send(params, pages.clone()))
-            .map(TxSession)
+        self.open_send(params, |node| node.open_send(params, pages.clone()))
+    }
+
+    /// [`send`](Self::send), for an instance of several ranks that wants retries. A retry needs this rank's pages
+    /// even if only another rank failed, so they stay on offer after a success too: until the session is
+    /// cancelled or dropped, or for a transfer timeout and a lease. Let go once all ranks have
+    /// [delivered](crate::Status::delivered).
+    ///
+    /// # Errors
+    /// The same.
+    pub fn send_and_keep(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
+        self.open_send(params, |node| node.open_send_and_keep(params, pages.clone()))
     }
 
     /// Claims a request and grants it pages in one step.
@@ -132,6 +138,18 @@ impl Transceiver {
         let census = if runtimes.is_some() { self.driver.shut_down() } else { self.census() };
         *runtimes = None;
         census
+    }
+
+    fn open_send(
+        &self,
+        params: &RequestParams,
+        open: impl FnOnce(&mut Node) -> Result<SessionId>,
+    ) -> Result<TxSession> {
+        let mut answer = params.clone();
+        answer.ctx_request_id = Some(params.id()?);
+        answer.ctx_info_endpoint = self.params().ctx_info_endpoint;
+        answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
+        Session::open(&self.driver, Direction::Send, answer, open).map(TxSession)
     }
 
     fn open_receive(&self, params: &RequestParams, grant: Option<Grant>) -> Result<RxSession> {

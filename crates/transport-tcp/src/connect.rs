@@ -1,18 +1,19 @@
 //! Opens a link's streams. The receiver dials, as it did for the control connection, so only the context
 //! side needs open ports.
 
+use std::collections::VecDeque;
 use std::io;
 
-use disagg_core::{Result, ensure};
+use disagg_core::Result;
 use disagg_transport::{LinkSetup, Relay, Token, listen};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 
 use crate::broken;
 
-/// Connections that have not shown the token yet, beyond the link's own.
+/// Connections that have not shown the token yet, beyond the link's own. One more closes the oldest.
 const MAX_STRANGERS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
@@ -27,12 +28,15 @@ pub(crate) async fn accept(setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStr
     let token = Token::random()?;
     relay.send(&Invitation { port: listener.local_addr().map_err(broken)?.port(), token })?;
     let mut lanes: Vec<_> = (0..setup.ring.lanes).map(|_| None).collect();
-    let mut arrivals = JoinSet::new();
+    let (mut arrivals, mut strangers) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     while lanes.iter().any(Option::is_none) {
         tokio::select! {
             accepted = listener.accept() => {
-                ensure!(arrivals.len() < lanes.len() + MAX_STRANGERS, Exhausted, "too many strangers on a tcp data port");
-                arrivals.spawn(introduce(accepted.map_err(broken)?.0, token));
+                strangers.retain(|stranger| !stranger.is_finished());
+                if strangers.len() == lanes.len() + MAX_STRANGERS {
+                    strangers.pop_front().inspect(AbortHandle::abort);
+                }
+                strangers.push_back(arrivals.spawn(introduce(accepted.map_err(broken)?.0, token)));
             }
             Some(arrival) = arrivals.join_next() => {
                 if let Ok(Ok((lane, stream))) = arrival && let Some(place) = lanes.get_mut(lane) {
@@ -63,4 +67,36 @@ pub(crate) async fn dial(setup: &LinkSetup, mut relay: Relay) -> Result<Vec<TcpS
         streams.push(stream);
     }
     Ok(streams)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use disagg_transport::RingShape;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn strangers_on_the_data_port_do_not_keep_the_peer_out() {
+        let setup = LinkSetup::new(
+            Arc::new([]),
+            Default::default(),
+            RingShape { lanes: 2, depth: 1, slot_bytes: 64 },
+        );
+        let ((here, mut overheard), (forwarded, there)) = (Relay::pair(), Relay::pair());
+        let visit = async {
+            let (invitation, mut strangers) = (overheard.receive::<Invitation>().await?, Vec::new());
+            for number in 0..200 {
+                strangers.push(TcpStream::connect((setup.peer_ip, invitation.port)).await.map_err(broken)?);
+                strangers[number].write_all(&[0; 17][..number % 3 * 8]).await.map_err(broken)?;
+            }
+            forwarded.send(&invitation)?;
+            Ok((dial(&setup, there).await?, strangers))
+        };
+        let (accepted, (dialled, _)) = tokio::try_join!(accept(&setup, here), visit).unwrap();
+        assert!(
+            accepted.iter().zip(&dialled).all(|(a, b)| a.peer_addr().unwrap() == b.local_addr().unwrap())
+        );
+    }
 }

@@ -67,7 +67,8 @@ pub trait Outlet: Send + Sync + 'static {
     fn close(&self) {}
 }
 
-/// The receiver's end of a link.
+/// The receiver's end of a link. It may be dropped before its fence has resolved, once no page waits for that:
+/// if the sender can still write its ring then, it must keep that memory.
 #[async_trait]
 pub trait Inlet: Send + Sync + 'static {
     /// How it works. It must match the outlet's.

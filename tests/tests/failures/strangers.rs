@@ -5,7 +5,9 @@ use std::net::TcpStream;
 
 use disagg_core::wire::Preamble;
 use disagg_tests::Command::*;
-use disagg_tests::{Hosting, Instance, PATIENCE, Part, Spec, Traffic, Workflow, for_case, models};
+use disagg_tests::{
+    Hosting, Instance, PATIENCE, Part, Spec, Traffic, Workflow, eventually, for_case, models,
+};
 
 fn assert_closed(mut stream: TcpStream) {
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -69,7 +71,9 @@ fn a_flood_of_silent_connections_is_bounded_and_locks_no_peer_out() {
     };
     let mut flood = Vec::from_iter((0..600).map(greeted));
     flood.drain(..600 - 512).for_each(assert_closed);
-    assert_eq!(context.ranks[0].usage().descriptors, before.descriptors + 512);
+    eventually(|| {
+        (context.ranks[0].usage().descriptors == before.descriptors + 512).then_some(()).ok_or("too many")
+    });
     Traffic::default().run(Workflow::ContextFirst, &mut context, &mut generation);
     context.stop();
     generation.stop();

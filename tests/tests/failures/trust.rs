@@ -43,7 +43,7 @@ fn beside_a_good_transfer(context: &Engine, good: &Engine, trouble: impl FnOnce(
 fn only_peers_that_share_a_secret_meet_and_no_secret_is_logged() {
     let (log, folder) = (Log::capture(), tempfile::tempdir().unwrap());
     let file = folder.path().join("secrets");
-    std::fs::write(&file, format!("\u{feff}{NEW}\r\n{OLD}\r\n")).unwrap();
+    std::fs::write(&file, format!("\u{feff}# the secrets of the cluster\r\n{NEW}\r\n{OLD}\r\n")).unwrap();
     let context = Engine::alone(&spec().set("secrets_file", file.display()), None);
     let [old, new, wrong, none] = [OLD, NEW, "the wrong cluster secret", ""]
         .map(|secret| Engine::alone(&spec().set("secrets", secret), None));

@@ -57,3 +57,11 @@ fn auto_takes_tcp_between_hosts_and_outlasts_a_partition() {
     Link { configure: &|spec| spec, transport: "tcp", lanes: "", path: Path::Staged, fence: Fence::CutsOff }
         .check_partition();
 }
+
+/// Beside a GPU, threads poll for a while after any news.
+#[test]
+fn ranks_that_poll_and_sleep_by_turns_keep_every_promise() {
+    let configure = &|spec: Spec| spec.set("spin_ms", 1);
+    Link { configure, transport: "local", lanes: "", path: Path::Mapped, fence: Fence::WaitsForSender }
+        .check();
+}

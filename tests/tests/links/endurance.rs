@@ -137,19 +137,20 @@ pub fn cancelling_most_of_a_crowd_harms_no_survivor(link: &Link) {
     exchange(&mut context, &mut generation, CROWD..CROWD + 1);
     let (asked, doomed) = (requests(&context.params(), 0..CROWD), (0..CROWD).filter(|id| id % 10 != 0));
     context.run(&Command::Burst(Offer((0..CROWD).collect())));
-    // The grants and the cancels reach the sender together.
+    // The sender starts on the first grants while the cancels are still on their way.
     context.ranks[0].freeze();
     generation.run(&Command::Burst(Receive(asked)));
+    generation.run(&Command::Burst(Cancel(doomed.collect())));
     context.ranks[0].resume();
-    [Cancel(doomed.collect()), Settle].into_iter().for_each(|step| tell(&mut generation, step));
+    tell(&mut generation, Settle);
     tell(&mut context, Settle);
-    for ended in [endings(&mut generation, 2), endings(&mut context, 1)] {
+    for ended in [endings(&mut generation, 1), endings(&mut context, 1)] {
         assert!(
             ended.failed.is_empty() && ended.cancelled.iter().all(|id| id % 10 != 0),
             "{:?}",
             ended.failed
         );
-        assert!(ended.cancelled.len() > ended.completed, "most requests ended before their cancel");
+        assert_eq!(ended.completed as u64, CROWD.div_ceil(10));
     }
     assert_eq!(generation.run(&Command::Look)[0].links.len(), 1, "the link was closed");
     context.stop();

@@ -12,14 +12,15 @@ impl Node {
     /// # Errors
     /// If the request is open already, the pages do not exist, or no aux slot is free.
     pub fn open_send(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
-        let id = self.admit(params, !self.sending.has(params.id()?))?;
-        let source = Source::new(params.tag.clone(), pages, self.greeting.cache.table())?;
-        self.sending.open(id, params.attempt, source, &mut self.effects)
+        self.begin_sending(params, pages, false)
     }
 
-    /// Has a sending session keep its source for a lease after a success too, unless it is aborted first.
-    pub fn keep_for_retries(&mut self, id: SessionId) {
-        self.sending.with(id, &mut self.effects, |session, _| session.keeps_for_retries = true);
+    /// The same, but the source stays for a retry after a success too, until the session is aborted.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn open_send_and_keep(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
+        self.begin_sending(params, pages, true)
     }
 
     /// Adds a slice to a sending session.
@@ -127,6 +128,13 @@ impl Node {
             "all {slots} aux slots are in use; wait for a request to end, or raise aux_slots"
         );
         Ok(self.next_id(params.id()?))
+    }
+
+    fn begin_sending(&mut self, params: &RequestParams, pages: Pages, is_kept: bool) -> Result<SessionId> {
+        let id = self.admit(params, !self.sending.has(params.id()?))?;
+        let mut source = Source::new(params.tag.clone(), pages, self.greeting.cache.table())?;
+        source.is_kept = is_kept;
+        self.sending.open(id, params.attempt, source, &mut self.effects)
     }
 
     fn begin_receiving(

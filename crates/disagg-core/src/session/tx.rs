@@ -31,8 +31,6 @@ pub(crate) struct TxSession {
     pub id: SessionId,
     source: Option<Source>,
     opened: bool,
-    /// Whether the source stays after a success too.
-    pub keeps_for_retries: bool,
     legs: BTreeMap<(PeerId, u64), TxLeg>,
     /// The attempts that are over, and what their latecomers are told.
     ended: BTreeMap<Attempt, Error>,
@@ -52,7 +50,6 @@ impl TxSession {
             id,
             source: None,
             opened: false,
-            keeps_for_retries: false,
             legs: BTreeMap::new(),
             ended: BTreeMap::new(),
             last_attempt: 0,
@@ -290,10 +287,12 @@ impl TxSession {
         if let Some(attempt) = self.attempt_with_all(|leg| leg.received) {
             self.status.delivered = Some(attempt.1);
             self.status.reach(SessionState::FullyTransferred);
-            match self.keeps_for_retries {
-                true => self.end_attempt(attempt, already_transferred(), effects),
-                false => self.close(Ok(()), effects),
+            if !self.source.as_ref().is_some_and(|source| source.is_kept) {
+                return self.close(Ok(()), effects);
             }
+            self.end_attempt(attempt, already_transferred(), effects);
+            // Another rank's part of this attempt may take that long to fail.
+            self.lease_end += effects.limits.transfer_timeout;
         } else if self.all_legs(TxLeg::has_landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
         } else if self.legs.values().any(TxLeg::has_started) {

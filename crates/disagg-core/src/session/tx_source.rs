@@ -18,6 +18,8 @@ struct Slice {
 
 /// It outlives attempts, so that a late or a second receiver gets everything from the start.
 pub(crate) struct Source {
+    /// Whether it stays after a success too.
+    pub is_kept: bool,
     pub(super) tag: Option<String>,
     pub(super) aux: Option<Aux>,
     pub(super) coverage: Coverage,
@@ -35,8 +37,16 @@ impl Source {
             table.check_blocks(pages.blocks())?;
         }
         let (coverage, slices, pinned) = Default::default();
-        let mut source =
-            Self { tag, aux: None, coverage, pages: pages.clone(), slices, closed: false, pinned };
+        let mut source = Self {
+            is_kept: false,
+            tag,
+            aux: None,
+            coverage,
+            pages: pages.clone(),
+            slices,
+            closed: false,
+            pinned,
+        };
         source.pin(&pages);
         Ok(source)
     }

@@ -107,6 +107,16 @@ impl World {
         self.open(session, |node| node.open_send(&request.params, pages))
     }
 
+    /// The same, with a source that stays after a success too.
+    ///
+    /// # Errors
+    /// The same.
+    pub fn offer_and_keep(&mut self, rank: Rank, request: &Request) -> Result<Session> {
+        let session = self.new_account(rank, Direction::Send, request);
+        let pages = self.allocate(session)?;
+        self.open(session, |node| node.open_send_and_keep(&request.params, pages))
+    }
+
     /// Writes a slice's bytes, and pushes it.
     pub fn prefill(&mut self, session: Session, area: &Area) {
         self.fill(session, area);
@@ -196,11 +206,6 @@ impl World {
         let process = &mut self.processes[rank.0];
         process.warmups.extend(process.node.at(self.clock.now).connect(&request.params));
         self.carry_out(rank);
-    }
-
-    /// Keeps a sending session's source after a success too.
-    pub fn keep_for_retries(&mut self, session: Session) {
-        self.call(session, Node::keep_for_retries);
     }
 
     /// Ends a session with `error`.

@@ -32,9 +32,9 @@ impl<'a> Script<'a> {
     }
 
     pub fn send(&mut self, shape: &Transfer) {
-        self.open("offer", World::offer);
-        if self.world.chance(30) {
-            self.then("keep for retries", World::keep_for_retries);
+        match self.world.chance(30) {
+            true => self.open("offer and keep", World::offer_and_keep),
+            false => self.open("offer", World::offer),
         }
         for area in shape.slices.clone() {
             if self.world.chance(50) {

@@ -1,19 +1,25 @@
 //! Retries across ranks, draining, idle connections, and what an operator sees.
 
+use disagg_core::model::{DType, Model};
 use disagg_core::planner::Area;
 use disagg_core::session::Awaited::*;
 use disagg_core::{ErrorKind, error};
-use disagg_testkit::simulator::{Conditions, Link, Step};
+use disagg_testkit::simulator::{Conditions, Link, Step, World};
 
-use crate::scene::{SECOND, Scene};
+use crate::scene::{PROMPT, SECOND, Scene, case};
 
 #[test]
 fn a_rank_that_has_delivered_serves_a_retry_only_if_it_was_asked_to_keep_the_request() {
     for keeps in [true, false] {
         let mut scene = Scene::new(Conditions::over(Link::Mapped), ["tp2", "tp2"]);
         let request = scene.request(1);
-        let senders = scene.send(&request);
-        senders.iter().filter(|_| keeps).for_each(|&tx| scene.world.keep_for_retries(tx));
+        let offer = if keeps { World::offer_and_keep } else { World::offer };
+        let senders =
+            [0, 1].map(|rank| offer(&mut scene.world, scene.context.ranks[rank], &request).unwrap());
+        for tx in senders {
+            scene.world.prefill(tx, &Area::ALL);
+            scene.world.finish(tx);
+        }
         scene.world.fail_next_write(scene.context.ranks[1]);
         let first = scene.receive(&request);
         scene.pause();
@@ -31,9 +37,34 @@ fn a_rank_that_has_delivered_serves_a_retry_only_if_it_was_asked_to_keep_the_req
         assert!(senders.iter().all(|&tx| scene.world.status(tx).delivered == Some(1)));
         scene.world.cancel(senders[0]);
         scene.assert_complete([senders[0]]);
-        scene.world.run_for(31 * SECOND);
+        scene.world.run_for(36 * SECOND);
         scene.assert_nothing_is_kept();
     }
+}
+
+#[test]
+fn a_kept_request_outlasts_another_ranks_timeout_even_if_its_receiver_was_done_before_the_offer() {
+    let mut conditions = Conditions::over(Link::OneSided);
+    conditions.limits.lease = 2 * SECOND;
+    // Two of the context ranks hold duplicated heads, and so owe nothing.
+    let model = Model::attention(2, 2, 8, DType::Bf16).unwrap();
+    let mut scene = Scene::of(conditions, case([&model; 2], ["tp4", "tp2"], 16, &[PROMPT; 2]));
+    let (request, late) = (scene.request(1), scene.generation.ranks[1]);
+    let stall = scene.world.hold(move |label| label.step == Step::Piece && label.peer == Some(late));
+    let first = scene.receive(&request);
+    scene.pause();
+    for rank in scene.context.ranks.clone() {
+        let tx = scene.world.offer_and_keep(rank, &request).unwrap();
+        scene.world.prefill(tx, &Area::ALL);
+        scene.world.finish(tx);
+    }
+    scene.world.run_for(5 * SECOND);
+    scene.release(stall);
+    scene.assert_complete([first[0]]);
+    scene.assert_failed(first[1], ErrorKind::Timeout, &[]);
+    let second = scene.receive(&request.next_attempt());
+    scene.pause();
+    scene.assert_complete(second);
 }
 
 #[test]

@@ -192,11 +192,10 @@ impl KvCacheTransceiver {
     fn open_send(&mut self, request: &Request) -> Result<()> {
         self.sends.open(request, || {
             let mut record = request.record();
-            let session = self.transceiver.send(&record.params, &Pages::unallocated(record.prompt_tokens))?;
+            let is_alone = self.transceiver.group.lock().size() == 1;
+            let send = if is_alone { Transceiver::send } else { Transceiver::send_and_keep };
+            let session = send(&self.transceiver, &record.params, &Pages::unallocated(record.prompt_tokens))?;
             record.params = session.params().clone();
-            if self.transceiver.group.lock().size() > 1 {
-                session.keep_for_retries();
-            }
             Ok(session)
         })
     }

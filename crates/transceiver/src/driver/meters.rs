@@ -12,15 +12,20 @@ use metrics::{Counter, Histogram, SharedString, counter, gauge, histogram};
 use parking_lot::Mutex;
 use tracing::Span;
 
-/// Warnings may quote a peer. Beyond this many different ones they are only counted.
+/// Warnings may quote a peer, so no more different ones of a kind than this are logged in a minute.
 const MAX_WARNINGS: usize = 256;
+const MINUTE: Duration = Duration::from_secs(60);
 
 /// One rank's. Its address is the `rank` label, since a process may hold several.
 pub(crate) struct Meters {
     rank: SharedString,
     fallbacks: AtomicU64,
-    warned: Mutex<HashSet<String>>,
+    slow_links: Warnings,
+    refusals: Warnings,
 }
+
+/// The reasons that have been logged, and when they were last forgotten.
+struct Warnings(Mutex<(HashSet<String>, Instant)>);
 
 /// One connection's, looked up once since every chunk reports.
 pub(super) struct PeerMeters {
@@ -49,7 +54,8 @@ impl Meters {
         let meters = Self {
             rank: SharedString::from_shared(endpoint.into()),
             fallbacks: 0.into(),
-            warned: Mutex::default(),
+            slow_links: Warnings::new(),
+            refusals: Warnings::new(),
         };
         counter!("disagg_expired_leases_total", "rank" => meters.rank.clone()).absolute(0);
         meters.census(Census::default());
@@ -109,7 +115,7 @@ impl Meters {
         self.fallbacks.fetch_add(1, Ordering::Relaxed);
         counter!("disagg_fallbacks_total", "rank" => self.rank.clone(), "transport" => transport.to_owned())
             .increment(1);
-        self.warn_once(format_args!("the link to {peer} is a fallback"), reason);
+        self.slow_links.once(format_args!("the link to {peer} is a fallback"), reason);
     }
 
     pub fn fallbacks(&self) -> u64 {
@@ -119,12 +125,22 @@ impl Meters {
     pub(super) fn turned_away(&self, from: impl std::fmt::Display, error: &Error) {
         counter!("disagg_refused_connections_total", &[("rank", self.rank.clone()), cause(error)])
             .increment(1);
-        self.warn_once(format_args!("closed a connection from {from}"), &error.to_string());
+        self.refusals.once(format_args!("closed a connection from {from}"), &error.to_string());
+    }
+}
+
+impl Warnings {
+    fn new() -> Self {
+        Self(Mutex::new((HashSet::new(), Instant::now())))
     }
 
-    fn warn_once(&self, what: std::fmt::Arguments, reason: &str) {
-        let mut warned = self.warned.lock();
-        if warned.len() < MAX_WARNINGS && warned.insert(reason.into()) {
+    /// Reasons that differ only in their numbers are one.
+    fn once(&self, what: std::fmt::Arguments, reason: &str) {
+        let (logged, since) = &mut *self.0.lock();
+        if logged.len() == MAX_WARNINGS && since.elapsed() > MINUTE {
+            (*logged, *since) = (HashSet::new(), Instant::now());
+        }
+        if logged.len() < MAX_WARNINGS && logged.insert(reason.replace(char::is_numeric, "")) {
             tracing::warn!("{what}: {reason}");
         }
     }

@@ -55,7 +55,7 @@ pub(crate) struct Driver {
     secrets: Secrets,
     backoff: Backoff,
     /// Tells the task that keeps the gauges that they are out of date.
-    recount: Notify,
+    pub recount: Notify,
     /// Bounds the threads that compute checksums.
     digesters: Semaphore,
     transports: Vec<Arc<dyn Transport>>,
@@ -168,6 +168,7 @@ impl Driver {
 
     fn step_state<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
+        let was_idle = state.node.is_idle();
         let was_open = state.sessions.len();
         state.node.at(self.epoch.elapsed());
         let output = input(&mut state);
@@ -177,7 +178,7 @@ impl Driver {
         }
         let has_news =
             state.sessions.len() > was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
-        let is_draining = state.node.is_draining();
+        let (is_draining, has_retired) = (state.node.is_draining(), !was_idle && state.node.is_idle());
         let stays_busy = has_news && !state.sessions.is_empty();
         if let Some(deadline) =
             state.node.deadline().filter(|&deadline| state.timer_at.is_none_or(|at| deadline < at))
@@ -193,7 +194,7 @@ impl Driver {
             self.news.notify(usize::MAX);
         }
         errands.flushes.iter().for_each(|peer| peer.outbox.flush());
-        if has_news {
+        if has_news || has_retired {
             self.recount.notify_one();
         }
         if stays_busy {

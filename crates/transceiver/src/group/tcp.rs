@@ -1,13 +1,16 @@
 //! The built-in rank group: every rank has one connection to rank 0.
 
+use std::collections::VecDeque;
 use std::io::{Read, Write};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::ops::RangeInclusive;
+use std::sync::mpsc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use disagg_core::topology::MAX_RANKS;
 use disagg_core::wire::{Challenge, Preamble, Secrets, Transcript};
-use disagg_core::{Result, ensure, error};
+use disagg_core::{ErrorKind, Result, ensure, error};
 use disagg_transport::Token;
 use serde::Serialize;
 use serde_bytes::ByteBuf;
@@ -19,8 +22,9 @@ use crate::Settings;
 /// What a proof names in place of an address, which here comes from the operator and not from a request.
 const GROUP: &str = "group";
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
-/// A stranger on the port holds the ranks up for no longer than this.
-const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(2);
+/// Connections that have not said who they are, beyond one for each rank, and how long each may take.
+const MAX_STRANGERS: usize = 64;
+const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Rank 0 knows who is late, so the others give its word time to arrive.
 const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
@@ -135,6 +139,9 @@ impl GroupListener {
         deadline: Instant,
     ) -> Result<()> {
         let size = streams.len() + 1;
+        let (introduced, arrivals) = mpsc::channel();
+        // The oldest stranger makes way for the newest, so that they cannot keep a rank out.
+        let mut strangers = VecDeque::<(TcpStream, JoinHandle<()>)>::new();
         while let Some(missing) = streams.iter().position(Option::is_none) {
             ensure!(
                 Instant::now() < deadline,
@@ -143,11 +150,20 @@ impl GroupListener {
                 missing + 1,
                 self.address
             );
-            let Ok((mut stream, _)) = self.listener.accept() else {
-                std::thread::sleep(RETRY_INTERVAL);
-                continue;
-            };
-            let Ok((rank, their_size)) = introduction(&mut stream, secrets) else { continue };
+            strangers.retain(|(_, thread)| !thread.is_finished());
+            let accepted = self.listener.accept().and_then(|(stream, _)| {
+                let (handle, introduced, secrets) =
+                    (stream.try_clone()?, introduced.clone(), secrets.clone());
+                let thread =
+                    std::thread::Builder::new().spawn(move || introduce(stream, &secrets, &introduced))?;
+                strangers.push_back((handle, thread));
+                Ok(())
+            });
+            if strangers.len() > size + MAX_STRANGERS {
+                strangers.pop_front().inspect(|(oldest, _)| _ = oldest.shutdown(Shutdown::Both));
+            }
+            let pause = if accepted.is_ok() { Duration::ZERO } else { RETRY_INTERVAL };
+            let Ok((mut stream, (rank, their_size))) = arrivals.recv_timeout(pause) else { continue };
             match streams.get_mut(rank.wrapping_sub(1)) {
                 Some(place @ None) if their_size == size => *place = Some(stream),
                 _ => {
@@ -188,6 +204,20 @@ fn challenge(stream: &mut TcpStream, deadline: Instant) -> Result<[Challenge; 2]
     Timed(stream, deadline).read_exact(&mut preamble).map_err(lost(0))?;
     Preamble::OURS.agree(preamble)?;
     Ok([ours, receive_small(stream, deadline)?])
+}
+
+fn introduce(
+    mut stream: TcpStream,
+    secrets: &Secrets,
+    introduced: &mpsc::Sender<(TcpStream, (usize, usize))>,
+) {
+    match introduction(&mut stream, secrets) {
+        Ok(place) => _ = introduced.send((stream, place)),
+        Err(error) if error.kind() == ErrorKind::Untrusted => {
+            tracing::warn!("refused a rank of the group: {error}")
+        }
+        Err(_) => {}
+    }
 }
 
 /// The rank and the size that a joining rank gives, once it has proved the secret.
@@ -255,8 +285,10 @@ mod tests {
     }
 
     #[test]
-    fn every_rank_gets_every_value_despite_a_stranger() {
+    fn every_rank_gets_every_value_despite_strangers() {
+        let mut silent = Vec::new();
         let mut groups = form(3, |address| {
+            silent.extend((0..100).map(|_| TcpStream::connect(address).unwrap()));
             TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap()
         });
         assert_eq!(gather(&mut groups, LONG), vec![Ok(vec![vec![0], vec![1], vec![2]]); 3]);

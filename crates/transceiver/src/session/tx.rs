@@ -25,19 +25,15 @@ impl TxSession {
         self.reached(SessionState::Ready).await
     }
 
-    /// Keeps the request on offer for a lease after a success too, until it is [cancelled](Session::cancel) or
-    /// dropped. In an instance of several ranks, call it first and let go once all have
-    /// [delivered](crate::Status::delivered): a retry needs this rank's pages even if only another rank failed.
-    pub fn keep_for_retries(&self) {
-        self.0.driver.step(|node| node.keep_for_retries(self.0.id));
-    }
-
     /// Offers a slice, and returns at once. After the session's end it does nothing.
     ///
     /// # Errors
     /// If the slice repeats tokens, follows the last, or names pages that do not exist. The session goes on.
     pub fn send(&self, slice: KvSlice) -> Result<()> {
-        self.0.driver.step(|node| node.push_slice(self.0.id, slice))
+        self.0
+            .driver
+            .step(|node| node.push_slice(self.0.id, slice))
+            .inspect(|()| self.0.driver.recount.notify_one())
     }
 
     /// Ends the slices and supplies the aux, at once. Await the result for the outcome, now or later.

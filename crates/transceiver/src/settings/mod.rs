@@ -74,9 +74,9 @@ settings! {
     /// The ports to listen on, as `7400-7499`: one for each rank, and one more while a `tcp` link is being
     /// made. The default, 0, takes any.
     ports: RangeInclusive<u16> = 0..=0, "ports";
-    /// The cluster secret, or two while it is being rotated. Listening beyond loopback needs one.
+    /// The cluster secret, or two while it is being rotated, with a comma between. Listening beyond loopback needs one.
     secrets: Secrets = Secrets::default(), "secrets";
-    /// A file with one secret on a line, which is read at start instead.
+    /// A file with one secret on a line, and `#` before a comment. It is read at start.
     secrets_file: Option<PathBuf> = None, "secrets_file";
     /// Allows listening beyond loopback without a secret. Whoever can reach the port can then read requests.
     allow_unauthenticated: bool = false, "allow_unauthenticated";
@@ -247,7 +247,10 @@ impl Settings {
         let Some(path) = &self.secrets_file else { return Ok(self.secrets.clone()) };
         ensure!(self.secrets.is_empty(), Invalid, "set secrets or secrets_file, not both");
         let read = || {
-            let secrets = Secrets::parse(&encoding_rs::UTF_8.decode(&crate::files::read(path)?).0)?;
+            let text = encoding_rs::UTF_8.decode(&crate::files::read(path)?).0.into_owned();
+            let secrets = Secrets::new(
+                text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')),
+            )?;
             ensure!(!secrets.is_empty(), Invalid, "it holds no secret");
             Ok(secrets)
         };

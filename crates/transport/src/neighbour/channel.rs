@@ -124,3 +124,49 @@ fn is_same_user(stream: &UnixStream) -> bool {
 fn broken(cause: io::Error) -> Error {
     error!(PeerLost, "the local socket failed: {cause}")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{self, SocketAddr};
+
+    use rustix::process::Uid;
+
+    use super::*;
+
+    /// A socket has the credentials of the thread that made it. Only root can change those.
+    fn as_nobody<T: Send>(make: impl FnOnce() -> io::Result<T> + Send) -> T {
+        let make = || rustix::thread::set_thread_uid(Uid::from_raw(65_534)).map(|()| make());
+        std::thread::scope(|scope| scope.spawn(make).join().unwrap().unwrap().unwrap())
+    }
+
+    #[tokio::test]
+    async fn another_user_is_refused_at_either_end_even_with_the_token() {
+        if !rustix::process::geteuid().is_root() {
+            return io::Write::write_all(
+                &mut io::stderr(),
+                b"skipped the test of another user: it needs root\n",
+            )
+            .unwrap();
+        }
+        let abstract_address = |name| SocketAddr::from_abstract_name(&address(name)[1..]).unwrap();
+        let ((here, mut there), name) = (Relay::pair(), random_id().unwrap());
+        let _listener = as_nobody(|| net::UnixListener::bind_addr(&abstract_address(name)));
+        here.send(&Invitation { name, token: Token::random().unwrap() }).unwrap();
+        assert_eq!(
+            Channel::dial(&mut there).await.err().unwrap().to_string(),
+            "the peer runs as another user"
+        );
+
+        let intrude = async {
+            let Invitation { name, token } = there.receive().await.unwrap();
+            let mut stream = as_nobody(|| net::UnixStream::connect_addr(&abstract_address(name)));
+            io::Write::write_all(&mut stream, &token.0).and_then(|()| stream.set_nonblocking(true)).unwrap();
+            UnixStream::from_std(stream).unwrap().read(&mut [0]).await.unwrap_or(0)
+        };
+        tokio::select! {
+            _ = Channel::accept(&here) => panic!("it was accepted"),
+            read = intrude => assert_eq!(read, 0),
+        }
+    }
+}
