@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use disagg_core::{Error, Halt, Result, error};
@@ -37,6 +37,8 @@ pub struct Engine {
 struct Shared {
     closing: Halt,
     ended: Halt,
+    /// Why it closed. Shared apart, so that a batch's future does not hold what is kept.
+    reason: Arc<OnceLock<Error>>,
     kept: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
@@ -47,7 +49,7 @@ struct Batch {
     started: VecDeque<Request>,
     flushed: bool,
     description: String,
-    done: oneshot::Sender<Result<String>>,
+    done: oneshot::Sender<String>,
 }
 
 impl Engine {
@@ -75,6 +77,7 @@ impl Engine {
 
     /// Starts at once, and goes on if the future is dropped. That resolves when the bytes are visible at the
     /// peer or, with an error, when ours are no longer read. For a trial it gives UCX's description.
+    /// The first error closes the engine, and is that of every later batch too.
     pub fn submit(
         &self,
         verb: Verb,
@@ -90,7 +93,8 @@ impl Engine {
             done,
         });
         self.progress.wake();
-        async { outcome.await.unwrap_or_else(|_| Err(closed())) }
+        let reason = self.shared.reason.clone();
+        async move { outcome.await.map_err(|_| reason.get().cloned().unwrap_or_else(closed)) }
     }
 
     /// Keeps `value` for as long as the worker.
@@ -122,8 +126,8 @@ struct State {
     inbox: mpsc::UnboundedReceiver<Batch>,
     batches: VecDeque<Batch>,
     last_work: Instant,
-    /// Since when, and why.
-    closed: Option<(Instant, Error)>,
+    /// Since when.
+    closed: Option<Instant>,
     shared: Arc<Shared>,
 }
 
@@ -133,8 +137,9 @@ impl State {
         if self.closed.is_none() {
             match current.as_ref().map_err(Error::clone).and_then(|_| self.work()) {
                 Ok(worked) => return self.pace(worked),
-                Err(error) => self.closed = Some((Instant::now(), error)),
+                Err(error) => _ = self.shared.reason.set(error),
             }
+            self.closed = Some(Instant::now());
         }
         self.wind_down()
     }
@@ -155,7 +160,7 @@ impl State {
             }
         }
         while let Some(batch) = self.batches.pop_front_if(|batch| batch.flushed && batch.started.is_empty()) {
-            let _ = batch.done.send(Ok(batch.description));
+            let _ = batch.done.send(batch.description);
         }
         Ok(worked)
     }
@@ -206,7 +211,7 @@ impl State {
     /// A GPU's copy cannot be aborted, but needs nothing of the peer, so it is first given time to end. A timer
     /// decides only where destroying the worker is proof enough.
     fn wind_down(&mut self) -> Next {
-        let waited = self.closed.as_ref().map_or(Duration::ZERO, |(since, _)| since.elapsed());
+        let waited = self.closed.map_or(Duration::ZERO, |since| since.elapsed());
         if self.worker.requests.count() > 0 {
             self.worker.progress();
             self.worker.requests.reap();
@@ -239,11 +244,11 @@ impl Drop for Task {
             }
             std::thread::sleep(NAP.0);
         }
-        let State { worker, batches, closed: reason, shared, .. } = state;
+        let State { worker, batches, shared, .. } = state;
         drop(worker);
         shared.ended.set();
-        let error = reason.map_or_else(closed, |(_, error)| error);
-        batches.into_iter().for_each(|batch| _ = batch.done.send(Err(error.clone())));
+        // Their futures now end, with the reason.
+        drop(batches);
     }
 }
 

@@ -25,6 +25,8 @@ mod requests;
 mod scope;
 #[allow(unsafe_code)]
 mod sys;
+#[cfg(test)]
+mod tests;
 #[allow(unsafe_code)]
 mod worker;
 

@@ -51,6 +51,10 @@ impl UcxOutlet {
         let (mut pools, mut direct) = (None, Ok(None));
         if handshake::may_write_pools(setup, &ring) {
             let tried = first.try_pools(&domain, setup, &rings, relay.receive().await?).await;
+            if let Err(reason) = &tried {
+                // Staging is a fallback only if the engine has survived.
+                first.trial(Verb::TrialPut, &rings.0, &rings.1).await.map_err(|_| reason.clone())?;
+            }
             direct = tried.clone().map(|pools| pools.map(|_| data.direct_from()));
             pools = tried.unwrap_or_default();
             relay.send(&direct)?;

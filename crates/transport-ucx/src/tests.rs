@@ -1,0 +1,80 @@
+//! What only a GPU or a card would bring about, forced on host lanes.
+
+use disagg_core::staging::RingShape;
+use disagg_core::{ErrorKind, error};
+use disagg_memory::Region;
+use disagg_testkit::present;
+
+use super::*;
+use crate::connection::Connection;
+use crate::engine::Engine;
+use crate::handshake::Address;
+use crate::memory::Key;
+use crate::parcel::Targets;
+
+/// A receiver's worker and ring, without its handshake.
+struct Scene {
+    setup: LinkSetup,
+    domain: Arc<Domain>,
+    receiver: Engine,
+    address: Address,
+    key: Key,
+}
+
+impl Scene {
+    async fn new(transports: &str, alter: impl FnOnce(&mut Api)) -> Option<Self> {
+        let pools = [Region::allocate_private(4096).unwrap()].into();
+        let setup =
+            LinkSetup::new(pools, Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 1 << 16 });
+        let (mut api, found) =
+            present("ucx", Ucx::default().transports(transports).choices.survey(Device::Host))?;
+        alter(&mut api);
+        let domain = Arc::new(Domain::open(api, Scope::of(&setup), &found).unwrap());
+        let (ring, targets) = (domain.ring(&setup, Device::Host).await.unwrap().1, Arc::<Targets>::default());
+        targets.allow([&ring.region]);
+        let (worker, address) = domain.worker(targets, |worker| worker.address()).await.unwrap();
+        let (receiver, key) = (Engine::start(worker, Device::Host, true).unwrap(), ring.key().unwrap());
+        receiver.keep(ring);
+        Some(Self { setup, domain, receiver, address: address.into(), key })
+    }
+
+    async fn connect(&self) -> Connection {
+        Connection::new(&self.domain, self.address.clone(), &Arc::default()).await.unwrap()
+    }
+}
+
+#[tokio::test]
+async fn a_ring_tried_on_a_dead_engine_fails_with_the_first_reason() {
+    let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
+    let connection = scene.connect().await;
+    for key in [Key { packed: Vec::new(), ..scene.key.clone() }, scene.key.clone()] {
+        let error =
+            connection.try_ring(&scene.domain, &scene.setup, Device::Host, Ok(key)).await.err().unwrap();
+        assert!(error.to_string().contains("key of 0 bytes"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
+    for ring_works in [true, false] {
+        let Some(scene) = Scene::new("tcp", |_| ()).await else { return };
+        let (here, mut there) = Relay::pair();
+        let receive = async {
+            there.receive_bytes().await.unwrap();
+            there.send(&false).unwrap();
+            there.send(&scene.address).unwrap();
+            there.receive::<Lanes>().await.unwrap();
+            there.send(&Result::<_>::Ok(&scene.key)).unwrap();
+            there.receive::<Result<Lanes>>().await.unwrap().unwrap();
+            if !ring_works {
+                scene.receiver.close();
+                scene.receiver.ended().await;
+            }
+            there.send(&Result::<()>::Err(error!(Device, "no pools"))).unwrap();
+            there.send(&Vec::<Address>::new()).unwrap();
+        };
+        let (outlet, ()) =
+            tokio::join!(UcxOutlet::connect(scene.domain.clone(), &scene.setup, here), receive);
+        assert_eq!(outlet.err().map(|error| error.kind()), (!ring_works).then_some(ErrorKind::Device));
+    }
+}
