@@ -24,6 +24,8 @@ pub struct Connection {
     pub engine: Engine,
     /// UCX's, of the endpoint.
     pub description: String,
+    /// Whether any trial went over one. The pools may, though the ring does not.
+    over_a_card: bool,
 }
 
 impl Connection {
@@ -33,7 +35,16 @@ impl Connection {
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
         let engine = Engine::start(worker, domain.scope.device, copies)?;
         engine.keep(farewell.clone());
-        Ok(Self { engine, description })
+        Ok(Self { engine, description, over_a_card: false })
+    }
+
+    /// Ends the trials. Behind a card it reads back, as much as a trial and into memory like the `ring`'s, so that
+    /// UCX picks the puts' lane.
+    pub async fn into_engine(mut self, domain: &Domain, ring: &Ring) -> Result<Engine> {
+        if self.over_a_card {
+            self.engine.read_back_into(domain.allocate(ring.region().device(), TRIAL_BYTES).await?);
+        }
+        Ok(self.engine)
     }
 
     pub fn takes_parcels(&self, memory: &Registration) -> bool {
@@ -41,7 +52,7 @@ impl Connection {
     }
 
     /// Moves the first bytes of one to the other, and gives the lanes that they took.
-    pub async fn trial(&self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
+    pub async fn trial(&mut self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
         let len = TRIAL_BYTES.min(ours.region.len()).min(theirs.len);
         let operation = Operation { ours: (ours.clone(), 0), theirs: (theirs.clone(), 0), len };
         if self.takes_parcels(ours) {
@@ -50,13 +61,14 @@ impl Connection {
         }
         let request = self.engine.submit(verb, vec![operation]).await?;
         let lanes = Lanes::of_put(&request, &self.description);
+        self.over_a_card |= lanes.any(Lane::is_card);
         let by_hardware =
             request.contains("zero-copy") && lanes.any(|lane| lane.is_card() || lane.is_mapping());
         Ok(Trial { lanes, by_hardware })
     }
 
     pub async fn try_ring(
-        &self,
+        &mut self,
         domain: &Domain,
         setup: &LinkSetup,
         device: Device,
@@ -85,7 +97,7 @@ impl Connection {
     /// `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the host.
     /// The receiver's pages are in use, so they are tried by reading.
     pub async fn try_pools(
-        &self,
+        &mut self,
         domain: &Arc<Domain>,
         setup: &LinkSetup,
         rings: &Pair<Registration, Key>,

@@ -49,10 +49,14 @@ impl Domain {
 
     /// A new ring on `device`: the host, or the cache's GPU. CUDA IPC takes `cudaMalloc`'s memory everywhere.
     pub async fn ring(&self, setup: &LinkSetup, device: Device) -> Result<(Ring, Arc<Registration>)> {
-        let (context, shape) = (self.context.clone(), setup.ring);
+        let memory = self.allocate(device, Ring::bytes(setup.ring)).await?;
+        Ok((Ring::new(memory.region.clone(), setup.ring)?, memory))
+    }
+
+    pub async fn allocate(&self, device: Device, len: u64) -> Result<Arc<Registration>> {
+        let context = self.context.clone();
         blocking(move || {
-            let region = memory::allocate(device, Ring::bytes(shape))?.reachable_from(context.device)?;
-            Ok((Ring::new(region.clone(), shape)?, Registration::new(&context, region)?))
+            Registration::new(&context, memory::allocate(device, len)?.reachable_from(context.device)?)
         })
         .await
     }

@@ -11,7 +11,7 @@ use disagg_transport::native::{Next, Progress};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::memory::Operation;
+use crate::memory::{Operation, Registration};
 use crate::requests::Request;
 use crate::worker::{Verb, Worker};
 
@@ -31,6 +31,7 @@ pub struct Engine {
     batches: mpsc::UnboundedSender<Batch>,
     progress: Progress,
     shared: Arc<Shared>,
+    scratch: Option<Arc<Registration>>,
 }
 
 #[derive(Default)]
@@ -48,6 +49,8 @@ struct Batch {
     waiting: VecDeque<Operation>,
     started: VecDeque<Request>,
     flushed: bool,
+    /// At most one, which starts when the flush has ended.
+    read_back: VecDeque<Operation>,
     description: String,
     done: oneshot::Sender<String>,
 }
@@ -72,7 +75,13 @@ impl Engine {
         let mut task = Task(Some(state));
         let step = move || task.0.as_mut().map_or(Next::Stop, State::step);
         progress.start(Some(std::os::fd::AsFd::as_fd(&events)), step)?;
-        Ok(Self { batches, progress, shared })
+        Ok(Self { batches, progress, shared, scratch: None })
+    }
+
+    /// Ends each batch of puts with a read of its last bytes into `scratch`. A card acknowledges a put before the
+    /// memory has it, and our notice takes another way, but a read does not pass earlier writes.
+    pub fn read_back_into(&mut self, scratch: Arc<Registration>) {
+        self.scratch = Some(scratch);
     }
 
     /// Starts at once, and goes on if the future is dropped. That resolves when the bytes are visible at the
@@ -84,11 +93,14 @@ impl Engine {
         operations: Vec<Operation>,
     ) -> impl Future<Output = Result<String>> + use<> {
         let ((done, outcome), (started, flushed, description)) = (oneshot::channel(), Default::default());
+        let last = operations.last().filter(|_| verb == Verb::Put).zip(self.scratch.as_ref());
+        let read_back = last.map(|(put, scratch)| put.read_back(scratch)).into_iter().collect();
         let _ = self.batches.send(Batch {
             verb,
             waiting: operations.into(),
             started,
             flushed,
+            read_back,
             description,
             done,
         });
@@ -159,7 +171,9 @@ impl State {
                 worked = true;
             }
         }
-        while let Some(batch) = self.batches.pop_front_if(|batch| batch.flushed && batch.started.is_empty()) {
+        let is_done =
+            |batch: &mut Batch| batch.flushed && batch.started.is_empty() && batch.read_back.is_empty();
+        while let Some(batch) = self.batches.pop_front_if(is_done) {
             let _ = batch.done.send(batch.description);
         }
         Ok(worked)
@@ -183,6 +197,13 @@ impl State {
                     batch.description = self.worker.requests.describe(request);
                 }
                 batch.started.extend(request);
+                starts += 1;
+            }
+            if batch.started.is_empty() && !batch.read_back.is_empty() {
+                if starts == STARTS_PER_STEP || !self.worker.has_room(Verb::Get) {
+                    break;
+                }
+                batch.started.extend(self.worker.start(Verb::Get, &mut batch.read_back)?);
                 starts += 1;
             }
         }

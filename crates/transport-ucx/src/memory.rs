@@ -109,6 +109,13 @@ impl Operation {
     pub fn target(&self) -> u64 {
         self.theirs.0.address.wrapping_add(self.theirs.1)
     }
+
+    /// Fills `scratch` with the peer's bytes around its last, as far as their allocation has that many.
+    pub fn read_back(&self, scratch: &Arc<Registration>) -> Self {
+        let (key, end) = (self.theirs.0.clone(), self.theirs.1.saturating_add(self.len));
+        let len = scratch.region.len().min(key.len);
+        Self { ours: (scratch.clone(), 0), theirs: (key, end.saturating_sub(len)), len }
+    }
 }
 
 /// A rank's pools, each cut into its allocations, since CUDA IPC and network cards take one at a time.

@@ -33,7 +33,7 @@ pub struct UcxOutlet {
 impl UcxOutlet {
     pub async fn connect(domain: Arc<Domain>, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
         let farewell = Arc::new(introduce(&mut relay).await?);
-        let first = Connection::new(&domain, relay.receive().await?, &farewell).await?;
+        let mut first = Connection::new(&domain, relay.receive().await?, &farewell).await?;
         relay.send(&Lanes::of_endpoint(&first.description))?;
 
         let mut off_gpu = None;
@@ -67,15 +67,16 @@ impl UcxOutlet {
             "the peer has too many workers"
         );
         let verb = if first.takes_parcels(&rings.0) { Verb::Parcel } else { Verb::Put };
-        let (lanes, mut engines) = (Lanes::of_endpoint(&first.description), vec![first.engine]);
+        let lanes = Lanes::of_endpoint(&first.description);
+        let mut engines = vec![first.into_engine(&domain, &ring).await?];
         for address in addresses {
-            let next = Connection::new(&domain, address, &farewell).await?;
+            let mut next = Connection::new(&domain, address, &farewell).await?;
             // The receiver has chosen its fence by the first.
             let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
                 && next.takes_parcels(&rings.0) == (verb == Verb::Parcel);
             ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
             next.trial(Verb::TrialPut, &rings.0, &rings.1).await?;
-            engines.push(next.engine);
+            engines.push(next.into_engine(&domain, &ring).await?);
         }
 
         let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());

@@ -76,6 +76,12 @@ impl Scope {
                 set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));
             }
         }
+        if lanes.any(Lane::is_card) {
+            if api.is_at_least(14) {
+                // One read must cover all the puts before it. Older versions never spread them over cards.
+                set("MAX_RMA_RAILS", "1");
+            }
+        }
         if lanes.has("cuda_ipc") {
             // The trial of a pool is a get, which is otherwise off without NVLink.
             set(&of("CUDA_IPC_", "ENABLE_GET_ZCOPY"), "on");

@@ -9,8 +9,9 @@ use super::*;
 use crate::connection::Connection;
 use crate::engine::Engine;
 use crate::handshake::Address;
-use crate::memory::Key;
+use crate::memory::{Key, Operation};
 use crate::parcel::Targets;
+use crate::worker::Verb;
 
 /// A receiver's worker and ring, without its handshake.
 struct Scene {
@@ -46,7 +47,7 @@ impl Scene {
 #[tokio::test]
 async fn a_ring_tried_on_a_dead_engine_fails_with_the_first_reason() {
     let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
-    let connection = scene.connect().await;
+    let mut connection = scene.connect().await;
     for key in [Key { packed: Vec::new(), ..scene.key.clone() }, scene.key.clone()] {
         let error =
             connection.try_ring(&scene.domain, &scene.setup, Device::Host, Ok(key)).await.err().unwrap();
@@ -76,5 +77,23 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
         let (outlet, ()) =
             tokio::join!(UcxOutlet::connect(scene.domain.clone(), &scene.setup, here), receive);
         assert_eq!(outlet.err().map(|error| error.kind()), (!ring_works).then_some(ErrorKind::Device));
+    }
+}
+
+#[tokio::test]
+async fn a_batch_that_is_read_back_ends_only_with_its_last_byte_in_hand() {
+    let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
+    let (mut engine, key) = (scene.connect().await.engine, Arc::new(scene.key.clone()));
+    let source = scene.domain.allocate(Device::Host, key.len).await.unwrap();
+    let scratch = scene.domain.allocate(Device::Host, 4096).await.unwrap();
+    engine.read_back_into(scratch.clone());
+    // Near each end of the allocation, and with more puts than may be open at once.
+    for (byte, start, puts, found_at) in [(1, 0, 1, 7), (2, key.len - 8, 1, 4095), (3, 8, 1000, 4095)] {
+        source.region.fill(byte).unwrap();
+        let put = |at| Operation { ours: (source.clone(), at), theirs: (key.clone(), at), len: 8 };
+        engine.submit(Verb::Put, (0..puts).map(|index| put(start + 8 * index)).collect()).await.unwrap();
+        let mut found = [0];
+        scratch.region.read(found_at, &mut found).unwrap();
+        assert_eq!(found, [byte]);
     }
 }

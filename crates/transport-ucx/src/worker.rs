@@ -30,6 +30,7 @@ const PARCEL: u32 = 0;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Put,
+    Get,
     Parcel,
     TrialPut,
     TrialGet,
@@ -145,8 +146,9 @@ impl Worker {
         let Operation { ours: (ours, offset), theirs: (theirs, _), len } = &operation;
         let (bytes, key) = (ours.region.slice(*offset..offset + len)?, self.unpack(theirs)?);
         let api = &self.context.api;
-        let call = if verb == Verb::TrialGet { api.ucp_get_nbx } else { api.ucp_put_nbx };
-        let with_request = if verb == Verb::Put { 0 } else { sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL };
+        let call = if matches!(verb, Verb::Get | Verb::TrialGet) { api.ucp_get_nbx } else { api.ucp_put_nbx };
+        let with_request =
+            if matches!(verb, Verb::Put | Verb::Get) { 0 } else { sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL };
         let params = sys::RequestParam {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE | sys::UCP_OP_ATTR_FIELD_MEMH | with_request,
             memory_type: memory_type(&bytes),
@@ -180,7 +182,7 @@ impl Worker {
         }
     }
 
-    /// It ends once all earlier puts are visible at the peer.
+    /// It ends once all earlier puts are in the peer's memory or, over RDMA, only acknowledged by its card.
     pub fn flush(&mut self) -> Result<Option<Request>> {
         let (flush, endpoint) = (self.context.api.ucp_ep_flush_nbx, self.endpoint()?);
         // SAFETY: the endpoint is open.
