@@ -6,20 +6,15 @@
 //! 4. If writes [may be direct](may_write_pools), it offers its pools, and the sender says whether they will be.
 //! 5. It sends the addresses of any further workers.
 //!
-//! Afterwards each may say [`Done`].
+//! Nothing follows. The relay closes with the control connection, before any fence, so it can carry no proof.
 
 use disagg_core::Result;
 use disagg_memory::Device;
 use disagg_transport::{Carriage, LinkSetup, Profile, Ring};
-use serde::{Deserialize, Serialize};
 
 use crate::lanes::Lanes;
 
 pub type Address = serde_bytes::ByteBuf;
-
-/// From the receiver: it has stopped. From the sender: nothing of its own will write again.
-#[derive(Serialize, Deserialize)]
-pub struct Done;
 
 /// Best first.
 pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {

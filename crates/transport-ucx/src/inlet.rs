@@ -5,9 +5,9 @@
 //! | The endpoint's lanes | Who writes | Proof that it has stopped |
 //! |---|---|---|
 //! | Only `tcp`, `sysv`, `posix` | Our workers | They are destroyed |
-//! | Any other | The sender, its GPU or a card | The sender's word or, on one host, its exit |
+//! | Any other | The sender, its GPU or a card | On one host, it lets go or exits. Between hosts, none |
 
-use std::mem::{ManuallyDrop, replace, take};
+use std::mem::{ManuallyDrop, take};
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 
 use crate::domain::{Domain, blocking};
 use crate::engine::Engine;
-use crate::handshake::{self, Address, Done, Terms};
+use crate::handshake::{self, Address, Terms};
 use crate::lanes::{Lane, Lanes};
 use crate::parcel::Targets;
 
@@ -32,6 +32,8 @@ pub struct UcxInlet {
     engines: Vec<Engine>,
     /// The endpoint's.
     lanes: Lanes,
+    /// Held only for the sender to see it close.
+    relay: parking_lot::Mutex<Option<Relay>>,
     exposure: Mutex<Exposure>,
 }
 
@@ -47,9 +49,7 @@ impl UcxInlet {
             }
         };
         relay.send(&watch.is_some())?;
-        let mut exposure =
-            Exposure { relay, watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
-        let Exposure { relay, rings, .. } = &mut exposure;
+        let mut exposure = Exposure { watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
 
         let targets = Arc::<Targets>::default();
         let (first, address) = listen(&domain, &targets).await?;
@@ -71,7 +71,7 @@ impl UcxInlet {
             if let Ok((ring, registration)) = &made {
                 first.keep(registration.clone());
                 targets.allow([ring.region()]);
-                rings.extend(lanes.any(Lane::is_mapping).then(|| ring.region().clone()));
+                exposure.rings.extend(lanes.any(Lane::is_mapping).then(|| ring.region().clone()));
             }
             relay.send(&made.clone().and_then(|(_, registration)| registration.key()))?;
             let data = relay.receive::<Result<Lanes>>().await?.and_then(bounded);
@@ -100,7 +100,7 @@ impl UcxInlet {
         }
         relay.send(&addresses)?;
         let profile = Terms { data, off_gpu, direct }.profile(ring);
-        Ok(Self { profile, engines, lanes, exposure: Mutex::new(exposure) })
+        Ok(Self { profile, engines, lanes, relay: Some(relay).into(), exposure: Mutex::new(exposure) })
     }
 }
 
@@ -112,23 +112,16 @@ impl Inlet for UcxInlet {
 
     async fn fence(&self) {
         self.engines.iter().for_each(Engine::close);
-        let mut exposure = self.exposure.lock().await;
-        let _ = exposure.relay.send(&Done);
+        self.relay.lock().take();
         if self.profile.direct == Direct::Never {
             return;
         }
         for engine in &self.engines {
             engine.ended().await;
         }
-        if !self.lanes.end_in_a_worker() && !exposure.has_ended().await {
+        if !self.lanes.end_in_a_worker() && !self.exposure.lock().await.has_ended().await {
             std::future::pending().await
         }
-    }
-}
-
-impl Drop for UcxInlet {
-    fn drop(&mut self) {
-        let _ = self.exposure.get_mut().relay.send(&Done);
     }
 }
 
@@ -147,7 +140,6 @@ fn bounded(lanes: Lanes) -> Result<Lanes> {
 
 /// A sender's reach into this process.
 struct Exposure {
-    relay: Relay,
     watch: Option<Watch>,
     gone: bool,
     /// Those that it writes by their address. Freed, that address would soon be somebody else's, so they outlive
@@ -157,8 +149,12 @@ struct Exposure {
 }
 
 impl Exposure {
+    /// Waits for proof that the sender writes no more. False if none can come.
     async fn has_ended(&mut self) -> bool {
-        self.gone = self.gone || has_stopped(&mut self.relay, self.watch.as_ref()).await;
+        if let (Some(watch), false) = (&self.watch, self.gone) {
+            watch.gone().await;
+            self.gone = true;
+        }
         self.gone
     }
 }
@@ -168,19 +164,12 @@ impl Drop for Exposure {
         if self.gone || self.rings.is_empty() {
             return;
         }
-        let (mut relay, watch) = (replace(&mut self.relay, Relay::pair().0), self.watch.take());
         let rings = ManuallyDrop::new(take(&mut self.rings));
-        self.runtime.spawn(async move {
-            if has_stopped(&mut relay, watch.as_ref()).await {
+        if let Some(watch) = self.watch.take() {
+            self.runtime.spawn(async move {
+                watch.gone().await;
                 drop(ManuallyDrop::into_inner(rings));
-            }
-        });
+            });
+        }
     }
-}
-
-/// Waits for proof that the sender writes no more. False if none can come.
-async fn has_stopped(relay: &mut Relay, watch: Option<&Watch>) -> bool {
-    let Some(watch) = watch else { return relay.receive::<Done>().await.is_ok() };
-    watch.gone().await;
-    true
 }

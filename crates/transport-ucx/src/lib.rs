@@ -6,7 +6,8 @@
 //! `UCX_NET_DEVICES`.
 //!
 //! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
-//! other lanes the fence waits for the sender's word or, on one host, for its exit.
+//! other lanes the fence waits for a sender on the same host to let go or exit. Between hosts, RDMA has no
+//! fence: a lost sender's pages stay in quarantine until the operator evicts it.
 
 mod connection;
 #[allow(unsafe_code)]

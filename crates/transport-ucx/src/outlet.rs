@@ -12,7 +12,7 @@ use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 use crate::connection::{Connection, Pair};
 use crate::domain::Domain;
 use crate::engine::Engine;
-use crate::handshake::{self, Address, Done, Terms};
+use crate::handshake::{self, Address, Terms};
 use crate::lanes::Lanes;
 use crate::memory::{Key, Operation, Pools, Registration};
 use crate::worker::Verb;
@@ -80,7 +80,7 @@ impl UcxOutlet {
         }
 
         let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
-        tokio::spawn(close_when_told(relay, closed.clone(), engines.clone()));
+        tokio::spawn(close_with_relay(relay, closed.clone(), engines.clone()));
         let profile = Terms { data, off_gpu, direct }.profile(ring);
         Ok(Self { profile, engines, rings, pools, verb, turn: AtomicUsize::new(0), closed })
     }
@@ -168,14 +168,10 @@ async fn introduce(relay: &mut Relay) -> Result<Option<Farewell>> {
     }
 }
 
-/// Shared memory gives no sign when the receiver's worker has gone, so the receiver says so itself.
-async fn close_when_told(mut relay: Relay, closed: Halt, engines: Arc<[Engine]>) {
+/// Shared memory gives no sign when the receiver's worker has gone, but its relay closes.
+async fn close_with_relay(mut relay: Relay, closed: Halt, engines: Arc<[Engine]>) {
     tokio::select! {
         () = closed.wait() => {}
         _ = relay.receive_bytes() => engines.iter().for_each(Engine::close),
     }
-    for engine in &*engines {
-        engine.ended().await;
-    }
-    let _ = relay.send(&Done);
 }
