@@ -77,6 +77,8 @@ impl Scope {
             }
         }
         if lanes.any(Lane::is_card) {
+            // Without its cache UCX reckons with a registration for each put, and would copy all but long ones.
+            set("ZCOPY_THRESH", "4k");
             if api.is_at_least(14) {
                 // One read must cover all the puts before it. Older versions never spread them over cards.
                 set("MAX_RMA_RAILS", "1");
@@ -85,6 +87,14 @@ impl Scope {
         if lanes.has("cuda_ipc") {
             // The trial of a pool is a get, which is otherwise off without NVLink.
             set(&of("CUDA_IPC_", "ENABLE_GET_ZCOPY"), "on");
+            if !api.is_at_least(22) {
+                // The cache is the whole process's, and would keep a dead peer's memory mapped.
+                set(&of("CUDA_IPC_", "CACHE"), "n");
+            }
+        }
+        if api.is_at_least(22) {
+            // It would turn a put into a rendezvous, which the receiver carries out.
+            set("RMA_PPLN_ENABLE", "n");
         }
         settings
     }
@@ -96,7 +106,30 @@ fn list<'a>(names: impl Iterator<Item = &'a str>) -> String {
 
 #[cfg(test)]
 mod tests {
+    use disagg_testkit::present;
+
     use super::*;
+
+    #[test]
+    fn a_setting_is_made_only_for_the_lanes_and_versions_that_need_it() {
+        let Some(api) = present("ucx", Api::load(None)) else { return };
+        let scope = Scope { device: Device::Cuda(0), tcp: false, loopback: false, ports: 0..=0 };
+        for (minor, lane, expected) in [
+            (13, "rc/mlx5_0:1", "ZCOPY_THRESH=4k"),
+            (16, "rc/mlx5_0:1", "ZCOPY_THRESH=4k MAX_RMA_RAILS=1"),
+            (16, "cuda_ipc/cuda", "ENABLE_GET_ZCOPY=on CACHE=n"),
+            (21, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on CUDA_IPC_CACHE=n"),
+            (22, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on RMA_PPLN_ENABLE=n"),
+        ] {
+            let lanes = Lanes::of_context(&format!("# resource 0 : {lane}"));
+            let settings = scope.settings(&Api { version: [1, minor, 0], ..api }, &lanes);
+            let own = settings.iter().skip_while(|(name, _)| name != "PROTO_ENABLE").skip(1);
+            assert_eq!(
+                Vec::from_iter(own.map(|(name, value)| format!("{name}={value}"))).join(" "),
+                expected
+            );
+        }
+    }
 
     #[test]
     fn tcp_opens_only_when_named_and_no_wider_than_the_control_connection() {
