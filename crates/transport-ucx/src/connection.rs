@@ -62,9 +62,7 @@ impl Connection {
         let request = self.engine.submit(verb, vec![operation]).await?;
         let lanes = Lanes::of_put(&request, &self.description);
         self.over_a_card |= lanes.any(Lane::is_card);
-        let by_hardware =
-            request.contains("zero-copy") && lanes.any(|lane| lane.is_card() || lane.is_mapping());
-        Ok(Trial { lanes, by_hardware })
+        Ok(Trial { by_hardware: is_by_hardware(&request, &lanes), lanes })
     }
 
     pub async fn try_ring(
@@ -121,4 +119,29 @@ pub struct Trial {
     lanes: Lanes,
     /// Whether no processor of the receiver had a part in it.
     by_hardware: bool,
+}
+
+/// A rendezvous may be zero-copy too, but the receiver's worker carries it out.
+fn is_by_hardware(request: &str, lanes: &Lanes) -> bool {
+    request.contains("zero-copy")
+        && !["rndv", "rendezvous"].iter().any(|word| request.contains(word))
+        && lanes.any(|lane| lane.is_card() || lane.is_mapping())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rendezvous_does_not_count_as_hardware() {
+        for (protocol, expected) in [
+            ("zero-copy", true),
+            ("rndv using zero-copy read from remote", false),
+            ("rendezvous zero-copy read from remote", false),
+            ("software emulation", false),
+        ] {
+            let request = format!("put from cuda/GPU0 length 4096 {protocol} cuda_ipc/cuda");
+            assert_eq!(is_by_hardware(&request, &Lanes::of_put(&request, "")), expected, "{protocol}");
+        }
+    }
 }
