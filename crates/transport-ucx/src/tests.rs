@@ -1,5 +1,7 @@
 //! What only a GPU or a card would bring about, forced on host lanes.
 
+use std::sync::OnceLock;
+
 use disagg_core::staging::RingShape;
 use disagg_core::{ErrorKind, error};
 use disagg_memory::Region;
@@ -11,6 +13,7 @@ use crate::engine::Engine;
 use crate::handshake::Address;
 use crate::memory::{Key, Operation};
 use crate::parcel::Targets;
+use crate::sys::{Handle, RequestParam};
 use crate::worker::Verb;
 
 /// A receiver's worker and ring, without its handshake.
@@ -96,4 +99,31 @@ async fn a_batch_that_is_read_back_ends_only_with_its_last_byte_in_hand() {
         scratch.region.read(found_at, &mut found).unwrap();
         assert_eq!(found, [byte]);
     }
+}
+
+#[tokio::test]
+#[allow(unsafe_code)]
+async fn an_idle_endpoint_outlives_its_keys() {
+    static REAL: OnceLock<Api> = OnceLock::new();
+    static CALLS: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    unsafe extern "C" fn destroy(key: Handle) {
+        CALLS.lock().push("key");
+        // SAFETY: the call is only passed on.
+        unsafe { (REAL.wait().ucp_rkey_destroy)(key) }
+    }
+    unsafe extern "C" fn close(endpoint: Handle, params: *const RequestParam) -> Handle {
+        CALLS.lock().push("endpoint");
+        // SAFETY: the same.
+        unsafe { (REAL.wait().ucp_ep_close_nbx)(endpoint, params) }
+    }
+    let record = |api: &mut Api| {
+        REAL.get_or_init(|| *api);
+        (api.ucp_rkey_destroy, api.ucp_ep_close_nbx) = (destroy, close);
+    };
+    let Some(scene) = Scene::new("sysv", record).await else { return };
+    let mut connection = scene.connect().await;
+    connection.try_ring(&scene.domain, &scene.setup, Device::Host, Ok(scene.key.clone())).await.unwrap();
+    connection.engine.close();
+    connection.engine.ended().await;
+    assert_eq!(*CALLS.lock(), ["key", "endpoint"]);
 }

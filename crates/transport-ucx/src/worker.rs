@@ -195,6 +195,10 @@ impl Worker {
         let (op_attr_mask, flags) = (sys::UCP_OP_ATTR_FIELD_FLAGS, sys::UCP_EP_CLOSE_FLAG_FORCE);
         let params = sys::RequestParam { op_attr_mask, flags, ..Default::default() };
         self.endpoint = null_mut();
+        if self.requests.count() == 0 {
+            // SAFETY: no request is open, and the keys' endpoint still is.
+            self.keys.drain().for_each(|(_, (_, key))| unsafe { (self.context.api.ucp_rkey_destroy)(key) });
+        }
         // SAFETY: the endpoint is open, in peer-error mode, and is not used again.
         let _ = unsafe { self.requests.track((self.context.api.ucp_ep_close_nbx)(endpoint, &params), None) };
     }
@@ -253,7 +257,9 @@ impl Drop for Worker {
         let _current = self.context.device.enter();
         self.abort();
         let (api, _memory) = (&self.context.api, self.requests.free_all());
-        // SAFETY: the keys are this worker's, which makes no progress meanwhile and is not used again.
+        // SAFETY: the worker makes no progress meanwhile and is not used again. Keys are left only if requests
+        // were open at the abort. `ucp.h` wants a key destroyed after its requests and before its endpoint, but
+        // only closing that ends them. We rely on `ucp_rkey_destroy` touching the worker and not the endpoint.
         unsafe {
             self.keys.values().for_each(|&(_, key)| (api.ucp_rkey_destroy)(key));
             (api.ucp_worker_destroy)(self.handle);
