@@ -76,13 +76,14 @@ impl Scope {
                 set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));
             }
         }
-        if lanes.any(Lane::is_card) {
+        if lanes.any(Lane::is_card) && !self.device.is_gpu() {
             // Without its cache UCX reckons with a registration for each put, and would copy all but long ones.
+            // A GPU's short puts have no such copy, so below a threshold they would be emulated.
             set("ZCOPY_THRESH", "4k");
-            if api.is_at_least(14) {
-                // One read must cover all the puts before it. Older versions never spread them over cards.
-                set("MAX_RMA_RAILS", "1");
-            }
+        }
+        if lanes.any(Lane::is_card) && api.is_at_least(14) {
+            // One read must cover all the puts before it. 1.13 lacks the setting.
+            set("MAX_RMA_RAILS", "1");
         }
         if lanes.has("cuda_ipc") {
             // The trial of a pool is a get, which is otherwise off without NVLink.
@@ -113,15 +114,17 @@ mod tests {
     #[test]
     fn a_setting_is_made_only_for_the_lanes_and_versions_that_need_it() {
         let Some(api) = present("ucx", Api::load(None)) else { return };
-        let scope = Scope { device: Device::Cuda(0), tcp: false, loopback: false, ports: 0..=0 };
-        for (minor, lane, expected) in [
-            (13, "rc/mlx5_0:1", "ZCOPY_THRESH=4k"),
-            (16, "rc/mlx5_0:1", "ZCOPY_THRESH=4k MAX_RMA_RAILS=1"),
-            (16, "cuda_ipc/cuda", "ENABLE_GET_ZCOPY=on CACHE=n"),
-            (21, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on CUDA_IPC_CACHE=n"),
-            (22, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on RMA_PPLN_ENABLE=n"),
+        let (host, gpu) = (Device::Host, Device::Cuda(0));
+        for (device, minor, lane, expected) in [
+            (host, 13, "rc/mlx5_0:1", "ZCOPY_THRESH=4k"),
+            (gpu, 16, "rc/mlx5_0:1", "MAX_RMA_RAILS=1"),
+            (host, 16, "rc/mlx5_0:1", "ZCOPY_THRESH=4k MAX_RMA_RAILS=1"),
+            (gpu, 16, "cuda_ipc/cuda", "ENABLE_GET_ZCOPY=on CACHE=n"),
+            (gpu, 21, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on CUDA_IPC_CACHE=n"),
+            (gpu, 22, "cuda_ipc/cuda", "CUDA_IPC_ENABLE_GET_ZCOPY=on RMA_PPLN_ENABLE=n"),
         ] {
             let lanes = Lanes::of_context(&format!("# resource 0 : {lane}"));
+            let scope = Scope { device, tcp: false, loopback: false, ports: 0..=0 };
             let settings = scope.settings(&Api { version: [1, minor, 0], ..api }, &lanes);
             let own = settings.iter().skip_while(|(name, _)| name != "PROTO_ENABLE").skip(1);
             assert_eq!(
