@@ -29,6 +29,11 @@ fn listeners() -> Vec<String> {
     listening.map(|row| row[1].to_string()).collect()
 }
 
+/// UCX's sockets survive `exec`, so a test that runs alone inherits those of the tests beside it.
+fn listeners_but(inherited: &[String]) -> Vec<String> {
+    listeners().into_iter().filter(|address| !inherited.contains(address)).collect()
+}
+
 #[test]
 fn a_link_leaves_signal_handlers_and_the_environment_as_they_were() {
     let state = || {
@@ -54,10 +59,11 @@ fn a_link_leaves_signal_handlers_and_the_environment_as_they_were() {
 #[test]
 fn unless_it_is_named_it_opens_no_port_and_refuses_tcp() {
     alone(&[], || {
+        let inherited = listeners();
         let Some(mut rigs) = Rig::new("sysv,tcp").zip(Rig::new("tcp")).map(<[_; 2]>::from) else { return };
         rigs.iter_mut().flat_map(|rig| &mut rig.setups).for_each(|setup| setup.named = false);
         let (outlet, _inlet) = rigs[0].connect().unwrap();
-        assert_eq!((&*outlet.profile().lanes, listeners()), ("sysv/memory", vec![]));
+        assert_eq!((&*outlet.profile().lanes, listeners_but(&inherited)), ("sysv/memory", vec![]));
         let error = rigs[1].connect().err().unwrap();
         assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("name ucx"), "{error}");
     });
@@ -66,9 +72,10 @@ fn unless_it_is_named_it_opens_no_port_and_refuses_tcp() {
 #[test]
 fn its_ports_are_on_loopback_and_in_the_range() {
     alone(&[], || {
+        let inherited = listeners();
         let Some(mut rig) = Rig::new("tcp") else { return };
         rig.setups.iter_mut().for_each(|setup| setup.ports = 0x7100..=0x71ff);
-        let (_link, found) = (rig.connect().unwrap(), listeners());
+        let (_link, found) = (rig.connect().unwrap(), listeners_but(&inherited));
         assert!(
             found.len() == 4 && found.iter().all(|address| address.starts_with("0100007F:71")),
             "{found:?}"
