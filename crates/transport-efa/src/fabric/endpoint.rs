@@ -11,6 +11,7 @@ use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::native::undisturbed;
 
+use super::faults::Faults;
 use super::object::Object;
 use super::queue::Queue;
 use super::{Completion, Domain, Key, Registration};
@@ -35,6 +36,7 @@ pub struct Piece {
 pub struct Endpoint {
     pub(super) object: Object<fid_ep>,
     queue: Queue,
+    faults: Option<Faults>,
     addresses: Object<fid_av>,
     peer: Option<u64>,
     /// A provider may use a write's context until it ends.
@@ -57,10 +59,12 @@ impl Endpoint {
             let mut attributes = fi_av_attr { kind: nic.av_type, count: 2, ..Default::default() };
             let open = |out| (operations.av_open)(raw, &raw mut attributes, out, null_mut());
             let (addresses, queue) = (Object::open(api, "fi_av_open", open)?, Queue::open(domain, depth)?);
+            let faults = nic.is_efa().then(|| Faults::open(domain)).transpose()?;
             let open = |out| (operations.endpoint)(raw, nic.info(), out, null_mut());
             let endpoint = Self {
                 object: Object::open(api, "fi_endpoint", open)?,
                 queue,
+                faults,
                 addresses,
                 peer: None,
                 contexts: (0..depth).map(|_| UnsafeCell::default()).collect(),
@@ -69,11 +73,14 @@ impl Endpoint {
                 domain: domain.clone(),
                 witness: None,
             };
-            if nic.provider == "efa" {
+            if nic.is_efa() {
                 endpoint.keep_to_the_card()?;
             }
             api.check("fi_ep_bind", endpoint.object.bind(&endpoint.addresses, 0))?;
             api.check("fi_ep_bind", endpoint.object.bind(&endpoint.queue.object, FI_TRANSMIT | FI_RECV))?;
+            if let Some(faults) = &endpoint.faults {
+                api.check("fi_ep_bind", endpoint.object.bind(&faults.object, 0))?;
+            }
             api.check("fi_enable", endpoint.object.control(FI_ENABLE, null_mut()))?;
             Ok(endpoint)
         })
@@ -186,13 +193,17 @@ impl Endpoint {
     /// Lets the provider work, and says whether any write has ended.
     pub fn poll(&mut self, mut each: impl FnMut(Completion) -> Result<()>) -> Result<bool> {
         let first = self.contexts.as_ptr().addr();
-        self.queue.read(|entry| {
+        let worked = self.queue.read(|entry| {
             // Providers differ in how they flag the peer's writes, but not ours.
             each(match entry.flags & FI_WRITE {
                 0 => Completion::Arrived(entry.data as u32),
                 _ => Completion::Sent(entry.op_context.addr().wrapping_sub(first) / size_of::<fi_context>()),
             })
-        })
+        })?;
+        match &mut self.faults {
+            Some(faults) if !worked => faults.check().map(|()| false),
+            _ => Ok(worked),
+        }
     }
 
     /// The descriptor that announces work, if the provider has one.

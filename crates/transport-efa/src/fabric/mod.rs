@@ -4,6 +4,7 @@
 mod api;
 mod domain;
 mod endpoint;
+mod faults;
 mod nic;
 mod object;
 mod queue;

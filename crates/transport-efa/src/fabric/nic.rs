@@ -105,7 +105,11 @@ impl Nic {
 
     /// Whether it is a card, which moves bytes without our cores.
     pub fn is_card(&self) -> bool {
-        self.pci_address.is_some() || self.provider == "efa"
+        self.pci_address.is_some() || self.is_efa()
+    }
+
+    pub fn is_efa(&self) -> bool {
+        self.provider == "efa"
     }
 
     /// RxM over TCP, which is what `tcp` means in 1.17, dereferences null if a connection ends inside a write

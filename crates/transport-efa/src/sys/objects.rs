@@ -31,7 +31,9 @@ pub struct fid_fabric {
 pub struct fi_ops_fabric {
     _size: usize,
     pub domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Context) -> c_int,
-    _others: [usize; 3],
+    _passive_ep: usize,
+    pub eq_open: unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, Context) -> c_int,
+    _wait_open: usize,
     pub trywait: unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int,
 }
 
@@ -157,6 +159,37 @@ pub struct fi_cq_err_entry {
     pub err_data: *mut c_void,
     pub err_data_size: usize,
     pub src_addr: u64,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct fi_eq_attr {
+    pub _size_and_flags: [u64; 2],
+    pub wait_obj: c_int,
+    pub _signaling_vector: c_int,
+    pub _wait_set: usize,
+}
+
+#[repr(C)]
+pub struct fid_eq {
+    _fid: fid,
+    pub ops: *const fi_ops_eq,
+}
+
+#[repr(C)]
+pub struct fi_ops_eq {
+    _size: usize,
+    pub read: unsafe extern "C" fn(*mut fid_eq, *mut u32, *mut c_void, usize, u64) -> isize,
+    pub readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct fi_eq_err_entry {
+    _before: [u64; 3],
+    pub err: c_int,
+    pub prov_errno: c_int,
+    _err_data_and_size: [usize; 2],
 }
 
 #[repr(C)]

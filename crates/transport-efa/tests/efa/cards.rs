@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use disagg_core::ErrorKind;
 use disagg_core::staging::RingShape;
-use disagg_transport::Direct;
+use disagg_transport::{Direct, Relay, Transport};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::ends::{RING, check_write, connect, run, runtime, setup, until, wait};
@@ -95,6 +95,20 @@ fn a_write_outside_the_peers_pools_ends_the_link() {
             assert_eq!(outlet.write(&[run]).await.unwrap_err().kind(), ErrorKind::Protocol);
         }
     });
+}
+
+#[test]
+fn a_card_that_cannot_reach_its_peer_fails_the_link_with_its_reason() {
+    let Some(shim) = Shim::build(&["CARDS=1", "ISOLATED"]) else { return };
+    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(MIB, RING)));
+    let (here, there) = Relay::pair();
+    let ends = async { tokio::join!(efa.outlet(&setups[0], here), efa.inlet(&setups[1], there)) };
+    let (outlet, inlet) = wait(&runtime(), ends);
+    assert!(inlet.is_err());
+    let error = outlet.err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+    assert!(error.to_string().contains("provider error 15"), "{error}");
+    assert_eq!(shim.count(c"violations"), 0);
 }
 
 #[test]

@@ -16,12 +16,17 @@ struct queue {
     size_t size, count;
     struct fi_cq_data_entry entries[TRANSMIT_QUEUE + 1];
 };
+struct events {
+    struct fid_eq object;
+    int is_bound, error;
+};
 struct endpoint {
     struct fi_ops fid, *real;
     struct fi_ops_rma rma, *real_rma;
     struct fid_ep *object;
     struct domain *domain;
     struct queue *queue;
+    struct events *events;
     unsigned seed;
     size_t in_flight, held;
     struct write writes[TRANSMIT_QUEUE];
@@ -73,6 +78,7 @@ static ssize_t hold_write(struct fid_ep *object, const struct fi_msg_rma *messag
     if (BINDS && mr->endpoint != &object->fid) return violation("a source that is bound elsewhere");
     for (size_t index = 0; index < endpoint->held; index++)
         if (endpoint->writes[index].message.context == message->context) return violation("a context in use");
+    if (ISOLATED) return endpoint->events->error = FI_EHOSTUNREACH, -FI_EAGAIN;
     if (endpoint->in_flight == TRANSMIT_QUEUE || rand_r(&endpoint->seed) % 8 == 0) return refused++, -FI_EAGAIN;
 
     memset(message->context, 0xff, sizeof(struct fi_context));
@@ -125,8 +131,41 @@ static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct
     return 0;
 }
 
+static ssize_t events_read(struct fid_eq *object, uint32_t *kind, void *out, size_t room, uint64_t flags) {
+    return ((struct events *)object)->error ? -FI_EAVAIL : -FI_EAGAIN;
+}
+
+static ssize_t events_read_error(struct fid_eq *object, struct fi_eq_err_entry *out, uint64_t flags) {
+    struct events *events = (struct events *)object;
+    if (!events->error) return -FI_EAGAIN;
+    *out = (struct fi_eq_err_entry){.err = events->error, .prov_errno = 15};
+    events->error = 0;
+    return sizeof *out;
+}
+
+static int events_close(struct fid *fid) {
+    if (((struct events *)fid)->is_bound) return violation("an event queue is closed before its endpoint");
+    free(fid);
+    return 0;
+}
+
+/* The real provider never sees it. */
+static int events_open(struct fid_fabric *fabric, struct fi_eq_attr *attr, struct fid_eq **out, void *context) {
+    static struct fi_ops fid = {sizeof fid, events_close};
+    static struct fi_ops_eq ops = {sizeof ops, events_read, events_read_error};
+    if (attr->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+    struct events *events = malloc(sizeof *events);
+    *events = (struct events){{{FI_CLASS_EQ, context, &fid}, &ops}};
+    *out = &events->object;
+    return 0;
+}
+
 static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
+    if (other->fclass == FI_CLASS_EQ) {
+        endpoint->events = (struct events *)other;
+        return endpoint->events->is_bound++ ? violation("an event queue is shared") : 0;
+    }
     if (other->fclass == FI_CLASS_CQ) {
         endpoint->queue = OUTER(((struct fid_cq *)other)->ops, queue, ops);
         endpoint->queue->endpoint = endpoint;
@@ -134,9 +173,16 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
     return endpoint->real->bind(fid, other, flags);
 }
 
+static int endpoint_control(struct fid *fid, int command, void *argument) {
+    struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
+    if (command == FI_ENABLE && !endpoint->events) return violation("an endpoint without an event queue");
+    return endpoint->real->control(fid, command, argument);
+}
+
 static int endpoint_close(struct fid *fid) {
     struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
     if (endpoint->queue) endpoint->queue->endpoint = NULL;
+    if (endpoint->events) endpoint->events->is_bound = 0;
     fid->ops = endpoint->real;
     free(endpoint);
     return fi_close(fid);
@@ -145,7 +191,7 @@ static int endpoint_close(struct fid *fid) {
 static void make_card_endpoint(struct fid_ep *object, struct domain *domain) {
     struct endpoint *endpoint = malloc(sizeof *endpoint);
     *endpoint = (struct endpoint){*object->fid.ops, object->fid.ops, *object->rma, object->rma, object, domain};
-    endpoint->fid.bind = endpoint_bind, endpoint->fid.close = endpoint_close;
+    endpoint->fid.bind = endpoint_bind, endpoint->fid.control = endpoint_control, endpoint->fid.close = endpoint_close;
     endpoint->rma.writemsg = hold_write;
     object->fid.ops = &endpoint->fid, object->rma = &endpoint->rma;
 }

@@ -4,6 +4,7 @@
  *   CARDS=n    it is provider "efa" with n PCI cards, and behaves as cards.c says
  *   BINDS      registrations work only once they are bound to an endpoint
  *   PINS=n     it registers at most n bytes at once
+ *   ISOLATED   its cards reach no peer, and say so in the event queue
  *   VERSION=n  it claims to be version 1.n
  *
  * An object is the real one with other tables of operations, which live in a struct with our state. */
@@ -25,6 +26,9 @@
 #endif
 #ifndef BINDS
 #define BINDS 0
+#endif
+#ifndef ISOLATED
+#define ISOLATED 0
 #endif
 #ifndef PINS
 #define PINS (1L << 30)
@@ -167,6 +171,7 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *contex
     struct fabric *fabric = malloc(sizeof *fabric);
     *fabric = (struct fabric){*(*out)->ops, (*out)->ops};
     fabric->ops.domain = domain_open;
+    if (CARDS) fabric->ops.eq_open = events_open;
     (*out)->ops = &fabric->ops;
     return 0;
 }
