@@ -92,7 +92,8 @@ impl Domain {
         let mut attributes = fi_mr_attr {
             mr_iov: range,
             iov_count: 1,
-            access: if access == Access::Source { FI_WRITE } else { FI_REMOTE_WRITE },
+            // Where EFA emulates a write, the target's card reads the bytes in, which takes `FI_RECV`.
+            access: if access == Access::Source { FI_WRITE } else { FI_REMOTE_WRITE | FI_RECV },
             requested_key: self.next_key.fetch_add(1, Ordering::Relaxed) & key_mask,
             ..Default::default()
         };

@@ -126,6 +126,8 @@ static int mr_control(struct fid *fid, int command, void *argument) {
 
 static int mr_open(struct fid *fid, const struct fi_mr_attr *attr, uint64_t flags, struct fid_mr **out) {
     struct domain *domain = OUTER(((struct fid_domain *)fid)->ops, domain, ops);
+    if (CARDS && attr->access & FI_REMOTE_WRITE && !(attr->access & FI_RECV))
+        return violation("a target that its own card cannot write");
     if (attr->mr_iov->iov_len > PINS) return -FI_ENOMEM;
     int result = domain->real_mr->regattr(fid, attr, flags, out);
     if (result) return result;
