@@ -1,4 +1,4 @@
-//! Registers memory, and shares a card's registration of the pools among all links that use that card.
+//! Registers memory, and shares a card's registration of the pools among the links that use that card.
 
 use std::sync::{Arc, Weak};
 
@@ -43,7 +43,10 @@ impl Registry {
                 identity: (nic.name.clone(), access, pools.cloned()),
             }))
         };
-        let Some(pools) = pools.filter(|_| nic.is_card() && !nic.binds_registrations()) else {
+        // EFA leaves a closed endpoint's emulated writes on a list of the domain's, freed, and any other
+        // endpoint's poll would walk that list.
+        let must_be_alone = nic.binds_registrations() || (nic.is_efa() && access == Access::Source);
+        let Some(pools) = pools.filter(|_| nic.is_card() && !must_be_alone) else {
             return open();
         };
         let is_wanted = |entry: &Arc<Registered>| {

@@ -11,7 +11,8 @@ use crate::sys::fid;
 /// It is closed when dropped. `T` starts with a [`fid`].
 pub(super) struct Object<T>(*mut T);
 
-// SAFETY: every domain is opened with `FI_THREAD_SAFE`.
+// SAFETY: every domain is opened with `FI_THREAD_SAFE`, so any thread may call. That does not make it safe to
+// close one of a domain's endpoints and go on using another: on EFA, the registry gives each sender its own.
 unsafe impl<T> Send for Object<T> {}
 // SAFETY: the same.
 unsafe impl<T> Sync for Object<T> {}

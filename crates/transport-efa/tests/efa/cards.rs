@@ -49,9 +49,9 @@ fn a_write_crosses_the_registrations_of_a_very_large_pool() {
 }
 
 #[test]
-fn links_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_an_endpoint() {
+fn only_receivers_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_an_endpoint() {
     // Each of three links has two ends on two cards, with a ring of its own.
-    for (binds, pools) in [("BINDS=0", 4), ("BINDS=1", 12)] {
+    for (binds, pools) in [("BINDS=0", 2 + 6), ("BINDS=1", 12)] {
         let Some(shim) = Shim::build(&["CARDS=2", binds]) else { return };
         let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(5 * MIB, RING)));
         wait(&runtime(), async {

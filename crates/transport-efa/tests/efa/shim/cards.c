@@ -71,6 +71,7 @@ static ssize_t hold_write(struct fid_ep *object, const struct fi_msg_rma *messag
     struct mr *mr = message->desc ? *message->desc : NULL;
     if (from.iov_len > LARGEST_WRITE) return violation("too large a write");
     if (message->data >> 32) return violation("more than 4 bytes of completion data");
+    if (endpoint->domain->endpoints_ever > 1) return violation("a sender shares its domain");
     if (flags & FI_FENCE) return violation("a fence");
     if (!mr || mr->domain != endpoint->domain || !(mr->access & FI_WRITE) || from.iov_base < mr->range.iov_base ||
         from.iov_base + from.iov_len > mr->range.iov_base + mr->range.iov_len)
@@ -193,5 +194,6 @@ static void make_card_endpoint(struct fid_ep *object, struct domain *domain) {
     *endpoint = (struct endpoint){*object->fid.ops, object->fid.ops, *object->rma, object->rma, object, domain};
     endpoint->fid.bind = endpoint_bind, endpoint->fid.control = endpoint_control, endpoint->fid.close = endpoint_close;
     endpoint->rma.writemsg = hold_write;
+    domain->endpoints_ever++;
     object->fid.ops = &endpoint->fid, object->rma = &endpoint->rma;
 }

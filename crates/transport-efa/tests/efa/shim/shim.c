@@ -50,6 +50,7 @@ struct domain {
     struct fi_ops_domain ops, *real;
     struct fi_ops_mr mr, *real_mr;
     int card;
+    atomic_int endpoints_ever;
 };
 struct mr {
     struct fi_ops fid, *real;
