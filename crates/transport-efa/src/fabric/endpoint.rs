@@ -61,7 +61,7 @@ impl Endpoint {
             let (addresses, queue) = (Object::open(api, "fi_av_open", open)?, Queue::open(domain, depth)?);
             let faults = nic.is_efa().then(|| Faults::open(domain)).transpose()?;
             let open = |out| (operations.endpoint)(raw, nic.info(), out, null_mut());
-            let endpoint = Self {
+            let mut endpoint = Self {
                 object: Object::open(api, "fi_endpoint", open)?,
                 queue,
                 faults,
@@ -82,6 +82,8 @@ impl Endpoint {
                 api.check("fi_ep_bind", endpoint.object.bind(&faults.object, 0))?;
             }
             api.check("fi_enable", endpoint.object.control(FI_ENABLE, null_mut()))?;
+            // EFA posts its receive buffers in the first poll. A peer that sent before that could not close.
+            endpoint.poll(|_| Err(error!(Device, "libfabric reports a write on a new endpoint")))?;
             Ok(endpoint)
         })
     }

@@ -25,8 +25,10 @@ struct endpoint {
     struct fi_ops_rma rma, *real_rma;
     struct fid_ep *object;
     struct domain *domain;
+    struct fi_ops_cm cm, *real_cm;
     struct queue *queue;
     struct events *events;
+    int is_enabled, can_receive;
     unsigned seed;
     size_t in_flight, held;
     struct write writes[TRANSMIT_QUEUE];
@@ -107,6 +109,7 @@ static ssize_t release_writes(struct endpoint *endpoint) {
 /* All that has ended enters the queue at once, as a card would put it there. */
 static ssize_t queue_read(struct fid_cq *object, void *out, size_t room) {
     struct queue *queue = OUTER(object->ops, queue, ops);
+    if (queue->endpoint) queue->endpoint->can_receive = queue->endpoint->is_enabled;
     ssize_t result = release_writes(queue->endpoint);
     if (result) return result;
     while ((result = queue->real->read(object, &queue->entries[queue->count], 1)) == 1)
@@ -177,7 +180,14 @@ static int endpoint_bind(struct fid *fid, struct fid *other, uint64_t flags) {
 static int endpoint_control(struct fid *fid, int command, void *argument) {
     struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
     if (command == FI_ENABLE && !endpoint->events) return violation("an endpoint without an event queue");
+    endpoint->is_enabled |= command == FI_ENABLE;
     return endpoint->real->control(fid, command, argument);
+}
+
+static int endpoint_name(struct fid *fid, void *name, size_t *len) {
+    struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
+    if (!endpoint->can_receive) return violation("an endpoint is named before its first poll");
+    return endpoint->real_cm->getname(fid, name, len);
 }
 
 static int endpoint_close(struct fid *fid) {
@@ -191,9 +201,10 @@ static int endpoint_close(struct fid *fid) {
 
 static void make_card_endpoint(struct fid_ep *object, struct domain *domain) {
     struct endpoint *endpoint = malloc(sizeof *endpoint);
-    *endpoint = (struct endpoint){*object->fid.ops, object->fid.ops, *object->rma, object->rma, object, domain};
+    *endpoint = (struct endpoint){*object->fid.ops, object->fid.ops, *object->rma, object->rma, object, domain,
+                                  *object->cm, object->cm};
     endpoint->fid.bind = endpoint_bind, endpoint->fid.control = endpoint_control, endpoint->fid.close = endpoint_close;
-    endpoint->rma.writemsg = hold_write;
+    endpoint->rma.writemsg = hold_write, endpoint->cm.getname = endpoint_name;
     domain->endpoints_ever++;
-    object->fid.ops = &endpoint->fid, object->rma = &endpoint->rma;
+    object->fid.ops = &endpoint->fid, object->rma = &endpoint->rma, object->cm = &endpoint->cm;
 }
