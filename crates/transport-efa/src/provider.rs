@@ -38,7 +38,8 @@ pub struct Rail {
     pub depth: usize,
     /// Its memory, by the endpoint's numbers.
     pub segments: Vec<Segment<usize>>,
-    _pools: Arc<Registered>,
+    /// Keeps the registry's entry. Bound registrations have none, and are the endpoint's alone to close.
+    _pools: Option<Arc<Registered>>,
 }
 
 impl Provider {
@@ -97,6 +98,7 @@ impl Provider {
             let (mut endpoint, mut memory) =
                 (Endpoint::open(&pools.domain, device, depth)?, pools.segments.clone());
             registry::register(&pools.domain, RING, ring.region(), access, &mut memory)?;
+            let pools = Some(pools).filter(|_| !nic.binds_registrations());
             let adopt = |segment: &Segment<Arc<Registration>>| {
                 endpoint.adopt(segment.handle.clone()).map(|number| segment.with(number))
             };

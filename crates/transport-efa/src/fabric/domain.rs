@@ -44,7 +44,7 @@ pub struct Registration {
     object: Object<fid_mr>,
     pub(super) region: Region,
     /// A provider may use the descriptor for as long as the registration lasts.
-    _dma_buf: Option<OwnedFd>,
+    dma_buf: Option<OwnedFd>,
     pub(super) domain: Arc<Domain>,
 }
 
@@ -108,7 +108,7 @@ impl Domain {
             Object::open(self.nic.api(), "fi_mr_regattr", open)
         };
         let object = object.map_err(|error| error.context(format_args!("registering {region:?}")))?;
-        Ok(Registration { object, region, _dma_buf: dma_buf, domain: self.clone() })
+        Ok(Registration { object, region, dma_buf, domain: self.clone() })
     }
 }
 
@@ -145,7 +145,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if !self.object.close() {
             tracing::error!("{:?} stay allocated, since libfabric does not deregister them", self.region);
-            std::mem::forget((self.region.clone(), self.domain.clone()));
+            std::mem::forget((self.region.clone(), self.dma_buf.take(), self.domain.clone()));
         }
     }
 }

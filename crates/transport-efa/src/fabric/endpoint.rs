@@ -227,12 +227,14 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         let _current = self.device.enter();
-        if self.object.close() {
-            return self.memory.clear();
+        let regions = Vec::from_iter(self.memory.iter().map(|memory| memory.region.clone()));
+        // An endpoint does not close while registrations are bound to it. Their memory must outlive both.
+        if self.domain.nic.binds_registrations() {
+            self.memory.clear();
         }
-        // Some providers that bind registrations want those closed first. Their memory must outlive both.
-        let regions = Vec::from_iter(self.memory.drain(..).map(|memory| memory.region.clone()));
-        if !self.object.close() {
+        let is_closed = self.object.close();
+        self.memory.clear();
+        if !is_closed {
             tracing::error!("a link's memory stays allocated, since libfabric does not close its endpoint");
             let contexts = std::mem::take(&mut self.contexts);
             std::mem::forget((regions, contexts, self.domain.clone(), self.witness.take()));

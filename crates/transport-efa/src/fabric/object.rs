@@ -48,13 +48,11 @@ impl<T> Object<T> {
         unsafe { ((*(*self.fid()).ops).control)(self.fid(), command, argument) }
     }
 
-    /// Whether it is closed now. A provider refuses while other objects depend on it.
+    /// Whether the provider agreed. It is asked only once, since one that refuses may have freed the object.
     pub fn close(&mut self) -> bool {
-        // SAFETY: it is open, and forgotten as soon as it is not.
-        if !self.0.is_null() && unsafe { ((*(*self.fid()).ops).close)(self.fid()) } == 0 {
-            self.0 = null_mut();
-        }
-        self.0.is_null()
+        let fid = std::mem::replace(&mut self.0, null_mut()).cast::<fid>();
+        // SAFETY: it is open, and already forgotten.
+        fid.is_null() || unsafe { ((*(*fid).ops).close)(fid) } == 0
     }
 }
 

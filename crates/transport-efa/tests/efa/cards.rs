@@ -112,6 +112,18 @@ fn a_card_that_cannot_reach_its_peer_fails_the_link_with_its_reason() {
 }
 
 #[test]
+fn a_close_that_fails_is_not_tried_again() {
+    let Some(shim) = Shim::build(&["CARDS=1", "STUCK"]) else { return };
+    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(MIB, RING)));
+    wait(&runtime(), async {
+        drop(connect([&efa; 2], &setups).await.unwrap());
+        // An endpoint, a ring and a pool at each end.
+        until(|| shim.count(c"failed_closes") == 6).await;
+    });
+    assert_eq!(shim.count(c"violations"), 0);
+}
+
+#[test]
 fn an_idle_link_uses_under_a_hundredth_of_a_core_and_then_carries_on() {
     let Some((tcp, shim)) = provider("tcp").zip(Shim::build(&["CARDS=4"])) else { return };
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();

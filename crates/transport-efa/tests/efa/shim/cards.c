@@ -28,7 +28,7 @@ struct endpoint {
     struct fi_ops_cm cm, *real_cm;
     struct queue *queue;
     struct events *events;
-    int is_enabled, can_receive;
+    int is_enabled, can_receive, registrations, closes;
     unsigned seed;
     size_t in_flight, held;
     struct write writes[TRANSMIT_QUEUE];
@@ -194,6 +194,8 @@ static int endpoint_close(struct fid *fid) {
     struct endpoint *endpoint = OUTER(fid->ops, endpoint, fid);
     if (endpoint->queue) endpoint->queue->endpoint = NULL;
     if (endpoint->events) endpoint->events->is_bound = 0;
+    if (STUCK) return fail_to_close(&endpoint->closes);
+    if (endpoint->registrations) return violation("an endpoint is closed before its registrations");
     fid->ops = endpoint->real;
     free(endpoint);
     return fi_close(fid);

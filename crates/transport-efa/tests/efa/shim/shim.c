@@ -2,9 +2,10 @@
  *
  * It always addresses memory virtually, with the provider's keys. Macros choose the rest:
  *   CARDS=n    it is provider "efa" with n PCI cards, and behaves as cards.c says
- *   BINDS      registrations work only once they are bound to an endpoint
+ *   BINDS      registrations work only once they are bound to a card's endpoint, and close before it
  *   PINS=n     it registers at most n bytes at once
  *   ISOLATED   its cards reach no peer, and say so in the event queue
+ *   STUCK      closing a registration or a card's endpoint fails, and must not be tried again
  *   VERSION=n  it claims to be version 1.n
  *
  * An object is the real one with other tables of operations, which live in a struct with our state. */
@@ -31,6 +32,9 @@
 #ifndef ISOLATED
 #define ISOLATED 0
 #endif
+#ifndef STUCK
+#define STUCK 0
+#endif
 #ifndef PINS
 #define PINS (1L << 30)
 #endif
@@ -42,7 +46,7 @@
 #define OUTER(table, type, member) ((struct type *)((char *)(table) - offsetof(struct type, member)))
 
 /* The tests read these. */
-atomic_long violations, reordered, refused, registered, ever_registered, bytes_by_card[8];
+atomic_long violations, reordered, refused, registered, ever_registered, failed_closes, bytes_by_card[8];
 
 struct fabric {
     struct fi_ops_fabric ops, *real;
@@ -61,6 +65,7 @@ struct mr {
     uint64_t access, key;
     struct fid *endpoint;
     void *descriptor;
+    int closes;
 };
 
 static void *real;
@@ -71,6 +76,12 @@ static int violation(const char *what) {
     fprintf(stderr, "libfabric shim: %s\n", what);
     violations++;
     return -FI_EINVAL;
+}
+
+static int fail_to_close(int *closes) {
+    if ((*closes)++) return violation("an object is closed twice");
+    failed_closes++;
+    return -FI_EIO;
 }
 
 static void rename_to(char **name, const char *other) {
@@ -104,6 +115,8 @@ static struct fi_info *undisguise(const struct fi_info *info) {
 
 static int mr_close(struct fid *fid) {
     struct mr *mr = OUTER(fid->ops, mr, fid);
+    if (STUCK) return fail_to_close(&mr->closes);
+    if (mr->endpoint) OUTER(mr->endpoint->ops, endpoint, fid)->registrations--;
     fid->ops = mr->real;
     mr->object->key = mr->key;
     mr->object->mem_desc = mr->descriptor;
@@ -116,6 +129,7 @@ static int mr_bind(struct fid *fid, struct fid *endpoint, uint64_t flags) {
     struct mr *mr = OUTER(fid->ops, mr, fid);
     if (!BINDS || mr->endpoint || flags) return violation("a registration is bound wrongly");
     mr->endpoint = endpoint;
+    OUTER(endpoint->ops, endpoint, fid)->registrations++;
     return 0;
 }
 
