@@ -142,6 +142,10 @@ fn query(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> 
         let (hints, mut next) = ((api.dupinfo)(null()), null_mut());
         ensure!(!hints.is_null(), Exhausted, "libfabric is out of memory");
         (*hints).caps = FI_MSG | FI_RMA | FI_WRITE | FI_REMOTE_WRITE | if gpu_memory { FI_HMEM } else { 0 };
+        if provider.eq_ignore_ascii_case("efa") {
+            // Or else each domain opens an inner one of `shm`. Peers on this host are still reached, by the card.
+            (*hints).caps |= FI_REMOTE_COMM;
+        }
         // Without `FI_CONTEXT2`, which keeps the `efa-direct` fabric off the list.
         (*hints).mode = FI_CONTEXT;
         (*(*hints).ep_attr).kind = FI_EP_RDM;

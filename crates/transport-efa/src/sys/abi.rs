@@ -18,7 +18,7 @@ fn the_bindings_match_the_headers() {
         constants![FI_MR_LOCAL, FI_MR_VIRT_ADDR, FI_MR_ALLOCATED, FI_MR_PROV_KEY, FI_MR_ENDPOINT, FI_MR_HMEM],
         constants![FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_EP_RDM, FI_THREAD_SAFE, FI_BUS_PCI, FI_HMEM_CUDA],
         constants![FI_CQ_FORMAT_DATA, FI_WAIT_NONE, FI_WAIT_FD, FI_GETWAIT, FI_ENABLE, FI_OPT_ENDPOINT],
-        constants![FI_DELIVERY_COMPLETE, FI_EAGAIN, FI_ENODATA, FI_EOPNOTSUPP, FI_EAVAIL],
+        constants![FI_DELIVERY_COMPLETE, FI_REMOTE_COMM, FI_EAGAIN, FI_ENODATA, FI_EOPNOTSUPP, FI_EAVAIL],
         layout!(prefix "struct fi_info" = fi_info {
             next, caps, mode, addr_format, tx_attr, rx_attr, ep_attr, domain_attr, fabric_attr, nic
         }),

@@ -34,6 +34,7 @@ pub const FI_COMPLETION: u64 = 1 << 24;
 pub const FI_DELIVERY_COMPLETE: u64 = 1 << 28;
 pub const FI_MR_DMABUF: u64 = 1 << 40;
 pub const FI_HMEM: u64 = 1 << 47;
+pub const FI_REMOTE_COMM: u64 = 1 << 52;
 pub const FI_NUMERICHOST: u64 = 1 << 55;
 pub const FI_SOURCE: u64 = 1 << 57;
 pub const FI_CONTEXT: u64 = 1 << 59;

@@ -42,6 +42,8 @@ static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_i
     if (strcmp(hints->fabric_attr->prov_name, "efa") || hints->domain_attr->cq_data_size > 4 ||
         hints->caps & (FI_HMEM | FI_FENCE | FI_RMA_EVENT) || hints->tx_attr->msg_order)
         return -FI_ENODATA;
+    if ((hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM)
+        return violation("hints that would open an inner shm domain");
     struct fi_info *found;
     int result = ask_tcp(version, "127.0.0.1", FI_SOURCE, hints, &found);
     if (result) return result;
