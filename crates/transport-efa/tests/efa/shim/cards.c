@@ -36,6 +36,18 @@ struct endpoint {
 
 static struct fi_info *_Atomic under_cards;
 
+/* The cards are plugged into the interface that FI_TCP_IFACE names, or else into loopback. */
+static int find_address(char address[INET_ADDRSTRLEN]) {
+    const char *name = getenv("FI_TCP_IFACE") ?: "lo", *found = NULL;
+    struct ifaddrs *all;
+    if (getifaddrs(&all)) return 0;
+    for (struct ifaddrs *each = all; each && !found; each = each->ifa_next)
+        if (each->ifa_addr && each->ifa_addr->sa_family == AF_INET && !strcmp(each->ifa_name, name))
+            found = inet_ntop(AF_INET, &((struct sockaddr_in *)each->ifa_addr)->sin_addr, address, INET_ADDRSTRLEN);
+    freeifaddrs(all);
+    return found != NULL;
+}
+
 static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_info **info) {
     static struct fi_bus_attr buses[CARDS + 1];
     static struct fid_nic nics[CARDS + 1];
@@ -44,8 +56,10 @@ static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_i
         return -FI_ENODATA;
     if ((hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM)
         return violation("hints that would open an inner shm domain");
+    char address[INET_ADDRSTRLEN];
+    if (!find_address(address)) return -FI_ENODATA;
     struct fi_info *found;
-    int result = ask_tcp(version, "127.0.0.1", FI_SOURCE, hints, &found);
+    int result = ask_tcp(version, address, FI_SOURCE, hints, &found);
     if (result) return result;
     under_cards = found;
     for (int card = 0; card < CARDS; card++, info = &(*info)->next) {
