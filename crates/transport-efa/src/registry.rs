@@ -71,15 +71,16 @@ pub fn register(
     access: Access,
     segments: &mut Segments,
 ) -> Result<()> {
-    let mut offset = 0;
+    let (mut offset, mut by_dma_buf, mut refusal) = (0, 0, None);
     while offset < region.len() {
         let span = region.slice(offset..region.len().min(offset + LARGEST_SEGMENT))?;
         let registrations = match domain.register_dma_buf(span.clone(), access) {
-            Ok(whole) => vec![whole],
+            Ok(whole) => {
+                by_dma_buf += whole.len();
+                vec![whole]
+            }
             Err(reason) => {
-                if span.device().is_gpu() {
-                    tracing::debug!("registering GPU memory by address: {reason}");
-                }
+                refusal = Some(reason);
                 let parts = span.allocations()?;
                 parts.into_iter().map(|part| domain.register(part, access)).collect::<Result<_>>()?
             }
@@ -94,6 +95,13 @@ pub fn register(
             Exhausted,
             "the cache takes more than {MAX_SEGMENTS} registrations; allocate it in larger chunks"
         );
+    }
+    match refusal {
+        None => tracing::debug!("registered {region:?} by dma-buf"),
+        Some(reason) if by_dma_buf == 0 => tracing::debug!("registered {region:?} by address: {reason}"),
+        Some(reason) => {
+            tracing::debug!("registered {region:?} by address, but for {by_dma_buf} by dma-buf: {reason}")
+        }
     }
     Ok(())
 }
