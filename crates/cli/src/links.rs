@@ -69,6 +69,13 @@ impl Flags {
         Ok(settings)
     }
 
+    /// Whether the user has set `bind`, be it to its default.
+    pub fn gives_bind(&self) -> bool {
+        let file = self.settings.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+        String::from_utf8_lossy(&file).parse::<toml::Table>().is_ok_and(|table| table.contains_key("bind"))
+            || std::env::var_os("DISAGG_BIND").is_some_and(|value| !value.is_empty())
+    }
+
     pub fn transport(&self, name: &str) -> Result<Arc<dyn Transport>> {
         let found =
             built_in_transports(&self.settings()?).into_iter().find(|transport| transport.name() == name);

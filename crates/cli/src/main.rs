@@ -11,7 +11,7 @@ mod shape;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use disagg_transceiver::{Error, ErrorKind};
+use disagg_transceiver::{Error, ErrorKind, Result};
 
 /// Moves an LLM request's KV cache from prefill ranks to decode ranks.
 #[derive(Parser)]
@@ -46,20 +46,23 @@ fn main() -> ExitCode {
         .without_time()
         .init();
     let result = match command {
-        Command::Bench(arguments) => bench::run(&arguments, verbose),
+        Command::Bench(arguments) => return bench::run(&arguments, verbose),
         Command::Plan(arguments) => plan::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, verbose),
         Command::BenchRank(arguments) => return bench::run_rank(&arguments),
     };
-    let Err(error) = result else { return ExitCode::SUCCESS };
+    conclude(result).into()
+}
+
+/// Prints the error, if there is one, and gives the exit status.
+fn conclude(result: Result<()>) -> u8 {
+    let Err(error) = result else { return 0 };
     eprintln!("error: {error}");
-    ExitCode::from(
-        if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Mismatch | ErrorKind::Exhausted) {
-            2
-        } else {
-            1
-        },
-    )
+    if matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Mismatch | ErrorKind::Exhausted) {
+        2
+    } else {
+        1
+    }
 }
 
 /// Bad input: exit status 2.

@@ -1,14 +1,15 @@
 //! Goes through the ranks' steps with them, shows the progress, and collects their timings.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::time::Duration;
 
-use disagg_transceiver::{LinkInfo, Path, RequestParams, Result};
+use disagg_transceiver::{Device, LinkInfo, Path, RequestParams, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::job::{Job, Timing, WaveKind, World};
-use super::limit::{self, Part};
+use super::drill::{self, Aftermath};
+use super::job::{Drill, Job, Part, Timing, Wave, WaveKind};
+use super::limit;
+use super::world::{Team, World};
 use crate::failed;
 
 #[derive(Default)]
@@ -25,6 +26,9 @@ pub struct Measured {
     pub path: Option<Path>,
     /// The first wrong byte.
     pub wrong: Option<String>,
+    /// How far a rank's clock may have been from the conductor's, if they differ.
+    pub clock_error: Option<Duration>,
+    pub aftermath: Aftermath,
 }
 
 /// A bar on a terminal, and a line for each phase elsewhere.
@@ -54,22 +58,27 @@ impl Progress {
 }
 
 pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measured> {
-    world.share(Some(job.clone()))?;
-    world.collect::<SocketAddr>(None)?;
+    world.split(Team::Conductor)?;
     world.share::<RequestParams>(None)?;
-    let (mut measured, mut links) = (Measured::default(), Vec::new());
+    let (mut measured, mut links, mut first_link) = (Measured::default(), Vec::new(), None);
     for wave in job.waves() {
         progress.phase(match wave.kind {
             WaveKind::WarmUp => "warming up",
             WaveKind::Timed => "moving and checking requests",
             WaveKind::Streamed => "streaming and checking requests",
         });
-        world.agree_on_start()?;
-        let timings = world.gather(&Timing::default())?;
+        let timings = measured.follow(&mut world, &wave)?;
         links.extend(timings.iter().flat_map(|timing| timing.links.clone()));
-        measured.add(wave.kind, &timings);
-        measured.wrong = measured.wrong.or(world.collect(None)?.into_iter().next());
+        first_link = first_link.or(timings[1 + job.first_ranks().receiver as usize].links.first().cloned());
         progress.0.iter().for_each(|bar| bar.inc(wave.requests.end - wave.requests.start));
+    }
+    match job.drill {
+        Some((Drill::Cancel, _)) => {
+            measured.aftermath = drill::watch_cancel(&mut world)?;
+            measured.follow(&mut world, &drill::SEQUEL)?;
+        }
+        Some((Drill::Kill, _)) => measured.aftermath = drill::watch_kill(&mut world)?,
+        None => {}
     }
     links.sort_by(|a, b| a.transport.cmp(&b.transport));
     // With the whole prompt cached nothing moves, and the links say what it would have taken.
@@ -77,10 +86,10 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
     links.dedup();
     if job.requests > 0 {
         progress.phase("measuring the link's limit");
-        measured.limit_gb_per_s = limit::measure(&mut world, job, Part::Onlooker, links.first().cloned())?;
+        let link = first_link.or(links.first().cloned());
+        measured.limit_gb_per_s = limit::measure(&mut world, job, Part::Onlooker, Device::Host, link)?;
     }
-    measured.links = links;
-    Ok(measured)
+    Ok(Measured { links, clock_error: world.clock.error, ..measured })
 }
 
 impl Measured {
@@ -91,6 +100,14 @@ impl Measured {
     /// The distinct values of one of the links' texts.
     pub fn describe(&self, text: impl Fn(&LinkInfo) -> &str) -> String {
         Vec::from_iter(self.links.iter().map(text).collect::<BTreeSet<_>>()).join("+")
+    }
+
+    fn follow(&mut self, world: &mut World, wave: &Wave) -> Result<Vec<Timing>> {
+        world.agree_on_start()?;
+        let timings = world.gather(&Timing::default())?;
+        self.add(wave.kind, &timings);
+        self.wrong = self.wrong.take().or(world.collect(None)?.into_iter().next());
+        Ok(timings)
     }
 
     fn add(&mut self, kind: WaveKind, timings: &[Timing]) {

@@ -66,8 +66,11 @@ pub fn check_and_wipe(
         }
         Ok(wrong)
     })?;
-    cache.regions().iter().try_for_each(|region| region.fill(MARKER))?;
-    Ok(wrong)
+    wipe(cache).map(|()| wrong)
+}
+
+pub fn wipe(cache: &KvCache) -> Result<()> {
+    cache.regions().iter().try_for_each(|region| region.fill(MARKER))
 }
 
 /// One region, and who has each of its slots.

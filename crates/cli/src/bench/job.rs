@@ -1,23 +1,17 @@
-//! What every process of a benchmark knows, and how they keep in step.
+//! What every process of a benchmark knows.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use disagg_transceiver::{Device, LinkInfo, Path, RankGroup, Result, Settings, TcpGroup};
-use serde::de::DeserializeOwned;
+use disagg_transceiver::{LinkInfo, Path, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::links;
 use crate::shape::Shape;
-use crate::{failed, links};
 
 /// Filling and checking the largest pools takes minutes. A process that dies is noticed at once regardless.
 pub const PATIENCE: Duration = Duration::from_secs(1800);
-
-/// The settings of the benchmark's own groups.
-pub fn patient() -> Settings {
-    Settings::default().group_timeout(PATIENCE)
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Job {
@@ -28,6 +22,39 @@ pub struct Job {
     pub requests: u32,
     pub concurrency: u32,
     pub streaming: Option<Streaming>,
+    /// What befalls which pair after the requests.
+    pub drill: Option<(Drill, Pair)>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Drill {
+    Cancel,
+    Kill,
+}
+
+/// A context rank and a generation rank, numbered as their seats are.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Pair {
+    pub sender: u32,
+    pub receiver: u32,
+}
+
+/// What a process does in a step that concerns one pair.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Sender,
+    Receiver,
+    Onlooker,
+}
+
+impl Pair {
+    pub fn part(self, rank: u32) -> Part {
+        match rank {
+            _ if rank == self.sender => Part::Sender,
+            _ if rank == self.receiver => Part::Receiver,
+            _ => Part::Onlooker,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -57,7 +84,7 @@ pub enum WaveKind {
     Streamed,
 }
 
-/// What one rank saw of a wave, on the [clock](now) that all processes share.
+/// What one rank saw of a wave, on the [clock](super::clock) that all processes share.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Timing {
     /// On a generation rank: each request's receive call and success.
@@ -65,13 +92,21 @@ pub struct Timing {
     /// On a context rank that streams: when its last layer was computed.
     pub prefill_end: Option<Duration>,
     pub path: Option<Path>,
-    /// Its links, after the warm-up.
+    /// Its links, after the warm-up. That to context rank 0 comes first.
     pub links: Vec<LinkInfo>,
 }
 
 impl Job {
-    pub fn device(&self) -> Device {
-        if self.on_gpu { Device::Cuda(0) } else { Device::Host }
+    /// Those that move bytes.
+    pub fn pairs(&self) -> Result<Vec<Pair>> {
+        let first = self.shape.context.topology.size();
+        let pairs = self.shape.traffic()?.into_iter();
+        Ok(pairs.map(|pair| Pair { sender: pair.context, receiver: first + pair.generation }).collect())
+    }
+
+    /// The limit is measured between these.
+    pub fn first_ranks(&self) -> Pair {
+        Pair { sender: 0, receiver: self.shape.context.topology.size() }
     }
 
     pub fn ranks(&self) -> u32 {
@@ -94,44 +129,5 @@ impl Job {
         waves(0..1, WaveKind::WarmUp)
             .chain(waves(1..1 + count, WaveKind::Timed))
             .chain(waves(1 + count..1 + count + streamed, WaveKind::Streamed))
-    }
-}
-
-/// The conductor as rank 0, then the context ranks, then the generation ranks.
-pub struct World(pub TcpGroup);
-
-impl World {
-    pub fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        let values = self.0.all_gather(&serde_json::to_vec(value).map_err(failed)?, PATIENCE)?;
-        values.iter().map(|value| serde_json::from_slice(value).map_err(failed)).collect()
-    }
-
-    /// The values of those who have one.
-    pub fn collect<T: Serialize + DeserializeOwned>(&mut self, value: Option<T>) -> Result<Vec<T>> {
-        Ok(self.gather(&value)?.into_iter().flatten().collect())
-    }
-
-    /// The first value that anyone has.
-    pub fn share<T: Serialize + DeserializeOwned>(&mut self, value: Option<T>) -> Result<T> {
-        self.collect(value)?.into_iter().next().ok_or_else(|| failed("the ranks are out of step"))
-    }
-
-    /// Waits for everyone, and gives a moment by which all will have woken.
-    pub fn agree_on_start(&mut self) -> Result<Duration> {
-        let lead = Duration::from_micros(500 + 100 * u64::from(self.0.size()));
-        Ok(self.gather(&now())?.into_iter().max().unwrap_or_default() + lead)
-    }
-}
-
-pub fn now() -> Duration {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
-}
-
-/// Sleeping alone overshoots by more than a short request takes.
-pub fn wait_until(moment: Duration) {
-    std::thread::sleep(moment.saturating_sub(now() + Duration::from_micros(200)));
-    while now() < moment {
-        std::thread::yield_now();
     }
 }

@@ -1,33 +1,40 @@
 //! `disagg bench`: one process per rank moves requests through the public API, and every byte is checked.
 //!
-//! This process [conducts](conductor) the [ranks](rank), which also measure the [limit], and prints the [report].
+//! The [crew] of supervisors starts the [ranks](rank), which also measure the [limit] and go through the
+//! [drills](drill). Its leader [conducts](conductor) them, and prints the [report], or that of a [sweep].
 
+mod clock;
 mod conductor;
 mod content;
+mod crew;
+mod drill;
+mod group;
 mod job;
+mod launcher;
 mod limit;
 mod prefill;
 mod processes;
 mod rank;
 mod report;
+mod seat;
+mod site;
+mod sweep;
+mod world;
 
+use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use disagg_transceiver::{Device, Error, ErrorKind, LinkInfo, Result};
+use disagg_transceiver::{Device, LinkInfo, Result};
 
 pub use rank::{RankArguments, run_rank};
 
 use crate::links::{self, Memory};
-use crate::{failed, invalid, output, shape};
+use crate::{conclude, failed, invalid, output, shape};
 use conductor::Progress;
+use crew::Crew;
 use job::{Job, Streaming, Workflow};
 use report::Report;
-
-const MAX_RANKS: u32 = 256;
-/// Roughly what a rank takes besides its pools: rings, and on a GPU a CUDA context.
-const HOST_RANK_BYTES: u64 = 32 << 20;
-const GPU_RANK_BYTES: u64 = 640 << 20;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -51,18 +58,60 @@ pub struct Arguments {
     /// Replay the streamed layers as one CUDA graph, instead of recording an event after each
     #[arg(long, requires = "layer_us")]
     cuda_graph: bool,
+    /// Be one of the ranks that torchrun, mpirun or srun has started, context ranks first. They meet at this
+    /// address of rank 0's
+    #[arg(long, value_name = "HOST:PORT")]
+    rendezvous: Option<String>,
+    /// Compare all transports in one table, with a cancel and a killed rank on each
+    #[arg(long, conflicts_with = "layer_us")]
+    sweep: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
-    let job = arguments.job()?;
-    check_fits(&job)?;
-    let measured = processes::supervise(&job, verbose, &Progress::new(&job))?;
-    let report = Report::new(&job, job.shape.bytes()?, &measured);
-    if arguments.json { output::print_json(&report) } else { output::print(&report.to_text(&job)) }?;
+pub fn run(arguments: &Arguments, verbose: bool) -> ExitCode {
+    let crew = match &arguments.rendezvous {
+        Some(address) => Crew::meet(address, &arguments.links, verbose),
+        None => Ok(Crew::alone(verbose)),
+    };
+    match crew {
+        Ok(mut crew) => {
+            let result = run_with(&mut crew, arguments);
+            crew.disband(result)
+        }
+        Err(error) => conclude(Err(error)).into(),
+    }
+}
+
+fn run_with(crew: &mut Crew, arguments: &Arguments) -> Result<()> {
+    let job = crew.agree(arguments.job(crew))?;
+    check_same(crew, &job, arguments.sweep)?;
+    let seats = seat::assign(crew, &job)?;
+    if arguments.sweep {
+        return sweep::run(crew, &seats, &job, arguments.json);
+    }
+    let progress = if crew.leads() { Progress::new(&job) } else { Progress::silent() };
+    let measured = processes::supervise(crew, &seats, &job, &progress)?;
+    drop(progress);
+    if crew.leads() {
+        let report = Report::new(&job, job.shape.bytes()?, &measured);
+        if arguments.json { output::print_json(&report) } else { output::print(&report.to_text(&job)) }?;
+    }
     measured.verdict()
+}
+
+/// Settings may differ from host to host, but not the steps.
+fn check_same(crew: &mut Crew, job: &Job, sweep: bool) -> Result<()> {
+    let Job { shape, links, on_gpu, workflow, requests, concurrency, streaming, .. } = job;
+    let steps = (shape, &links.transport, on_gpu, workflow, requests, concurrency, streaming, sweep);
+    let ours = serde_json::to_string(&steps).map_err(failed)?;
+    let is_same = crew.group.share(crew.leads().then(|| ours.clone()))? == ours;
+    crew.agree(
+        is_same
+            .then_some(())
+            .ok_or_else(|| invalid("it has other flags than rank 0, or only one of them has a GPU")),
+    )
 }
 
 /// Moves one small request between two processes, quietly, and gives the link that it took.
@@ -75,21 +124,19 @@ pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
         requests: 0,
         concurrency: 1,
         streaming: None,
+        drill: None,
     };
-    let measured = processes::supervise(&job, verbose, &Progress::silent())?;
+    let mut crew = Crew::alone(verbose);
+    let seats = seat::assign(&mut crew, &job)?;
+    let measured = processes::supervise(&mut crew, &seats, &job, &Progress::silent())?;
     measured.verdict()?;
     measured.links.into_iter().next().ok_or_else(|| failed("the ranks made no link"))
 }
 
 impl Arguments {
-    fn job(&self) -> Result<Job> {
+    fn job(&self, crew: &Crew) -> Result<Job> {
         let shape = self.shape.resolve()?;
-        let ranks = shape.context.topology.size() + shape.generation.topology.size();
-        if ranks > MAX_RANKS {
-            return Err(invalid(format!(
-                "{ranks} ranks are more than the {MAX_RANKS} processes that one host should run"
-            )));
-        }
+        seat::check_count(crew, [&shape.context, &shape.generation].map(|side| side.topology.size()))?;
         if self.layer_us.is_some() && self.concurrency > 1 {
             return Err(invalid(
                 "--layer-us streams one request at a time, so it cannot go with --concurrency",
@@ -112,27 +159,8 @@ impl Arguments {
                 layer_time: Duration::from_micros(micros),
                 graph: self.cuda_graph,
             }),
+            drill: None,
         };
         job.links.settings().and_then(|_| job.shape.bytes()).map(|_| job)
     }
-}
-
-/// Each rank checks its own pools, but they start together and would all see the same memory free.
-fn check_fits(job: &Job) -> Result<()> {
-    let ranks = job.shape.describe(job.pool_prompts())?.concat();
-    let pools = ranks
-        .iter()
-        .flat_map(|rank| rank.region_bytes())
-        .fold(0, |sum: u64, bytes| sum.saturating_add(*bytes));
-    let needed =
-        pools.saturating_add(ranks.len() as u64 * if job.on_gpu { GPU_RANK_BYTES } else { HOST_RANK_BYTES });
-    let (device, free) = (job.device(), job.device().free_bytes()?);
-    if needed > free {
-        let [needed, free] = [needed, free].map(output::size);
-        let message = format!(
-            "the ranks' pools need {needed}, but {device} has {free} free; lower --tokens or --concurrency"
-        );
-        return Err(Error::new(ErrorKind::Exhausted, message));
-    }
-    Ok(())
 }

@@ -1,12 +1,14 @@
 //! Stands in for a prefill that streams: each layer takes a set time, and is offered as it ends.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use disagg_transceiver::{
     Aux, CudaStream, Device, KvCache, KvSlice, ProgressWord, Result, Signal, TxSession,
 };
 
-use super::job::{Streaming, now};
+use super::clock::now;
+use super::job::Streaming;
 
 pub struct Prefill {
     streaming: Streaming,
@@ -16,14 +18,11 @@ pub struct Prefill {
 
 impl Prefill {
     pub fn new(streaming: Streaming, cache: &KvCache) -> Result<Self> {
-        let mut layers: Vec<_> = cache.description().held().map(|(buffer, ..)| buffer.layer).collect();
-        layers.sort_unstable();
-        layers.dedup();
         let gpu = match cache.device() {
             device @ Device::Cuda(ordinal) => Some((CudaStream::new(ordinal)?, ProgressWord::new(device)?)),
             _ => None,
         };
-        Ok(Self { streaming, layers, gpu })
+        Ok(Self { streaming, layers: layers(cache), gpu })
     }
 
     /// Returns the time at which the last layer ended.
@@ -56,6 +55,12 @@ impl Prefill {
         }
         finish_after(&stream.record()?, session, aux)
     }
+}
+
+/// Those that the rank holds, in order.
+pub fn layers(cache: &KvCache) -> Vec<u32> {
+    let layers = cache.description().held().map(|(buffer, ..)| buffer.layer);
+    Vec::from_iter(BTreeSet::from_iter(layers))
 }
 
 /// As in an engine, the first token is known only once the last layer has ended.

@@ -1,27 +1,35 @@
 //! Starts the ranks' processes, notices when one fails, and leaves none behind.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use disagg_transceiver::{Error, ErrorKind, Result, TcpGroup};
+use disagg_transceiver::{Error, ErrorKind, GroupListener, Result};
+use rustix::process::Signal;
 
 use super::conductor::{Measured, Progress, conduct};
-use super::job::{Job, PATIENCE, World, patient};
+use super::crew::Crew;
+use super::job::{Drill, Job};
+use super::rank::Orders;
+use super::seat::Seat;
+use super::site::Endpoint;
+use super::world::World;
 use crate::failed;
 
-/// One failure makes others. This long is spent hearing them, to tell the cause from its effects.
-const AFTERMATH: Duration = Duration::from_millis(300);
+/// How often the supervisors tell one another what has happened.
+const ROUND: Duration = Duration::from_millis(100);
+/// One failure makes others. This many quiet rounds are spent hearing them, to tell the cause from its effects.
+const AFTERMATH: u32 = 3;
 
-/// The libraries pick interfaces themselves. All ranks are on this host, so unless the user says otherwise they stay here.
+/// The libraries pick interfaces themselves. Ranks that meet on loopback stay there, unless the user says otherwise.
 const LOOPBACK: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
 
 enum Event {
     Conducted(Result<Measured>),
-    /// A rank has closed its output, on which it leaves its error.
-    Ended(usize, String),
+    /// One of our ranks has written its error, or closed its output without one.
+    Ended(usize, Option<Error>),
 }
 
 /// Dropping it ends them.
@@ -34,76 +42,116 @@ impl Drop for Ranks {
     }
 }
 
-pub fn supervise(job: &Job, verbose: bool, progress: &Progress) -> Result<Measured> {
+/// One run. An error is the same for the whole crew, but only the leader's measurements are filled in.
+pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress) -> Result<Measured> {
     progress.phase(&format!("starting {} ranks", job.ranks()));
-    let (listener, (events, inbox)) = (TcpGroup::listen("127.0.0.1:0")?, mpsc::channel());
-    let (mut ranks, size) = (Ranks(Vec::new()), job.ranks() + 1);
-    for index in 0..job.ranks() as usize {
-        let mut command = Command::new(std::env::current_exe().map_err(failed)?);
-        command.arg("bench-rank").args([
-            listener.address().to_string(),
-            (index + 1).to_string(),
-            size.to_string(),
-            std::process::id().to_string(),
-        ]);
-        command.args(verbose.then_some("--verbose")).stdin(Stdio::null()).stdout(Stdio::piped());
-        command.envs(
-            LOOPBACK.into_iter().filter(|name| std::env::var_os(name).is_none()).map(|name| (name, "lo")),
-        );
-        // NCCL refuses two ranks on one GPU, unless each believes that it has a host of its own.
-        command.env("NCCL_HOSTID", format!("disagg-{}-{index}", std::process::id()));
-        let mut child = command.spawn().map_err(|cause| failed(format!("cannot start a rank: {cause}")))?;
+    let (listener, world) = crew.agree(crew.leads().then(|| crew.site.listen()).transpose())?.unzip();
+    let world = crew.group.share(world)?;
+    let (mut ranks, (events, inbox)) = (Ranks(Vec::new()), mpsc::channel());
+    let started = seats.iter().enumerate().try_for_each(|(index, seat)| {
+        let mut child = start(crew, *seat, job, &world)?;
         let (output, events) = (child.stdout.take(), events.clone());
         ranks.0.push(child);
-        std::thread::spawn(move || {
-            let mut text = String::new();
-            // The libraries log to this output too, and that belongs with our own log.
-            for line in output
-                .into_iter()
-                .flat_map(|output| BufReader::new(output).split(b'\n'))
-                .map_while(Result::ok)
-            {
-                match String::from_utf8_lossy(&line) {
-                    line if line.starts_with('{') => text = line.into(),
-                    line => eprintln!("{line}"),
-                }
-            }
-            let _ = events.send(Event::Ended(index, text));
-        });
-    }
-    let (conducted, progress) = (job.clone(), progress.clone());
-    std::thread::spawn(move || {
-        let measured =
-            listener.accept(size, &patient()).and_then(|group| conduct(&conducted, World(group), &progress));
-        let _ = events.send(Event::Conducted(measured));
+        std::thread::spawn(move || listen(output, |said| _ = events.send(Event::Ended(index, said))));
+        Ok(())
     });
+    crew.agree(started)?;
+    let mut running = seats.len() + usize::from(listener.is_some());
+    if let Some(listener) = listener {
+        start_conductor(listener, crew, job, progress, events);
+    }
 
-    let (mut measured, mut errors) = (None, Vec::new());
-    while let Ok(event) = inbox.recv_timeout(if errors.is_empty() { PATIENCE * 1000 } else { AFTERMATH }) {
-        match event {
-            Event::Conducted(result) => measured = result.map_err(|error| errors.push(error)).ok(),
-            Event::Ended(index, text) => errors.extend(
-                failure(&mut ranks.0[index], &text).map(|error| error.context(name(job, index as u32))),
-            ),
+    let (mut measured, mut errors, mut quiet) = (Measured::default(), Vec::new(), 0);
+    while quiet < AFTERMATH {
+        let (deadline, mut news) = (Instant::now() + ROUND, Vec::new());
+        while running > 0
+            && let Ok(event) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            running -= 1;
+            news.extend(match event {
+                Event::Conducted(result) => result.map(|result| measured = result).err(),
+                Event::Ended(index, said) => failure(&mut ranks.0[index], said, job, seats[index].rank),
+            });
+        }
+        let (all_running, all_news): (Vec<_>, Vec<_>) =
+            crew.group.gather(&(running, news))?.into_iter().unzip();
+        let news = all_news.concat();
+        quiet = if errors.is_empty() || !news.is_empty() { 0 } else { quiet + 1 };
+        errors.extend(news);
+        if all_running.iter().all(|&running| running == 0) {
+            break;
         }
     }
     let cause = errors.into_iter().min_by_key(|error| {
         matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Shutdown | ErrorKind::Cancelled)
     });
-    cause.map_or_else(|| measured.ok_or_else(|| failed("the run ended without a result")), Err)
+    cause.map_or(Ok(measured), Err)
 }
 
-fn failure(child: &mut Child, output: &str) -> Option<Error> {
-    let status = child.wait().ok().filter(|status| !status.success())?;
-    Some(serde_json::from_str(output).unwrap_or_else(|_| match status.signal() {
-        Some(signal) => failed(format!("its process was killed by signal {signal}")),
-        None => failed(format!("its process ended with {status}")),
-    }))
-}
-
-fn name(job: &Job, index: u32) -> String {
-    match index.checked_sub(job.shape.context.topology.size()) {
-        None => format!("context rank {index}"),
-        Some(rank) => format!("generation rank {rank}"),
+fn start(crew: &Crew, seat: Seat, job: &Job, world: &Endpoint) -> Result<Child> {
+    let orders = Orders { job: job.clone(), seat, site: crew.site.clone(), world: world.clone() };
+    let orders = serde_json::to_vec(&orders).map_err(failed)?;
+    let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+    command.args(["bench-rank", &std::process::id().to_string()]).args(crew.verbose.then_some("--verbose"));
+    if crew.launch.is_some() {
+        command.env("DISAGG_BIND", crew.site.bind.to_string());
     }
+    if crew.site.bind.is_loopback() {
+        command.envs(
+            LOOPBACK.into_iter().filter(|name| std::env::var_os(name).is_none()).map(|name| (name, "lo")),
+        );
+    }
+    // NCCL refuses two ranks on one GPU, unless each believes that it has a host of its own.
+    if seat.shares_gpu {
+        command.env("NCCL_HOSTID", format!("disagg-{}-{}", std::process::id(), seat.rank));
+    }
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut child = child.map_err(|cause| failed(format!("cannot start a rank: {cause}")))?;
+    // A rank that does not take its orders has ended, and is reported for that.
+    let _ = child.stdin.take().map(|mut input| input.write_all(&orders));
+    Ok(child)
+}
+
+fn start_conductor(
+    listener: GroupListener,
+    crew: &Crew,
+    job: &Job,
+    progress: &Progress,
+    events: mpsc::Sender<Event>,
+) {
+    let (site, job, progress) = (crew.site.clone(), job.clone(), progress.clone());
+    let run = move || {
+        let settings = job.links.settings()?;
+        conduct(&job, World::new(listener.accept(job.ranks() + 1, &settings)?, site, settings)?, &progress)
+    };
+    std::thread::spawn(move || {
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
+        events.send(Event::Conducted(result.unwrap_or_else(|_| Err(failed("the conductor panicked"))))).ok()
+    });
+}
+
+fn listen(output: Option<ChildStdout>, ended: impl FnOnce(Option<Error>)) {
+    let lines = output.into_iter().flat_map(|output| BufReader::new(output).split(b'\n'));
+    // The libraries log to this output too, and that belongs with our own log.
+    let mut errors = lines.map_while(Result::ok).filter_map(|line| {
+        serde_json::from_slice(&line).map_err(|_| eprintln!("{}", String::from_utf8_lossy(&line))).ok()
+    });
+    ended(errors.next());
+    errors.for_each(drop);
+}
+
+fn failure(child: &mut Child, said: Option<Error>, job: &Job, rank: u32) -> Option<Error> {
+    let is_victim = matches!(job.drill, Some((Drill::Kill, pair)) if pair.sender == rank);
+    let error = said.or_else(|| {
+        let status = child.wait().ok().filter(|status| !status.success())?;
+        match status.signal() {
+            Some(signal) if is_victim && signal == Signal::KILL.as_raw() => None,
+            Some(signal) => Some(failed(format!("its process was killed by signal {signal}"))),
+            None => Some(failed(format!("its process ended with {status}"))),
+        }
+    })?;
+    Some(match rank.checked_sub(job.shape.context.topology.size()) {
+        None => error.context(format_args!("context rank {rank}")),
+        Some(rank) => error.context(format_args!("generation rank {rank}")),
+    })
 }

@@ -1,6 +1,6 @@
 //! One rank's process. It uses the library as an engine would.
 
-use std::net::SocketAddr;
+use std::ops::Range;
 use std::process::ExitCode;
 
 use clap::Args;
@@ -11,19 +11,30 @@ use disagg_transceiver::{
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustix::process::{Pid, Signal};
+use serde::{Deserialize, Serialize};
 
+use super::clock::{now, wait_until};
 use super::content::{self, MARKER};
-use super::job::{Job, Timing, Wave, WaveKind, Workflow, World, now, patient, wait_until};
-use super::limit::{self, Part};
+use super::job::{Drill, Job, Timing, Wave, WaveKind, Workflow};
+use super::limit;
 use super::prefill::Prefill;
+use super::seat::Seat;
+use super::site::{Endpoint, Site};
+use super::world::{Team, World};
 use crate::{failed, output};
 
 #[derive(Args)]
 pub struct RankArguments {
-    world: SocketAddr,
-    index: u32,
-    size: u32,
     parent: i32,
+}
+
+/// What a rank reads from its supervisor, on its input.
+#[derive(Serialize, Deserialize)]
+pub struct Orders {
+    pub job: Job,
+    pub seat: Seat,
+    pub site: Site,
+    pub world: Endpoint,
 }
 
 pub fn run_rank(arguments: &RankArguments) -> ExitCode {
@@ -32,44 +43,42 @@ pub fn run_rank(arguments: &RankArguments) -> ExitCode {
     if Pid::as_raw(rustix::process::getppid()) != arguments.parent {
         return ExitCode::FAILURE;
     }
-    let Err(error) = Rank::start(arguments).and_then(Rank::run) else { return ExitCode::SUCCESS };
-    let _ = output::print_json(&error);
-    ExitCode::FAILURE
+    let orders = serde_json::from_reader(std::io::stdin().lock()).map_err(failed);
+    // The error is out before the rank is dropped, which can take longer than the others take to fail.
+    let say = |error| _ = output::print_json(&error);
+    let result = orders.and_then(Rank::start).map_err(say).and_then(|mut rank| {
+        rank.run().map_err(say)?;
+        rank.finish().map_err(say)
+    });
+    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-struct Rank {
-    job: Job,
-    world: World,
-    index: u32,
-    is_context: bool,
-    cache: KvCacheManager,
+pub struct Rank {
+    pub job: Job,
+    pub world: World,
+    pub seat: Seat,
+    pub is_context: bool,
+    pub cache: KvCacheManager,
     scratch: Region,
-    face: KvCacheTransceiver,
-    params: RequestParams,
+    pub face: KvCacheTransceiver,
+    pub params: RequestParams,
 }
 
 impl Rank {
-    fn start(arguments: &RankArguments) -> Result<Self> {
-        let mut world = World(TcpGroup::join(arguments.world, arguments.index, arguments.size, &patient())?);
-        let job: Job = world.share(None)?;
-        let (side, is_context, rank) =
-            match (arguments.index - 1).checked_sub(job.shape.context.topology.size()) {
-                None => (&job.shape.context, true, arguments.index - 1),
-                Some(rank) => (&job.shape.generation, false, rank),
-            };
-        let listener = (rank == 0).then(|| TcpGroup::listen("127.0.0.1:0")).transpose()?;
-        let leaders = world.collect(listener.as_ref().map(|listener| listener.address()))?;
-        let group = match listener {
-            Some(listener) => listener.accept(side.topology.size(), &patient())?,
-            None => {
-                TcpGroup::join(leaders[usize::from(!is_context)], rank, side.topology.size(), &patient())?
-            }
+    fn start(Orders { job, seat, site, world }: Orders) -> Result<Self> {
+        let settings = job.links.settings()?;
+        let group = TcpGroup::join(world, seat.rank + 1, job.ranks() + 1, &settings)?;
+        let mut world = World::new(group, site, settings.clone())?;
+        let (side, is_context, rank) = match seat.rank.checked_sub(job.shape.context.topology.size()) {
+            None => (&job.shape.context, true, seat.rank),
+            Some(rank) => (&job.shape.generation, false, rank),
         };
-        let cache = job.shape.cache(side, rank, job.pool_prompts()).device(job.device()).build()?;
-        cache.regions().iter().try_for_each(|region| region.fill(MARKER))?;
+        let group = world.split(if is_context { Team::Context } else { Team::Generation })?;
+        let cache = job.shape.cache(side, rank, job.pool_prompts()).device(seat.device()).build()?;
+        content::wipe(&cache)?;
         let transceiver = Transceiver::builder(&cache)
             .group(group)
-            .settings(job.links.settings()?)
+            .settings(settings)
             .ignore_environment()
             .start_blocking()?;
 
@@ -78,12 +87,12 @@ impl Rank {
             Workflow::GenerationFirst => params = params.generation_first(),
             _ => params.ctx_dp_rank = Some(0),
         }
-        let scratch = Region::allocate(job.device(), 1 << 20)?;
+        let scratch = Region::allocate(seat.device(), 1 << 20)?;
         Ok(Self {
             scratch,
             job,
             world,
-            index: arguments.index,
+            seat,
             is_context,
             cache,
             face: KvCacheTransceiver::new(transceiver),
@@ -91,53 +100,63 @@ impl Rank {
         })
     }
 
-    fn run(mut self) -> Result<()> {
+    fn run(&mut self) -> Result<()> {
         let prefill = self
             .job
             .streaming
             .filter(|_| self.is_context)
             .map(|streaming| Prefill::new(streaming, &self.cache))
             .transpose()?;
-        for wave in self.job.waves() {
-            let requests = self.allocate(&wave)?;
-            let mut timing = match self.is_context {
-                true => self.send(&requests, prefill.as_ref().filter(|_| wave.kind == WaveKind::Streamed))?,
-                false => self.receive(&requests)?,
-            };
-            if wave.kind == WaveKind::WarmUp {
-                timing.links =
-                    self.face.transceiver().peers().into_iter().filter_map(|peer| peer.link).collect();
-            }
-            // Nobody checks, which takes cores, until everybody's clock has stopped.
-            self.world.gather(&timing)?;
-            let wrong = if self.is_context {
-                None
-            } else {
-                content::check_and_wipe(&self.cache, &requests, self.job.shape.cached_tokens)?
-            };
-            self.world.collect(wrong)?;
+        self.job.waves().try_for_each(|wave| self.wave(&wave, prefill.as_ref()))?;
+        match self.job.drill {
+            Some((Drill::Cancel, pair)) => self.cancel(pair),
+            Some((Drill::Kill, pair)) => self.kill(pair),
+            None => Ok(()),
         }
+    }
+
+    /// Shuts down, and measures the limit with the pools gone.
+    fn finish(mut self) -> Result<()> {
         self.face.shutdown();
-        let Self { job, mut world, index, cache, .. } = self;
+        let Self { job, mut world, seat, cache, .. } = self;
         if let held @ 1.. = cache.total_pages() - cache.free_pages() {
             return Err(failed(format!("{held} pages were never released")));
         }
         drop((cache, self.face));
         if job.requests > 0 {
-            let part = match index - 1 {
-                0 => Part::Sender,
-                rank if rank == job.shape.context.topology.size() => Part::Receiver,
-                _ => Part::Onlooker,
-            };
-            limit::measure(&mut world, &job, part, None)?;
+            limit::measure(&mut world, &job, job.first_ranks().part(seat.rank), seat.device(), None)?;
         }
         Ok(())
     }
 
+    pub fn wave(&mut self, wave: &Wave, prefill: Option<&Prefill>) -> Result<()> {
+        let requests = self.allocate(wave.requests.clone())?;
+        let mut timing = match self.is_context {
+            true => self.send(&requests, prefill.filter(|_| wave.kind == WaveKind::Streamed))?,
+            false => self.receive(&requests)?,
+        };
+        let shared = |moment| self.world.clock.to_shared(moment);
+        timing.requests.iter_mut().for_each(|span| *span = shared(span.start)..shared(span.end));
+        timing.prefill_end = timing.prefill_end.map(shared);
+        if wave.kind == WaveKind::WarmUp {
+            let mut peers = self.face.transceiver().peers();
+            peers.sort_by_key(|peer| Some(&peer.endpoint) != self.params.ctx_info_endpoint.as_ref());
+            timing.links = peers.into_iter().filter_map(|peer| peer.link).collect();
+        }
+        // Nobody checks, which takes cores, until everybody's clock has stopped.
+        self.world.gather(&timing)?;
+        let wrong = if self.is_context {
+            None
+        } else {
+            content::check_and_wipe(&self.cache, &requests, self.job.shape.cached_tokens)?
+        };
+        self.world.collect(wrong).map(drop)
+    }
+
     /// Under attention DP every request goes to group 0.
-    fn allocate(&self, wave: &Wave) -> Result<Vec<(u64, Pages)>> {
-        self.cache.shuffle_free_pages(wave.requests.start << 16 | u64::from(self.index));
-        let ours = wave.requests.clone().filter(|_| self.cache.description().holding().dp_rank() == 0);
+    pub fn allocate(&self, requests: Range<u64>) -> Result<Vec<(u64, Pages)>> {
+        self.cache.shuffle_free_pages(requests.start << 16 | u64::from(self.seat.rank + 1));
+        let ours = requests.filter(|_| self.cache.description().holding().dp_rank() == 0);
         ours.map(|id| Ok((id, self.cache.allocate(self.job.shape.tokens)?))).collect()
     }
 

@@ -19,7 +19,7 @@ pub struct Report {
     limit_gb_per_s: f64,
     verified: bool,
     transport: String,
-    lanes: String,
+    pub lanes: String,
     memory: &'static str,
     path: Path,
     workflow: Workflow,
@@ -28,6 +28,9 @@ pub struct Report {
     /// The median time that a streamed request has left after its last layer.
     #[serde(skip_serializing_if = "Option::is_none")]
     stream_tail_ms: Option<f64>,
+    /// Between hosts: how far a rank's clock may have been from rank 0's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    clock_error_ms: Option<f64>,
 }
 
 impl Report {
@@ -53,7 +56,23 @@ impl Report {
             requests: job.requests,
             concurrency: job.concurrency,
             stream_tail_ms: job.streaming.map(|_| percentile(&measured.tails, 50)),
+            clock_error_ms: measured.clock_error.map(|error| error.as_secs_f64() * 1e3),
         }
+    }
+
+    pub fn share(&self) -> f64 {
+        self.gb_per_s / self.limit_gb_per_s
+    }
+
+    /// GB/s, limit, share, path and verified.
+    pub fn cells(&self) -> [String; 5] {
+        [
+            figure(self.gb_per_s),
+            figure(self.limit_gb_per_s),
+            format!("{:.0}%", 100.0 * self.share()),
+            self.path.to_string(),
+            if self.verified { "yes" } else { "NO" }.into(),
+        ]
     }
 
     pub fn to_text(&self, job: &Job) -> String {
@@ -64,16 +83,9 @@ impl Report {
         let run = format!(
             "run          {transport}{lanes}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
         );
-        let row = [
-            size(self.bytes),
-            time(self.p50_ms),
-            time(self.p99_ms),
-            figure(self.gb_per_s),
-            figure(self.limit_gb_per_s),
-            format!("{:.0}%", 100.0 * self.gb_per_s / self.limit_gb_per_s),
-            self.path.to_string(),
-            if self.verified { "yes" } else { "NO" }.into(),
-        ];
+        let [rate, limit, share, path, verified] = self.cells();
+        let row =
+            [size(self.bytes), time(self.p50_ms), time(self.p99_ms), rate, limit, share, path, verified];
         let results = table(["size", "p50", "p99", "GB/s", "limit", "share", "path", "verified"], [row]);
         let streamed = self.stream_tail_ms.map_or(String::new(), |tail| {
             format!(
@@ -82,7 +94,10 @@ impl Report {
                 100.0 * tail / self.p50_ms
             )
         });
-        format!("{}\n{run}\n\n{results}{streamed}", job.shape.heading())
+        let clocks = self
+            .clock_error_ms
+            .map_or(String::new(), |error| format!("\nclocks       matched to within {}", time(error)));
+        format!("{}\n{run}{clocks}\n\n{results}{streamed}", job.shape.heading())
     }
 }
 

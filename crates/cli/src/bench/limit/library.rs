@@ -1,7 +1,6 @@
 //! The limit of a C library, between two processes: one put or write of the whole buffer, or where it has none,
 //! its largest sends. There is no pipeline, no plan and no control message.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,11 +9,12 @@ use disagg_transceiver::transport::{
 };
 use disagg_transceiver::{Device, Region, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
-use super::{Part, counts, median, rounds};
-use crate::bench::job::World;
+use super::{median, rounds};
+use crate::bench::job::Part;
+use crate::bench::world::World;
 use crate::failed;
 
 const LARGEST_SLOT: u64 = 256 << 20;
@@ -27,33 +27,28 @@ pub fn transfers(
     transport: &dyn Transport,
     device: Device,
     bytes: u64,
+    counts: &[usize],
 ) -> Result<Vec<Duration>> {
     let runtime = tokio::runtime::Runtime::new().map_err(failed)?;
-    let listener = (part == Part::Sender).then(|| runtime.block_on(TcpListener::bind("127.0.0.1:0")));
-    let listener = listener.transpose().map_err(failed)?;
-    let address = world.share(listener.as_ref().and_then(|listener| listener.local_addr().ok()))?;
     let buffer = (part != Part::Onlooker).then(|| Region::allocate_plain(device, bytes)).transpose()?;
     let pools: Arc<[Region]> = buffer.into_iter().collect();
     pools.iter().try_for_each(|buffer| buffer.fill(1))?;
 
     let mut times = Vec::new();
-    for links in counts().take_while(|&links| links <= MAX_LINKS) {
+    for links in counts.iter().copied().take_while(|&links| links <= MAX_LINKS) {
         let (len, rounds) = (bytes.div_ceil(links as u64), rounds(bytes));
         let ring = RingShape { lanes: 1, depth: 1, slot_bytes: len.div_ceil(len.div_ceil(LARGEST_SLOT)) };
         let share = |link: u64| Address { region: 0, offset: (link * len).min(bytes - len) };
         let runs = Vec::from_iter((0..links as u64).map(share).map(|at| Run { from: at, to: at, len }));
         let setup = LinkSetup::new(pools.clone(), device, ring);
         let (mut outlets, mut inlets) = (Vec::new(), Vec::new());
+        let streams = world.connect(part, links)?;
         runtime.block_on(async {
-            for _ in 0..links {
-                match &listener {
-                    Some(listener) => {
-                        outlets.push(transport.outlet(&setup, accept(listener).await?).await?.into())
-                    }
-                    None if part == Part::Receiver => {
-                        inlets.push(transport.inlet(&setup, dial(address).await?).await?.into())
-                    }
-                    None => {}
+            for stream in streams {
+                let relay = relay_over(stream).map_err(failed)?;
+                match part {
+                    Part::Sender => outlets.push(transport.outlet(&setup, relay).await?.into()),
+                    _ => inlets.push(transport.inlet(&setup, relay).await?.into()),
                 }
             }
             let mut spans = Vec::new();
@@ -71,7 +66,7 @@ pub fn transfers(
             Result::<()>::Ok(())
         })?;
         // Neither end closes while the other still works.
-        world.gather(&())?;
+        world.barrier()?;
         runtime.block_on(async { drop((outlets, inlets)) });
     }
     Ok(times)
@@ -107,19 +102,12 @@ fn payloads(profile: &Profile, len: u64) -> Result<Vec<Payload>> {
         .collect()
 }
 
-async fn accept(listener: &TcpListener) -> Result<Relay> {
-    Ok(relay_over(listener.accept().await.map_err(failed)?.0))
-}
-
-async fn dial(address: SocketAddr) -> Result<Relay> {
-    Ok(relay_over(TcpStream::connect(address).await.map_err(failed)?))
-}
-
 /// Stands in for the control connection.
-fn relay_over(mut stream: TcpStream) -> Relay {
+fn relay_over(stream: std::net::TcpStream) -> std::io::Result<Relay> {
+    stream.set_nonblocking(true)?;
+    let mut stream = TcpStream::from_std(stream)?;
     let (relay, mut bridge) = Relay::pair();
     tokio::spawn(async move {
-        stream.set_nodelay(true)?;
         loop {
             tokio::select! {
                 bytes = bridge.receive_bytes() => {
@@ -134,5 +122,5 @@ fn relay_over(mut stream: TcpStream) -> Relay {
             }
         }
     });
-    relay
+    Ok(relay)
 }

@@ -1,19 +1,21 @@
-//! The limits of `local` and `tcp`: `memcpy`, `cuMemcpy` and sockets, within one process.
+//! The limits of `local` and `tcp`: `memcpy` or `cuMemcpy` within one process, and sockets between two.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
 use disagg_transceiver::{Device, Region, Result};
 use memmap2::{Advice, MmapMut};
 
-use super::{counts, median, rounds};
+use super::{median, rounds};
+use crate::bench::job::Part;
+use crate::bench::site::lost;
+use crate::bench::world::World;
 use crate::failed;
 
 type Work<'a> = Box<dyn FnMut() -> Result<()> + Send + 'a>;
 
-pub fn copies(device: Device, bytes: u64) -> Result<Vec<Duration>> {
+pub fn copies(device: Device, bytes: u64, counts: &[usize]) -> Result<Vec<Duration>> {
     let (source, target) = (Region::allocate(device, bytes)?, Region::allocate(device, bytes)?);
     source.fill(1)?;
     let time = |threads: usize| {
@@ -24,30 +26,37 @@ pub fn copies(device: Device, bytes: u64) -> Result<Vec<Duration>> {
         };
         median_time(bytes, (0..threads).map(part).collect::<Result<_>>()?)
     };
-    counts().take_while(|&threads| threads == 1 || !device.is_gpu()).map(time).collect()
+    counts.iter().copied().take_while(|&threads| threads == 1 || !device.is_gpu()).map(time).collect()
 }
 
 /// Host memory on huge pages, like the pools. A socket cannot read GPU memory, so this is its limit too.
-pub fn sockets(bytes: u64) -> Result<Vec<Duration>> {
-    let buffer = || {
-        MmapMut::map_anon(bytes as usize)
-            .inspect(|memory| _ = memory.advise(Advice::HugePage))
-            .map_err(failed)
-    };
-    let (mut source, mut target) = (buffer()?, buffer()?);
-    source.fill(1);
-    let listener = TcpListener::bind("127.0.0.1:0").map_err(failed)?;
-    let time = |streams: usize| {
-        let (part, mut work) = (source.len().div_ceil(streams), Vec::<Work>::new());
-        for (source, target) in source.chunks(part).zip(target.chunks_mut(part)) {
-            let mut writer = listener.local_addr().and_then(TcpStream::connect).map_err(failed)?;
-            let mut reader = writer.set_nodelay(true).and_then(|()| listener.accept()).map_err(failed)?.0;
-            work.push(Box::new(move || writer.write_all(source).map_err(failed)));
-            work.push(Box::new(move || reader.read_exact(target).map_err(failed)));
+///
+/// The receiver asks for each round with one byte, so it can time the round on its own clock. Only it has times.
+pub fn sockets(world: &mut World, part: Part, bytes: u64, counts: &[usize]) -> Result<Vec<Duration>> {
+    let len = if part == Part::Onlooker { 0 } else { bytes as usize };
+    let mut buffer = MmapMut::map_anon(len).map_err(failed)?;
+    let _ = buffer.advise(Advice::HugePage);
+    buffer.fill(1);
+    let mut times = Vec::new();
+    for &count in counts {
+        let streams = world.connect(part, count)?;
+        let pieces = buffer.chunks_mut((bytes as usize).div_ceil(count));
+        let work = streams.into_iter().zip(pieces).map(|(mut stream, piece)| -> Work {
+            Box::new(move || {
+                let moved = match part {
+                    Part::Sender => stream.read_exact(&mut [0]).and_then(|()| stream.write_all(piece)),
+                    _ => stream.write_all(&[0]).and_then(|()| stream.read_exact(piece)),
+                };
+                moved.map_err(lost)
+            })
+        });
+        match part {
+            Part::Sender => _ = median_time(bytes, work.collect())?,
+            Part::Receiver => times.push(median_time(bytes, work.collect())?),
+            Part::Onlooker => {}
         }
-        median_time(bytes, work)
-    };
-    counts().map(time).collect()
+    }
+    Ok(times)
 }
 
 /// Runs the pieces of work side by side several times, each from the first start to the last end.

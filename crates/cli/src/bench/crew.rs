@@ -1,0 +1,86 @@
+//! The supervisors of a benchmark: the one that a user started, or one for each rank that a launcher started.
+//!
+//! A supervisor only starts ranks and watches them, so a rank can die without the launcher ending the job. The
+//! first, the leader, also conducts and prints.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::process::ExitCode;
+
+use disagg_transceiver::{Result, TcpGroup};
+
+use super::group::Group;
+use super::launcher::Launch;
+use super::site::Site;
+use crate::{conclude, invalid, links};
+
+pub struct Crew {
+    pub group: Group,
+    pub site: Site,
+    /// `None` if this supervisor starts all the ranks.
+    pub launch: Option<Launch>,
+    pub verbose: bool,
+}
+
+impl Crew {
+    pub fn alone(verbose: bool) -> Self {
+        Self { group: Group::alone(), site: Site::loopback(), launch: None, verbose }
+    }
+
+    pub fn meet(rendezvous: &str, links: &links::Flags, verbose: bool) -> Result<Self> {
+        let (launch, address, settings) =
+            (Launch::from_environment()?, resolve(rendezvous)?, links.settings()?);
+        let route = route_to(address)?;
+        let bind = if links.gives_bind() { settings.bind } else { route };
+        // A group of one tries the address and the secret, so that no rank waits for a leader that has refused.
+        for ip in [route, bind] {
+            TcpGroup::listen((ip, 0))?.accept(1, &settings)?;
+        }
+        let group = TcpGroup::join(address, launch.rank, launch.size, &settings)
+            .map_err(|error| error.context(format_args!("meeting at {rendezvous}")))?;
+        Ok(Self {
+            group: Group::new(group, settings.group_timeout),
+            site: Site { bind, host: settings.advertise.unwrap_or_else(|| bind.to_string()) },
+            launch: Some(launch),
+            verbose,
+        })
+    }
+
+    pub fn leads(&self) -> bool {
+        self.group.rank() == 0
+    }
+
+    /// Makes one supervisor's error everyone's.
+    pub fn agree<T>(&mut self, ours: Result<T>) -> Result<T> {
+        let errors = self.group.gather(&ours.as_ref().err().cloned())?;
+        match errors.iter().enumerate().find_map(|(rank, error)| Some((rank, error.clone()?))) {
+            None => ours,
+            Some((_, error)) if errors.iter().all(|other| *other == errors[0]) => Err(error),
+            Some((rank, error)) => Err(error.context(format_args!("rank {rank}"))),
+        }
+    }
+
+    /// Everyone exits with the leader's status, and only after it has spoken: a launcher kills all when one fails.
+    pub fn disband(mut self, result: Result<()>) -> ExitCode {
+        let spoken = self.leads().then(|| conclude(result.clone()));
+        let status = self.group.share(spoken);
+        status.unwrap_or_else(|lost| spoken.unwrap_or_else(|| conclude(result.and(Err(lost))))).into()
+    }
+}
+
+fn resolve(rendezvous: &str) -> Result<SocketAddr> {
+    let wrong = |cause: &dyn std::fmt::Display| {
+        invalid(format!("--rendezvous {rendezvous:?} must be rank 0's HOST:PORT: {cause}"))
+    };
+    let mut found = rendezvous.to_socket_addrs().map_err(|cause| wrong(&cause))?;
+    found
+        .find(|address| address.port() != 0 && !address.ip().is_unspecified())
+        .ok_or_else(|| wrong(&"the other ranks cannot dial it"))
+}
+
+/// This host's address on the way there. Connecting a UDP socket sends nothing.
+fn route_to(address: SocketAddr) -> Result<IpAddr> {
+    let socket = UdpSocket::bind(if address.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" });
+    let ours = socket.and_then(|socket| socket.connect(address).and_then(|()| socket.local_addr()));
+    ours.map(|ours| ours.ip())
+        .map_err(|cause| crate::failed(format!("there is no route to {address}: {cause}")))
+}

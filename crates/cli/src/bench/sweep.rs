@@ -1,0 +1,176 @@
+//! `disagg bench --sweep`: every transport's speed, and how it takes a cancel and a killed rank.
+//!
+//! Each of the three is a run with processes of its own, so that one's failure spoils no other.
+
+use disagg_transceiver::{ErrorKind, Result, built_in_transports};
+use serde::Serialize;
+
+use super::conductor::Progress;
+use super::crew::Crew;
+use super::drill::Aftermath;
+use super::job::{Drill, Job, Pair};
+use super::processes::supervise;
+use super::report::Report;
+use super::seat::Seat;
+use crate::output::{self, size, table, time};
+use crate::{failed, invalid};
+
+/// Scripts depend on the JSON keys.
+#[derive(Serialize)]
+struct Sweep {
+    bytes: u64,
+    memory: &'static str,
+    transports: Vec<Row>,
+}
+
+#[derive(Default, Serialize)]
+struct Row {
+    transport: String,
+    available: bool,
+    passed: bool,
+    /// Why it is unavailable, or why its requests failed.
+    problem: Option<String>,
+    /// What `bench --json` gives for it.
+    bench: Option<Report>,
+    share: Option<f64>,
+    cancel: Option<Cancel>,
+    kill: Option<Kill>,
+}
+
+#[derive(Serialize)]
+struct Cancel {
+    released_ms: Option<f64>,
+    problem: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Kill {
+    reported_ms: Option<f64>,
+    /// `released` or `quarantined`.
+    pages: Option<&'static str>,
+    problem: Option<String>,
+}
+
+pub fn run(crew: &mut Crew, seats: &[Seat], job: &Job, json: bool) -> Result<()> {
+    let nothing_moves = || invalid("--sweep needs bytes to move; lower --cached-tokens");
+    let pair = *job.pairs()?.first().ok_or_else(nothing_moves)?;
+    let memory = if job.on_gpu { "gpu" } else { "host" };
+    let mut sweep = Sweep { bytes: job.shape.bytes()?, memory, transports: Vec::new() };
+    for transport in built_in_transports(&job.links.settings()?) {
+        if ["auto", transport.name()].contains(&job.links.transport.as_str()) {
+            let job = Job { links: job.links.only(transport.name()), ..job.clone() };
+            sweep.transports.push(examine(crew, seats, &job, pair)?);
+            // A lost supervisor is no fault of the transport's, and ends the sweep.
+            crew.group.barrier()?;
+        }
+    }
+    if !crew.leads() {
+        return Ok(());
+    }
+    if json { output::print_json(&sweep) } else { output::print(&sweep.to_text(job)) }?;
+    sweep.verdict()
+}
+
+fn examine(crew: &mut Crew, seats: &[Seat], job: &Job, pair: Pair) -> Result<Row> {
+    let (transport, leads) = (job.links.transport.clone(), crew.leads());
+    let announce = |step: &str| _ = leads.then(|| eprintln!("{transport}: {step}"));
+    announce("measuring");
+    let measured = supervise(crew, seats, job, &if leads { Progress::new(job) } else { Progress::silent() });
+    let measured = match measured {
+        Ok(measured) => measured,
+        Err(error) if error.kind() == ErrorKind::Invalid => return Err(error),
+        Err(error) => {
+            let available = error.kind() != ErrorKind::Unavailable;
+            return Ok(Row { transport, available, problem: Some(error.to_string()), ..Row::default() });
+        }
+    };
+    let mut rehearse = |drill, step| {
+        announce(step);
+        let job = Job { requests: 0, concurrency: 1, drill: Some((drill, pair)), ..job.clone() };
+        let measured = supervise(crew, seats, &job, &Progress::silent())?;
+        measured.verdict().map(|()| measured.aftermath)
+    };
+    let cancel = rehearse(Drill::Cancel, "cancelling a request");
+    let kill = rehearse(Drill::Kill, "killing a context rank");
+    let bench = Report::new(job, job.shape.bytes()?, &measured);
+    Ok(Row {
+        transport,
+        available: true,
+        passed: measured.wrong.is_none() && cancel.is_ok() && kill.is_ok(),
+        problem: problem(&measured.verdict()),
+        share: Some(bench.share()),
+        bench: Some(bench),
+        cancel: Some(Cancel { released_ms: took_ms(&cancel), problem: problem(&cancel) }),
+        kill: Some(Kill {
+            reported_ms: took_ms(&kill),
+            pages: kill.as_ref().ok().map(|kill| if kill.quarantined { "quarantined" } else { "released" }),
+            problem: problem(&kill),
+        }),
+    })
+}
+
+fn took_ms(drill: &Result<Aftermath>) -> Option<f64> {
+    drill.as_ref().ok().map(|aftermath| aftermath.took.as_secs_f64() * 1e3)
+}
+
+fn problem<T>(result: &Result<T>) -> Option<String> {
+    result.as_ref().err().map(ToString::to_string)
+}
+
+impl Sweep {
+    fn verdict(&self) -> Result<()> {
+        let available = Vec::from_iter(self.transports.iter().filter(|row| row.available));
+        let faulty = Vec::from_iter(available.iter().filter(|row| !row.passed).map(|row| &*row.transport));
+        match (available.len(), faulty.len()) {
+            (0, _) => Err(failed("no transport that was asked for is available")),
+            (_, 0) => Ok(()),
+            _ => Err(failed(format!("a check failed on {}", faulty.join(", ")))),
+        }
+    }
+
+    fn to_text(&self, job: &Job) -> String {
+        let run = format!(
+            "run          {} a request, {} memory, {} requests, {} at a time",
+            size(self.bytes),
+            self.memory,
+            job.requests,
+            job.concurrency
+        );
+        let results = table(
+            ["transport", "lanes", "path", "GB/s", "limit", "share", "verified", "cancel", "killed rank"],
+            self.transports.iter().map(Row::cells),
+        );
+        let notes: String = self.transports.iter().flat_map(Row::notes).collect();
+        format!("{}\n{run}\n\n{results}\n{notes}", job.shape.heading()).trim_end().into()
+    }
+}
+
+impl Row {
+    fn cells(&self) -> [String; 9] {
+        let (name, none) = (self.transport.clone(), || String::from("-"));
+        let (Some(bench), Some(cancel), Some(kill)) = (&self.bench, &self.cancel, &self.kill) else {
+            let verdict = if self.available { "FAILED" } else { "unavailable" };
+            return [name, none(), verdict.into(), none(), none(), none(), none(), none(), none()];
+        };
+        let [rate, limit, share, path, verified] = bench.cells();
+        let lanes = if bench.lanes.is_empty() { none() } else { bench.lanes.clone() };
+        let cancel = cancel.released_ms.map(|took| format!("released in {}", time(took)));
+        let kill = kill
+            .reported_ms
+            .zip(kill.pages)
+            .map(|(took, pages)| format!("reported in {}, pages {pages}", time(took)));
+        let [cancel, kill] = [cancel, kill].map(|cell| cell.unwrap_or_else(|| "FAILED".into()));
+        [name, lanes, path, rate, limit, share, verified, cancel, kill]
+    }
+
+    fn notes(&self) -> impl Iterator<Item = String> {
+        let problems = [
+            (if self.available { "failed" } else { "is unavailable" }, self.problem.as_ref()),
+            ("failed the cancel", self.cancel.as_ref().and_then(|cancel| cancel.problem.as_ref())),
+            ("failed the killed rank", self.kill.as_ref().and_then(|kill| kill.problem.as_ref())),
+        ];
+        problems
+            .into_iter()
+            .filter_map(|(what, problem)| Some(format!("\n{} {what}: {}", self.transport, problem?)))
+    }
+}

@@ -1,0 +1,80 @@
+//! The processes of one run: the conductor first, then the context ranks, then the generation ranks.
+
+use std::net::TcpStream;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use disagg_transceiver::{RankGroup, Result, Settings, TcpGroup};
+use serde::{Deserialize, Serialize};
+
+use super::clock::{Clock, now};
+use super::group::Group;
+use super::job::{PATIENCE, Part};
+use super::site::Site;
+
+pub struct World {
+    group: Group,
+    size: u32,
+    site: Site,
+    settings: Settings,
+    pub clock: Clock,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub enum Team {
+    Conductor,
+    Context,
+    Generation,
+    Survivors,
+    Victim,
+}
+
+impl World {
+    pub fn new(group: TcpGroup, site: Site, settings: Settings) -> Result<Self> {
+        let (size, mut group) = (group.size(), Group::new(group, PATIENCE));
+        Ok(Self { clock: Clock::connect(&mut group, &site)?, group, size, site, settings })
+    }
+
+    /// Waits for everyone, and gives a moment, on this process's clock, by which all will have woken.
+    pub fn agree_on_start(&mut self) -> Result<Duration> {
+        let round_trip = self.clock.adjust(&mut self.group)?;
+        let lead = Duration::from_micros(500 + 100 * u64::from(self.size)) + round_trip;
+        let last = self.group.gather(&self.clock.to_shared(now()))?.into_iter().max().unwrap_or_default();
+        Ok(self.clock.to_own(last + lead))
+    }
+
+    /// A new group of those who name the same `team`, in their order here.
+    pub fn split(&mut self, team: Team) -> Result<TcpGroup> {
+        let teams = self.gather(&team)?;
+        let members = Vec::from_iter((0..teams.len()).filter(|&other| teams[other] == team));
+        let (rank, size) = (members.partition_point(|&other| other < self.rank()), members.len() as u32);
+        let (listener, endpoint) = (rank == 0).then(|| self.site.listen()).transpose()?.unzip();
+        let leader = self.gather(&endpoint)?.swap_remove(members[0]).unwrap_or_default();
+        match listener {
+            Some(listener) => listener.accept(size, &self.settings),
+            None => TcpGroup::join(leader, rank as u32, size, &self.settings),
+        }
+    }
+
+    /// Plain streams between the sender and the receiver. An onlooker gets none.
+    pub fn connect(&mut self, part: Part, count: usize) -> Result<Vec<TcpStream>> {
+        let door = (part == Part::Sender).then(|| self.site.door()).transpose()?;
+        let key = self.share(door.as_ref().map(|door| door.key.clone()))?;
+        let stream = |_| door.as_ref().map_or_else(|| key.enter(), |door| door.admit());
+        (0..if part == Part::Onlooker { 0 } else { count }).map(stream).collect()
+    }
+}
+
+impl Deref for World {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.group
+    }
+}
+
+impl DerefMut for World {
+    fn deref_mut(&mut self) -> &mut Group {
+        &mut self.group
+    }
+}
