@@ -37,6 +37,25 @@ impl Network {
         variables.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
     }
 
+    /// A command that runs the program given as its arguments on host 0 or 1.
+    pub fn enter(&self, host: usize) -> Command {
+        let mut command = Command::new("ip");
+        command.args(["netns", "exec", &self.0[host]]);
+        command
+    }
+
+    /// The address of host 0 or 1.
+    pub fn address(&self, host: usize) -> String {
+        address(host)
+    }
+
+    /// How many bytes have reached host 0 or 1 through the switch.
+    pub fn received_bytes(&self, host: usize) -> u64 {
+        let counter = format!("/sys/class/net/{INTERFACE}/statistics/rx_bytes");
+        let output = self.enter(host).args(["cat", &counter]).output().expect("reading a counter");
+        String::from_utf8_lossy(&output.stdout).trim().parse().expect("a count of bytes")
+    }
+
     /// Drops all packets, and tells neither host.
     pub fn partition(&self) {
         ip(&format!("-n {} link set port0 nomaster", self.0[2])).expect("unplugging a port");
