@@ -1,12 +1,10 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Stdio};
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{command, json};
-
-const SMALL: &str = "bench --memory host --model smollm2-135m --tokens 75 --requests 2";
+use crate::processes::{assert_all_end, children};
+use crate::{ENDLESS, SMALL, command, json};
 
 #[test]
 fn eight_processes_verify_in_every_workflow_over_both_transports() {
@@ -90,34 +88,12 @@ fn a_missing_device_is_a_failed_run() {
 
 /// A benchmark that is moving requests and would go on for long, with its two ranks.
 fn running() -> (Child, BufReader<ChildStderr>, Vec<Pid>) {
-    let mut bench = command("bench --memory host --tokens 64 --ctx tp1 --requests 1000000")
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut bench = command(ENDLESS).stderr(Stdio::piped()).spawn().unwrap();
     let mut log = BufReader::new(bench.stderr.take().unwrap());
     assert!(log.by_ref().lines().any(|line| line.unwrap().starts_with("moving")));
-    let is_rank = |pid: &Pid| stat(*pid).is_some_and(|(_, parent)| parent == bench.id());
-    let all = std::fs::read_dir("/proc")
-        .unwrap()
-        .filter_map(|entry| Pid::from_raw(entry.ok()?.file_name().to_str()?.parse().ok()?));
-    let ranks: Vec<_> = all.filter(is_rank).collect();
+    let ranks = children(bench.id());
     assert_eq!(ranks.len(), 2);
     (bench, log, ranks)
-}
-
-/// Whether the process is alive, and its parent.
-fn stat(pid: Pid) -> Option<(bool, u32)> {
-    let text = std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
-    let mut fields = text.rsplit_once(") ")?.1.split(' ');
-    Some((fields.next()? != "Z", fields.next()?.parse().ok()?))
-}
-
-fn assert_all_end(ranks: &[Pid]) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while ranks.iter().any(|rank| stat(*rank).is_some_and(|(alive, _)| alive)) {
-        assert!(Instant::now() < deadline, "a rank outlived the command");
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }
 
 #[test]
