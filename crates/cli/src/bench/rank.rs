@@ -5,8 +5,8 @@ use std::process::ExitCode;
 
 use clap::Args;
 use disagg_transceiver::{
-    Aux, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request, RequestParams,
-    Result, RxSession, TcpGroup, Transceiver, block_on,
+    Aux, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request,
+    RequestParams, Result, RxSession, TcpGroup, Transceiver, block_on,
 };
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -124,7 +124,12 @@ impl Rank {
         }
         drop((cache, self.face));
         if job.requests > 0 {
-            limit::measure(&mut world, &job, job.first_ranks().part(seat.rank), seat.device(), None)?;
+            let part = job.first_ranks().part(seat.rank);
+            limit::measure(&mut world, &job, part, seat.device(), None).map_err(|error| {
+                // The link has just carried requests, so a sweep must not excuse it as unavailable.
+                let error = error.context("measuring the limit");
+                if error.kind() == ErrorKind::Unavailable { failed(error) } else { error }
+            })?;
         }
         Ok(())
     }

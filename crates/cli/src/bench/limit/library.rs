@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use super::{median, rounds};
 use crate::bench::job::Part;
+use crate::bench::site::lost;
 use crate::bench::world::World;
 use crate::failed;
 
@@ -40,11 +41,14 @@ pub fn transfers(
         let ring = RingShape { lanes: 1, depth: 1, slot_bytes: len.div_ceil(len.div_ceil(LARGEST_SLOT)) };
         let share = |link: u64| Address { region: 0, offset: (link * len).min(bytes - len) };
         let runs = Vec::from_iter((0..links as u64).map(share).map(|at| Run { from: at, to: at, len }));
-        let setup = LinkSetup::new(pools.clone(), device, ring);
+        let mut setup = LinkSetup::new(pools.clone(), device, ring);
         let (mut outlets, mut inlets) = (Vec::new(), Vec::new());
         let streams = world.connect(part, links)?;
         runtime.block_on(async {
             for stream in streams {
+                // The libraries choose their interfaces by these.
+                setup.local_ip = stream.local_addr().map_err(lost)?.ip();
+                setup.peer_ip = stream.peer_addr().map_err(lost)?.ip();
                 let relay = relay_over(stream).map_err(failed)?;
                 match part {
                     Part::Sender => outlets.push(transport.outlet(&setup, relay).await?.into()),
