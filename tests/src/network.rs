@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::Spec;
 
 const INTERFACE: &str = "fabric0";
+const INTERFACE_VARIABLES: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
 
 /// The namespaces of the two hosts, and of the switch. Dropping it deletes them.
 pub struct Network([String; 3]);
@@ -33,14 +34,15 @@ impl Network {
     pub fn place(&self, host: usize, mut spec: Spec) -> Spec {
         spec.namespace = Some(self.0[host].clone());
         let spec = spec.set("bind", address(host)).set("secrets", "a secret of the test's own");
-        let variables = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
-        variables.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
+        INTERFACE_VARIABLES.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
     }
 
     /// A command that runs the program given as its arguments on host 0 or 1.
     pub fn enter(&self, host: usize) -> Command {
         let mut command = Command::new("ip");
-        command.args(["netns", "exec", &self.0[host]]);
+        command
+            .args(["netns", "exec", &self.0[host]])
+            .envs(INTERFACE_VARIABLES.map(|name| (name, INTERFACE)));
         command
     }
 

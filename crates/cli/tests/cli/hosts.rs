@@ -4,6 +4,7 @@ use std::process::Command;
 
 use disagg_testkit::present;
 use disagg_tests::{ClosedPort, Network};
+use disagg_transceiver::{Device, Settings, built_in_transports};
 
 use crate::processes::{STEERING, steering};
 use crate::ranks::{Ranks, TORCHRUN};
@@ -14,7 +15,7 @@ const SECRET: (&str, &str) = ("DISAGG_SECRETS", "a secret of the test's own");
 /// Even ranks are on host 0, and odd ones on host 1.
 fn rank_on(network: &Network, rank: usize, line: &str, variable: (&str, &str)) -> Command {
     let line = format!("{line} --rendezvous {}:7400", network.address(0));
-    let mut command = without_libraries(under(network.enter(rank % 2), &line));
+    let mut command = under(network.enter(rank % 2), &line);
     command.envs([variable]);
     command
 }
@@ -23,7 +24,8 @@ fn rank_on(network: &Network, rank: usize, line: &str, variable: (&str, &str)) -
 fn the_requests_and_the_limit_both_cross_between_the_hosts() {
     let Some(network) = present("netns", Network::new()) else { return };
     let line = format!("{SMALL} --gen tp2 --json");
-    let report = Ranks::start(TORCHRUN, 3, |rank| rank_on(&network, rank, &line, SECRET)).report();
+    let report =
+        Ranks::start(TORCHRUN, 3, |rank| without_libraries(rank_on(&network, rank, &line, SECRET))).report();
     assert!(report["verified"] == true && report["transport"] == "local+tcp", "{report}");
     // There are three requests, and fifty rounds of the limit.
     assert!(network.received_bytes(1) > 50 * report["bytes"].as_u64().unwrap());
@@ -34,10 +36,29 @@ fn a_sweep_between_hosts_finds_that_only_tcp_reaches() {
     let Some(network) = present("netns", Network::new()) else { return };
     let (line, opt_out) =
         (format!("{SMALL} --ctx tp1 --sweep --json"), ("DISAGG_ALLOW_UNAUTHENTICATED", "true"));
-    let sweep = Ranks::start(TORCHRUN, 2, |rank| rank_on(&network, rank, &line, opt_out)).report();
+    let sweep =
+        Ranks::start(TORCHRUN, 2, |rank| without_libraries(rank_on(&network, rank, &line, opt_out))).report();
     assert_eq!(crate::sweep::passed(&sweep), ["tcp"]);
     let reason = sweep["transports"][0]["problem"].as_str().unwrap();
     assert!(reason.contains("no transport reaches") && reason.contains("local"), "{reason}");
+}
+
+#[test]
+fn the_libraries_go_through_a_sweep_between_hosts() {
+    let Some(network) = present("netns", Network::new()) else { return };
+    let transports = built_in_transports(&Settings::default().efa_provider(Some("tcp".into())));
+    for (library, name, flags) in [("ucx", "ucx", ""), ("libfabric", "efa", "--provider tcp")] {
+        let transport = transports.iter().find(|transport| transport.name() == name).unwrap();
+        let Some(_) = present(library, transport.probe(Device::Host)) else { continue };
+        let line = format!("{SMALL} --ctx tp1 --sweep --json --transport {name} {flags}");
+        let ranks = Ranks::start(TORCHRUN, 2, |rank| {
+            let mut bench = rank_on(&network, rank, &line, SECRET);
+            // The namespaces share memory, which real hosts do not.
+            bench.env("UCX_TLS", "tcp");
+            bench
+        });
+        assert_eq!(crate::sweep::passed(&ranks.report()), [name]);
+    }
 }
 
 #[test]

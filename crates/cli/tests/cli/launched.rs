@@ -136,7 +136,7 @@ fn a_rank_binds_what_its_settings_give() {
         bench.arg("--settings").arg(file.path()).env("DISAGG_TRANSPORTS", ["tcp", "local"][rank]);
         bench
     });
-    let log = ranks.end_with(1).log;
+    let log = ranks.end_with(2).log;
     assert!(log.contains("rank 0 (127.0.0.2:"), "{log}");
 }
 
