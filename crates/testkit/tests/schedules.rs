@@ -1,6 +1,7 @@
 //! The sessions of many ranks, under random schedules of delays and faults.
 //!
-//! `DISAGG_TEST_SCHEDULES` sets how many run, and `DISAGG_TEST_SEED` replays one.
+//! `DISAGG_TEST_SCHEDULES` sets how many run, from `DISAGG_TEST_FIRST_SEED` on, and
+//! `DISAGG_TEST_SEED` replays one.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
         return println!("{:?}", run(seed));
     }
     let (count, start) = (setting("DISAGG_TEST_SCHEDULES"), Instant::now());
+    let first = setting("DISAGG_TEST_FIRST_SEED").unwrap_or(0);
     let (next, mut tally) = (AtomicU64::new(0), Tally::default());
     let goes_on = || !HAS_FAILED.load(Ordering::Relaxed) && (count.is_some() || start.elapsed() < BUDGET);
     let take_seeds = || {
@@ -37,7 +39,7 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
         let mut tally = Tally::default();
         seeds
             .take_while(|&seed| seed < count.unwrap_or(u64::MAX) && goes_on())
-            .for_each(|seed| tally += run(seed));
+            .for_each(|seed| tally += run(first + seed));
         tally
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -46,7 +48,7 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
         threads.into_iter().for_each(|thread| tally += thread.join().expect("every schedule passes"));
     });
     let seed = next.into_inner() - threads as u64;
-    println!("{seed} schedules in {:.1?}: {tally:?}", start.elapsed());
+    println!("{seed} schedules from seed {first} in {:.1?}: {tally:?}", start.elapsed());
     let Tally { completed, retried, failed, corrupt, cancelled, quarantined_pages, .. } = tally;
     assert!(
         seed < 1000 || ![completed, retried, failed, corrupt, cancelled, quarantined_pages].contains(&0),

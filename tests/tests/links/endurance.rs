@@ -82,7 +82,8 @@ pub fn soak(link: &Link, count: u64) {
         let ids = wave * AT_ONCE..(wave + 1) * AT_ONCE;
         let parties = |id: u64| [id as usize % 2, 2 + id as usize / 2 % 2];
         let victim = (wave % period == 1 && wave + 1 < waves).then_some(1 + 2 * (wave / period % 2) as usize);
-        let is_cancelled = |id: u64| id % 10 == 3;
+        // Some cancels come too late, so twice as many are tried as the tenth that should take effect.
+        let is_cancelled = |id: u64| id % 5 == 3;
         let is_doomed = |id: u64| victim.is_some_and(|victim| parties(id).contains(&victim));
         let contexts = [0, 1].map(|at| ranks[at].params());
         for (at, rank) in ranks.iter_mut().enumerate() {
@@ -91,7 +92,7 @@ pub fn soak(link: &Link, count: u64) {
             tell(rank, if at < 2 { Offer(ours().collect()) } else { Receive(asked.collect()) });
             tell(
                 rank,
-                Cancel(ours().filter(|&id| is_cancelled(id) && (id / 40 % 2) as usize == at / 2).collect()),
+                Cancel(ours().filter(|&id| is_cancelled(id) && (id / 20 % 4 == 0) == (at < 2)).collect()),
             );
         }
         if let Some(victim) = victim {
@@ -124,7 +125,7 @@ pub fn soak(link: &Link, count: u64) {
         "{} {:?}: {completed} completed, {cancelled} cancelled, {failed} failed, {restarts} restarts",
         link.transport, link.path
     );
-    assert!(cancelled > 0 && restarts > 0);
+    assert!(restarts > 0 && cancelled > 0);
     let [context, generation] = baseline.expect("a wave without a restart");
     assert_flat("context", &mut ranks[0], context);
     assert_flat("generation", &mut ranks[2], generation);
