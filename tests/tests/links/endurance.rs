@@ -14,9 +14,9 @@ const CROWD: u64 = 4096;
 const SLACK_KIB: u64 = 8 << 10;
 
 fn spec(link: &Link, requests: u64) -> Spec {
-    (link.configure)(
-        Spec::new(&models::attention(2), "tp1").capacity_tokens(requests as u32 * Burst::MOST_TOKENS),
-    )
+    let spec = Spec::new(&models::attention(2), "tp1").capacity_tokens(requests as u32 * Burst::MOST_TOKENS);
+    // Otherwise each of glibc's arenas keeps a library's large freed buffers, and the size says little of leaks.
+    (link.configure)(spec.variable("MALLOC_MMAP_THRESHOLD_", "131072"))
 }
 
 /// Restarts on one port.
