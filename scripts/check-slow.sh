@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-export DISAGG_REQUIRE_{UCX,LIBFABRIC}=1
+export DISAGG_REQUIRE_{UCX,LIBFABRIC}=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo
 
 random() {
     DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked --test engines
@@ -34,9 +34,14 @@ newest() {
 
 # The code that is unsafe on the host. The C libraries send padding that they never set, which is theirs to do.
 memcheck() {
-    local runner="target.'cfg(unix)'.runner=['valgrind','-q','--error-exitcode=1','--fair-sched=yes'"
-    DISAGG_TEST_CASES=20 cargo --config "$runner]" test --locked --lib --test engines --test conformance --test loading
-    cargo --config "$runner,'--undef-value-errors=no']" test --locked --test ucx --test efa conformance
+    local valgrind=(valgrind -q --error-exitcode=1 --fair-sched=yes) program
+    for program in $(cargo test --locked --no-run 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p'); do
+        case $(basename "$program") in
+            disagg_memory-* | disagg_transport-* | loading-* | conformance-*) "${valgrind[@]}" "$program" ;;
+            engines-*) DISAGG_TEST_CASES=20 "${valgrind[@]}" "$program" host::random host::whatever halt ;;
+            ucx-* | efa-*) "${valgrind[@]}" --undef-value-errors=no "$program" conformance ;;
+        esac
+    done
 }
 
 workloads() {

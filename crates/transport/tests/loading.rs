@@ -16,9 +16,14 @@ __attribute__((constructor)) static void load(void) { signal(SIGHUP, catch); uns
 
 extern "C" fn engines_handler(_: i32) {}
 
-fn caught() -> String {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find(|line| line.starts_with("SigCgt")).unwrap().into()
+fn caught() -> Vec<usize> {
+    // SAFETY: all zeros is a valid value of the C struct, and the call only fills it.
+    let handler = |signal| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    (1..32).map(handler).collect()
 }
 
 #[test]

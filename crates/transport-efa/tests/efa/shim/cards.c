@@ -61,13 +61,13 @@ static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_i
     struct fi_info *found;
     int result = ask_tcp(version, address, FI_SOURCE, hints, &found);
     if (result) return result;
-    under_cards = found;
+    if (!__sync_bool_compare_and_swap(&under_cards, NULL, found)) fi_freeinfo(found);
     for (int card = 0; card < CARDS; card++, info = &(*info)->next) {
         char name[32];
         snprintf(name, sizeof name, "card%d-rdm", card);
         buses[card] = (struct fi_bus_attr){FI_BUS_PCI, {{.bus_id = card}}};
         nics[card].bus_attr = &buses[card];
-        struct fi_info *entry = *info = fi_dupinfo(found);
+        struct fi_info *entry = *info = fi_dupinfo(under_cards);
         rename_to(&entry->fabric_attr->prov_name, "efa");
         rename_to(&entry->domain_attr->name, name);
         entry->nic = &nics[card];
@@ -148,6 +148,7 @@ static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct
     *queue = (struct queue){*(*out)->ops, (*out)->ops, NULL, size};
     queue->ops.read = queue_read;
     (*out)->ops = &queue->ops;
+    free_on_close(&(*out)->fid, queue);
     return 0;
 }
 

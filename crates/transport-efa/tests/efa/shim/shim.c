@@ -86,6 +86,26 @@ static int fail_to_close(int *closes) {
     return -FI_EIO;
 }
 
+struct owner {
+    struct fi_ops fid, *real;
+    void *memory;
+};
+
+static int owner_close(struct fid *fid) {
+    struct owner *owner = OUTER(fid->ops, owner, fid);
+    int result = owner->real->close(fid);
+    if (!result) free(owner->memory), free(owner);
+    return result;
+}
+
+/* A soak would otherwise measure our own tables. */
+static void free_on_close(struct fid *fid, void *memory) {
+    struct owner *owner = malloc(sizeof *owner);
+    *owner = (struct owner){*fid->ops, fid->ops, memory};
+    owner->fid.close = owner_close;
+    fid->ops = &owner->fid;
+}
+
 static void rename_to(char **name, const char *other) {
     free(*name);
     *name = strdup(other);
@@ -182,6 +202,7 @@ static int domain_open(struct fid_fabric *object, struct fi_info *info, struct f
     domain->mr.regattr = mr_open;
     if (CARDS) domain->ops.cq_open = queue_open, domain->card = info->nic->bus_attr->attr.pci.bus_id;
     (*out)->ops = &domain->ops, (*out)->mr = &domain->mr;
+    free_on_close(&(*out)->fid, domain);
     return 0;
 }
 
@@ -193,6 +214,7 @@ int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **out, void *contex
     fabric->ops.domain = domain_open;
     if (CARDS) fabric->ops.eq_open = events_open;
     (*out)->ops = &fabric->ops;
+    free_on_close(&(*out)->fid, fabric);
     return 0;
 }
 
