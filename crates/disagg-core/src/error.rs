@@ -65,7 +65,8 @@ impl ErrorKind {
 }
 
 /// What to do about a failed request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Remedy {
     /// Receive again on this instance, under the next attempt number.

@@ -123,6 +123,27 @@ impl Region {
         Ok(Self { address: self.address_of(range.start, len)?, len, ..self.clone() })
     }
 
+    /// Makes one region of those that overlap. With them comes, for each of `parts`, its region and its offset there.
+    pub fn unite(parts: impl IntoIterator<Item = Self>) -> (Vec<Self>, Vec<(usize, u64)>) {
+        let mut parts = Vec::from_iter(parts.into_iter().enumerate());
+        parts.sort_by_key(|(_, part)| (part.device.ordinal(), part.address));
+        let (mut runs, mut places) = (Vec::<(Self, Vec<Self>)>::new(), vec![(0, 0); parts.len()]);
+        for (index, part) in parts {
+            let overlaps =
+                |whole: &Self| whole.device == part.device && whole.addresses().contains(&part.address);
+            if !runs.last().is_some_and(|(whole, _)| overlaps(whole)) {
+                runs.push((part.clone(), Vec::new()));
+            }
+            let last = runs.len() - 1;
+            let (whole, owners) = &mut runs[last];
+            whole.len = whole.len.max(part.addresses().end - whole.address);
+            places[index] = (last, part.address - whole.address);
+            owners.push(part);
+        }
+        let own = |(whole, owners)| Self { pinned: None, _owner: Arc::new(owners), ..whole };
+        (runs.into_iter().map(own).collect(), places)
+    }
+
     /// The same memory, made reachable by `device`'s copy engine: host memory is pinned for a GPU.
     ///
     /// # Errors

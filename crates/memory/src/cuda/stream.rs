@@ -1,5 +1,6 @@
 //! Streams and events: how an engine says that its kernels have written, or are done with, some pages.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -108,10 +109,21 @@ impl CudaStream {
 pub struct CudaEvent {
     gpu: &'static Gpu,
     handle: usize,
-    _owner: Arc<OnDrop>,
+    _owner: Arc<dyn Any + Send + Sync>,
 }
 
 impl CudaEvent {
+    /// The engine's own event, a `CUevent` or `cudaEvent_t`, which has been recorded. It is not destroyed on drop.
+    ///
+    /// # Safety
+    /// `event` must belong to that GPU's primary context, and live as long as `owner`.
+    ///
+    /// # Errors
+    /// If the GPU is not there.
+    pub unsafe fn from_raw(ordinal: u32, event: *mut c_void, owner: impl Any + Send + Sync) -> Result<Self> {
+        Ok(Self { gpu: Gpu::get(ordinal)?, handle: event.expose_provenance(), _owner: Arc::new(owner) })
+    }
+
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
         let (_current, mut event) = (gpu.enter()?, null_mut());
         // SAFETY: the pointer is valid.

@@ -1,5 +1,6 @@
 //! The calls themselves.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use disagg_core::cache::Pages;
@@ -23,13 +24,13 @@ use crate::{RxSession, Transceiver, TxSession};
 pub struct KvCacheTransceiver {
     sends: Ledger<TxSession>,
     receives: Ledger<RxSession>,
-    transceiver: Transceiver,
+    transceiver: Arc<Transceiver>,
 }
 
 impl KvCacheTransceiver {
-    /// Wraps `transceiver`.
-    pub fn new(transceiver: Transceiver) -> Self {
-        Self { sends: Ledger::default(), receives: Ledger::default(), transceiver }
+    /// Wraps `transceiver`, which other threads may share, say for a health check.
+    pub fn new(transceiver: impl Into<Arc<Transceiver>>) -> Self {
+        Self { sends: Ledger::default(), receives: Ledger::default(), transceiver: transceiver.into() }
     }
 
     /// The transceiver inside.

@@ -6,9 +6,11 @@ use disagg_core::request::{Aux, RequestId, RequestParams};
 use disagg_core::session::Path;
 use disagg_core::{Error, ErrorKind, Result};
 use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
 
 /// TensorRT-LLM's states of a disaggregated request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RequestState {
     /// Generation-first: held back until every generation rank has granted pages.

@@ -8,7 +8,7 @@ use disagg_core::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::ledger::Ledger;
-use crate::{Session, Transceiver, group};
+use crate::{Session, Transceiver, group, interrupt};
 
 /// The longest that a waiting rank stays out of a round, and so that a failure elsewhere stays unknown to it.
 const ROUND_INTERVAL: Duration = Duration::from_millis(2);
@@ -58,6 +58,7 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
     loop {
         let satisfied = satisfied(ledger);
         if !satisfied {
+            interrupt::check()?;
             driver.wait_until(ROUND_INTERVAL, || has_news(ledger));
         }
         let ours = Round { call: call.into(), ballot: ledger.ballot(), satisfied };

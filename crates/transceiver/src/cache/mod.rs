@@ -5,8 +5,10 @@ mod builder;
 mod layout;
 mod manager;
 mod registered;
+mod tensors;
 
 pub use builder::CacheBuilder;
 pub use layout::Layout;
 pub use manager::KvCacheManager;
 pub use registered::KvCache;
+pub use tensors::{BufferTensor, Tensor};

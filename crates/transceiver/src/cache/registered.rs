@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use disagg_core::cache::{Description, PageTable, Pages};
-use disagg_core::model::{Model, Role};
+use disagg_core::cache::{Description, PageTable, Pages, Placement};
+use disagg_core::model::{Buffer, Model, Role};
 use disagg_core::topology::Holding;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
@@ -94,6 +94,15 @@ impl KvCache {
         })
     }
 
+    /// One buffer, and where it lies.
+    ///
+    /// # Errors
+    /// If this rank lacks it.
+    pub fn find(&self, layer: u32, role: &Role) -> Result<(&Buffer, &Placement)> {
+        let found = self.description.model().buffer(layer, role).zip(self.description.placement(layer, role));
+        found.ok_or_else(|| error!(Invalid, "this rank does not hold layer {layer} {role}"))
+    }
+
     /// Visits each token and head with its place, unless that is a hole, and its range among the packed rows.
     fn for_each_row(
         &self,
@@ -103,10 +112,7 @@ impl KvCache {
         tokens: impl FnOnce(usize) -> Result<Range<u32>>,
         mut visit: impl FnMut(u32, Option<(&Region, u64)>, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        let rank = self.description();
-        let found = rank.model().buffer(layer, role).zip(rank.placement(layer, role));
-        let (buffer, placement) =
-            found.ok_or_else(|| error!(Invalid, "this rank does not hold layer {layer} {role}"))?;
+        let (rank, (buffer, placement)) = (self.description(), self.find(layer, role)?);
         rank.table().check_blocks(pages.blocks())?;
         let (heads, row_bytes) = (rank.holding().heads(buffer).len(), buffer.row_bytes() as usize);
         let (blocks, block_tokens) =

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use disagg_core::{Census, Node, error};
 
 use super::{CLOSING_TIMEOUT, Driver, State};
+use crate::interrupt;
 
 impl Driver {
     pub fn evict(self: &Arc<Self>, endpoint: &str) -> bool {
@@ -45,9 +47,13 @@ impl Driver {
         self.stopping.set();
         self.step(Node::shut_down);
         let census = || self.state.lock().node.census();
-        self.wait_until(self.settings.shutdown_timeout, || {
-            matches!(census(), Census { sending: 0, receiving: 0, .. })
-        });
+        let has_let_go = || matches!(census(), Census { sending: 0, receiving: 0, .. });
+        let deadline = Instant::now() + self.settings.shutdown_timeout;
+        while let (false, Some(left), Ok(pause)) =
+            (has_let_go(), deadline.checked_duration_since(Instant::now()), interrupt::check())
+        {
+            self.wait_until(left.min(pause), has_let_go);
+        }
         self.step_state(|State { node, peers, .. }| {
             peers.keys().for_each(|&peer| {
                 node.on_disconnected(peer, &error!(Shutdown, "the transceiver has shut down"))

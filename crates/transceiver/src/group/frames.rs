@@ -8,6 +8,11 @@ use disagg_core::{Error, Result, error, wire};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::interrupt;
+
+/// Sockets refuse a timeout of zero.
+const SHORTEST_TIMEOUT: Duration = Duration::from_micros(1);
+
 pub(super) fn send(
     stream: &mut TcpStream,
     rank: u32,
@@ -48,8 +53,14 @@ pub(super) struct Timed<'a>(pub &'a mut TcpStream, pub Instant);
 
 impl Read for Timed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.set_read_timeout(Some(left(self.1)))?;
-        self.0.read(buffer)
+        loop {
+            let pause = interrupt::check().map_err(io::Error::other)?.min(left(self.1));
+            self.0.set_read_timeout(Some(pause.max(SHORTEST_TIMEOUT)))?;
+            match self.0.read(buffer) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && Instant::now() < self.1 => {}
+                result => return result,
+            }
+        }
     }
 }
 
@@ -57,13 +68,15 @@ pub(super) fn after(timeout: Duration) -> Instant {
     Instant::now() + timeout.min(Duration::from_secs(u32::MAX.into()))
 }
 
-/// Sockets refuse a timeout of zero.
 pub(super) fn left(deadline: Instant) -> Duration {
-    deadline.saturating_duration_since(Instant::now()).max(Duration::from_micros(1))
+    deadline.saturating_duration_since(Instant::now()).max(SHORTEST_TIMEOUT)
 }
 
 pub(super) fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
+        _ if let Some(interruption) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) => {
+            interruption.clone()
+        }
         io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
             error!(Timeout, "rank {rank} of the group did not answer in time")
         }

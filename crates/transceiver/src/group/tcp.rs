@@ -17,11 +17,13 @@ use serde_bytes::ByteBuf;
 
 use super::RankGroup;
 use super::frames::{Timed, after, left, lost, receive, receive_small, send};
-use crate::Settings;
+use crate::{Settings, interrupt};
 
 /// What a proof names in place of an address, which here comes from the operator and not from a request.
 const GROUP: &str = "group";
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+/// For one try. The kernel would wait as long to repeat its packet.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 /// Connections that have not said who they are, beyond one for each rank, and how long each may take.
 const MAX_STRANGERS: usize = 64;
 const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,7 +63,8 @@ impl TcpGroup {
         let (address, deadline, secrets) =
             (resolve(address)?, after(settings.group_timeout), settings.read_secrets()?);
         let mut stream = loop {
-            match TcpStream::connect_timeout(&address, left(deadline)) {
+            interrupt::check()?;
+            match TcpStream::connect_timeout(&address, left(deadline).min(CONNECT_TIMEOUT)) {
                 Ok(stream) => break stream,
                 Err(cause) if Instant::now() >= deadline => {
                     return Err(error!(Timeout, "rank 0 did not answer at {address}: {cause}"));
@@ -150,6 +153,7 @@ impl GroupListener {
                 missing + 1,
                 self.address
             );
+            interrupt::check()?;
             strangers.retain(|(_, thread)| !thread.is_finished());
             let accepted = self.listener.accept().and_then(|(stream, _)| {
                 let (handle, introduced, secrets) =

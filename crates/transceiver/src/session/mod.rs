@@ -16,6 +16,7 @@ pub use tx::TxSession;
 pub(crate) use watch::Watch;
 
 use crate::driver::{Driver, Trace};
+use crate::interrupt;
 
 /// What [`TxSession`] and [`RxSession`] have in common.
 ///
@@ -96,9 +97,9 @@ impl Session {
         self.watch.released().await
     }
 
-    fn block_on<T>(&self, outcome: impl Future<Output = T>) -> T {
-        self.driver.busy.spin_until(|| self.watch.has_outcome());
-        crate::block_on(outcome)
+    fn block_on<T>(&self, outcome: impl Future<Output = Result<T>>) -> Result<T> {
+        self.driver.busy.spin_until(|| self.watch.has_outcome() || interrupt::check().is_err());
+        interrupt::wait(outcome)
     }
 }
 

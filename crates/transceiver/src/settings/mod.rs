@@ -162,11 +162,15 @@ impl Settings {
             Invalid,
             "version is {version:?}, but this build reads version {FILE_VERSION} only"
         );
-        let mut settings = Self::default();
-        for (key, value) in &table {
-            settings.set(key, &as_text(value)).map_err(|error| error.context(key))?;
-        }
-        Ok(settings)
+        table.iter().try_fold(Self::default(), |settings, (key, value)| settings.with(key, &as_text(value)))
+    }
+
+    /// Sets one key from text, spelt as its variable would be.
+    ///
+    /// # Errors
+    /// Names the key that is unknown or wrong.
+    pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
+        self.set(key, value).map(|()| self).map_err(|error| error.context(key))
     }
 
     /// Applies the `DISAGG_*` variables. An unknown one only warns, since Kubernetes injects such names.
@@ -183,8 +187,8 @@ impl Settings {
     fn with_variables(mut self, variables: impl IntoIterator<Item = [String; 2]>) -> Result<Self> {
         for [name, value] in variables {
             match name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) {
-                // Those of the test kit.
-                Some(key) if key.starts_with("require_") || key.starts_with("test_") => {}
+                // Those of the Python package, and of the test kit.
+                Some(key) if key == "log" || key.starts_with("require_") || key.starts_with("test_") => {}
                 Some(key) if !Self::KEYS.contains(&key.as_str()) => {
                     tracing::warn!("{name:?} is no setting, and is ignored")
                 }

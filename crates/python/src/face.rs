@@ -1,0 +1,233 @@
+//! TensorRT-LLM's blocking calls.
+
+use disagg_transceiver::{self as rust, RequestId};
+use parking_lot::{Mutex, MutexGuard};
+use pyo3::prelude::*;
+
+use crate::convert::{Result, exception, invalid, name};
+use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
+use crate::transceiver::Transceiver;
+use crate::waiting::blocking;
+
+/// A `Transceiver` behind the calls of TensorRT-LLM's, for one thread at a time.
+///
+/// **Only a status's `released`, or `cancel_request` returning true, lets an engine reuse a request's pages.**
+/// Every rank of the group must make the *collective* calls in the same order.
+#[pyclass(module = "disagg", frozen)]
+pub struct KvCacheTransceiver {
+    face: Mutex<rust::KvCacheTransceiver>,
+    /// The transceiver inside.
+    #[pyo3(get)]
+    transceiver: Py<Transceiver>,
+}
+
+impl KvCacheTransceiver {
+    /// It does not wait, since the holder may be the very call that a signal handler has interrupted.
+    fn lock(&self) -> Result<MutexGuard<'_, rust::KvCacheTransceiver>> {
+        self.transceiver.get().0.get()?;
+        self.face.try_lock().ok_or_else(|| invalid("another call to this KvCacheTransceiver is under way"))
+    }
+
+    fn block<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut rust::KvCacheTransceiver) -> rust::Result<T> + Send,
+    ) -> Result<T> {
+        let face = &mut *self.lock()?;
+        blocking(py, None, || call(face))
+    }
+}
+
+#[pymethods]
+impl KvCacheTransceiver {
+    #[new]
+    fn new(transceiver: Py<Transceiver>) -> Result<Self> {
+        Ok(Self {
+            face: rust::KvCacheTransceiver::new(transceiver.get().0.get()?.clone()).into(),
+            transceiver,
+        })
+    }
+
+    /// What a router needs to call both sides at once: add a request id, and mark it generation-first.
+    fn get_disaggregated_params(&self) -> Result<RequestParams> {
+        Ok(RequestParams(self.lock()?.get_disaggregated_params()))
+    }
+
+    /// *Collective.* Holds each new generation-first request in "context_wait_scheduler" until the other side has
+    /// granted pages. Call it in every iteration.
+    fn prepare_context_requests(&self, py: Python<'_>, requests: Vec<Request>) -> Result<()> {
+        self.block(py, |face| face.prepare_context_requests(requests.iter().map(|request| &request.0)))
+    }
+
+    /// Offers a request's next slice, which must bring its pages; `Pages` alone stand for the whole prompt. The last
+    /// slice also sends the request's aux.
+    fn respond_and_send_async(&self, request: &Request, slice: OrPages<KvSlice>) -> Result<()> {
+        Ok(self.lock()?.respond_and_send_async(&request.0, slice)?)
+    }
+
+    /// Starts receiving a request. With the `overlap` setting off it is *collective*, and waits.
+    fn request_and_receive_async(
+        &self,
+        py: Python<'_>,
+        request: &Request,
+        grant: OrPages<Grant>,
+    ) -> Result<()> {
+        self.block(py, |face| face.request_and_receive_async(&request.0, grant))
+    }
+
+    /// *Collective.* Receives a request, or raises on all ranks alike. After an error, its pages are free only once
+    /// `has_inflight_transfer` is false. Ctrl-C cancels it.
+    fn request_and_receive_sync(
+        &self,
+        py: Python<'_>,
+        request: &Request,
+        grant: OrPages<Grant>,
+    ) -> Result<()> {
+        self.block(py, |face| face.request_and_receive_sync(&request.0, grant))
+    }
+
+    /// *Collective.* What has become of the requests being sent. None waits for all that have had their last slice, 0
+    /// does not wait, and n waits for that many, for at most `status_wait_ms`.
+    #[pyo3(signature = (at_least_request_num=None))]
+    fn check_context_transfer_status(
+        &self,
+        py: Python<'_>,
+        at_least_request_num: Option<usize>,
+    ) -> Result<TransferStatus> {
+        self.block(py, |face| face.check_context_transfer_status(at_least_request_num).map(TransferStatus))
+    }
+
+    /// *Collective.* The same for the requests being received.
+    #[pyo3(signature = (at_least_request_num=None))]
+    fn check_gen_transfer_status(
+        &self,
+        py: Python<'_>,
+        at_least_request_num: Option<usize>,
+    ) -> Result<TransferStatus> {
+        self.block(py, |face| face.check_gen_transfer_status(at_least_request_num).map(TransferStatus))
+    }
+
+    /// Whether every request being received has been released.
+    fn check_gen_transfer_complete(&self) -> Result<bool> {
+        Ok(self.lock()?.check_gen_transfer_complete())
+    }
+
+    /// Whether the request has begun and has not been released.
+    fn has_inflight_transfer(&self, request: &Request) -> Result<bool> {
+        Ok(self.lock()?.has_inflight_transfer(&request.0))
+    }
+
+    /// Cancels a request on both sides. Returns whether this rank's pages are free; if not, wait for its release.
+    fn cancel_request(&self, request: &Request) -> Result<bool> {
+        Ok(self.lock()?.cancel_request(&request.0))
+    }
+
+    /// As `Transceiver.shutdown`. Any thread or signal handler may call it.
+    fn shutdown(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        self.transceiver.get().shutdown(py)
+    }
+}
+
+/// One request on one rank, which a `KvCacheTransceiver` moves from state to state.
+#[pyclass(module = "disagg", frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Request(rust::Request);
+
+#[pymethods]
+impl Request {
+    /// A request to prefill and send.
+    #[staticmethod]
+    fn context(params: &RequestParams, prompt_tokens: u32) -> Result<Self> {
+        Ok(Self(rust::Request::context(params.0.clone(), prompt_tokens)?))
+    }
+
+    /// A request to receive and decode.
+    #[staticmethod]
+    fn generation(params: &RequestParams) -> Result<Self> {
+        Ok(Self(rust::Request::generation(params.0.clone())?))
+    }
+
+    /// The id by which a status lists it.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.id().0
+    }
+
+    /// Where it stands, as all ranks have agreed.
+    #[getter]
+    fn state(&self) -> String {
+        name(self.0.state())
+    }
+
+    /// Its parameters. Once the context side has opened it, they are the ones to answer the router with.
+    #[getter]
+    fn params(&self) -> RequestParams {
+        RequestParams(self.0.params())
+    }
+
+    /// What goes with the last slice, or what arrived with the cache.
+    #[getter]
+    fn aux(&self) -> Aux {
+        Aux(self.0.aux())
+    }
+
+    #[setter]
+    fn set_aux(&self, aux: Aux) {
+        self.0.set_aux(aux.0);
+    }
+
+    /// Why it failed or was cancelled.
+    #[getter]
+    fn error<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.0.error().map(|error| exception(py, &error)).transpose()
+    }
+
+    /// The way that this rank's bytes took, once it is complete.
+    #[getter]
+    fn path(&self) -> Option<String> {
+        self.0.path().map(name)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<disagg.Request {}: {}>", self.id(), self.state())
+    }
+}
+
+/// What has happened since the last status call. A request is listed once under its outcome, and once as released.
+#[pyclass(module = "disagg", frozen)]
+pub struct TransferStatus(rust::TransferStatus);
+
+fn numbers(ids: &[RequestId]) -> Vec<u64> {
+    ids.iter().map(|id| id.0).collect()
+}
+
+#[pymethods]
+impl TransferStatus {
+    /// Those that succeeded on every rank.
+    #[getter]
+    fn completed(&self) -> Vec<u64> {
+        numbers(&self.0.completed)
+    }
+
+    /// Those that failed on some rank. Unlike in TensorRT-LLM, this does **not** free their pages.
+    #[getter]
+    fn failed(&self) -> Vec<u64> {
+        numbers(&self.0.failed)
+    }
+
+    /// Those that either side cancelled.
+    #[getter]
+    fn cancelled(&self) -> Vec<u64> {
+        numbers(&self.0.cancelled)
+    }
+
+    /// Those whose pages nothing can reach on any rank. Only these pages may be reused.
+    #[getter]
+    fn released(&self) -> Vec<u64> {
+        numbers(&self.0.released)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<disagg.{:?}>", self.0)
+    }
+}

@@ -1,0 +1,50 @@
+//! `disagg._native`: the transceiver's types, wrapped one for one. The doc comments are Python's docstrings.
+//!
+//! The transceiver's threads never take the GIL, so they neither wait for the engine nor hold up its exit. What
+//! they drop, PyO3 releases on the next call from Python.
+#![allow(unsafe_code)]
+
+mod cache;
+mod convert;
+mod dlpack;
+mod face;
+mod group;
+mod model;
+mod request;
+mod session;
+mod signal;
+mod transceiver;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+#[pyo3(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use crate::{
+        cache::{BufferTensor, KvCache, KvCacheManager, Pages},
+        convert::remedy,
+        dlpack::Tensor,
+        face::{KvCacheTransceiver, Request, TransferStatus},
+        group::TcpGroup,
+        model::{Buffer, Holding, Model},
+        request::{Aux, Grant, KvSlice, RequestParams},
+        session::{Received, RxSession, Session, Status, TxSession},
+        signal::{ProgressWord, Signal},
+        transceiver::{Settings, Transceiver, shut_all_down},
+        waiting::{Doorbell, Pending},
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        let level = std::env::var("DISAGG_LOG").ok().and_then(|level| level.parse().ok());
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
+        let _ = log.with_max_level(level.unwrap_or(tracing::Level::WARN)).try_init();
+        Ok(())
+    }
+}

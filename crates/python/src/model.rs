@@ -1,0 +1,181 @@
+//! What a model caches, and which part of it a rank holds.
+
+use std::path::PathBuf;
+
+use disagg_transceiver::{self as rust, LifeCycle, Role, Split, Topology};
+use pyo3::prelude::*;
+use pyo3::types::PyRange;
+
+use crate::convert::{Result, invalid, to_range};
+
+/// One cached buffer of one layer: `values` elements for each token and head.
+///
+/// `role` is any name that both sides use, such as "key", "value" or "latent". `heads` counts the whole model's; a
+/// buffer of one head is whole on every TP rank. It keeps every token, or a `window` and its `sinks`, or one slot
+/// `per_request`. A `one_sided` buffer, such as a draft layer's, never moves.
+#[pyclass(module = "disagg", frozen, eq, from_py_object)]
+#[derive(Clone, PartialEq)]
+pub struct Buffer(rust::Buffer);
+
+#[pymethods]
+impl Buffer {
+    #[new]
+    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, per_request=false, one_sided=false))]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        layer: u32,
+        role: &str,
+        dtype: &str,
+        values: u32,
+        heads: u32,
+        window: Option<u32>,
+        sinks: u32,
+        per_request: bool,
+        one_sided: bool,
+    ) -> Result<Self> {
+        let life = match (window, sinks, per_request) {
+            (None, 0, false) => LifeCycle::Full,
+            (None, 0, true) => LifeCycle::PerRequest,
+            (Some(tokens), _, false) => LifeCycle::Window { tokens, sinks },
+            _ => return Err(invalid("sinks need a window, and a per-request buffer has neither")),
+        };
+        let buffer =
+            rust::Buffer::new(layer, Role::new(role), dtype.parse()?, values).by_head(heads).life(life);
+        Ok(Self(if one_sided { buffer.one_sided() } else { buffer }))
+    }
+
+    /// Its layer's number in the whole model.
+    #[getter]
+    fn layer(&self) -> u32 {
+        self.0.layer
+    }
+
+    /// What it holds.
+    #[getter]
+    fn role(&self) -> &str {
+        self.0.role.as_str()
+    }
+
+    /// Its element type.
+    #[getter]
+    fn dtype(&self) -> String {
+        self.0.dtype.to_string()
+    }
+
+    /// Its elements for each token and head.
+    #[getter]
+    fn values(&self) -> u32 {
+        self.0.values
+    }
+
+    /// Its heads in the whole model.
+    #[getter]
+    fn heads(&self) -> u32 {
+        self.0.heads
+    }
+
+    fn __repr__(&self) -> String {
+        let rust::Buffer { heads, values, dtype, life, .. } = &self.0;
+        format!("<disagg.Buffer {}: {heads} x {values} {dtype}, {life}>", self.0)
+    }
+}
+
+/// Everything that a model of `layers` layers caches, on all ranks together.
+#[pyclass(module = "disagg", frozen, eq)]
+#[derive(PartialEq)]
+pub struct Model(pub rust::Model);
+
+#[pymethods]
+impl Model {
+    #[new]
+    fn new(layers: u32, buffers: Vec<Buffer>) -> Result<Self> {
+        Ok(Self(rust::Model::new(layers, buffers.into_iter().map(|buffer| buffer.0))?))
+    }
+
+    /// A plain transformer, with a "key" and a "value" buffer in every layer.
+    #[staticmethod]
+    fn attention(layers: u32, kv_heads: u32, head_size: u32, dtype: &str) -> Result<Self> {
+        Ok(Self(rust::Model::attention(layers, kv_heads, head_size, dtype.parse()?)?))
+    }
+
+    /// A built-in shape, such as "llama-3.1-8b".
+    #[staticmethod]
+    fn named(name: &str, dtype: &str) -> Result<Self> {
+        Ok(Self(rust::Model::named(name, dtype.parse()?)?))
+    }
+
+    /// The model that a Hugging Face `config.json`, or its folder, describes.
+    #[staticmethod]
+    fn from_config(path: PathBuf, dtype: &str) -> Result<Self> {
+        Ok(Self(rust::load_model(path, dtype.parse()?)?))
+    }
+
+    /// The same, with a name for its weights. Peers whose names differ refuse each other.
+    fn with_identity(&self, identity: &str) -> Self {
+        Self(self.0.clone().with_identity(identity))
+    }
+
+    /// The name of its weights; empty by default.
+    #[getter]
+    fn identity(&self) -> &str {
+        self.0.identity()
+    }
+
+    /// All its layers but the draft ones.
+    #[getter]
+    fn layers<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyRange>> {
+        to_range(py, self.0.layers())
+    }
+
+    /// Every buffer, by layer.
+    #[getter]
+    fn buffers(&self) -> Vec<Buffer> {
+        self.0.buffers().iter().cloned().map(Buffer).collect()
+    }
+
+    /// The bytes that one token adds to the whole model.
+    #[getter]
+    fn bytes_per_token(&self) -> u64 {
+        self.0.bytes_per_token()
+    }
+}
+
+/// The part of a model that one rank holds. `Holding.of` computes the usual ones.
+///
+/// Each pair is (this rank's part, the number of parts): of the `heads`, of the heads of per-request `state` where
+/// that differs, and of the `blocks` under context parallelism. `dp_rank` is its attention-DP group.
+#[pyclass(module = "disagg", frozen, eq)]
+#[derive(PartialEq)]
+pub struct Holding(pub rust::Holding);
+
+#[pymethods]
+impl Holding {
+    #[new]
+    #[pyo3(signature = (layers, *, heads=(0, 1), state=None, blocks=(0, 1), dp_rank=0))]
+    fn new(
+        layers: &Bound<'_, PyAny>,
+        heads: (u32, u32),
+        state: Option<(u32, u32)>,
+        blocks: (u32, u32),
+        dp_rank: u32,
+    ) -> Result<Self> {
+        let layers = layers.try_iter()?.map(|layer| layer?.extract()).collect::<PyResult<Vec<u32>>>()?;
+        let [heads, state, blocks] =
+            [heads, state.unwrap_or(heads), blocks].map(|(index, of)| Split { index, of });
+        let holding =
+            rust::Holding::layers(layers).split_heads(heads).split_state(state).split_blocks(blocks);
+        holding.check()?;
+        Ok(Self(holding.in_dp_group(dp_rank)))
+    }
+
+    /// What `rank` holds under a `topology` such as "tp2pp2". Ranks count CP fastest, then TP, DP and PP.
+    #[staticmethod]
+    fn of(model: &Model, topology: &str, rank: u32) -> Result<Self> {
+        Ok(Self(topology.parse::<Topology>()?.rank(rank).holding(&model.0)?))
+    }
+
+    /// The heads of `buffer` that it holds; none if it lacks the layer.
+    fn heads<'py>(&self, py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<'py, PyRange>> {
+        to_range(py, self.0.heads(&buffer.0))
+    }
+}

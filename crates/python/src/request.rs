@@ -1,0 +1,215 @@
+//! What describes one request: its parameters, slices, grant and aux.
+
+use disagg_transceiver as rust;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyMapping};
+
+use crate::cache::Pages;
+use crate::convert::{Result, from_range, invalid, plain};
+use crate::signal::signal_of;
+
+/// What a router passes between the two sides, with TensorRT-LLM's `keys`. Unknown ones are skipped.
+///
+/// They are untrusted: bad ones raise `InvalidError`. They can be pickled.
+#[pyclass(module = "disagg", frozen, eq)]
+#[derive(PartialEq)]
+pub struct RequestParams(pub rust::RequestParams);
+
+#[pymethods]
+impl RequestParams {
+    #[new]
+    #[pyo3(signature = (keys=None))]
+    fn new(keys: Option<&Bound<'_, PyAny>>) -> Result<Self> {
+        let Some(keys) = keys else { return Ok(Self(rust::RequestParams::default())) };
+        let (dict, json) = (PyDict::new(keys.py()), keys.py().import("json")?);
+        dict.update(keys.cast::<PyMapping>().map_err(|_| invalid("request parameters must be a mapping"))?)?;
+        let text = json.call_method1("dumps", (dict,)).and_then(|text| text.extract::<String>());
+        Self::from_json(&text.map_err(|cause| invalid(format_args!("bad request parameters: {cause}")))?)
+    }
+
+    /// Reads them from at most 1 MiB of JSON.
+    #[staticmethod]
+    fn from_json(text: &str) -> Result<Self> {
+        Ok(Self(rust::RequestParams::from_json(text)?))
+    }
+
+    /// One JSON object.
+    fn to_json(&self) -> String {
+        self.0.to_json()
+    }
+
+    /// That object as a dict.
+    fn to_dict<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        plain(py, &self.0)
+    }
+
+    /// The same with a request's id, which comes from the router or the context side and is not reused.
+    fn with_id(&self, id: u64) -> Self {
+        Self(self.0.clone().with_id(id))
+    }
+
+    /// The same with a tag that both sides must share, such as an adapter's name.
+    fn with_tag(&self, tag: &str) -> Self {
+        Self(self.0.clone().with_tag(tag))
+    }
+
+    /// The same for a router that calls both sides at once.
+    fn generation_first(&self) -> Self {
+        Self(self.0.clone().generation_first())
+    }
+
+    /// The same request, for another try.
+    fn next_attempt(&self) -> Self {
+        Self(self.0.clone().next_attempt())
+    }
+
+    /// The id that both sides use. Raises `InvalidError` if there is none.
+    #[getter]
+    fn id(&self) -> Result<u64> {
+        Ok(self.0.id()?.0)
+    }
+
+    fn __getnewargs__<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyAny>,)> {
+        Ok((self.to_dict(py)?,))
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> Result<String> {
+        Ok(format!("disagg.RequestParams({})", self.to_dict(py)?.repr()?))
+    }
+}
+
+/// Some `tokens` of some `layers`, ready to send; by default all. Each layer's tokens go once and in order.
+///
+/// `pages` replace the session's. `after` holds it back until a CUDA event, the work now queued on a CUDA stream,
+/// or a `Signal`; without it, the bytes must be in place. `last` says that no slice follows.
+#[pyclass(module = "disagg", frozen, from_py_object)]
+#[derive(Clone)]
+pub struct KvSlice(pub rust::KvSlice);
+
+#[pymethods]
+impl KvSlice {
+    #[new]
+    #[pyo3(signature = (*, tokens=None, layers=None, pages=None, after=None, last=false))]
+    fn new(
+        tokens: Option<&Bound<'_, pyo3::types::PyRange>>,
+        layers: Option<&Bound<'_, PyAny>>,
+        pages: Option<Pages>,
+        after: Option<&Bound<'_, PyAny>>,
+        last: bool,
+    ) -> Result<Self> {
+        let slice = match layers.map(|layers| layers.cast().map_err(|_| layers)) {
+            None => rust::KvSlice::all(),
+            Some(Ok(layers)) => rust::KvSlice::all().layers(from_range(layers)?),
+            Some(Err(layer)) => rust::KvSlice::layer(layer.extract()?),
+        };
+        let slice = tokens.map(from_range).transpose()?.into_iter().fold(slice, rust::KvSlice::tokens);
+        let slice = pages.into_iter().fold(slice, |slice, pages| slice.pages(pages.0));
+        let slice = after.map(signal_of).transpose()?.into_iter().fold(slice, rust::KvSlice::after);
+        Ok(Self(if last { slice.last() } else { slice }))
+    }
+}
+
+/// `pages` to receive into.
+///
+/// `prompt_tokens` is the prompt's length, where they have room for more. `cached_tokens` skips a prefix that this
+/// side has, rounded down to a block. `after`, as for `KvSlice`, waits for queued work that still uses the pages.
+#[pyclass(module = "disagg", frozen, from_py_object)]
+#[derive(Clone)]
+pub struct Grant(rust::Grant);
+
+#[pymethods]
+impl Grant {
+    #[new]
+    #[pyo3(signature = (pages, *, prompt_tokens=None, cached_tokens=0, after=None))]
+    fn new(
+        pages: Pages,
+        prompt_tokens: Option<u32>,
+        cached_tokens: u32,
+        after: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Self> {
+        let grant = rust::Grant::new(pages.0).cached_tokens(cached_tokens);
+        let grant = prompt_tokens.into_iter().fold(grant, rust::Grant::prompt_tokens);
+        Ok(Self(after.map(signal_of).transpose()?.into_iter().fold(grant, rust::Grant::after)))
+    }
+}
+
+/// Pages alone stand for the whole prompt.
+#[derive(FromPyObject)]
+pub enum OrPages<T> {
+    #[pyo3(annotation = "Pages")]
+    Pages(Pages),
+    Itself(T),
+}
+
+impl From<OrPages<Grant>> for rust::Grant {
+    fn from(given: OrPages<Grant>) -> Self {
+        match given {
+            OrPages::Pages(pages) => pages.0.into(),
+            OrPages::Itself(grant) => grant.0,
+        }
+    }
+}
+
+impl From<OrPages<KvSlice>> for rust::KvSlice {
+    fn from(given: OrPages<KvSlice>) -> Self {
+        match given {
+            OrPages::Pages(pages) => pages.0.into(),
+            OrPages::Itself(slice) => slice.0,
+        }
+    }
+}
+
+/// What prefill produced besides the cache: up to 4,096 tokens of each kind, two counts, and 64 KiB of `user` bytes.
+#[pyclass(module = "disagg", frozen, eq, from_py_object)]
+#[derive(Clone, PartialEq)]
+pub struct Aux(pub rust::Aux);
+
+#[pymethods]
+impl Aux {
+    #[new]
+    #[pyo3(signature = (first_tokens=Vec::new(), *, draft_tokens=Vec::new(), prompt_tokens=0, cached_tokens=0, user=&[][..]))]
+    fn new(
+        first_tokens: Vec<u32>,
+        draft_tokens: Vec<u32>,
+        prompt_tokens: u32,
+        cached_tokens: u32,
+        user: &[u8],
+    ) -> Self {
+        let aux = rust::Aux::first_tokens(first_tokens).with_draft_tokens(draft_tokens);
+        Self(aux.with_usage(prompt_tokens, cached_tokens).with_user(user))
+    }
+
+    /// The first generated token of each beam.
+    #[getter]
+    fn first_tokens(&self) -> Vec<u32> {
+        self.0.first_tokens.clone()
+    }
+
+    /// Speculated tokens that follow it.
+    #[getter]
+    fn draft_tokens(&self) -> Vec<u32> {
+        self.0.draft_tokens.clone()
+    }
+
+    /// The prompt's length, for the response's usage.
+    #[getter]
+    fn prompt_tokens(&self) -> u32 {
+        self.0.usage.prompt_tokens
+    }
+
+    /// How much of it the context side found in its own prefix cache.
+    #[getter]
+    fn cached_tokens(&self) -> u32 {
+        self.0.usage.cached_tokens
+    }
+
+    /// The engine's own bytes.
+    #[getter]
+    fn user(&self) -> &[u8] {
+        &self.0.user
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<disagg.{:?}>", self.0)
+    }
+}

@@ -1,0 +1,228 @@
+//! The handles through which an engine follows one request on one rank.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use disagg_transceiver::{self as rust, ErrorKind};
+use pyo3::prelude::*;
+
+use crate::cache::Pages;
+use crate::convert::{Result, error_of, exception, name};
+use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
+use crate::transceiver::Running;
+use crate::waiting::{Pending, blocking};
+
+/// A session with its transceiver, which must not stop while anyone can still wait for it.
+struct Open<S> {
+    session: S,
+    _transceiver: Arc<Running>,
+}
+
+trait AnySession: Send + Sync {
+    fn session(&self) -> &rust::Session;
+}
+
+impl<S: Deref<Target = rust::Session> + Send + Sync> AnySession for Open<S> {
+    fn session(&self) -> &rust::Session {
+        &self.session
+    }
+}
+
+/// One request on one rank. It makes progress whether or not anyone waits for it.
+///
+/// Losing the last reference to it, or to a `Pending` of it, before its release cancels it.
+#[pyclass(module = "disagg", frozen, subclass)]
+pub struct Session(Arc<dyn AnySession>);
+
+#[pymethods]
+impl Session {
+    /// Its request's id.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.0.session().id().0
+    }
+
+    /// Its parameters. Those of a sending session name this instance: pass them to the generation side.
+    #[getter]
+    fn params(&self) -> RequestParams {
+        RequestParams(self.0.session().params().clone())
+    }
+
+    /// Where it stands now. It never blocks.
+    fn status(&self) -> Status {
+        let mut status = self.0.session().status();
+        // A status that is kept must not keep the pages.
+        status.received = None;
+        Status(status)
+    }
+
+    /// Ends the request on both sides, unless it has ended. The outcome follows at once, the release later.
+    fn cancel(&self) {
+        self.0.session().cancel();
+    }
+
+    /// Fails it with `error`. After a receiving one, the context side keeps the request for another attempt.
+    fn abort(&self, error: &Bound<'_, PyAny>) {
+        self.0.session().abort(&error_of(error, ErrorKind::Device));
+    }
+
+    /// The cache and the aux have arrived, or why not. An error does **not** free the pages: see `released`.
+    fn outcome(&self) -> Pending {
+        let open = self.0.clone();
+        Pending::new(async move { open.session().outcome().await })
+    }
+
+    /// Nothing can reach its pages any more. Only then may plain block ids be reused; after an error, never.
+    fn released(&self) -> Pending {
+        let open = self.0.clone();
+        Pending::new(async move { open.session().released().await })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<disagg.Session {}: {}>", self.id(), self.status().state())
+    }
+}
+
+/// Sends one request's cache from this rank. Awaiting it gives the outcome.
+#[pyclass(module = "disagg", frozen, extends = Session)]
+pub struct TxSession(Arc<Open<rust::TxSession>>);
+
+impl TxSession {
+    pub fn wrap(py: Python<'_>, session: rust::TxSession, transceiver: &Arc<Running>) -> Result<Py<Self>> {
+        let open = Arc::new(Open { session, _transceiver: transceiver.clone() });
+        Ok(Py::new(py, PyClassInitializer::from(Session(open.clone())).add_subclass(Self(open)))?)
+    }
+}
+
+#[pymethods]
+impl TxSession {
+    /// Every generation rank that needs this one has granted pages.
+    fn ready(&self) -> Pending {
+        let open = self.0.clone();
+        Pending::new(async move { open.session.ready().await })
+    }
+
+    /// Offers a slice, by default the whole prompt, and returns at once.
+    #[pyo3(signature = (slice=None))]
+    fn send(&self, slice: Option<KvSlice>) -> Result<()> {
+        Ok(self.0.session.send(slice.map_or_else(rust::KvSlice::all, |slice| slice.0))?)
+    }
+
+    /// Ends the slices and supplies the aux, at once, and gives the outcome. Every rank must call it.
+    #[pyo3(signature = (aux=None))]
+    fn finish(&self, aux: Option<Aux>) -> Pending {
+        self.0.session.finish(aux.map(|aux| aux.0).unwrap_or_default());
+        Session(self.0.clone()).outcome()
+    }
+
+    /// Blocks for the outcome. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
+        blocking(py, timeout, || self.0.session.wait())
+    }
+
+    fn __await__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Session(self.0.clone()).outcome().awaited(py)
+    }
+}
+
+/// Receives one request's cache on this rank. Awaiting it gives what was `Received`.
+#[pyclass(module = "disagg", frozen, extends = Session)]
+pub struct RxSession(Arc<Open<rust::RxSession>>);
+
+impl RxSession {
+    pub fn wrap(py: Python<'_>, session: rust::RxSession, transceiver: &Arc<Running>) -> Result<Py<Self>> {
+        let open = Arc::new(Open { session, _transceiver: transceiver.clone() });
+        Ok(Py::new(py, PyClassInitializer::from(Session(open.clone())).add_subclass(Self(open)))?)
+    }
+}
+
+#[pymethods]
+impl RxSession {
+    /// Gives a claim its pages.
+    fn grant(&self, grant: OrPages<Grant>) -> Result<()> {
+        Ok(self.0.session.grant(grant)?)
+    }
+
+    /// The outcome, with the pages and the aux.
+    fn received(&self) -> Pending {
+        let open = self.0.clone();
+        Pending::giving(async move { open.session.received().await.map(Some) })
+    }
+
+    /// Blocks for `received`. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
+    #[pyo3(signature = (timeout=None))]
+    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Received> {
+        blocking(py, timeout, || self.0.session.wait().map(Received))
+    }
+
+    fn __await__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.received().awaited(py)
+    }
+}
+
+/// A complete request.
+#[pyclass(module = "disagg", frozen)]
+pub struct Received(pub rust::Received);
+
+#[pymethods]
+impl Received {
+    /// The granted pages, which now hold the cache, visible to any stream.
+    #[getter]
+    fn pages(&self) -> Pages {
+        Pages(self.0.pages.clone())
+    }
+
+    /// What came with it.
+    #[getter]
+    fn aux(&self) -> Aux {
+        Aux(self.0.aux.clone())
+    }
+}
+
+/// A session at one moment.
+#[pyclass(module = "disagg", frozen)]
+pub struct Status(rust::Status);
+
+#[pymethods]
+impl Status {
+    /// How far it has come. "fully_transferred", "error" and "cancelled" are final.
+    #[getter]
+    fn state(&self) -> String {
+        name(self.0.state)
+    }
+
+    /// Why it failed or was cancelled.
+    #[getter]
+    fn error<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.0.error.as_ref().map(|error| exception(py, error)).transpose()
+    }
+
+    /// Whether nothing can reach its pages any more. Only this lets an engine reuse them.
+    #[getter]
+    fn released(&self) -> bool {
+        self.0.released
+    }
+
+    /// The bytes moved, as of the last change of state.
+    #[getter]
+    fn bytes(&self) -> u64 {
+        self.0.bytes
+    }
+
+    /// The way that they took.
+    #[getter]
+    fn path(&self) -> Option<String> {
+        self.0.path.map(name)
+    }
+
+    /// On the context side: the latest attempt in which every receiver of this rank got the request.
+    #[getter]
+    fn delivered(&self) -> Option<u32> {
+        self.0.delivered
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<disagg.{:?}>", self.0)
+    }
+}

@@ -1,0 +1,204 @@
+//! One rank's transceiver, its settings, and its end.
+
+use std::mem::ManuallyDrop;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use disagg_transceiver::{self as rust, Census};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyTuple};
+
+use crate::cache::{KvCache, Pages};
+use crate::convert::{Result, invalid, plain};
+use crate::group::PythonGroup;
+use crate::request::{Grant, OrPages, RequestParams};
+use crate::session::{RxSession, TxSession};
+use crate::waiting::{Pending, blocking};
+
+static ALL: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
+
+/// The defaults, then a TOML `file`, then `keys`, which are that file's: `Settings(transports=["tcp"], lease_ms=5000)`.
+///
+/// The `DISAGG_*` variables are applied last, when a transceiver starts.
+#[pyclass(module = "disagg", frozen, from_py_object)]
+#[derive(Clone, Default)]
+pub struct Settings(pub rust::Settings);
+
+#[pymethods]
+impl Settings {
+    #[new]
+    #[pyo3(signature = (file=None, /, **keys))]
+    fn new(file: Option<PathBuf>, keys: Option<&Bound<'_, PyDict>>) -> Result<Self> {
+        let mut settings = file.map(rust::Settings::from_file).transpose()?.unwrap_or_default();
+        for (key, value) in keys.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
+            let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
+            let items: Vec<Bound<'_, PyAny>> = if is_list { value.extract()? } else { vec![value] };
+            settings = settings
+                .with(&key.to_string(), &Vec::from_iter(items.iter().map(Bound::to_string)).join(","))?;
+        }
+        Ok(Self(settings))
+    }
+}
+
+/// A transceiver that stops without holding the GIL, and only in the process that has its threads.
+pub struct Running {
+    transceiver: ManuallyDrop<Arc<rust::Transceiver>>,
+    process: u32,
+    /// A signal handler may call `shutdown` from within it.
+    is_stopping: AtomicBool,
+}
+
+impl Running {
+    pub fn get(&self) -> Result<&Arc<rust::Transceiver>> {
+        let forked = || invalid("a transceiver does not survive a fork; start one in this process");
+        (self.process == std::process::id()).then_some(&*self.transceiver).ok_or_else(forked)
+    }
+
+    pub fn shut_down(&self, py: Python<'_>) -> Result<Census> {
+        let transceiver = self.get()?;
+        if self.is_stopping.swap(true, Ordering::Relaxed) {
+            return Ok(transceiver.census());
+        }
+        blocking(py, None, || Ok(transceiver.shutdown()))
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.get().is_ok() {
+            // SAFETY: this is the field's last use.
+            let transceiver = unsafe { ManuallyDrop::take(&mut self.transceiver) };
+            Python::try_attach(|py| py.detach(|| drop(transceiver)));
+        }
+    }
+}
+
+/// Stops every transceiver, so that peers hear of this process's end, and threads that wait are woken.
+#[pyfunction(name = "_shut_all_down")]
+pub fn shut_all_down(py: Python<'_>) -> Result<()> {
+    let all = Vec::from_iter(ALL.lock().iter().filter_map(Weak::upgrade));
+    all.iter().filter(|running| running.get().is_ok()).try_for_each(|running| running.shut_down(py).map(drop))
+}
+
+/// Sends and receives requests for one rank of `group`, all of whose ranks must start together.
+///
+/// It owns its threads, so transfers go on whether or not Python calls in. It stops at `shutdown`, at the end of a
+/// `with` block, when it and its sessions are gone, or when Python exits.
+#[pyclass(module = "disagg", frozen)]
+pub struct Transceiver(pub Arc<Running>);
+
+#[pymethods]
+impl Transceiver {
+    #[new]
+    #[pyo3(signature = (cache, group=None, settings=None))]
+    fn new(
+        py: Python<'_>,
+        cache: &KvCache,
+        group: Option<Bound<'_, PyAny>>,
+        settings: Option<Settings>,
+    ) -> Result<Self> {
+        let builder = rust::Transceiver::builder(&cache.0).settings(settings.unwrap_or_default().0);
+        let builder = group
+            .map(PythonGroup::new)
+            .transpose()?
+            .into_iter()
+            .fold(builder, rust::TransceiverBuilder::group);
+        let transceiver = ManuallyDrop::new(blocking(py, None, || builder.start_blocking())?.into());
+        let running =
+            Arc::new(Running { transceiver, process: std::process::id(), is_stopping: false.into() });
+        let mut all = ALL.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&running));
+        Ok(Self(running))
+    }
+
+    /// Parameters that name this instance as the context side, and no request yet.
+    fn params(&self) -> Result<RequestParams> {
+        Ok(RequestParams(self.0.get()?.params()))
+    }
+
+    /// Opens a request on the context side. Nothing moves until a slice is sent and the other side grants pages.
+    fn send(&self, py: Python<'_>, params: &RequestParams, pages: &Pages) -> Result<Py<TxSession>> {
+        TxSession::wrap(py, self.0.get()?.send(&params.0, &pages.0)?, &self.0)
+    }
+
+    /// `send`, keeping the pages on offer after a success too, since another rank's failure may bring a retry.
+    /// Cancel the session once all ranks have `delivered`.
+    fn send_and_keep(&self, py: Python<'_>, params: &RequestParams, pages: &Pages) -> Result<Py<TxSession>> {
+        TxSession::wrap(py, self.0.get()?.send_and_keep(&params.0, &pages.0)?, &self.0)
+    }
+
+    /// Claims a request and grants it pages in one step. If it raises, the pages were offered to nobody.
+    fn receive(
+        &self,
+        py: Python<'_>,
+        params: &RequestParams,
+        grant: OrPages<Grant>,
+    ) -> Result<Py<RxSession>> {
+        RxSession::wrap(py, self.0.get()?.receive(&params.0, grant)?, &self.0)
+    }
+
+    /// Claims a request without pages, which keeps its lease alive for as long as it queues here.
+    fn claim(&self, py: Python<'_>, params: &RequestParams) -> Result<Py<RxSession>> {
+        RxSession::wrap(py, self.0.get()?.claim(&params.0)?, &self.0)
+    }
+
+    /// Tells the context side that this instance will not receive a request, so that it frees the pages now.
+    fn decline(&self, params: &RequestParams) -> Result<()> {
+        Ok(self.0.get()?.decline(&params.0)?)
+    }
+
+    /// Starts connecting to the ranks that `params` name, so that the first request does not wait for that.
+    fn connect(&self, params: &RequestParams) -> Result<Pending> {
+        Ok(Pending::new(self.0.get()?.connect(&params.0)))
+    }
+
+    /// Closes the connections to the rank at `endpoint`, and after a second takes its pages back **without proof**:
+    /// you vouch that it is gone. Returns whether there was anything to evict.
+    fn evict(&self, py: Python<'_>, endpoint: &str) -> Result<bool> {
+        let transceiver = self.0.get()?;
+        Ok(py.detach(|| transceiver.evict(endpoint)))
+    }
+
+    /// Refuses new requests from now on, and gives the moment when none is left. Wait for that with a timeout.
+    fn drain(&self) -> Result<Pending> {
+        self.0.get()?.drain();
+        let running = self.0.clone();
+        Ok(Pending::new(async move {
+            running.transceiver.drained().await;
+            Ok(())
+        }))
+    }
+
+    /// How many sessions are open, and how many pages are pinned or in quarantine.
+    fn census(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        Ok(plain(py, &self.0.get()?.census())?.unbind())
+    }
+
+    /// The census, the peers and their links, and what each request waits for. It is fit for JSON.
+    fn snapshot(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        Ok(plain(py, &self.0.get()?.snapshot())?.unbind())
+    }
+
+    /// Raises `TimeoutError` if a request has made no progress for `stuck_after_ms`.
+    fn health(&self) -> Result<()> {
+        Ok(self.0.get()?.health()?)
+    }
+
+    /// Fails what is open, waits up to `shutdown_timeout_ms` for peers to let go, and gives the census of what is
+    /// left. Pages still in quarantine are leaked with their tensors. Calling it again does no harm.
+    pub fn shutdown(&self, py: Python<'_>) -> Result<Py<PyAny>> {
+        Ok(plain(py, &self.0.shut_down(py)?)?.unbind())
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> Result<()> {
+        self.0.shut_down(py).map(drop)
+    }
+}

@@ -1,0 +1,250 @@
+//! A cache as strided tensors, which is how most engines hold theirs.
+
+use disagg_core::cache::{LayerGroup, PageTable, Placement, Strides};
+use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
+use disagg_core::topology::Holding;
+use disagg_core::{Result, ensure, error};
+use disagg_memory::Region;
+
+use super::KvCache;
+
+/// A strided view of some memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Tensor {
+    /// It starts with the first element, and holds the last.
+    pub memory: Region,
+    /// What an element is. Integers, which can stand for anything, are [`DType::Byte`].
+    pub dtype: DType,
+    /// The size of an element.
+    pub element_bytes: u64,
+    /// Each dimension's length, and its stride in elements.
+    pub dimensions: Vec<(u64, u64)>,
+}
+
+impl Tensor {
+    /// A view of elements of `dtype`; NVFP4 ones come two to a byte.
+    pub fn new(memory: Region, dtype: DType, dimensions: impl Into<Vec<(u64, u64)>>) -> Self {
+        Self { memory, dtype, element_bytes: dtype.bits().div_ceil(8).into(), dimensions: dimensions.into() }
+    }
+
+    /// A view of elements of a type that [`DType`] lacks.
+    pub fn untyped(memory: Region, element_bytes: u64, dimensions: impl Into<Vec<(u64, u64)>>) -> Self {
+        Self { element_bytes, ..Self::new(memory, DType::Byte, dimensions) }
+    }
+}
+
+/// One buffer of a rank, as a tensor.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct BufferTensor {
+    tensor: Tensor,
+    axes: String,
+    /// All but its region, offset and strides.
+    placement: Placement,
+}
+
+impl BufferTensor {
+    /// `axes` has a letter for each dimension of `tensor`, such as `BHND` or `BNHD`:
+    ///
+    /// | Letter | Counts | |
+    /// |---|---|---|
+    /// | `B` | blocks, or per-request slots | |
+    /// | `S` | a block's sub-blocks, where kernels use smaller blocks | optional |
+    /// | `H` | this rank's heads | optional |
+    /// | `N` | a block's or sub-block's tokens | optional |
+    /// | `D` | the values of a token and head | several must together be contiguous |
+    pub fn new(layer: u32, role: Role, tensor: Tensor, axes: &str) -> Self {
+        Self { tensor, axes: axes.into(), placement: Placement::new(layer, role, 0, Strides::new(0, 0, 0)) }
+    }
+
+    /// As [`Placement::in_group`].
+    pub fn in_group(self, group: usize) -> Self {
+        Self { placement: self.placement.in_group(group), ..self }
+    }
+
+    /// As [`Placement::opaque`].
+    pub fn opaque(self) -> Self {
+        Self { placement: self.placement.opaque(), ..self }
+    }
+
+    /// As [`Placement::scale`].
+    pub fn scale(self, scale: f32) -> Self {
+        Self { placement: self.placement.scale(scale), ..self }
+    }
+
+    /// The dimensions of one letter, with their strides in bytes.
+    fn along(&self, axis: char) -> impl DoubleEndedIterator<Item = (u64, u64)> {
+        let named = Vec::from_iter(self.axes.chars().zip(&self.tensor.dimensions));
+        let found = named.into_iter().filter(move |(letter, _)| *letter == axis);
+        found.map(|(_, &(len, stride))| (len, stride.saturating_mul(self.tensor.element_bytes)))
+    }
+
+    fn row_bytes(&self) -> Result<u64> {
+        let mut dimensions = self.along('D').rev().filter(|(len, _)| *len != 1);
+        dimensions.try_fold(self.tensor.element_bytes, |row, (len, stride)| {
+            ensure!(stride == row, Invalid, "the values of one token and head are not contiguous");
+            Ok(row.saturating_mul(len))
+        })
+    }
+
+    /// Its strides, and the group that it would make alone.
+    fn measure(&self, buffer: &Buffer, holding: &Holding) -> Result<(Strides, LayerGroup)> {
+        let (axes, count) = (&self.axes, self.tensor.dimensions.len());
+        let is_spelt_well = axes.chars().all(|letter| "BSHND".contains(letter))
+            && "BSHN".chars().all(|letter| axes.matches(letter).count() <= 1)
+            && axes.contains('B');
+        ensure!(
+            is_spelt_well,
+            Invalid,
+            "the axes {axes:?} need one B, at most one S, H and N, and else only D"
+        );
+        ensure!(
+            axes.len() == count,
+            Invalid,
+            "the axes {axes:?} do not name the tensor's {count} dimensions"
+        );
+
+        let (given, wanted, row) = (self.tensor.dtype, buffer.dtype, self.row_bytes()?);
+        let is_alike = given == wanted || [given, wanted].contains(&DType::Byte);
+        ensure!(is_alike, Invalid, "the tensor holds {given}, but the model says {wanted}");
+        let wanted = buffer.row_bytes();
+        ensure!(row == wanted, Invalid, "a token and head take {row} bytes, but the model says {wanted}");
+
+        let [blocks, subs, heads, tokens] =
+            ['B', 'S', 'H', 'N'].map(|axis| self.along(axis).next().unwrap_or((1, row)));
+        let (given, held) = (heads.0, holding.heads(buffer).len() as u64);
+        ensure!(given == held, Invalid, "the tensor has {given} heads, but this rank holds {held}");
+        let narrow =
+            |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
+        let strides = Strides::new(blocks.1, heads.1, tokens.1);
+        Ok((
+            if subs.0 == 1 { strides } else { strides.sub_blocks(narrow(tokens.0)?, subs.1) },
+            LayerGroup::paged(buffer.life, narrow(subs.0.saturating_mul(tokens.0))?, narrow(blocks.0)?),
+        ))
+    }
+}
+
+impl KvCache {
+    /// Registers the engine's tensors, and takes the page table from their shapes and strides. Views that overlap,
+    /// such as interleaved keys and values, become one region.
+    ///
+    /// # Errors
+    /// Names the buffer whose tensor does not fit the model or its group, or as for [`new`](Self::new).
+    pub fn from_tensors(
+        model: &Model,
+        holding: Holding,
+        tensors: impl IntoIterator<Item = BufferTensor>,
+    ) -> Result<Self> {
+        holding.check()?;
+        let tensors = Vec::from_iter(tensors);
+        let (regions, places) = Region::unite(tensors.iter().map(|view| view.tensor.memory.clone()));
+        let (mut groups, mut placements) = (std::collections::BTreeMap::new(), Vec::new());
+        for (view, (region, offset)) in tensors.iter().zip(places) {
+            let mut placement = view.placement.clone().at(offset);
+            let Placement { layer, role, group, .. } = &view.placement;
+            let buffer = model.buffer(*layer, role);
+            let buffer = buffer.ok_or_else(|| error!(Invalid, "the model has no layer {layer} {role}"))?;
+            let (strides, alone) = view.measure(buffer, &holding).map_err(|error| error.context(buffer))?;
+            join(groups.entry(*group).or_insert(alone), alone).map_err(|error| error.context(buffer))?;
+            (placement.region, placement.strides) = (region, strides);
+            placements.push(placement);
+        }
+        ensure!(
+            groups.keys().copied().eq(0..groups.len()),
+            Invalid,
+            "groups must be numbered from 0, with no gap"
+        );
+        Self::new(model, holding, PageTable::new(groups.into_values(), placements), regions)
+    }
+
+    /// One buffer's memory, with the axes `BHND`, or `BSHND` if it has sub-blocks. Its elements are bytes if
+    /// `as_bytes` says so, or if nothing else can describe it.
+    ///
+    /// # Errors
+    /// If this rank lacks the buffer.
+    pub fn tensor(&self, layer: u32, role: &Role, as_bytes: bool) -> Result<Tensor> {
+        let (buffer, placement) = self.find(layer, role)?;
+        let (strides, group) = (placement.strides, self.description.table().groups[placement.group]);
+        let tokens = strides.sub_block.map_or(group.block_tokens, |(tokens, _)| tokens);
+        let outer = [
+            Some((group.blocks, strides.block)),
+            strides.sub_block.map(|(_, stride)| (group.block_tokens / tokens, stride)),
+            Some((self.description.holding().heads(buffer).len() as u32, strides.head)),
+            Some((tokens, strides.token)),
+        ];
+        let width = u64::from(buffer.dtype.bits() / 8);
+        let is_typed = !as_bytes && outer.iter().flatten().all(|(_, stride)| stride.is_multiple_of(width));
+        let (dtype, width) = if is_typed { (buffer.dtype, width) } else { (DType::Byte, 1) };
+        let outer = outer.into_iter().flatten().map(|(len, stride)| (len.into(), stride / width));
+        let region = &self.regions[placement.region];
+        let dimensions = Vec::from_iter(outer.chain([(buffer.row_bytes() / width, 1)]));
+        Ok(Tensor::new(region.slice(placement.offset..region.len())?, dtype, dimensions))
+    }
+}
+
+/// Buffers of unlike life cycles can share only a group that keeps everything.
+fn join(group: &mut LayerGroup, other: LayerGroup) -> Result<()> {
+    let [ours, theirs] = [other, *group].map(|group| (group.blocks, group.block_tokens));
+    ensure!(
+        ours == theirs,
+        Invalid,
+        "its blocks and their tokens are {ours:?}, but {theirs:?} elsewhere in its group"
+    );
+    if group.life != other.life {
+        group.life = LifeCycle::Full;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Device, KvCacheManager, Layout, Rank};
+
+    #[test]
+    fn a_caches_own_tensors_give_its_page_table_back() {
+        for (name, dtype) in [("gpt-oss-20b", DType::Bf16), ("gpt2", DType::Nvfp4)] {
+            for layout in [Layout::V2, Layout::V2Nhd, Layout::Layers, Layout::LayersNhd] {
+                let model = Model::named(name, dtype).unwrap();
+                let builder = KvCacheManager::builder(&model).rank(Rank::tp(2, 1)).layout(layout);
+                let cache = builder.capacity_tokens(64).build().unwrap();
+                let views = cache.description().table().placements.iter().map(|placed| {
+                    let tensor = cache.tensor(placed.layer, &placed.role, false).unwrap();
+                    BufferTensor::new(placed.layer, placed.role.clone(), tensor, "BHND")
+                        .in_group(placed.group)
+                });
+                let again =
+                    KvCache::from_tensors(&model, cache.description().holding().clone(), views).unwrap();
+                let places = |cache: &KvCache| {
+                    Vec::from_iter(cache.description().held().map(|(_, placed, group)| {
+                        (cache.regions()[placed.region].as_ptr(), placed.offset, placed.strides, *group)
+                    }))
+                };
+                assert_eq!(places(&again), places(&cache), "{name}, {layout}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_tensor_that_does_not_fit_is_refused_by_name() {
+        let model = Model::new(1, [Buffer::new(0, Role::KEY, DType::Bf16, 4).by_head(2)]).unwrap();
+        let good = [(3, 64), (2, 32), (8, 4), (4, 1)];
+        for (dtype, dimensions, axes, words) in [
+            (DType::Fp16, good, "BHND", "holds fp16"),
+            (DType::Bf16, good, "BHN", "4 dimensions"),
+            (DType::Bf16, good, "BHHD", "at most one"),
+            (DType::Bf16, good, "BNHD", "has 8 heads"),
+            (DType::Bf16, good, "BHDD", "take 64 bytes"),
+            (DType::Bf16, [(3, 64), (2, 32), (8, 1), (4, 8)], "BHND", "not contiguous"),
+            (DType::Bf16, [(3, 0), (2, 32), (8, 4), (4, 1)], "BHND", "overlaps"),
+            (DType::Bf16, [(4, 64), (2, 32), (8, 4), (4, 1)], "BHND", "ends at byte 512"),
+            (DType::Bf16, [(u64::MAX, 64), (2, 32), (8, 4), (4, 1)], "BHND", "too long"),
+        ] {
+            let tensor = Tensor::new(Region::allocate(Device::Host, 384).unwrap(), dtype, dimensions);
+            let view = BufferTensor::new(0, Role::KEY, tensor, axes);
+            let error = KvCache::from_tensors(&model, Holding::layers([0]), [view]).unwrap_err().to_string();
+            assert!(error.starts_with("layer 0 key") && error.contains(words), "{error}");
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Lets a thread break off its own blocking calls, as on Ctrl-C.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use disagg_core::Result;
+
+thread_local!(static WATCH: Cell<Option<Watch>> = const { Cell::new(None) });
+
+struct Watch {
+    ask: Box<dyn FnMut() -> Result<()>>,
+    every: Duration,
+    due: Instant,
+    /// An error stays, so that a call that waits in several steps leaves them all.
+    answer: Result<()>,
+}
+
+/// Runs `call`. While that waits in this crate, on this thread, `ask` is called `every` so often, and an error
+/// from it ends the wait.
+///
+/// A session goes on, and so does a status call's request, which the next call lists. A synchronous receive is
+/// cancelled, a shutdown leaks what it has not got back, and a [`TcpGroup`](crate::TcpGroup) that is left in the
+/// middle of a collective is broken.
+pub fn interruptible<T>(
+    every: Duration,
+    ask: impl FnMut() -> Result<()> + 'static,
+    call: impl FnOnce() -> T,
+) -> T {
+    struct Restore(Option<Watch>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            WATCH.set(self.0.take());
+        }
+    }
+    let every = every.min(Duration::from_secs(3600));
+    let _outer = Restore(WATCH.replace(Some(Watch {
+        ask: Box::new(ask),
+        every,
+        due: Instant::now() + every,
+        answer: Ok(()),
+    })));
+    call()
+}
+
+/// Blocks for `future`, on any thread.
+///
+/// # Errors
+/// The future's own, or that of an [interruption](interruptible).
+pub fn wait<T>(future: impl IntoFuture<Output = Result<T>>) -> Result<T> {
+    let (parker, unparker) = parking::pair();
+    let (mut future, waker) = (pin!(future.into_future()), Waker::from(unparker));
+    loop {
+        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return result;
+        }
+        parker.park_timeout(check()?);
+    }
+}
+
+/// Gives how long the caller may sleep before it must check again.
+pub(crate) fn check() -> Result<Duration> {
+    // It is taken out, since `ask` may itself make blocking calls.
+    let Some(mut watch) = WATCH.try_with(Cell::take).ok().flatten() else { return Ok(Duration::MAX) };
+    if watch.answer.is_ok() && Instant::now() >= watch.due {
+        (watch.answer, watch.due) = ((watch.ask)(), Instant::now() + watch.every);
+    }
+    let left = watch.answer.clone().map(|()| watch.due.saturating_duration_since(Instant::now()));
+    WATCH.set(Some(watch));
+    left
+}
+
+#[cfg(test)]
+mod tests {
+    use disagg_core::error;
+
+    use super::*;
+    use crate::{Settings, TcpGroup};
+
+    fn interrupted<T>(call: impl FnOnce() -> Result<T>) -> bool {
+        let result = interruptible(Duration::from_millis(1), || Err(error!(Cancelled, "by hand")), call);
+        result.is_err_and(|error| error.to_string().contains("by hand"))
+    }
+
+    #[test]
+    fn an_error_ends_a_wait_inside_the_call_alone() {
+        assert!(interrupted(|| wait(std::future::pending::<Result<()>>())));
+        assert_eq!(check(), Ok(Duration::MAX));
+    }
+
+    #[test]
+    fn a_group_that_is_forming_can_be_left() {
+        let (settings, listener) = (Settings::default(), TcpGroup::listen("127.0.0.1:0").unwrap());
+        assert!(interrupted(|| TcpGroup::join(listener.address(), 1, 2, &settings)));
+        assert!(interrupted(|| listener.accept(2, &settings)));
+    }
+}
