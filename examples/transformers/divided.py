@@ -91,14 +91,14 @@ class Engine:
 
 
 def watched_cache(on_layer: Callable[[int, torch.Tensor, torch.Tensor], None]) -> DynamicCache:
-    cache: Any = DynamicCache()
+    cache = DynamicCache()
     update = cache.update
 
-    def watched_update(keys: torch.Tensor, values: torch.Tensor, layer: int, *more: Any) -> Any:
+    def watched_update(keys: torch.Tensor, values: torch.Tensor, layer: int, *more: Any, **named: Any) -> Any:
         on_layer(layer, keys, values)
-        return update(keys, values, layer, *more)
+        return update(keys, values, layer, *more, **named)
 
-    cache.update = watched_update
+    vars(cache)["update"] = watched_update
     return cache
 
 
@@ -160,7 +160,8 @@ def load(arguments: argparse.Namespace) -> tuple[Any, list[list[int]]]:
     config = AutoConfig.from_pretrained(arguments.model)
     prompts = [torch.randint(config.vocab_size, [tokens]).tolist() for tokens in (1, 47, 1000)]
     with torch.device(arguments.device):
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval(), prompts
+        draw: Callable[..., Any] = AutoModelForCausalLM.from_config
+        return draw(config, dtype=dtype).eval(), prompts
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use crate::convert::{Result, exception, invalid, name};
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Transceiver;
+use crate::unforked::Unforked;
 use crate::waiting::blocking;
 
 /// A `Transceiver` behind the calls of TensorRT-LLM's, for one thread at a time.
@@ -15,7 +16,7 @@ use crate::waiting::blocking;
 /// Every rank of the group must make the *collective* calls in the same order.
 #[pyclass(module = "disagg", frozen)]
 pub struct KvCacheTransceiver {
-    face: Mutex<rust::KvCacheTransceiver>,
+    face: Unforked<Mutex<rust::KvCacheTransceiver>>,
     /// The transceiver inside.
     #[pyo3(get)]
     transceiver: Py<Transceiver>,
@@ -24,8 +25,10 @@ pub struct KvCacheTransceiver {
 impl KvCacheTransceiver {
     /// It does not wait, since the holder may be the very call that a signal handler has interrupted.
     fn lock(&self) -> Result<MutexGuard<'_, rust::KvCacheTransceiver>> {
-        self.transceiver.get().0.get()?;
-        self.face.try_lock().ok_or_else(|| invalid("another call to this KvCacheTransceiver is under way"))
+        self.face
+            .get()?
+            .try_lock()
+            .ok_or_else(|| invalid("another call to this KvCacheTransceiver is under way"))
     }
 
     fn block<T: Send>(
@@ -42,10 +45,8 @@ impl KvCacheTransceiver {
 impl KvCacheTransceiver {
     #[new]
     fn new(transceiver: Py<Transceiver>) -> Result<Self> {
-        Ok(Self {
-            face: rust::KvCacheTransceiver::new(transceiver.get().0.get()?.clone()).into(),
-            transceiver,
-        })
+        let face = rust::KvCacheTransceiver::new(transceiver.get().0.get()?.clone());
+        Ok(Self { face: Unforked::new(face.into()), transceiver })
     }
 
     /// What a router needs to call both sides at once: add a request id, and mark it generation-first.

@@ -14,6 +14,7 @@ mod request;
 mod session;
 mod signal;
 mod transceiver;
+mod unforked;
 mod waiting;
 
 use pyo3::prelude::*;

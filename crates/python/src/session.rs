@@ -10,21 +10,22 @@ use crate::cache::Pages;
 use crate::convert::{Result, error_of, exception, name};
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Running;
+use crate::unforked::Unforked;
 use crate::waiting::{Pending, blocking};
 
 /// A session with its transceiver, which must not stop while anyone can still wait for it.
 struct Open<S> {
-    session: S,
+    session: Unforked<S>,
     _transceiver: Arc<Running>,
 }
 
 trait AnySession: Send + Sync {
-    fn session(&self) -> &rust::Session;
+    fn session(&self) -> rust::Result<&rust::Session>;
 }
 
 impl<S: Deref<Target = rust::Session> + Send + Sync> AnySession for Open<S> {
-    fn session(&self) -> &rust::Session {
-        &self.session
+    fn session(&self) -> rust::Result<&rust::Session> {
+        Ok(self.session.get()?)
     }
 }
 
@@ -38,48 +39,50 @@ pub struct Session(Arc<dyn AnySession>);
 impl Session {
     /// Its request's id.
     #[getter]
-    fn id(&self) -> u64 {
-        self.0.session().id().0
+    fn id(&self) -> Result<u64> {
+        Ok(self.0.session()?.id().0)
     }
 
     /// Its parameters. Those of a sending session name this instance: pass them to the generation side.
     #[getter]
-    fn params(&self) -> RequestParams {
-        RequestParams(self.0.session().params().clone())
+    fn params(&self) -> Result<RequestParams> {
+        Ok(RequestParams(self.0.session()?.params().clone()))
     }
 
     /// Where it stands now. It never blocks.
-    fn status(&self) -> Status {
-        let mut status = self.0.session().status();
+    fn status(&self) -> Result<Status> {
+        let mut status = self.0.session()?.status();
         // A status that is kept must not keep the pages.
         status.received = None;
-        Status(status)
+        Ok(Status(status))
     }
 
     /// Ends the request on both sides, unless it has ended. The outcome follows at once, the release later.
-    fn cancel(&self) {
-        self.0.session().cancel();
+    fn cancel(&self) -> Result<()> {
+        self.0.session()?.cancel();
+        Ok(())
     }
 
     /// Fails it with `error`. After a receiving one, the context side keeps the request for another attempt.
-    fn abort(&self, error: &Bound<'_, PyAny>) {
-        self.0.session().abort(&error_of(error, ErrorKind::Device));
+    fn abort(&self, error: &Bound<'_, PyAny>) -> Result<()> {
+        self.0.session()?.abort(&error_of(error, ErrorKind::Device));
+        Ok(())
     }
 
     /// The cache and the aux have arrived, or why not. An error does **not** free the pages: see `released`.
     fn outcome(&self) -> Pending {
         let open = self.0.clone();
-        Pending::new(async move { open.session().outcome().await })
+        Pending::new(async move { open.session()?.outcome().await })
     }
 
     /// Nothing can reach its pages any more. Only then may plain block ids be reused; after an error, never.
     fn released(&self) -> Pending {
         let open = self.0.clone();
-        Pending::new(async move { open.session().released().await })
+        Pending::new(async move { open.session()?.released().await })
     }
 
-    fn __repr__(&self) -> String {
-        format!("<disagg.Session {}: {}>", self.id(), self.status().state())
+    fn __repr__(&self) -> Result<String> {
+        Ok(format!("<disagg.Session {}: {}>", self.id()?, self.status()?.state()))
     }
 }
 
@@ -89,7 +92,7 @@ pub struct TxSession(Arc<Open<rust::TxSession>>);
 
 impl TxSession {
     pub fn wrap(py: Python<'_>, session: rust::TxSession, transceiver: &Arc<Running>) -> Result<Py<Self>> {
-        let open = Arc::new(Open { session, _transceiver: transceiver.clone() });
+        let open = Arc::new(Open { session: Unforked::new(session), _transceiver: transceiver.clone() });
         Ok(Py::new(py, PyClassInitializer::from(Session(open.clone())).add_subclass(Self(open)))?)
     }
 }
@@ -99,26 +102,26 @@ impl TxSession {
     /// Every generation rank that needs this one has granted pages.
     fn ready(&self) -> Pending {
         let open = self.0.clone();
-        Pending::new(async move { open.session.ready().await })
+        Pending::new(async move { open.session.get()?.ready().await })
     }
 
     /// Offers a slice, by default the whole prompt, and returns at once.
     #[pyo3(signature = (slice=None))]
     fn send(&self, slice: Option<KvSlice>) -> Result<()> {
-        Ok(self.0.session.send(slice.map_or_else(rust::KvSlice::all, |slice| slice.0))?)
+        Ok(self.0.session.get()?.send(slice.map_or_else(rust::KvSlice::all, |slice| slice.0))?)
     }
 
     /// Ends the slices and supplies the aux, at once, and gives the outcome. Every rank must call it.
     #[pyo3(signature = (aux=None))]
-    fn finish(&self, aux: Option<Aux>) -> Pending {
-        self.0.session.finish(aux.map(|aux| aux.0).unwrap_or_default());
-        Session(self.0.clone()).outcome()
+    fn finish(&self, aux: Option<Aux>) -> Result<Pending> {
+        self.0.session.get()?.finish(aux.map(|aux| aux.0).unwrap_or_default());
+        Ok(Session(self.0.clone()).outcome())
     }
 
     /// Blocks for the outcome. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
-        blocking(py, timeout, || self.0.session.wait())
+        blocking(py, timeout, || self.0.session.get()?.wait())
     }
 
     fn __await__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -132,7 +135,7 @@ pub struct RxSession(Arc<Open<rust::RxSession>>);
 
 impl RxSession {
     pub fn wrap(py: Python<'_>, session: rust::RxSession, transceiver: &Arc<Running>) -> Result<Py<Self>> {
-        let open = Arc::new(Open { session, _transceiver: transceiver.clone() });
+        let open = Arc::new(Open { session: Unforked::new(session), _transceiver: transceiver.clone() });
         Ok(Py::new(py, PyClassInitializer::from(Session(open.clone())).add_subclass(Self(open)))?)
     }
 }
@@ -141,19 +144,19 @@ impl RxSession {
 impl RxSession {
     /// Gives a claim its pages.
     fn grant(&self, grant: OrPages<Grant>) -> Result<()> {
-        Ok(self.0.session.grant(grant)?)
+        Ok(self.0.session.get()?.grant(grant)?)
     }
 
     /// The outcome, with the pages and the aux.
     fn received(&self) -> Pending {
         let open = self.0.clone();
-        Pending::giving(async move { open.session.received().await.map(Some) })
+        Pending::giving(async move { open.session.get()?.received().await.map(Some) })
     }
 
     /// Blocks for `received`. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Received> {
-        blocking(py, timeout, || self.0.session.wait().map(Received))
+        blocking(py, timeout, || self.0.session.get()?.wait().map(Received))
     }
 
     fn __await__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

@@ -1,6 +1,5 @@
 //! One rank's transceiver, its settings, and its end.
 
-use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -11,10 +10,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::cache::{KvCache, Pages};
-use crate::convert::{Result, invalid, plain};
+use crate::convert::{Result, plain};
 use crate::group::PythonGroup;
 use crate::request::{Grant, OrPages, RequestParams};
 use crate::session::{RxSession, TxSession};
+use crate::unforked::Unforked;
 use crate::waiting::{Pending, blocking};
 
 static ALL: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
@@ -42,18 +42,16 @@ impl Settings {
     }
 }
 
-/// A transceiver that stops without holding the GIL, and only in the process that has its threads.
+/// A transceiver that stops without holding the GIL.
 pub struct Running {
-    transceiver: ManuallyDrop<Arc<rust::Transceiver>>,
-    process: u32,
+    transceiver: Unforked<Arc<rust::Transceiver>>,
     /// A signal handler may call `shutdown` from within it.
     is_stopping: AtomicBool,
 }
 
 impl Running {
-    pub fn get(&self) -> Result<&Arc<rust::Transceiver>> {
-        let forked = || invalid("a transceiver does not survive a fork; start one in this process");
-        (self.process == std::process::id()).then_some(&*self.transceiver).ok_or_else(forked)
+    pub fn get(&self) -> rust::Result<&Arc<rust::Transceiver>> {
+        self.transceiver.get()
     }
 
     pub fn shut_down(&self, py: Python<'_>) -> Result<Census> {
@@ -67,9 +65,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.get().is_ok() {
-            // SAFETY: this is the field's last use.
-            let transceiver = unsafe { ManuallyDrop::take(&mut self.transceiver) };
+        if let Some(transceiver) = self.transceiver.take() {
             Python::try_attach(|py| py.detach(|| drop(transceiver)));
         }
     }
@@ -105,9 +101,8 @@ impl Transceiver {
             .transpose()?
             .into_iter()
             .fold(builder, rust::TransceiverBuilder::group);
-        let transceiver = ManuallyDrop::new(blocking(py, None, || builder.start_blocking())?.into());
-        let running =
-            Arc::new(Running { transceiver, process: std::process::id(), is_stopping: false.into() });
+        let transceiver = Unforked::new(blocking(py, None, || builder.start_blocking())?.into());
+        let running = Arc::new(Running { transceiver, is_stopping: false.into() });
         let mut all = ALL.lock();
         all.retain(|other| other.strong_count() > 0);
         all.push(Arc::downgrade(&running));
@@ -167,7 +162,7 @@ impl Transceiver {
         self.0.get()?.drain();
         let running = self.0.clone();
         Ok(Pending::new(async move {
-            running.transceiver.drained().await;
+            running.get()?.drained().await;
             Ok(())
         }))
     }

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
-from pair import PATIENCE, python
+from pair import PATIENCE, free_address, python
 
 # A request that nobody will finish, with deadlines far beyond a test's patience.
 STUCK = """
@@ -49,6 +49,21 @@ group = disagg.TcpGroup(address, 0, 2)
 other.join()
 """
 
+# The parent's requests must outlive the child's exit.
+FORK = """
+face.request_and_receive_async(request, generation.cache.allocate(4))
+os.waitpid(os.fork() or sys.exit(), 0)
+for session in tx, unclaimed:
+    session.send()
+    session.finish().wait()
+"""
+
+TORCH = """
+import torch.distributed as dist
+from disagg.torch import TorchGroup
+dist.init_process_group("gloo", init_method=f"tcp://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+"""
+
 
 @contextmanager
 def running(code, *arguments):
@@ -83,6 +98,15 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c(call):
         assert child.returncode == 0
 
 
+def test_so_does_a_torch_group_and_the_process_can_exit_while_the_other_rank_stays_away(need):
+    need("torch")
+    address, code = free_address(), STUCK + TORCH + INTERRUPT.format(call="Rank(group=TorchGroup(), **slow)")
+    with running(code, address, 0) as child, running(TORCH + "input()", address, 1):
+        assert child.stdout.readline() == "waiting\n"
+        child.send_signal(signal.SIGINT)
+        assert child.communicate(timeout=PATIENCE)[0] == "interrupted None\n"
+
+
 def test_a_signal_handler_can_shut_down_the_call_that_it_interrupts():
     code = "signal.signal(signal.SIGTERM, lambda *_: face.shutdown())\n" + INTERRUPT.format(
         call="face.request_and_receive_async(request, generation.cache.allocate(4)); "
@@ -101,7 +125,7 @@ def test_a_signal_handler_can_shut_down_the_call_that_it_interrupts():
         "threading.Thread(target=rx.wait, daemon=True).start()",
         "threading.Thread(target=lambda: asyncio.run(asyncio.wait_for(rx, None)), daemon=True).start()",
         "threading.Thread(target=disagg.TcpGroup, args=(free_address(), 0, 2), daemon=True).start(); time.sleep(0.1)",
-        "os.waitpid(os.fork() or sys.exit(), 0); assert rx.status().error is None",
+        FORK,
         "loop = asyncio.new_event_loop(); task = asyncio.ensure_future(rx, loop=loop); loop.run_until_complete(asyncio.sleep(0))",
     ],
 )

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import os
 
@@ -92,6 +93,7 @@ def test_giving_up_a_wait_leaves_the_session_and_dropping_it_cancels(ranks):
     assert rx.status().error is None
 
     del rx
+    gc.collect()
     with pytest.raises(disagg.CancelledError) as raised:
         tx.wait(PATIENCE)
     assert (raised.value.kind, raised.value.remedy, tx.status().state) == ("cancelled", "give_up", "cancelled")

@@ -27,7 +27,9 @@ def divided(need):
         host, port = free_address().split(":")
         launcher = ["torch.distributed.run", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
         line = [sys.executable, "-m", *launcher, script, *arguments]
-        ran = subprocess.run(line, stdout=subprocess.PIPE, text=True, env=os.environ | variables, timeout=600)
+        ran = subprocess.run(
+            line, check=False, stdout=subprocess.PIPE, text=True, env=os.environ | variables, timeout=600
+        )
         reports = [json.loads(line) for line in ran.stdout.splitlines()]
         assert [report["workflow"] for report in reports] == ["context-first", "generation-first", "sync"] * 3
         # The first token comes with the cache, and no token of the prompt is computed again.

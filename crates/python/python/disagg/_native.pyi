@@ -8,6 +8,38 @@ from typing_extensions import Self, disjoint_base
 from .errors import Error
 from .protocols import After, DType, RankGroup, SupportsDLPack
 
+__all__ = [
+    "Aux",
+    "Buffer",
+    "BufferTensor",
+    "Grant",
+    "Holding",
+    "KvCache",
+    "KvCacheManager",
+    "KvCacheTransceiver",
+    "KvSlice",
+    "Model",
+    "Pages",
+    "Pending",
+    "ProgressWord",
+    "Received",
+    "Request",
+    "RequestParams",
+    "RxSession",
+    "Session",
+    "Settings",
+    "Signal",
+    "Status",
+    "TcpGroup",
+    "Tensor",
+    "Transceiver",
+    "TransferStatus",
+    "TxSession",
+    "_Doorbell",
+    "__version__",
+    "_remedy",
+    "_shut_all_down",
+]
 __version__: str
 
 _T = TypeVar("_T")

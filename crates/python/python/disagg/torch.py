@@ -3,6 +3,7 @@
 import struct
 import time
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ class TorchGroup:
         backend = str(dist.get_backend_config(group))
         if "cpu:" not in backend:
             raise InvalidError(f"a TorchGroup needs a backend for the host, such as gloo, not {backend!r}")
-        self._group = group
+        self._group: Any = dist.group.WORLD if group is None else group
         self._in_step = True
         self.rank: int = dist.get_rank(group)
         self.size: int = dist.get_world_size(group)
@@ -46,9 +47,9 @@ class TorchGroup:
     def _gather(self, value: bytes, length: int, deadline: float) -> list[bytes]:
         ours, everyones = bytearray(value.ljust(length, b"\0")), [bytearray(length) for _ in range(self.size)]
         tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (ours, *everyones)]
-        options = dist.distributed_c10d.AllgatherOptions()
+        options = torch._C._distributed_c10d.AllgatherOptions()
         options.timeout = timedelta(seconds=max(deadline - time.monotonic(), 0.001))
-        work = (self._group or dist.group.WORLD).allgather([tensors[1:]], tensors[:1], options)
+        work = self._group.allgather([tensors[1:]], tensors[:1], options)
         # Its own wait would not answer Ctrl-C.
         start = time.monotonic()
         while not work.is_completed():
