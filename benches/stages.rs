@@ -1,4 +1,4 @@
-//! The stages of a request, each alone: planning, the host's copy engine, and a session's round trip.
+//! The stages of a request, each alone: planning, and the host's copy engine.
 
 use std::sync::{Arc, mpsc};
 
@@ -7,9 +7,7 @@ use disagg_core::Halt;
 use disagg_core::planner::{Area, Plan, Routing, View, Wanted};
 use disagg_core::topology::RankId;
 use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
-use disagg_transceiver::{
-    Aux, DType, Device, KvCacheManager, KvSlice, Layout, Model, Pages, Rank, Result, Settings, Transceiver,
-};
+use disagg_transceiver::{DType, Device, KvCacheManager, Layout, Model, Pages, Rank, Result};
 
 const TOKENS: u32 = 2048;
 /// Name, generation-side TP, layout and block size: from 4 MiB fragments down to 512 bytes.
@@ -79,37 +77,9 @@ fn planning_and_copying(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
-/// One request of 16 KiB between two transceivers, from `send` to both outcomes.
-fn round_trip(criterion: &mut Criterion) -> Result<()> {
-    let builder = KvCacheManager::builder(&Model::attention(2, 1, 128, DType::Bf16)?)
-        .block_tokens(16)
-        .capacity_tokens(64);
-    let (prefill, decode) = (builder.clone().build()?, builder.build()?);
-    for transport in ["local", "tcp"] {
-        let start = |cache| {
-            Transceiver::builder(cache)
-                .settings(Settings::default().transports(vec![transport.into()]))
-                .start_blocking()
-        };
-        let (context, generation, mut id) = (start(&prefill)?, start(&decode)?, 0);
-        let mut transfer = || {
-            id += 1;
-            let tx = context.send(&context.params().with_id(id), &prefill.allocate(16)?)?;
-            tx.send(KvSlice::all())?;
-            tx.finish(Aux::first_token(1));
-            generation.receive(tx.params(), decode.allocate(16)?)?.wait().and_then(|_| tx.wait())
-        };
-        criterion.bench_function(&format!("round-trip/{transport}"), |bencher| {
-            bencher.iter(|| transfer().expect("the request arrives"))
-        });
-    }
-    Ok(())
-}
-
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
     planning_and_copying(&mut criterion)?;
-    round_trip(&mut criterion)?;
     criterion.final_summary();
     Ok(())
 }

@@ -32,7 +32,10 @@ impl Ring {
     /// # Errors
     /// If it cannot be allocated.
     pub fn on_host(shape: RingShape, cache: Device) -> Result<Self> {
-        Self::new(Region::allocate_private(Self::bytes(shape))?.reachable_from(cache)?, shape)
+        let region = Region::allocate_private(Self::bytes(shape))?;
+        // Its pages are taken now, so that no request waits for them or finds the host out of memory.
+        region.fill(0)?;
+        Self::new(region.reachable_from(cache)?, shape)
     }
 
     /// All of it, for registering with a library.

@@ -24,6 +24,8 @@ pub struct Measured {
     pub links: Vec<LinkInfo>,
     pub limit_gb_per_s: f64,
     pub path: Option<Path>,
+    /// The most that any rank has grown.
+    pub growth: Option<u64>,
     /// The first wrong byte.
     pub wrong: Option<String>,
     /// How far a rank's clock may have been from the conductor's, if they differ.
@@ -60,6 +62,8 @@ impl Progress {
 pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measured> {
     world.split(Team::Conductor)?;
     world.share::<RequestParams>(None)?;
+    progress.phase("connecting");
+    world.gather(&())?;
     let (mut measured, mut links, mut first_link) = (Measured::default(), Vec::new(), None);
     for wave in job.waves() {
         progress.phase(match wave.kind {
@@ -106,6 +110,7 @@ impl Measured {
         world.agree_on_start()?;
         let timings = world.gather(&Timing::default())?;
         self.add(wave.kind, &timings);
+        self.growth = timings.iter().map(|timing| timing.growth).fold(self.growth, Ord::max);
         self.wrong = self.wrong.take().or(world.collect(None)?.into_iter().next());
         Ok(timings)
     }

@@ -92,6 +92,8 @@ pub struct Timing {
     /// On a context rank that streams: when its last layer was computed.
     pub prefill_end: Option<Duration>,
     pub path: Option<Path>,
+    /// Its peak size over its idle one, in bytes.
+    pub growth: Option<u64>,
     /// Its links, after the warm-up. That to context rank 0 comes first.
     pub links: Vec<LinkInfo>,
 }

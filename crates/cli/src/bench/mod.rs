@@ -9,6 +9,7 @@ mod content;
 mod crew;
 mod drill;
 mod group;
+mod growth;
 mod job;
 mod launcher;
 mod limit;

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::{now, wait_until};
 use super::content::{self, MARKER};
+use super::growth::Growth;
 use super::job::{Drill, Job, Timing, Wave, WaveKind, Workflow};
 use super::limit;
 use super::prefill::Prefill;
@@ -60,6 +61,7 @@ pub struct Rank {
     pub is_context: bool,
     pub cache: KvCacheManager,
     scratch: Region,
+    growth: Growth,
     pub face: KvCacheTransceiver,
     pub params: RequestParams,
 }
@@ -90,6 +92,7 @@ impl Rank {
         let scratch = Region::allocate(seat.device(), 1 << 20)?;
         Ok(Self {
             scratch,
+            growth: Growth::from_now(),
             job,
             world,
             seat,
@@ -101,6 +104,11 @@ impl Rank {
     }
 
     fn run(&mut self) -> Result<()> {
+        if !self.is_context && self.cache.description().holding().dp_rank() == 0 {
+            block_on(self.face.transceiver().connect(&self.params))?;
+        }
+        self.world.gather(&())?;
+        self.growth = Growth::from_now();
         let prefill = self
             .job
             .streaming
@@ -136,10 +144,11 @@ impl Rank {
 
     pub fn wave(&mut self, wave: &Wave, prefill: Option<&Prefill>) -> Result<()> {
         let requests = self.allocate(wave.requests.clone())?;
-        let mut timing = match self.is_context {
-            true => self.send(&requests, prefill.filter(|_| wave.kind == WaveKind::Streamed))?,
-            false => self.receive(&requests)?,
-        };
+        let (timing, growth) = self.growth.during(|| match self.is_context {
+            true => self.send(&requests, prefill.filter(|_| wave.kind == WaveKind::Streamed)),
+            false => self.receive(&requests),
+        });
+        let mut timing = Timing { growth, ..timing? };
         let shared = |moment| self.world.clock.to_shared(moment);
         timing.requests.iter_mut().for_each(|span| *span = shared(span.start)..shared(span.end));
         timing.prefill_end = timing.prefill_end.map(shared);

@@ -25,6 +25,8 @@ pub struct Report {
     workflow: Workflow,
     requests: u32,
     concurrency: u32,
+    /// The most that a rank's resident memory has grown over its idle, connected size.
+    growth_bytes: Option<u64>,
     /// The median time that a streamed request has left after its last layer.
     #[serde(skip_serializing_if = "Option::is_none")]
     stream_tail_ms: Option<f64>,
@@ -55,6 +57,7 @@ impl Report {
             workflow: job.workflow,
             requests: job.requests,
             concurrency: job.concurrency,
+            growth_bytes: measured.growth,
             stream_tail_ms: job.streaming.map(|_| percentile(&measured.tails, 50)),
             clock_error_ms: measured.clock_error.map(|error| error.as_secs_f64() * 1e3),
         }

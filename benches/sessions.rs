@@ -1,0 +1,109 @@
+//! Whole requests between two transceivers in this process: a tiny one alone, a stream of them, and a short one
+//! behind a long one. They use the GPU if there is one, and the host.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use criterion::{Criterion, SamplingMode, Throughput};
+use disagg_transceiver::{
+    Aux, DType, Device, KvCacheManager, KvSlice, Layout, Model, Result, RxSession, SessionState, Settings,
+    Transceiver, TxSession, wait,
+};
+
+/// 16 KiB of a tiny model; 16 MiB and 1 GiB of Llama-3.1-8B.
+const TINY: u32 = 16;
+const SHORT: u32 = 128;
+const LONG: u32 = 8192;
+const AT_ONCE: usize = 64;
+
+struct Pair {
+    caches: [KvCacheManager; 2],
+    ranks: [Transceiver; 2],
+    last_id: Cell<u64>,
+}
+
+impl Pair {
+    fn new(model: &Model, tokens: u32, device: Device, transport: &str) -> Result<Self> {
+        let builder = KvCacheManager::builder(model).layout(Layout::Layers).block_tokens(16).device(device);
+        let caches =
+            [builder.clone().capacity_tokens(tokens).build()?, builder.capacity_tokens(tokens).build()?];
+        caches.iter().zip(1..).for_each(|(cache, seed)| cache.shuffle_free_pages(seed));
+        let settings = Settings::default().transports(vec![transport.into()]);
+        let start =
+            |side: usize| Transceiver::builder(&caches[side]).settings(settings.clone()).start_blocking();
+        Ok(Self { ranks: [start(0)?, start(1)?], caches, last_id: Cell::new(0) })
+    }
+
+    fn offer(&self, tokens: u32) -> Result<TxSession> {
+        self.last_id.update(|id| id + 1);
+        let params = self.ranks[0].params().with_id(self.last_id.get());
+        let tx = self.ranks[0].send(&params, &self.caches[0].allocate(tokens)?)?;
+        tx.send(KvSlice::all())?;
+        tx.finish(Aux::first_token(1));
+        Ok(tx)
+    }
+
+    fn receive(&self, tx: &TxSession, tokens: u32) -> Result<RxSession> {
+        self.ranks[1].receive(tx.params(), self.caches[1].allocate(tokens)?)
+    }
+
+    /// Keeps `at_once` tiny requests open, each from `send` to both outcomes.
+    fn stream(&self, count: u64, at_once: usize) -> Result<Duration> {
+        let (start, mut open) = (Instant::now(), VecDeque::new());
+        let end = |(tx, rx): (TxSession, RxSession)| rx.wait().and_then(|_| tx.wait());
+        for _ in 0..count {
+            let tx = self.offer(TINY)?;
+            open.push_back(self.receive(&tx, TINY).map(|rx| (tx, rx))?);
+            open.drain(..usize::from(open.len() == at_once)).try_for_each(end)?;
+        }
+        open.into_iter().try_for_each(end).map(|()| start.elapsed())
+    }
+
+    /// From the receive call to its success, with another request of `ahead` tokens already moving.
+    fn latency(&self, tokens: u32, ahead: Option<u32>) -> Result<Duration> {
+        let tx = self.offer(tokens)?;
+        let ahead =
+            ahead.map(|tokens| self.offer(tokens).and_then(|tx| Ok((self.receive(&tx, tokens)?, tx))));
+        let ahead = ahead.transpose()?;
+        ahead.iter().try_for_each(|(_, tx)| wait(tx.reached(SessionState::Transferring)))?;
+        let start = Instant::now();
+        self.receive(&tx, tokens)?.wait()?;
+        let time = start.elapsed();
+        ahead.iter().map(|(_, tx)| tx).chain([&tx]).try_for_each(TxSession::wait).map(|()| time)
+    }
+}
+
+fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result<()> {
+    let link = format!("{}-{transport}", if device.is_gpu() { "gpu" } else { "host" });
+    let pair =
+        Pair::new(&Model::attention(2, 1, 128, DType::Bf16)?, 4 * TINY * AT_ONCE as u32, device, transport)?;
+    let mut group = criterion.benchmark_group(format!("tiny/{link}"));
+    for (name, at_once) in [("round-trip", 1), ("stream", AT_ONCE)] {
+        group.throughput(Throughput::Elements(1)).bench_function(name, |bencher| {
+            bencher.iter_custom(|count| pair.stream(count, at_once).expect("the requests arrive"));
+        });
+    }
+    group.finish();
+
+    let pair = Pair::new(&Model::named("llama-3.1-8b", DType::Bf16)?, 2 * (LONG + SHORT), device, transport)?;
+    let mut group = criterion.benchmark_group(format!("queueing/{link}"));
+    for (name, tokens, ahead) in
+        [("long", LONG, None), ("short", SHORT, None), ("short-behind-long", SHORT, Some(LONG))]
+    {
+        group.sampling_mode(SamplingMode::Flat).sample_size(10).bench_function(name, |bencher| {
+            let once = |_| pair.latency(tokens, ahead).expect("the requests arrive");
+            bencher.iter_custom(|count| (0..count).map(once).sum());
+        });
+    }
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let mut criterion = Criterion::default().configure_from_args();
+    for device in Device::gpu_count().map(|_| Device::Cuda(0)).into_iter().chain([Device::Host]) {
+        ["local", "tcp"].into_iter().try_for_each(|transport| measure(&mut criterion, device, transport))?;
+    }
+    criterion.final_summary();
+    Ok(())
+}
