@@ -1,0 +1,130 @@
+"""Runs the five workloads on disagg, NIXL and Mooncake, prints a table in Markdown, and draws a chart.
+
+Each peer runs at several settings, and a cell is its best. `scripts/compare.sh` installs what this needs.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from chart import draw
+
+HERE = Path(__file__).parent
+MIB = 1 << 20
+# The fragment and the size, in the order of workloads.sh.
+WORKLOADS = {
+    "block": (4 * MIB, 1024 * MIB),
+    "page": (32768, 1024 * MIB),
+    "shard": (8192, 1024 * MIB),
+    "token": (512, 1024 * MIB),
+    "short": (32768, 16 * MIB),
+}
+# A library that takes a list is no faster with a longer one, and would need minutes.
+MOST_FRAGMENTS = 32768
+PEERS = {"gather": "PyTorch gather, NIXL, scatter", "nixl": "NIXL", "mooncake": "Mooncake"}
+PATIENCE_SECONDS = 600
+
+
+@dataclass
+class Row:
+    link: str
+    name: str
+    rates: list[float]
+    limits: list[float] = field(default_factory=list)
+
+
+def run(line: list[Any], **variables: str) -> list[Any]:
+    """The JSON object on each line of its output; none, with the reason on stderr, if it fails."""
+    line = list(map(str, line))
+    print(*line[1:], file=sys.stderr)
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        line, stdout=pipe, stderr=pipe, text=True, env=os.environ | variables, start_new_session=True
+    ) as child:
+        try:
+            output, errors = child.communicate(timeout=PATIENCE_SECONDS)
+        except BaseException as cause:
+            os.killpg(child.pid, signal.SIGKILL)
+            if not isinstance(cause, subprocess.TimeoutExpired):
+                raise
+            output, errors = "", str(cause)
+    if child.returncode:
+        print("  left out:", *errors.splitlines()[-1:], file=sys.stderr)
+        return []
+    return [json.loads(text[text.index("{") :]) for text in output.splitlines() if text.endswith("}")]
+
+
+def ours(link: str, arguments: argparse.Namespace) -> list[Row]:
+    on_gpu, rows = arguments.memory == "gpu", []
+    transports = ["local", "ucx"] if link == "local" else ["tcp", "ucx", "efa --provider tcp"] + ["nccl"] * on_gpu
+    lanes = {"UCX_TLS": "tcp,cuda_copy" if on_gpu else "tcp"} if link == "tcp" else {}
+    for transport in transports[: 1 if arguments.quick else None]:
+        flags = ["--memory", arguments.memory, "--requests", arguments.requests, "--transport", *transport.split()]
+        if reports := run([arguments.workloads, arguments.disagg, *flags], **lanes):
+            rates, limits = ([report[key] for report in reports] for key in ("gb_per_s", "limit_gb_per_s"))
+            rows.append(Row(link, f"disagg {transport.split()[0]}", rates, limits))
+    return rows
+
+
+def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Row]:
+    if library == "mooncake" and (link, arguments.memory) != ("tcp", "host"):
+        return []
+    most = sys.maxsize if library == "gather" else MOST_FRAGMENTS
+    cases = [f"{fragment}:{min(total, fragment * most)}" for fragment, total in WORKLOADS.values()]
+    line = [sys.executable, HERE / "peers.py", library, *cases, "--link", link]
+    line += ["--device", "cuda" if arguments.memory == "gpu" else "cpu"]
+    threads = [0, min(os.cpu_count() or 1, 4)] if library == "nixl" else [0]
+    settings = list(itertools.product(["read", "write"], threads))[: 1 if arguments.quick else None]
+    runs = [run([*line, "--operation", operation, "--threads", count]) for operation, count in settings]
+    best = [max(report["gb_per_s"] for report in cell) for cell in zip(*filter(None, runs), strict=True)]
+    return [Row(link, PEERS[library], best)] if best else []
+
+
+def table(rows: list[Row]) -> str:
+    def figure(rate: float) -> str:
+        return f"{rate:.0f}" if rate >= 100 else f"{rate:#.3g}"
+
+    def cell(rate: float, limit: float | None) -> str:
+        return figure(rate) + (f" ({rate / limit:.0%} of {figure(limit)})" if limit else "")
+
+    lines = [["Link", "", *WORKLOADS], ["---"] * (2 + len(WORKLOADS))]
+    lines += [
+        [row.link, row.name, *itertools.starmap(cell, itertools.zip_longest(row.rates, row.limits))] for row in rows
+    ]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("disagg", type=Path, help="the binary")
+    parser.add_argument("--workloads", type=Path, default=HERE / "../../scripts/workloads.sh")
+    parser.add_argument("--memory", choices=["host", "gpu"], default="host")
+    parser.add_argument("--links", nargs="+", choices=["local", "tcp"], default=["local", "tcp"])
+    parser.add_argument("--requests", type=int, default=10)
+    parser.add_argument("--quick", action="store_true", help="one transport for each link, one setting for each peer")
+    parser.add_argument("--svg", type=Path, help="where to draw throughput against fragment size")
+    arguments = parser.parse_args()
+
+    rows: list[Row] = []
+    for link in arguments.links:
+        rows += ours(link, arguments) or sys.exit(f"disagg did not run on the {link} link")
+        rows += [row for library in PEERS for row in theirs(link, library, arguments)]
+    print(table(rows))
+    if arguments.svg:
+        fragments = [fragment for name, (fragment, _) in WORKLOADS.items() if name != "short"]
+        panels = {
+            link: {row.name: row.rates[: len(fragments)] for row in rows if row.link == link}
+            for link in arguments.links
+        }
+        draw(arguments.svg, arguments.memory, fragments, panels)
+
+
+if __name__ == "__main__":
+    main()
