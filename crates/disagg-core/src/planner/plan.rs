@@ -176,18 +176,8 @@ impl Plan {
         for template @ Template { shape, layers, .. } in &self.bands {
             let buffers = template.buffers(area);
             let Some(&layer) = layers[buffers.clone()].first() else { continue };
-            let paging = &shape.sides[side];
-            let list = blocks.get(paging.group).map_or(&[][..], Vec::as_slice);
-            let (mut spans, mut tokens_before) = (Vec::new(), 0);
-            for span in shape.spans(wanted, area) {
-                let (ordinal, position) = span.places[side];
-                let block =
-                    list.get(ordinal as usize).copied().flatten().filter(|&block| block < paging.blocks);
-                let block = block.ok_or_else(|| not_held(layer, ordinal))?;
-                let offset = u64::from(block) * paging.strides.block + paging.strides.token_offset(position);
-                spans.push(Span { offset, tokens_before, tokens: span.tokens.len() as u32 });
-                tokens_before += span.tokens.len() as u32;
-            }
+            let list = blocks.get(shape.sides[side].group).map_or(&[][..], Vec::as_slice);
+            let spans = shape.locate(side, wanted, area, list).map_err(|ordinal| not_held(layer, ordinal))?;
             template.push_band(&mut view, side, buffers, spans)?;
         }
         Ok(view)

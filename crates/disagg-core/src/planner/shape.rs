@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Area, Wanted};
+use super::{Area, Span, Wanted};
 use crate::cache::Strides;
 use crate::model::LifeCycle;
 use crate::topology::Split;
@@ -46,6 +46,11 @@ impl Paging {
     fn room(&self, position: u32) -> u32 {
         self.strides.sub_block.map_or(self.block_tokens - position, |(tokens, _)| tokens - position % tokens)
     }
+
+    /// The place that is `tokens` further on, at most at the start of the next block.
+    fn advance(&self, (ordinal, position): (u32, u32), tokens: u32) -> (u32, u32) {
+        if position + tokens == self.block_tokens { (ordinal + 1, 0) } else { (ordinal, position + tokens) }
+    }
 }
 
 impl Shape {
@@ -54,7 +59,32 @@ impl Shape {
         self.ranges(wanted, area).into_iter().flat_map(|tokens| self.cut(tokens))
     }
 
-    /// How many those are.
+    /// Where those lie in one side's `blocks`, or the ordinal of the first block that it lacks.
+    pub fn locate(
+        &self,
+        side: usize,
+        wanted: Wanted,
+        area: &Area,
+        blocks: &[Option<u32>],
+    ) -> Result<Vec<Span>, u32> {
+        let (paging, mut spans, mut tokens_before) = (self.sides[side], Vec::new(), 0);
+        for range in self.ranges(wanted, area) {
+            spans.reserve(range.len().div_ceil(paging.unit() as usize).min(blocks.len()));
+            for Cut { tokens, places: [source, destination] } in self.cut(range) {
+                let ((ordinal, position), tokens) =
+                    (if side == SOURCE { source } else { destination }, tokens.end - tokens.start);
+                let block =
+                    blocks.get(ordinal as usize).copied().flatten().filter(|&block| block < paging.blocks);
+                let offset = u64::from(block.ok_or(ordinal)?) * paging.strides.block
+                    + paging.strides.token_offset(position);
+                spans.push(Span { offset, tokens_before, tokens });
+                tokens_before += tokens;
+            }
+        }
+        Ok(spans)
+    }
+
+    /// How many tokens of `area` this pair moves.
     pub fn tokens(&self, wanted: Wanted, area: &Area) -> u64 {
         match self.sides.iter().all(|side| side.held == Split::WHOLE) {
             true => self.ranges(wanted, area).iter().map(|range| range.len() as u64).sum(),
@@ -70,28 +100,23 @@ impl Shape {
 
     /// Those of `rest` that both sides hold, cut wherever either side's block ends. It counts its way through
     /// the blocks, since dividing for each would be most of a request's planning time.
+    #[inline]
     pub fn cut(&self, mut rest: Range<u32>) -> impl Iterator<Item = Cut> {
-        let mut places =
-            self.sides.map(|side| (rest.start / side.block_tokens, rest.start % side.block_tokens));
-        let spans = std::iter::from_fn(move || {
-            let left = rest.end.checked_sub(rest.start).filter(|&left| left > 0)?;
-            let len = [SOURCE, DESTINATION]
-                .map(|side| self.sides[side].room(places[side].1))
-                .into_iter()
-                .fold(left, u32::min);
-            let span = Cut { tokens: rest.start..rest.start + len, places };
-            rest.start += len;
-            for (place, side) in places.iter_mut().zip(&self.sides) {
-                *place = if place.1 + len == side.block_tokens {
-                    (place.0 + 1, 0)
-                } else {
-                    (place.0, place.1 + len)
-                };
+        let [from, to] = self.sides;
+        let place = |side: &Paging| (rest.start / side.block_tokens, rest.start % side.block_tokens);
+        let (mut source, mut destination) = (place(&from), place(&to));
+        std::iter::from_fn(move || {
+            while !rest.is_empty() {
+                let len = (rest.end - rest.start).min(from.room(source.1)).min(to.room(destination.1));
+                let cut = Cut { tokens: rest.start..rest.start + len, places: [source, destination] };
+                let is_held = from.held.takes(source.0) && to.held.takes(destination.0);
+                rest.start += len;
+                (source, destination) = (from.advance(source, len), to.advance(destination, len));
+                if is_held {
+                    return Some(cut);
+                }
             }
-            Some(span)
-        });
-        spans.filter(|span| {
-            self.sides.iter().zip(span.places).all(|(side, (ordinal, _))| side.held.takes(ordinal))
+            None
         })
     }
 
