@@ -6,6 +6,7 @@
 mod checksums;
 mod context;
 mod engine;
+mod lane;
 mod memory;
 mod rdma;
 mod sharing;

@@ -112,6 +112,7 @@ impl Table {
             low_bits |= self.packed_origin.wrapping_add(shape.packed.start);
         }
 
+        self.words.reserve(2 * shape.bases.len() + SPAN_WORDS * spans.len() + BAND_WORDS);
         let bases_at = self.words.len() as u64;
         for buffer in 0..shape.bases.len() {
             let addresses =
@@ -121,7 +122,8 @@ impl Table {
         }
         let spans_at = self.words.len() as u64;
         for index in spans.clone() {
-            let ([from, to], span) = (per_side(&|_, band| band.spans[index].offset), shape.spans[index]);
+            let offset = |side: Option<&Band>| side.map_or(0, |band| band.spans[index].offset);
+            let (from, to, span) = (offset(sides[0]), offset(sides[1]), shape.spans[index]);
             low_bits |= from | to;
             self.words.extend([from, to, u64::from(span.tokens_before) | u64::from(span.tokens) << 32]);
         }

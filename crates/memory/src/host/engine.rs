@@ -101,7 +101,8 @@ impl Queue {
         if end < rest.end {
             state.tasks.push_back((task.clone(), end..rest.end));
         }
-        if !state.tasks.is_empty() {
+        // During a job's first piece its submitter still holds a core, so a thread woken now may be put on ours.
+        if state.tasks.len() > usize::from(rest.start == task.job.range.start) {
             self.wake.notify_one();
         }
         Some((task, rest.start..end))
