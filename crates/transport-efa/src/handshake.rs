@@ -14,8 +14,8 @@ use crate::stripe::rail_count;
 use crate::table::Segment;
 
 /// Over 8 rails of `tcp`, direct writes reach 8.4, 11.6 and 13.1 GB/s with runs of 8, 32 and 128 KiB, and the ring
-/// 10 to 13. At a tie they win, since they take no copy. It has not been measured on a card.
-const DIRECT_FROM: u64 = 32 << 10;
+/// 10 to 13. On 2 cores the ring is ahead at 32 KiB too. It has not been measured on a card.
+const DIRECT_FROM: u64 = 64 << 10;
 
 /// Where closing the receiver's endpoint is proven to stop a write in mid-flight. These providers place every
 /// byte in a call of the receiver's.

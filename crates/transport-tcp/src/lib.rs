@@ -1,18 +1,23 @@
 //! Carries chunks anywhere, over several TCP streams.
 //!
 //! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
-//! and written where they lie; short ones, and GPU memory, pass through a host ring. The sender never touches
-//! the receiver's pages, so stopping our own readers is the whole fence.
+//! and written where they lie; short ones, and GPU memory, pass through a host ring, whose pages the sender
+//! lends to the kernel. The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
 
 mod connect;
+#[allow(unsafe_code)]
+mod lending;
 #[allow(unsafe_code)]
 mod vectored;
 
 use disagg_core::{Result, error};
+use disagg_memory::{Device, Region};
 use disagg_transport::{
     Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
 };
 use tokio::net::TcpStream;
+
+use lending::Lender;
 
 /// Below this a gather with prefetching beats the kernel's walk over an `iovec`.
 const IN_PLACE_FROM: u64 = 2048;
@@ -29,11 +34,15 @@ impl Transport for Tcp {
     }
 
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
-        Ok(Box::new(Link::new(setup, connect::accept(setup, relay).await?)?))
+        let streams = connect::accept(setup, relay).await?;
+        let region = Region::allocate(Device::Host, Ring::bytes(setup.ring))?;
+        let ring = Ring::new(region.reachable_from(setup.device)?, setup.ring)?;
+        Ok(Box::new(Link { lender: Lender::new(&region), ..Link::new(ring, streams) }))
     }
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
-        Ok(Box::new(Link::new(setup, connect::dial(setup, relay).await?)?))
+        let streams = connect::dial(setup, relay).await?;
+        Ok(Box::new(Link::new(Ring::on_host(setup.ring, setup.device)?, streams)))
     }
 }
 
@@ -41,15 +50,16 @@ struct Link {
     profile: Profile,
     /// One for each lane.
     streams: Vec<TcpStream>,
+    lender: Option<Lender>,
 }
 
 impl Link {
-    fn new(setup: &LinkSetup, streams: Vec<TcpStream>) -> Result<Self> {
-        let ring = Ring::on_host(setup.ring, setup.device)?;
-        Ok(Self {
+    fn new(ring: Ring, streams: Vec<TcpStream>) -> Self {
+        Self {
             profile: Profile::staged(ring, Carriage::Stream { in_place_from: IN_PLACE_FROM }),
             streams,
-        })
+            lender: None,
+        }
     }
 
     fn stream(&self, slot: u32) -> &TcpStream {
@@ -64,7 +74,7 @@ impl Outlet for Link {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        vectored::send(self.stream(slot), payload).await.map_err(broken)
+        vectored::send(self.stream(slot), payload, self.lender.as_ref()).await.map_err(broken)
     }
 }
 

@@ -47,8 +47,8 @@ pub trait Outlet: Send + Sync + 'static {
 
     /// Moves a chunk to the same slot of the receiver's ring.
     ///
-    /// A one-sided link returns once the bytes are visible there; a two-sided one, once the slot may be
-    /// refilled. Calls on one lane never overlap. The future is dropped only when the link is closing.
+    /// A one-sided link returns once the bytes are visible there; a two-sided one, once it needs no more than
+    /// the slot, which stays as it is until the receiver has the chunk. Calls on one lane never overlap. The future is dropped only when the link is closing.
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
 
     /// With [`Direct::Mapped`], the receiver's pools.

@@ -18,6 +18,13 @@ pub struct Extent {
     len: usize,
 }
 
+impl Extent {
+    /// Where it lies.
+    pub fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.len
+    }
+}
+
 /// One chunk on its way.
 pub struct Payload {
     slot: Region,

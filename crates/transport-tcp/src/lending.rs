@@ -1,0 +1,67 @@
+//! Sends from the ring without a copy: the socket refers to its pages until the receiver has read them.
+//!
+//! That is safe for a slot, which is refilled only after its credit. It is not for the cache's own pages, which a
+//! cancel must free while the receiver is frozen.
+
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use disagg_memory::Region;
+use tokio::net::TcpStream;
+
+pub(crate) struct Lender {
+    file: OwnedFd,
+    addresses: Range<usize>,
+}
+
+impl Lender {
+    /// `ring` is a whole allocation. There is no lender if its file cannot be found.
+    pub fn new(ring: &Region) -> Option<Self> {
+        let (file, start) = (ring.export().ok()?.files.next()?.ok()?, ring.as_ptr().addr());
+        Some(Self { file, addresses: start..start + ring.len() as usize })
+    }
+
+    /// What `sendfile` returns, if these bytes are the ring's.
+    pub fn send(&self, stream: &TcpStream, bytes: Range<usize>) -> Option<isize> {
+        thread_local!(static SIGPIPE_BLOCKED: () = block_sigpipe());
+        self.addresses.contains(&bytes.start).then(|| {
+            SIGPIPE_BLOCKED.with(|()| {});
+            let mut offset = (bytes.start - self.addresses.start) as libc::off_t;
+            // SAFETY: both descriptors are open, and the offset is a valid pointer.
+            unsafe { libc::sendfile(stream.as_raw_fd(), self.file.as_raw_fd(), &mut offset, bytes.len()) }
+        })
+    }
+}
+
+/// `sendfile` has no `MSG_NOSIGNAL`. The signal goes to the calling thread, which is the transceiver's own.
+fn block_sigpipe() {
+    // SAFETY: the set is initialised before it is used, and only this thread's mask changes.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_broken_stream_is_an_error_where_sigpipe_would_end_the_process() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        stream.shutdown().await.unwrap();
+        let ring = Region::allocate(Default::default(), 4096).unwrap();
+        let lender = Lender::new(&ring).unwrap();
+        // SAFETY: no handler of ours is installed or removed.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+        assert_eq!(lender.send(&stream, lender.addresses.clone()), Some(-1));
+        assert_eq!(std::io::Error::last_os_error().kind(), std::io::ErrorKind::BrokenPipe);
+        // SAFETY: the same.
+        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    }
+}
