@@ -14,7 +14,7 @@ use crate::rank::Rank;
 
 /// Precedes each step. MessagePack never uses it as a marker.
 pub const SEPARATOR: u8 = 0xc1;
-pub const RING: RingShape = RingShape { lanes: u32::MAX, depth: u32::MAX, slot_bytes: u64::MAX };
+pub const RING: RingShape = RingShape::new(u32::MAX, u32::MAX, u64::MAX);
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -82,7 +82,7 @@ fn decode_as_each(body: &[u8]) {
         assert!(transcript.answer(&secrets, &proof).is_err() && transcript.close(&secrets, &proof).is_err());
     }
     if let Some(ring) = round_trip::<LinkOffer>(body).and_then(|offer| RING.meet(offer.ring).ok()) {
-        assert!(ring.lane_of(ring.slots() - 1) < 64);
+        assert!(ring.stream_of(ring.slots() - 1) < 64);
     }
     if let Some(ballot) = round_trip::<Ballot>(body) {
         assert_eq!(agree(&[ballot.clone(), Ballot::new()]).len(), ballot.len());

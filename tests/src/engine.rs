@@ -46,10 +46,9 @@ impl Engine {
 
     fn build(spec: &Spec, group: impl RankGroup, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
         let (manager, cache) = spec.cache(group.rank())?;
-        let mut builder = Transceiver::builder(&cache).group(group).settings(spec.settings()?);
-        if spec.variables.is_empty() {
-            builder = builder.ignore_environment();
-        }
+        let settings =
+            if spec.variables.is_empty() { spec.settings()?.ignore_environment() } else { spec.settings()? };
+        let mut builder = Transceiver::builder(&cache).group(group).settings(settings);
         if let Some(transport) = transport {
             builder = builder.transport(transport);
         }

@@ -4,6 +4,7 @@
 mod face;
 mod failures;
 mod fallbacks;
+mod golden;
 mod links;
 mod matrix;
 mod memory;

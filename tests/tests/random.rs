@@ -23,7 +23,7 @@ fn start(
         cache.regions().iter().for_each(|region| region.fill(blank).unwrap());
         let settings =
             Spec::new(rank.model(), "tp1").over(transport).set("chunk_bytes", 1000).settings().unwrap();
-        let builder = Transceiver::builder(&cache).group(group).settings(settings).ignore_environment();
+        let builder = Transceiver::builder(&cache).group(group).settings(settings.ignore_environment());
         let transceiver = builder.transport(Arc::new(sim.clone())).start_blocking().unwrap();
         (cache, transceiver)
     };

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use clap::Args;
-use disagg_transceiver::transport::Transport;
-use disagg_transceiver::{Device, LinkInfo, Result, built_in_transports};
+use disagg_transceiver::transport::{self, Transport};
+use disagg_transceiver::{Device, LinkInfo, Result};
 use serde::Serialize;
 
 use crate::{bench, failed, links, output};
@@ -50,7 +50,7 @@ pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
         |device: Device| Ok(Gpu { pci_address: device.pci_address()?, free_bytes: device.free_bytes()? });
     let gpus =
         Device::gpu_count().and_then(|count| (0..count).map(Device::Cuda).map(gpu).collect::<Result<_>>());
-    let mut transports = built_in_transports(&settings);
+    let mut transports = transport::built_in(&settings);
     transports.retain(|transport| ["auto", transport.name()].contains(&arguments.links.transport.as_str()));
     let examine = |transport: &Arc<dyn Transport>| {
         let found = transport.probe(if on_gpu { Device::Cuda(0) } else { Device::Host });

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{Args, ValueEnum};
-use disagg_transceiver::transport::Transport;
-use disagg_transceiver::{Device, Result, Settings, built_in_transports};
+use disagg_transceiver::transport::{self, Transport};
+use disagg_transceiver::{Device, Result, Settings};
 use serde::{Deserialize, Serialize};
 
 use crate::invalid;
@@ -78,7 +78,7 @@ impl Flags {
 
     pub fn transport(&self, name: &str) -> Result<Arc<dyn Transport>> {
         let found =
-            built_in_transports(&self.settings()?).into_iter().find(|transport| transport.name() == name);
+            transport::built_in(&self.settings()?).into_iter().find(|transport| transport.name() == name);
         found.ok_or_else(|| invalid(format!("there is no transport {name:?}")))
     }
 }

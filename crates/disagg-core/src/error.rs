@@ -11,8 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// A failure: its kind for programs, and one line that names the cause for people.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
-#[error("{message}")]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Unchecked")]
 pub struct Error {
     kind: ErrorKind,
@@ -57,10 +56,10 @@ pub enum ErrorKind {
     Other,
 }
 
-impl ErrorKind {
-    /// Its name as it is serialised, such as `peer_lost`.
-    pub fn name(self) -> String {
-        serde_json::to_string(&self).unwrap_or_default().replace('"', "")
+/// Its name as it is serialised, such as `peer_lost`.
+impl Display for ErrorKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
     }
 }
 
@@ -78,6 +77,14 @@ pub enum Remedy {
     /// Trying again cannot help.
     GiveUp,
 }
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
 
 impl Error {
     /// Makes an error. Control characters are escaped, so that quoted input stays on one line.

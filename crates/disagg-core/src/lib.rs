@@ -4,7 +4,7 @@
 //! says where. The [`planner`] turns two of those into copies. A [`Node`] runs the [`session`]s of one rank
 //! over the [`wire`] messages, and leaves all I/O to its driver.
 //!
-//! Engines depend on `disagg-transceiver`, which re-exports what they need of this crate.
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 #![forbid(unsafe_code)]
 
 pub mod agreement;

@@ -10,41 +10,51 @@ use crate::{Result, ensure};
 
 /// The size of a link's staging ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct RingShape {
     /// Ordered streams that move chunks side by side: 1 to 64.
-    pub lanes: u32,
-    /// Slots for each lane, 1 to 8, so that gather, wire and scatter overlap.
+    pub streams: u32,
+    /// Slots for each stream, 1 to 8, so that gather, wire and scatter overlap.
     pub depth: u32,
     /// The size of a slot, and so of the largest chunk: 64 bytes to 256 MiB.
     pub slot_bytes: u64,
 }
 
 impl RingShape {
-    /// The slots of all lanes.
-    pub fn slots(self) -> u32 {
-        self.lanes * self.depth
+    /// `depth` slots of `slot_bytes` for each of `streams`.
+    pub const fn new(streams: u32, depth: u32, slot_bytes: u64) -> Self {
+        Self { streams, depth, slot_bytes }
     }
 
-    /// The lane that carries a slot's chunks.
-    pub fn lane_of(self, slot: u32) -> usize {
-        (slot % self.lanes) as usize
+    /// The slots of all streams.
+    pub fn slots(self) -> u32 {
+        self.streams * self.depth
+    }
+
+    /// The stream that carries a slot's chunks.
+    pub fn stream_of(self, slot: u32) -> usize {
+        (slot % self.streams) as usize
     }
 
     /// The largest ring that both ends want.
     ///
     /// # Errors
     /// If it is outside the limits.
+    #[doc(hidden)]
     pub fn meet(self, other: Self) -> Result<Self> {
-        let (lanes, depth, slot_bytes) =
-            (self.lanes.min(other.lanes), self.depth.min(other.depth), self.slot_bytes.min(other.slot_bytes));
-        ensure!((1..=64).contains(&lanes), Invalid, "a link has 1 to 64 streams, not {lanes}");
+        let (streams, depth, slot_bytes) = (
+            self.streams.min(other.streams),
+            self.depth.min(other.depth),
+            self.slot_bytes.min(other.slot_bytes),
+        );
+        ensure!((1..=64).contains(&streams), Invalid, "a link has 1 to 64 streams, not {streams}");
         ensure!((1..=8).contains(&depth), Invalid, "a stream has 1 to 8 chunks in flight, not {depth}");
         ensure!(
             (64..=256 << 20).contains(&slot_bytes),
             Invalid,
             "a chunk has 64 bytes to 256 MiB, not {slot_bytes}"
         );
-        Ok(Self { lanes, depth, slot_bytes })
+        Ok(Self { streams, depth, slot_bytes })
     }
 }
 

@@ -47,6 +47,7 @@ impl Device {
     ///
     /// # Errors
     /// If the device is not there.
+    #[doc(hidden)]
     pub fn enter(self) -> Result<Entered> {
         Ok(Entered { _current: self.ordinal().map(cuda::enter).transpose()? })
     }
@@ -55,6 +56,7 @@ impl Device {
     ///
     /// # Errors
     /// If the device is not there.
+    #[doc(hidden)]
     pub fn pci_address(self) -> Result<Option<String>> {
         self.ordinal().map(cuda::pci_address).transpose()
     }
@@ -63,6 +65,7 @@ impl Device {
     ///
     /// # Errors
     /// If the device fails.
+    #[doc(hidden)]
     pub fn flush_remote_writes(self) -> Result<()> {
         self.ordinal().map_or(Ok(()), cuda::flush_remote_writes)
     }

@@ -2,6 +2,8 @@
 //!
 //! Nothing here knows of peers or sessions. Memory that a peer can write is never lent as a slice: a
 //! [`Region`] is read and written by copying.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 #![allow(unsafe_code)]
 
 mod copy;

@@ -124,6 +124,7 @@ impl Region {
     }
 
     /// Makes one region of those that overlap. With them comes, for each of `parts`, its region and its offset there.
+    #[doc(hidden)]
     pub fn unite(parts: impl IntoIterator<Item = Self>) -> (Vec<Self>, Vec<(usize, u64)>) {
         let mut parts = Vec::from_iter(parts.into_iter().enumerate());
         parts.sort_by_key(|(_, part)| (part.device.ordinal(), part.address));
@@ -163,6 +164,7 @@ impl Region {
     ///
     /// # Errors
     /// If the device fails.
+    #[doc(hidden)]
     pub fn allocations(&self) -> Result<Vec<Self>> {
         let (mut parts, mut start) = (Vec::new(), 0);
         while start < self.len {
@@ -180,6 +182,7 @@ impl Region {
     ///
     /// # Errors
     /// If it is not on a GPU, or the driver or the kernel has no dma-bufs.
+    #[doc(hidden)]
     pub fn dma_buf(&self) -> Result<(OwnedFd, u64)> {
         let gpu = self.device.ordinal().ok_or_else(|| error!(Invalid, "host memory has no dma-buf"))?;
         let (page, Range { start, end }) = (rustix::param::page_size() as u64, self.addresses());

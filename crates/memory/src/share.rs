@@ -49,6 +49,7 @@ impl Region {
     ///
     /// # Errors
     /// [`Unavailable`](disagg_core::ErrorKind::Unavailable), with the reason, for memory that cannot be shared.
+    #[doc(hidden)]
     pub fn export(&self) -> Result<Export> {
         let (backing, offset, files): (_, _, Files) = match self.device() {
             Device::Host => {
@@ -67,6 +68,7 @@ impl Region {
     ///
     /// # Errors
     /// If it cannot be mapped from `device`, or is smaller than the descriptor says.
+    #[doc(hidden)]
     pub fn import(
         descriptor: &Descriptor,
         device: Device,

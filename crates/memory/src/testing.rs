@@ -24,6 +24,7 @@ pub enum Allocator {
 
 impl Allocator {
     /// Where it allocates.
+    #[doc(hidden)]
     pub fn device(self) -> Device {
         if matches!(self, Self::Heap | Self::Memfd) { Device::Host } else { Device::Cuda(0) }
     }
@@ -32,6 +33,7 @@ impl Allocator {
     ///
     /// # Errors
     /// If the device is not there, or is full.
+    #[doc(hidden)]
     pub fn allocate(self, offset: u64, len: u64) -> Result<Region> {
         let size = 2 * offset + len;
         let whole = match self {

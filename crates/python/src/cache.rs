@@ -73,7 +73,8 @@ impl KvCache {
     /// no bf16 or fp8.
     #[pyo3(signature = (layer, role, *, as_bytes=false))]
     fn tensor(&self, layer: u32, role: &str, as_bytes: bool) -> Result<Tensor> {
-        Ok(Tensor(self.0.tensor(layer, &Role::new(role), as_bytes)?))
+        let tensor = self.0.tensor(layer, &Role::new(role))?;
+        Ok(Tensor(if as_bytes { tensor.into_bytes() } else { tensor }))
     }
 
     /// All its memory, as rows of bytes.

@@ -71,7 +71,7 @@ impl TcpGroup {
     #[new]
     #[pyo3(signature = (address, rank, size, settings=None))]
     fn new(py: Python<'_>, address: &str, rank: u32, size: u32, settings: Option<Settings>) -> Result<Self> {
-        let settings = settings.unwrap_or_default().0.with_environment()?;
+        let settings = settings.unwrap_or_default().0;
         let group = blocking(py, None, || rust::TcpGroup::join(address, rank, size, &settings))?;
         Ok(Self { group: group.into(), rank, size })
     }

@@ -35,6 +35,7 @@ pub fn size_of_field<T, F>(_field: fn(&T) -> &F) -> usize {
 
 /// The [`Fact`]s of a struct: its size, and each field's offset and size. A field is `ours`, or
 /// `ours = "theirs"`. With `prefix`, the C struct may be longer than ours.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! layout {
     (prefix $c:literal = $rust:ty { $($field:ident $(= $theirs:literal)?),* $(,)? }) => {

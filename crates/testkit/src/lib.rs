@@ -1,17 +1,25 @@
-//! What the tests of disagg, and of a transport of your own, are built from.
+//! The [`conformance`] suite, for a transport of your own. It is all that this crate promises.
 //!
-//! The [`oracle`] says which byte belongs where, and [`cases`] draws models, topologies and layouts to try.
-//! [`conformance`] runs them over any transport, and [`sim_transport`] is one that a test can stall or break.
-//! These are test tools, so they panic where a library would return an error.
+//! The hidden modules serve disagg's own tests: `oracle` says which byte belongs where, `cases` draws models,
+//! topologies and layouts, `sim_transport` is a link that a test can stall or break, and `simulator` runs many ranks
+//! on a virtual clock. These are test tools, so they panic where a library would return an error.
 #![forbid(unsafe_code)]
 
+#[doc(hidden)]
 pub mod abi;
+#[doc(hidden)]
 pub mod cases;
 pub mod conformance;
 mod gate;
+#[doc(hidden)]
+pub mod golden;
+#[doc(hidden)]
 pub mod oracle;
+#[doc(hidden)]
 pub mod sim_transport;
+#[doc(hidden)]
 pub mod simulator;
 mod skipping;
 
+#[doc(hidden)]
 pub use skipping::{gpu, present};

@@ -42,8 +42,8 @@ type Parcel = (u32, Vec<u8>);
 struct Wire {
     ring: Ring,
     pools: Arc<[Region]>,
-    /// In two-sided mode, the chunks on their way through each lane.
-    lanes: Vec<mpsc::Sender<Parcel>>,
+    /// In two-sided mode, the chunks on their way through each stream.
+    streams: Vec<mpsc::Sender<Parcel>>,
     /// Set when either end goes, and by the fence.
     cut: Halt,
     /// Held while bytes land, so that the fence can wait for them.
@@ -126,14 +126,14 @@ impl Transport for SimTransport {
 
     async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let (ring, profile) = self.profile(setup)?;
-        let channels = (0..setup.ring.lanes).map(|_| mpsc::channel(1));
-        let (lanes, ends) = channels.map(|(lane, end)| (lane, tokio::sync::Mutex::new(end))).unzip();
+        let channels = (0..setup.ring.streams).map(|_| mpsc::channel(1));
+        let (streams, ends) = channels.map(|(stream, end)| (stream, tokio::sync::Mutex::new(end))).unzip();
         let (cut, landing) = Default::default();
-        let wire = Arc::new(Wire { ring, pools: setup.pools.clone(), lanes, cut, landing });
+        let wire = Arc::new(Wire { ring, pools: setup.pools.clone(), streams, cut, landing });
         // No two live wires have one address.
         let offer = Arc::as_ptr(&wire).addr() as u64;
         self.0.offers.lock().insert(offer, wire.clone());
-        let inlet = SimInlet { profile, network: self.0.clone(), offer, lanes: ends, wire };
+        let inlet = SimInlet { profile, network: self.0.clone(), offer, streams: ends, wire };
         relay.send(&offer)?;
         relay.receive::<()>().await?;
         Ok(Box::new(inlet))
@@ -197,7 +197,7 @@ impl Outlet for SimOutlet {
             }
             let mut bytes = vec![0; from.len() as usize];
             from.read(0, &mut bytes)?;
-            wire.lanes[wire.ring.shape().lane_of(slot)].send((slot, bytes)).await.map_err(|_| cut())
+            wire.streams[wire.ring.shape().stream_of(slot)].send((slot, bytes)).await.map_err(|_| cut())
         };
         wire.unless_cut(send).await
     }
@@ -233,7 +233,7 @@ struct SimInlet {
     profile: Profile,
     network: Arc<Network>,
     offer: u64,
-    lanes: Vec<tokio::sync::Mutex<mpsc::Receiver<Parcel>>>,
+    streams: Vec<tokio::sync::Mutex<mpsc::Receiver<Parcel>>>,
     wire: Arc<Wire>,
 }
 
@@ -248,8 +248,8 @@ impl Inlet for SimInlet {
             return Ok(());
         }
         let receive = async {
-            let lane = &self.lanes[self.wire.ring.shape().lane_of(slot)];
-            let (sent_to, bytes) = lane.lock().await.recv().await.ok_or_else(cut)?;
+            let stream = &self.streams[self.wire.ring.shape().stream_of(slot)];
+            let (sent_to, bytes) = stream.lock().await.recv().await.ok_or_else(cut)?;
             let matches = (sent_to, bytes.len() as u64) == (slot, payload.slot().len());
             ensure!(matches, Protocol, "a receive into slot {slot} met another chunk's send");
             payload.slot().write(0, &bytes)

@@ -48,7 +48,7 @@ async fn link(sim: &SimTransport) -> (Box<dyn Outlet>, Box<dyn Inlet>, Arc<[Regi
     let [from, to] = [1, 0].map(|byte| {
         let region = Region::allocate_private(4).unwrap();
         region.fill(byte).unwrap();
-        LinkSetup::new([region].into(), Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 64 })
+        LinkSetup::new([region].into(), Device::Host, RingShape::new(1, 1, 64))
     });
     let (here, there) = Relay::pair();
     let (outlet, inlet) = tokio::try_join!(sim.outlet(&from, here), sim.inlet(&to, there)).unwrap();

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::group::{self, Alone};
-use crate::transceiver::Runtime;
+use crate::threads::{Runtime, no_thread};
 use crate::{KvCache, RankGroup, Settings, Transceiver};
 
 /// Builds a [`Transceiver`].
@@ -24,7 +24,6 @@ pub struct TransceiverBuilder {
     cache: KvCache,
     group: Box<dyn RankGroup>,
     settings: Settings,
-    reads_environment: bool,
     transports: Vec<Arc<dyn Transport>>,
 }
 
@@ -48,13 +47,7 @@ struct Introduction {
 
 impl TransceiverBuilder {
     pub(crate) fn new(cache: KvCache) -> Self {
-        Self {
-            cache,
-            group: Box::new(Alone),
-            settings: Settings::default(),
-            reads_environment: true,
-            transports: Vec::new(),
-        }
+        Self { cache, group: Box::new(Alone), settings: Settings::default(), transports: Vec::new() }
     }
 
     /// The ranks of this instance. Without a group, this rank must hold the whole model.
@@ -67,18 +60,14 @@ impl TransceiverBuilder {
         Self { settings, ..self }
     }
 
-    /// Keeps `DISAGG_*` variables from overriding the settings.
-    pub fn ignore_environment(self) -> Self {
-        Self { reads_environment: false, ..self }
-    }
-
     /// Adds a transport, ahead of those that are there. It replaces one of the same name.
     pub fn transport(mut self, transport: Arc<dyn Transport>) -> Self {
         self.transports.push(transport);
         self
     }
 
-    /// [`start_blocking`](Self::start_blocking), on a thread of its own.
+    /// [`start_blocking`](Self::start_blocking), on a thread of its own. If the future is dropped, that goes on,
+    /// so that the other ranks start; this one then shuts down.
     ///
     /// # Errors
     /// The same.
@@ -116,13 +105,9 @@ impl TransceiverBuilder {
     }
 
     fn prepare(&self) -> Result<Parts> {
-        let settings = if self.reads_environment {
-            self.settings.clone().with_environment()?
-        } else {
-            self.settings.clone()
-        };
+        let settings = self.settings.clone().with_environment()?;
         settings.check()?;
-        let transports = crate::transports::choose(&self.transports, &settings, self.cache.device())?;
+        let transports = crate::transport::choose(&self.transports, &settings, self.cache.device())?;
         let listener = disagg_transport::listen(settings.bind, settings.ports.clone())?;
         let port = listener.local_addr().map_err(|cause| error!(Device, "cannot listen: {cause}"))?.port();
         let endpoint = match settings.advertise.as_ref().map(|host| (host, host.parse::<IpAddr>())) {
@@ -138,7 +123,7 @@ impl TransceiverBuilder {
         let engine = Arc::new(CopyEngine::new(self.cache.device(), options)?);
         let runtimes = [
             Runtime::new("disagg-control", 1).map_err(no_thread)?,
-            Runtime::new("disagg-chunks", settings.ring().lanes).map_err(no_thread)?,
+            Runtime::new("disagg-chunks", settings.ring().streams).map_err(no_thread)?,
         ];
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
@@ -174,6 +159,8 @@ fn roster(introductions: Vec<Result<Introduction>>) -> Result<Roster> {
     Ok(roster)
 }
 
-pub(crate) fn no_thread(cause: std::io::Error) -> disagg_core::Error {
-    error!(Device, "cannot start a thread: {cause}")
+impl std::fmt::Debug for TransceiverBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TransceiverBuilder").field("settings", &self.settings).finish_non_exhaustive()
+    }
 }

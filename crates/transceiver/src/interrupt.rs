@@ -22,7 +22,8 @@ struct Watch {
 ///
 /// A session goes on, and so does a status call's request, which the next call lists. A synchronous receive is
 /// cancelled, a shutdown leaks what it has not got back, and a [`TcpGroup`](crate::TcpGroup) that is left in the
-/// middle of a collective is broken.
+/// middle of a collective is broken. A collective call that is left between two of its rounds keeps the other ranks
+/// waiting: repeat it, or shut down.
 pub fn interruptible<T>(
     every: Duration,
     ask: impl FnMut() -> Result<()> + 'static,

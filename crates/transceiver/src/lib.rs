@@ -8,7 +8,7 @@
 //! ```
 //! use disagg_transceiver::*;
 //!
-//! # block_on(async {
+//! # wait(async {
 //! let model = Model::named("smollm2-135m", DType::Bf16)?;
 //! let prefill = KvCacheManager::builder(&model).capacity_tokens(1024).build()?;
 //! let decode = KvCacheManager::builder(&model).capacity_tokens(1024).block_tokens(16).build()?;
@@ -38,9 +38,10 @@ mod interrupt;
 mod session;
 mod settings;
 mod snapshot;
+mod threads;
 mod traffic;
 mod transceiver;
-mod transports;
+pub mod transport;
 
 pub use blocking::{KvCacheTransceiver, Request, RequestState, TransferStatus};
 pub use builder::TransceiverBuilder;
@@ -55,9 +56,7 @@ pub use disagg_core::{Census, Error, ErrorKind, Remedy, Result};
 #[cfg(feature = "cuda")]
 pub use disagg_memory::{CudaEvent, CudaStream};
 pub use disagg_memory::{Device, ProgressWord, Region};
-pub use disagg_transport as transport;
 pub use files::load_model;
-pub use futures_lite::future::block_on;
 pub use group::{GroupListener, RankGroup, TcpGroup};
 pub use interrupt::{interruptible, wait};
 pub use session::{Received, RxSession, Session, TxSession};
@@ -65,4 +64,3 @@ pub use settings::{AllowList, Settings};
 pub use snapshot::{LinkInfo, PeerInfo, Snapshot};
 pub use traffic::{PairTraffic, traffic};
 pub use transceiver::Transceiver;
-pub use transports::built_in_transports;

@@ -92,7 +92,7 @@ impl Transceiver {
 fn peers(node: &Node) -> Vec<PeerInfo> {
     let describe = |pairing: &Arc<Pairing>| {
         let link = pairing.link.clone().ok().filter(|_| pairing.needs_link());
-        let link = link.map(|LinkFacts { transport, direct, staged, lanes, fallback }| LinkInfo {
+        let link = link.map(|LinkFacts { transport, direct, staged, lanes, fallback, .. }| LinkInfo {
             transport,
             lanes,
             path: direct.unwrap_or(staged),

@@ -1,7 +1,6 @@
 //! One rank's transceiver: where sessions begin.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
@@ -11,6 +10,7 @@ use disagg_core::{Census, Node, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
+use crate::threads::Runtime;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
 
 /// Sends and receives requests for one rank, both at once if need be.
@@ -186,30 +186,5 @@ impl std::fmt::Debug for Transceiver {
             .field("rank", &self.driver.greeting.rank.0)
             .field("census", &self.census())
             .finish()
-    }
-}
-
-/// A tokio runtime that may be dropped anywhere, also inside the engine's own.
-pub(crate) struct Runtime(tokio::runtime::Handle, Option<tokio::runtime::Runtime>);
-
-impl Runtime {
-    pub fn new(name: &str, threads: u32) -> std::io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(threads as usize)
-            .thread_name(name)
-            .thread_keep_alive(Duration::from_secs(1))
-            .enable_all()
-            .build()?;
-        Ok(Self(runtime.handle().clone(), Some(runtime)))
-    }
-
-    pub fn handle(&self) -> tokio::runtime::Handle {
-        self.0.clone()
-    }
-}
-
-impl Drop for Runtime {
-    fn drop(&mut self) {
-        self.1.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
     }
 }

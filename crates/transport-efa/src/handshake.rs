@@ -55,7 +55,7 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
     ensure!(setup.named || nics[0].is_card(), Unavailable, "{lanes} is used only if both ends name `efa`");
 
     // A socket is served by one core, so there it takes several: 1 rail moves 3.1 GB/s, and 8 move 14.6.
-    let rails_of_software = if nics[0].uses_ip { MAX_NICS.min(setup.ring.lanes as usize) } else { 1 };
+    let rails_of_software = if nics[0].uses_ip { MAX_NICS.min(setup.ring.streams as usize) } else { 1 };
     let count = if nics[0].is_card() { nics.len() } else { rails_of_software };
     let ours = Hello { provider: nics[0].provider.clone(), nics: count };
     relay.send(&ours)?;
@@ -155,4 +155,16 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + '
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|cause| error!(Shutdown, "libfabric's set-up stopped: {cause}"))?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_messages_still_holds() {
+        let file = include_str!("../tests/golden/wire-v1.json");
+        disagg_testkit::golden::messages::<Hello>(file, "hello");
+        disagg_testkit::golden::messages::<Result<Vec<Offer>>>(file, "offers");
+    }
 }

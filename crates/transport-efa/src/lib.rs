@@ -6,6 +6,8 @@
 //!
 //! On `tcp`, closing the receiver's endpoints is a fence. No other provider is trusted to stop a write in flight,
 //! so there pages wait for the sender's word or, on one host, for its exit.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod fabric;
 mod handshake;

@@ -23,6 +23,7 @@ pub const MAX_WORDS: usize = 63;
 
 /// What a rail says to its other end.
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Word {
     /// From the receiver: the first so many writes are in its memory.
     Arrived(u64),
@@ -33,6 +34,7 @@ pub enum Word {
 }
 
 #[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 enum Message {
     OnRail(usize, Word),
     /// From the sender: a write has crossed every rail.
@@ -208,4 +210,15 @@ fn closed() -> Error {
 
 fn flooded() -> Error {
     error!(Protocol, "the peer has more than {MAX_WORDS} reports under way")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_messages_still_holds() {
+        let file = include_str!("../tests/golden/wire-v1.json");
+        disagg_testkit::golden::messages::<Message>(file, "message");
+    }
 }

@@ -4,6 +4,8 @@
 //! fills a ring that the receiver shares. Only a trial mapping decides, never a host's name.
 //!
 //! A mapping cannot be taken back, so the fence waits for the sender to let go of it, or to exit.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod sharing;
 

@@ -66,3 +66,14 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
         .await
         .map_err(|cause| error!(Shutdown, "mapping was interrupted: {cause}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_messages_still_holds() {
+        let file = include_str!("../tests/golden/wire-v1.json");
+        disagg_testkit::golden::messages::<Result<Vec<Descriptor>>>(file, "regions");
+    }
+}

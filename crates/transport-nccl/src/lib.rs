@@ -2,6 +2,8 @@
 //!
 //! Each pair of ranks has a communicator of its own, with its own stream. NCCL touches only the link's ring, never
 //! the pools, so stopping our own readers is the whole fence.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 #![allow(unsafe_code)]
 
 mod communicator;

@@ -22,30 +22,30 @@ struct Invitation {
     token: Token,
 }
 
-/// Listens just until every lane has come.
+/// Listens just until every stream has come.
 pub(crate) async fn accept(setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStream>> {
     let listener = TcpListener::from_std(listen(setup.local_ip, setup.ports.clone())?).map_err(broken)?;
     let token = Token::random()?;
     relay.send(&Invitation { port: listener.local_addr().map_err(broken)?.port(), token })?;
-    let mut lanes: Vec<_> = (0..setup.ring.lanes).map(|_| None).collect();
+    let mut streams: Vec<_> = (0..setup.ring.streams).map(|_| None).collect();
     let (mut arrivals, mut strangers) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
-    while lanes.iter().any(Option::is_none) {
+    while streams.iter().any(Option::is_none) {
         tokio::select! {
             accepted = listener.accept() => {
                 strangers.retain(|stranger| !stranger.is_finished());
-                if strangers.len() == lanes.len() + MAX_STRANGERS {
+                if strangers.len() == streams.len() + MAX_STRANGERS {
                     strangers.pop_front().inspect(AbortHandle::abort);
                 }
                 strangers.push_back(arrivals.spawn(introduce(accepted.map_err(broken)?.0, token)));
             }
             Some(arrival) = arrivals.join_next() => {
-                if let Ok(Ok((lane, stream))) = arrival && let Some(place) = lanes.get_mut(lane) {
+                if let Ok(Ok((number, stream))) = arrival && let Some(place) = streams.get_mut(number) {
                     *place = Some(stream);
                 }
             }
         }
     }
-    Ok(lanes.into_iter().flatten().collect())
+    Ok(streams.into_iter().flatten().collect())
 }
 
 async fn introduce(mut stream: TcpStream, token: Token) -> io::Result<(usize, TcpStream)> {
@@ -61,9 +61,9 @@ async fn introduce(mut stream: TcpStream, token: Token) -> io::Result<(usize, Tc
 pub(crate) async fn dial(setup: &LinkSetup, mut relay: Relay) -> Result<Vec<TcpStream>> {
     let Invitation { port, token } = relay.receive().await?;
     let mut streams = Vec::new();
-    for lane in 0..setup.ring.lanes {
+    for number in 0..setup.ring.streams {
         let mut stream = TcpStream::connect((setup.peer_ip, port)).await.map_err(broken)?;
-        stream.write_all(&[&token.0[..], &[lane as u8]].concat()).await.map_err(broken)?;
+        stream.write_all(&[&token.bytes()[..], &[number as u8]].concat()).await.map_err(broken)?;
         streams.push(stream);
     }
     Ok(streams)
@@ -79,11 +79,7 @@ mod tests {
 
     #[tokio::test]
     async fn strangers_on_the_data_port_do_not_keep_the_peer_out() {
-        let setup = LinkSetup::new(
-            Arc::new([]),
-            Default::default(),
-            RingShape { lanes: 2, depth: 1, slot_bytes: 64 },
-        );
+        let setup = LinkSetup::new(Arc::new([]), Default::default(), RingShape::new(2, 1, 64));
         let ((here, mut overheard), (forwarded, there)) = (Relay::pair(), Relay::pair());
         let visit = async {
             let (invitation, mut strangers) = (overheard.receive::<Invitation>().await?, Vec::new());
@@ -98,5 +94,11 @@ mod tests {
         assert!(
             accepted.iter().zip(&dialled).all(|(a, b)| a.peer_addr().unwrap() == b.local_addr().unwrap())
         );
+    }
+
+    #[test]
+    fn version_1_of_the_messages_still_holds() {
+        let file = include_str!("../tests/golden/wire-v1.json");
+        disagg_testkit::golden::messages::<Invitation>(file, "invitation");
     }
 }

@@ -21,15 +21,24 @@ impl Lender {
         Some(Self { file, addresses: start..start + ring.len() as usize })
     }
 
-    /// What `sendfile` returns, if these bytes are the ring's.
+    /// What `sendfile` returns, if these bytes are the ring's and the system has that call, as a sandbox may not.
     pub fn send(&self, stream: &TcpStream, bytes: Range<usize>) -> Option<isize> {
         thread_local!(static SIGPIPE_BLOCKED: () = block_sigpipe());
-        self.addresses.contains(&bytes.start).then(|| {
-            SIGPIPE_BLOCKED.with(|()| {});
-            let mut offset = (bytes.start - self.addresses.start) as libc::off_t;
-            // SAFETY: both descriptors are open, and the offset is a valid pointer.
-            unsafe { libc::sendfile(stream.as_raw_fd(), self.file.as_raw_fd(), &mut offset, bytes.len()) }
-        })
+        let mut offset = self
+            .addresses
+            .contains(&bytes.start)
+            .then(|| (bytes.start - self.addresses.start) as libc::off_t)?;
+        SIGPIPE_BLOCKED.with(|()| {});
+        // SAFETY: both descriptors are open, and the offset is a valid pointer.
+        let sent =
+            unsafe { libc::sendfile(stream.as_raw_fd(), self.file.as_raw_fd(), &mut offset, bytes.len()) };
+        let is_refused = || {
+            matches!(
+                std::io::Error::last_os_error().raw_os_error(),
+                Some(libc::EINVAL | libc::ENOSYS | libc::EPERM)
+            )
+        };
+        (sent >= 0 || !is_refused()).then_some(sent)
     }
 }
 
@@ -49,6 +58,14 @@ mod tests {
     use tokio::io::AsyncWriteExt;
 
     use super::*;
+
+    #[tokio::test]
+    async fn bytes_that_the_system_will_not_lend_are_left_to_a_copy() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let file = std::fs::File::open("/").unwrap().into();
+        assert_eq!(Lender { file, addresses: 0..8 }.send(&stream, 0..8), None);
+    }
 
     #[tokio::test]
     async fn a_broken_stream_is_an_error_where_sigpipe_would_end_the_process() {

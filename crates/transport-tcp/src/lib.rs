@@ -3,6 +3,8 @@
 //! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
 //! and written where they lie; short ones, and GPU memory, pass through a host ring, whose pages the sender
 //! lends to the kernel. The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod connect;
 #[allow(unsafe_code)]
@@ -35,9 +37,13 @@ impl Transport for Tcp {
 
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
         let streams = connect::accept(setup, relay).await?;
-        let region = Region::allocate(Device::Host, Ring::bytes(setup.ring))?;
-        let ring = Ring::new(region.reachable_from(setup.device)?, setup.ring)?;
-        Ok(Box::new(Link { lender: Lender::new(&region), ..Link::new(ring, streams) }))
+        let (shape, device) = (setup.ring, setup.device);
+        let prepare = move || {
+            let region = Region::allocate(Device::Host, Ring::bytes(shape))?;
+            let ring = Ring::new(region.reachable_from(device)?, shape)?;
+            Ok(Box::new(Link { lender: Lender::new(&region), ..Link::new(ring, streams) }) as _)
+        };
+        tokio::task::spawn_blocking(prepare).await.map_err(|cause| error!(Shutdown, "{cause}"))?
     }
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
@@ -48,7 +54,6 @@ impl Transport for Tcp {
 
 struct Link {
     profile: Profile,
-    /// One for each lane.
     streams: Vec<TcpStream>,
     lender: Option<Lender>,
 }

@@ -107,7 +107,7 @@ mod tests {
     async fn pools_are_registered_once_and_not_kept_beyond_their_owner() {
         let setup = || {
             let pools = [Region::allocate_private(4096).unwrap()].into();
-            LinkSetup::new(pools, Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 64 })
+            LinkSetup::new(pools, Device::Host, RingShape::new(1, 1, 64))
         };
         let (ucx, first, second) = (Ucx::default(), setup(), setup());
         let Some(domain) = present("ucx", ucx.domain(&first).await) else { return };

@@ -32,7 +32,7 @@ pub fn may_write_pools(setup: &LinkSetup, ring: &Ring) -> bool {
 
 /// Where processors copy, each lane of the ring gets a worker and so a thread. One feeds a card or a GPU.
 pub fn workers(setup: &LinkSetup, data: &Lanes) -> usize {
-    if data.end_in_a_worker() || data.has("cma") { setup.ring.lanes as usize } else { 1 }
+    if data.end_in_a_worker() || data.has("cma") { setup.ring.streams as usize } else { 1 }
 }
 
 /// What both ends conclude.

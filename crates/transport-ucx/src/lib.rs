@@ -8,6 +8,8 @@
 //! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
 //! other lanes the fence waits for a sender on the same host to let go or exit. Between hosts, RDMA has no
 //! fence: a lost sender's pages stay in quarantine until the operator evicts it.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod connection;
 #[allow(unsafe_code)]
@@ -71,6 +73,7 @@ impl Ucx {
 
     /// Lets UCX choose only among these of its transports. The list is written like `UCX_TLS`, and replaces it.
     #[must_use]
+    #[doc(hidden)]
     pub fn transports(mut self, list: impl Into<String>) -> Self {
         self.choices.transports = Some(list.into());
         self

@@ -28,8 +28,7 @@ struct Scene {
 impl Scene {
     async fn new(transports: &str, alter: impl FnOnce(&mut Api)) -> Option<Self> {
         let pools = [Region::allocate_private(4096).unwrap()].into();
-        let setup =
-            LinkSetup::new(pools, Device::Host, RingShape { lanes: 1, depth: 1, slot_bytes: 1 << 16 });
+        let setup = LinkSetup::new(pools, Device::Host, RingShape::new(1, 1, 1 << 16));
         let (mut api, found) =
             present("ucx", Ucx::default().transports(transports).choices.survey(Device::Host))?;
         alter(&mut api);
@@ -126,4 +125,11 @@ async fn an_idle_endpoint_outlives_its_keys() {
     connection.engine.close();
     connection.engine.ended().await;
     assert_eq!(*CALLS.lock(), ["key", "endpoint"]);
+}
+
+#[test]
+fn version_1_of_the_messages_still_holds() {
+    let file = include_str!("../tests/golden/wire-v1.json");
+    disagg_testkit::golden::messages::<crate::lanes::Lanes>(file, "lanes");
+    disagg_testkit::golden::messages::<crate::memory::Key>(file, "key");
 }

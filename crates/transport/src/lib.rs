@@ -2,6 +2,8 @@
 //!
 //! A [`Transport`] makes links: an [`Outlet`] on the sender and an [`Inlet`] on the receiver. A link only
 //! moves bytes. The [`pipeline`] decides which, gathers and scatters them, and keeps the credits.
+//!
+//! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod link;
 #[cfg(feature = "native")]
@@ -10,13 +12,17 @@ pub mod native;
 pub mod neighbour;
 mod payload;
 pub mod pipeline;
-mod rendezvous;
+mod ports;
+mod relay;
 mod ring;
+mod token;
 
 pub use async_trait::async_trait;
 pub use disagg_core::planner::{Address, Run};
 pub use disagg_core::staging::RingShape;
 pub use link::{Carriage, Direct, Inlet, LinkSetup, Outlet, Profile, Transport};
 pub use payload::{Extent, Payload};
-pub use rendezvous::{Relay, Token, listen, random_id};
+pub use ports::listen;
+pub use relay::Relay;
 pub use ring::Ring;
+pub use token::{Token, random_id};

@@ -33,9 +33,15 @@ pub trait Transport: Send + Sync + 'static {
     }
 
     /// Makes the sender's end.
+    ///
+    /// # Errors
+    /// Why there is no link; see above for what its kind means.
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>>;
 
     /// Makes the receiver's end.
+    ///
+    /// # Errors
+    /// The same.
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>>;
 }
 
@@ -48,7 +54,10 @@ pub trait Outlet: Send + Sync + 'static {
     /// Moves a chunk to the same slot of the receiver's ring.
     ///
     /// A one-sided link returns once the bytes are visible there; a two-sided one, once it needs no more than
-    /// the slot, which stays as it is until the receiver has the chunk. Calls on one lane never overlap. The future is dropped only when the link is closing.
+    /// the slot, which stays as it is until the receiver has the chunk. Calls on one stream never overlap. The future is dropped only when the link is closing.
+    ///
+    /// # Errors
+    /// Any closes the link, and fails its requests.
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
 
     /// With [`Direct::Mapped`], the receiver's pools.
@@ -59,6 +68,9 @@ pub trait Outlet: Send + Sync + 'static {
     /// With [`Direct::Writes`], copies runs from our pools to the receiver's, in any order. It returns once
     /// they are visible there or, with an error, once our pools are no longer read. Several calls may be
     /// under way, and none is dropped before it returns.
+    ///
+    /// # Errors
+    /// Any fails the request.
     async fn write(&self, _runs: &[Run]) -> Result<()> {
         Err(error!(Unavailable, "this link has no direct writes"))
     }
@@ -74,8 +86,11 @@ pub trait Inlet: Send + Sync + 'static {
     /// How it works. It must match the outlet's.
     fn profile(&self) -> &Profile;
 
-    /// On a two-sided link, takes the lane's next chunk. It is called only for a chunk that the sender has
+    /// On a two-sided link, takes the stream's next chunk. It is called only for a chunk that the sender has
     /// ready, in the order of its sends. The future is dropped only when the link is closing.
+    ///
+    /// # Errors
+    /// Any closes the link, and fails its requests.
     async fn receive(&self, _slot: u32, _payload: &Payload) -> Result<()> {
         Ok(())
     }
@@ -100,7 +115,7 @@ pub struct LinkSetup {
     /// Whether both ends' settings name this transport. If not, it must pass over lanes that are slower than
     /// `tcp`, or that expose more than registered memory to the network.
     pub named: bool,
-    /// The ring that both ends have agreed on. A link may use fewer lanes.
+    /// The ring that both ends have agreed on. A link may use fewer streams.
     pub ring: RingShape,
     /// This end of the control connection.
     pub local_ip: IpAddr,
@@ -141,6 +156,7 @@ pub struct Profile {
     /// Why it is slower than it should be.
     pub fallback: Option<String>,
     /// Memory that both ends share, for a [`Mailbox`](disagg_memory::Mailbox) to carry the control messages.
+    #[doc(hidden)]
     pub mailbox: Option<Region>,
 }
 
@@ -204,6 +220,7 @@ impl Profile {
     }
 
     /// What the sessions must know of it.
+    #[doc(hidden)]
     pub fn facts(&self, transport: &str, setup: &LinkSetup) -> LinkFacts {
         let on_host = self.staging.as_ref().is_some_and(|(ring, _)| !ring.region().device().is_gpu());
         let staged = if on_host && (setup.device.is_gpu() || setup.peer_on_gpu) {
@@ -216,10 +233,8 @@ impl Profile {
             Direct::Mapped => Some(Path::Mapped),
             Direct::Writes { .. } => Some(Path::Direct),
         };
-        LinkFacts {
-            lanes: self.lanes.clone(),
-            fallback: self.fallback.clone(),
-            ..LinkFacts::new(transport, direct, staged)
-        }
+        let mut facts = LinkFacts::new(transport, direct, staged);
+        (facts.lanes, facts.fallback) = (self.lanes.clone(), self.fallback.clone());
+        facts
     }
 }

@@ -110,3 +110,9 @@ impl Cursor {
         Self { extents: vec![rest], next: 0, moved, pages: None }
     }
 }
+
+impl std::fmt::Debug for Payload {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Payload").field("slot", &self.slot).finish_non_exhaustive()
+    }
+}

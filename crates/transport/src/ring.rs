@@ -43,7 +43,7 @@ impl Ring {
         &self.region
     }
 
-    /// Its lanes and slots.
+    /// Its streams and slots.
     pub fn shape(&self) -> RingShape {
         self.shape
     }

@@ -6,14 +6,14 @@ mod shim;
 use disagg_memory::Device;
 use disagg_testkit::{gpu, present};
 use disagg_tests::{Memory, Spec};
-use disagg_transceiver::{Path, Settings, built_in_transports};
+use disagg_transceiver::{Path, Settings, transport};
 
 use super::{Fence, Link};
 use shim::Shim;
 
 /// What `provider` finds for `device`, if it is there.
 fn probe(provider: &str, device: Device) -> Option<String> {
-    let transports = built_in_transports(&Settings::default().efa_provider(Some(provider.into())));
+    let transports = transport::built_in(&Settings::default().efa_provider(Some(provider.into())));
     present("libfabric", transports.iter().find(|transport| transport.name() == "efa").unwrap().probe(device))
 }
 

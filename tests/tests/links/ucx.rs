@@ -2,7 +2,7 @@
 
 use disagg_testkit::{gpu, present};
 use disagg_tests::{Memory, Spec};
-use disagg_transceiver::{Device, Path, Settings, built_in_transports};
+use disagg_transceiver::{Device, Path, Settings, transport};
 
 use super::{Fence, Link};
 
@@ -12,7 +12,7 @@ fn check(transports: &str, memory: Memory, lanes: &str, path: Path, fence: Fence
 
 fn on(transports: &str, memory: Memory, lanes: &str, path: Path, fence: Fence, test: impl Fn(&Link)) {
     let ucx =
-        built_in_transports(&Settings::default()).into_iter().find(|transport| transport.name() == "ucx");
+        transport::built_in(&Settings::default()).into_iter().find(|transport| transport.name() == "ucx");
     let Some(_) = present("ucx", ucx.expect("the feature").probe(Device::Host)) else { return };
     let configure = &|spec: Spec| spec.over("ucx").memory(memory).variable("UCX_TLS", transports);
     test(&Link { configure, transport: "ucx", lanes, path, fence });

@@ -156,9 +156,7 @@ impl Rank {
     fn await_failure(&self, doomed: &Doomed, expected: ErrorKind) -> Result<()> {
         match self.patiently("the news", doomed.session.outcome())? {
             Err(error) if error.kind() == expected => Ok(()),
-            Err(error) => {
-                Err(failed(format!("the request was not reported as {}: {error}", expected.name())))
-            }
+            Err(error) => Err(failed(format!("the request was not reported as {expected}: {error}"))),
             Ok(()) => Err(failed("the request completed, although it was never finished")),
         }
     }

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use clap::Args;
 use disagg_transceiver::{
     Aux, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request,
-    RequestParams, Result, RxSession, TcpGroup, Transceiver, block_on,
+    RequestParams, Result, RxSession, TcpGroup, Transceiver, wait,
 };
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
@@ -78,11 +78,7 @@ impl Rank {
         let group = world.split(if is_context { Team::Context } else { Team::Generation })?;
         let cache = job.shape.cache(side, rank, job.pool_prompts()).device(seat.device()).build()?;
         content::wipe(&cache)?;
-        let transceiver = Transceiver::builder(&cache)
-            .group(group)
-            .settings(settings)
-            .ignore_environment()
-            .start_blocking()?;
+        let transceiver = Transceiver::builder(&cache).group(group).settings(settings).start_blocking()?;
 
         let mut params = world.share(is_context.then(|| transceiver.params()))?;
         match job.workflow {
@@ -105,7 +101,7 @@ impl Rank {
 
     fn run(&mut self) -> Result<()> {
         if !self.is_context && self.cache.description().holding().dp_rank() == 0 {
-            block_on(self.face.transceiver().connect(&self.params))?;
+            wait(self.face.transceiver().connect(&self.params))?;
         }
         self.world.gather(&())?;
         self.growth = Growth::from_now();
@@ -191,7 +187,7 @@ impl Rank {
         }
         for session in &sessions {
             if waits_for_grants {
-                block_on(session.ready())?;
+                wait(session.ready())?;
             }
             let aux = aux_of(session.id().0);
             match prefill {
@@ -202,9 +198,9 @@ impl Rank {
         if !waits_for_grants {
             self.world.agree_on_start()?;
         }
-        sessions.iter().try_for_each(|session| {
-            block_on(session.outcome()).and_then(|()| block_on(session.released()))
-        })?;
+        sessions
+            .iter()
+            .try_for_each(|session| wait(session.outcome()).and_then(|()| wait(session.released())))?;
         Ok(timing)
     }
 
@@ -239,7 +235,7 @@ impl Rank {
                     .iter()
                     .enumerate()
                     .map(async |(index, session)| (index, session.received().await, now()));
-                block_on(arrivals.collect::<FuturesUnordered<_>>().collect())
+                wait(arrivals.collect::<FuturesUnordered<_>>().collect().map(Ok))?
             }
         };
         for (index, received, end) in arrivals {

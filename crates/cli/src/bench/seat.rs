@@ -1,5 +1,6 @@
 //! Which ranks a supervisor starts, on which device, and whether they fit there.
 
+use disagg_transceiver::transport::Token;
 use disagg_transceiver::{Device, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +65,7 @@ pub fn check_count(crew: &Crew, [context, generation]: [u32; 2]) -> Result<()> {
 /// The same under one running kernel, whatever the container. Where that is hidden, no process has another's.
 pub fn host_id() -> Result<String> {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .or_else(|_| disagg_transceiver::transport::random_id().map(|id| id.to_string()))
+        .or_else(|_| Token::random().map(|token| u128::from_ne_bytes(token.bytes()).to_string()))
 }
 
 /// Each rank checks its own pools, but they start together and would all see the same memory free.

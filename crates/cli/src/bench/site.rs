@@ -83,7 +83,7 @@ impl Key {
         let enter = || {
             let mut stream = TcpStream::connect(&self.endpoint)?;
             stream.set_nodelay(true)?;
-            stream.write_all(&self.token.0)?;
+            stream.write_all(&self.token.bytes())?;
             stream.read_exact(&mut [0]).map(|()| stream)
         };
         let (host, port) = &self.endpoint;

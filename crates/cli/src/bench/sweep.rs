@@ -2,7 +2,7 @@
 //!
 //! Each of the three is a run with processes of its own, so that one's failure spoils no other.
 
-use disagg_transceiver::{ErrorKind, Result, built_in_transports};
+use disagg_transceiver::{ErrorKind, Result, transport};
 use serde::Serialize;
 
 use super::conductor::Progress;
@@ -56,7 +56,7 @@ pub fn run(crew: &mut Crew, seats: &[Seat], job: &Job, json: bool) -> Result<()>
     let pair = *job.pairs()?.first().ok_or_else(nothing_moves)?;
     let memory = if job.on_gpu { "gpu" } else { "host" };
     let mut sweep = Sweep { bytes: job.shape.bytes()?, memory, transports: Vec::new() };
-    for transport in built_in_transports(&job.links.settings()?) {
+    for transport in transport::built_in(&job.links.settings()?) {
         if ["auto", transport.name()].contains(&job.links.transport.as_str()) {
             let job = Job { links: job.links.only(transport.name()), ..job.clone() };
             sweep.transports.push(examine(crew, seats, &job, pair)?);

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use disagg_testkit::present;
 use disagg_tests::{ClosedPort, Network};
-use disagg_transceiver::{Device, Settings, built_in_transports};
+use disagg_transceiver::{Device, Settings, transport};
 
 use crate::processes::{STEERING, steering};
 use crate::ranks::{Ranks, TORCHRUN};
@@ -46,7 +46,7 @@ fn a_sweep_between_hosts_finds_that_only_tcp_reaches() {
 #[test]
 fn the_libraries_go_through_a_sweep_between_hosts() {
     let Some(network) = present("netns", Network::new()) else { return };
-    let transports = built_in_transports(&Settings::default().efa_provider(Some("tcp".into())));
+    let transports = transport::built_in(&Settings::default().efa_provider(Some("tcp".into())));
     for (library, name, flags) in [("ucx", "ucx", ""), ("libfabric", "efa", "--provider tcp")] {
         let transport = transports.iter().find(|transport| transport.name() == name).unwrap();
         let Some(_) = present(library, transport.probe(Device::Host)) else { continue };

@@ -92,6 +92,7 @@ impl Description {
     }
 
     /// This rank's line in its instance's roster.
+    #[doc(hidden)]
     pub fn member(&self, endpoint: String) -> Member {
         Member {
             endpoint,

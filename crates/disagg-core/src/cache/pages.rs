@@ -90,6 +90,7 @@ impl PageTable {
     ///
     /// # Errors
     /// Names the group and the id. All lists together have at most 2^23 entries.
+    #[doc(hidden)]
     pub fn check_blocks(&self, lists: &[BlockList]) -> Result<()> {
         let (given, groups) = (lists.len(), self.groups.len());
         ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");

@@ -138,6 +138,7 @@ impl Model {
     ///
     /// # Errors
     /// Names the first field that differs, and both its values.
+    #[doc(hidden)]
     pub fn check_same(&self, other: &Self, names: [&str; 2]) -> Result<()> {
         let [we, they] = names;
         let (ours, theirs) = (&self.identity, &other.identity);

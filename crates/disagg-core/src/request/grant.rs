@@ -43,15 +43,19 @@ impl Grant {
     pub fn after(self, signal: impl Signal) -> Self {
         Self { after: Some(Arc::new(signal)), ..self }
     }
-
-    /// The pages.
-    pub fn pages(&self) -> &Pages {
-        &self.pages
-    }
 }
 
 impl From<Pages> for Grant {
     fn from(pages: Pages) -> Self {
         Self::new(pages)
+    }
+}
+
+impl std::fmt::Debug for Grant {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Grant")
+            .field("pages", &self.pages)
+            .field("wanted", &self.wanted)
+            .finish_non_exhaustive()
     }
 }

@@ -99,3 +99,9 @@ impl From<Pages> for KvSlice {
         Self::all().pages(pages).last()
     }
 }
+
+impl std::fmt::Debug for KvSlice {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KvSlice").field("area", &self.area).field("last", &self.last).finish_non_exhaustive()
+    }
+}

@@ -19,8 +19,9 @@ pub enum Direction {
     Receive,
 }
 
-/// What the sessions must know of the link that carries a pair's bytes.
+/// How a link carries a pair's bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct LinkFacts {
     /// The transport's name.
     pub transport: String,
@@ -36,6 +37,7 @@ pub struct LinkFacts {
 
 impl LinkFacts {
     /// A link that needs no library, and is no fallback.
+    #[doc(hidden)]
     pub fn new(transport: &str, direct: Option<Path>, staged: Path) -> Self {
         Self { transport: transport.into(), direct, staged, lanes: String::new(), fallback: None }
     }

@@ -57,6 +57,7 @@ pub enum Path {
 impl Path {
     /// The path of two transfers taken together.
     #[must_use]
+    #[doc(hidden)]
     pub fn and(self, other: Self) -> Self {
         if self == other { self } else { Self::Mixed }
     }
@@ -91,7 +92,7 @@ pub struct Status {
     /// On the context side: the latest attempt in which every receiver of this rank got the request. A retry
     /// can set it although the outcome, which is the first attempt's, is an error.
     pub delivered: Option<u32>,
-    /// What a complete receiving session received.
+    /// What a complete receiving session received. Like any clone of them, this one pins the pages.
     pub received: Option<(Pages, Aux)>,
 }
 

@@ -161,6 +161,7 @@ impl Holding {
     ///
     /// # Errors
     /// If a share is empty or out of range.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         let valid = self.heads.is_valid() && self.state_heads.is_valid() && self.blocks.is_valid();
         ensure!(valid, Invalid, "a rank's share of heads or blocks is empty or out of range");

@@ -26,6 +26,8 @@ struct Shared {
 struct State {
     classes: Vec<Class>,
     launched: VecDeque<(Lane, Task)>,
+    /// The lanes that are not idle. Theirs is in `launched`, unless a thread is looking at it.
+    working: usize,
     closed: bool,
 }
 
@@ -40,6 +42,14 @@ struct Task {
     /// Where the next launch starts.
     next: u64,
     done: Done,
+}
+
+impl Task {
+    /// The job goes first, so that `done` can choose where its memory is freed.
+    fn end(self, result: Result<Copied>) {
+        drop(self.job);
+        (self.done)(result);
+    }
 }
 
 impl Engine {
@@ -59,14 +69,16 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Launches from the calling thread, while the polling thread wakes.
+    /// Launches from the calling thread, and then wakes the polling thread.
     pub fn submit(&self, job: CopyJob, done: Done) {
         let is_long = job.range.end - job.range.start > SHORT_BYTES && self.0.max_sms.is_none();
         let (task, mut state) = (Task { next: job.range.start, job, done }, self.0.state.lock());
         let class = &mut state.classes[usize::from(is_long)];
         let Some(lane) = class.idle.pop() else { return class.waiting.push_back(task) };
+        state.working += 1;
         drop(state);
         self.0.run(lane, Some(task));
+        self.0.wake.notify_one();
     }
 
     pub fn poll(&self) {
@@ -89,7 +101,8 @@ impl Shared {
             let Class { idle, waiting } = &mut state.classes[lane.class];
             waiting.extend(task.take_if(|task| task.next < task.job.range.end));
             let Some(current) = task.take().or_else(|| waiting.pop_front()) else {
-                return idle.push(lane);
+                idle.push(lane);
+                return state.working -= 1;
             };
             drop(state);
             let result = match current.next {
@@ -100,7 +113,7 @@ impl Shared {
                     Err(error) => Err(error),
                 },
             };
-            (current.done)(result);
+            current.end(result);
         }
     }
 
@@ -108,8 +121,8 @@ impl Shared {
     fn watch(&self) {
         loop {
             let mut state = self.state.lock();
-            self.wake.wait_while(&mut state, |state| state.launched.is_empty() && !state.closed);
-            if state.launched.is_empty() {
+            self.wake.wait_while(&mut state, |state| state.working == 0 && !state.closed);
+            if state.working == 0 {
                 return;
             }
             drop(state);
@@ -126,7 +139,7 @@ impl Shared {
             Ok(true) => self.run(lane, Some(task)),
             // Such an error has ended every kernel of the context.
             Err(error) => {
-                (task.done)(Err(error));
+                task.end(Err(error));
                 self.run(lane, None);
             }
         }
@@ -134,6 +147,5 @@ impl Shared {
 
     fn note_launched(&self, lane: Lane, task: Task) {
         self.state.lock().launched.push_back((lane, task));
-        self.wake.notify_one();
     }
 }

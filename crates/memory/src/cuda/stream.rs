@@ -155,3 +155,15 @@ impl Signal for CudaEvent {
 fn pointer<T>(handle: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(handle)
 }
+
+impl std::fmt::Debug for CudaStream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CudaStream").field("handle", &self.handle).finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for CudaEvent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CudaEvent").field("handle", &self.handle).finish_non_exhaustive()
+    }
+}

@@ -35,6 +35,7 @@ impl CudaStream {
     ///
     /// # Errors
     /// If the device fails.
+    #[doc(hidden)]
     pub fn keep_busy(&self, time: Duration) -> Result<()> {
         let _current = self.gpu.enter()?;
         // SAFETY: the kernel takes one number, and touches no memory.
@@ -45,6 +46,7 @@ impl CudaStream {
     ///
     /// # Errors
     /// If their sizes differ, or the device fails.
+    #[doc(hidden)]
     pub fn copy(&self, from: &Region, to: &Region) -> Result<()> {
         let (_current, device) = (self.gpu.enter()?, Device::Cuda(self.gpu.ordinal));
         ensure!(from.len() == to.len(), Invalid, "the regions differ in size");
@@ -65,6 +67,7 @@ impl CudaStream {
     ///
     /// # Errors
     /// If `work` fails, or the capture was spoilt.
+    #[doc(hidden)]
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph<'_>> {
         let (mut template, mut graph) = (null_mut(), null_mut());
         // SAFETY: the stream is live, and every pointer valid. The template is not needed once instantiated.

@@ -15,12 +15,13 @@ use super::rig::{Rig, SMALL_RING, Workload, parts};
 use crate::cases::{self, Case, Move};
 use crate::oracle::{self, MARKER};
 
-const ONE_SLOT: RingShape = RingShape { lanes: 1, depth: 1, slot_bytes: 4096 };
+const ONE_SLOT: RingShape = RingShape::new(1, 1, 4096);
 
 /// One generation rank of each case receives from all its senders, which take turns in the sender's pools.
 pub(super) fn random_cases_pass_through_tiny_rings(rig: &Rig) {
     let rings = [(1, 1, 64), (3, 2, 97), (2, 3, 1000)];
-    let links = rings.map(|(lanes, depth, slot_bytes)| rig.links(RingShape { lanes, depth, slot_bytes }));
+    let links =
+        rings.map(|(streams, depth, slot_bytes)| rig.links(RingShape::new(streams, depth, slot_bytes)));
     cases::for_each_seed(if rig.device.is_gpu() { 18 } else { 60 }, |seed| {
         let case = Case::random(seed);
         let moves = case.moves();
@@ -43,7 +44,7 @@ pub(super) fn random_cases_pass_through_tiny_rings(rig: &Rig) {
 
 pub(super) fn operations_follow_bytes_and_not_fragments(rig: &Rig) {
     let slot_bytes = 256 << 10;
-    for link in rig.links(RingShape { lanes: 2, depth: 2, slot_bytes }) {
+    for link in rig.links(RingShape::new(2, 2, slot_bytes)) {
         for (workload, run) in rig.long_and_short.iter().zip([32 << 10, 64]) {
             let (step, before) = (&workload.moves[0], link.operations.passed());
             rig.load(workload);

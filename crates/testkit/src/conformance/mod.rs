@@ -3,8 +3,7 @@
 //! ```no_run
 //! # use std::sync::Arc;
 //! # use disagg_testkit::sim_transport::SimTransport;
-//! use disagg_core::session::Path;
-//! use disagg_testkit::conformance::{self, Allocator};
+//! use disagg_testkit::conformance::{self, Allocator, Path};
 //!
 //! # let transport = SimTransport::one_sided(1);
 //! let facts = conformance::run(Arc::new(transport), Allocator::Heap);
@@ -19,7 +18,7 @@ mod wire;
 
 use std::sync::Arc;
 
-use disagg_core::session::LinkFacts;
+pub use disagg_core::session::{LinkFacts, Path};
 pub use disagg_memory::testing::Allocator;
 use disagg_transport::Transport;
 

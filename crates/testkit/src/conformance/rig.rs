@@ -17,7 +17,7 @@ use crate::cases::{Blueprint, Case, Layout, MAX_REGION_BYTES, MAX_REGIONS, Move}
 use crate::oracle::{self, MARKER, STALE};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
-pub(super) const SMALL_RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 4096 };
+pub(super) const SMALL_RING: RingShape = RingShape::new(2, 2, 4096);
 /// Engines hand over tensors that start inside an allocation.
 const OFFSET: u64 = 4096 + 256;
 const ONLY_RANK: RankId = RankId(0);

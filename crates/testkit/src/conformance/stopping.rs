@@ -12,9 +12,9 @@ use super::rig::{Rig, Workload};
 use super::wire::Record;
 
 /// Less than either workload.
-const RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 64 << 10 };
+const RING: RingShape = RingShape::new(2, 2, 64 << 10);
 /// A chunk of this is more than a socket buffers, so a stall catches it half sent.
-const DEEP_RING: RingShape = RingShape { lanes: 1, depth: 1, slot_bytes: 7 << 20 };
+const DEEP_RING: RingShape = RingShape::new(1, 1, 7 << 20);
 /// How long a fence that ought to wait for the sender is given to resolve too early.
 const GRACE: Duration = Duration::from_millis(30);
 

@@ -21,6 +21,29 @@ use crate::{RxSession, Transceiver, TxSession};
 /// make them in the same order. They fail, rather than hang, if a rank makes another call or stays away for
 /// the group timeout; after that only `cancel_request` can say that pages are free. Under attention DP each
 /// group agrees by itself, over connections of its own, and need not keep in step with the others.
+///
+/// Dropping it cancels its requests, and shuts the transceiver down unless that is shared.
+///
+/// ```
+/// use disagg_transceiver::*;
+///
+/// let cache = KvCacheManager::builder(&Model::named("gpt2", DType::Bf16)?).capacity_tokens(256);
+/// let (prefill, decode) = (cache.clone().build()?, cache.build()?);
+/// let mut context = KvCacheTransceiver::new(Transceiver::builder(&prefill).start_blocking()?);
+/// let mut generation = KvCacheTransceiver::new(Transceiver::builder(&decode).start_blocking()?);
+///
+/// let sent = Request::context(context.get_disaggregated_params().with_id(7), 100)?;
+/// sent.set_aux(Aux::first_token(42));
+/// context.respond_and_send_async(&sent, prefill.allocate(100)?)?;
+///
+/// let request = Request::generation(sent.params())?;
+/// generation.request_and_receive_async(&request, decode.allocate(100)?)?;
+/// // With a count instead of `None`, it waits for only so many.
+/// let status = generation.check_gen_transfer_status(None)?;
+/// assert_eq!((status.completed, status.released), (vec![RequestId(7)], vec![RequestId(7)]));
+/// assert_eq!(request.aux().first_tokens, [42]);
+/// # Result::<()>::Ok(())
+/// ```
 pub struct KvCacheTransceiver {
     sends: Ledger<TxSession>,
     receives: Ledger<RxSession>,
@@ -248,5 +271,11 @@ impl KvCacheTransceiver {
             self.receives.cancel(request, &agreed.clone().err().unwrap_or_else(alone));
         }
         agreed.and(opened)
+    }
+}
+
+impl std::fmt::Debug for KvCacheTransceiver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KvCacheTransceiver").field("transceiver", &self.transceiver).finish_non_exhaustive()
     }
 }

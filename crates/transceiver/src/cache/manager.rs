@@ -71,6 +71,7 @@ impl KvCacheManager {
     }
 
     /// Hands the free pages out in a random order from now on, as a long-running cache does. For benchmarks.
+    #[doc(hidden)]
     pub fn shuffle_free_pages(&self, seed: u64) {
         self.allocator.shuffle(seed);
     }
@@ -146,6 +147,12 @@ impl Deref for KvCacheManager {
 impl AsRef<KvCache> for KvCacheManager {
     fn as_ref(&self) -> &KvCache {
         &self.cache
+    }
+}
+
+impl std::fmt::Debug for KvCacheManager {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KvCacheManager").finish_non_exhaustive()
     }
 }
 

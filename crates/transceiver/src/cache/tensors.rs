@@ -32,6 +32,22 @@ impl Tensor {
     pub fn untyped(memory: Region, element_bytes: u64, dimensions: impl Into<Vec<(u64, u64)>>) -> Self {
         Self { element_bytes, ..Self::new(memory, DType::Byte, dimensions) }
     }
+
+    /// The same view, of bytes. The last dimension grows if it is contiguous, and otherwise one is added.
+    #[must_use]
+    pub fn into_bytes(self) -> Self {
+        let (mut dimensions, width) = (self.dimensions, self.element_bytes);
+        let last = dimensions.pop_if(|(_, stride)| *stride == 1).map_or(1, |(len, _)| len);
+        dimensions.iter_mut().for_each(|(_, stride)| *stride = stride.saturating_mul(width));
+        dimensions.push((last.saturating_mul(width), 1));
+        Self::new(self.memory, DType::Byte, dimensions)
+    }
+
+    /// The bytes from its first element to the end of its last.
+    fn extent(&self) -> u64 {
+        let spans = self.dimensions.iter().map(|(len, stride)| len.saturating_sub(1).saturating_mul(*stride));
+        spans.fold(1, u64::saturating_add).saturating_mul(self.element_bytes)
+    }
 }
 
 /// One buffer of a rank, as a tensor.
@@ -118,16 +134,37 @@ impl BufferTensor {
         let narrow =
             |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
         let strides = Strides::new(blocks.1, heads.1, tokens.1);
-        Ok((
-            if subs.0 == 1 { strides } else { strides.sub_blocks(narrow(tokens.0)?, subs.1) },
-            LayerGroup::paged(buffer.life, narrow(subs.0.saturating_mul(tokens.0))?, narrow(blocks.0)?),
-        ))
+        let strides = if subs.0 == 1 { strides } else { strides.sub_blocks(narrow(tokens.0)?, subs.1) };
+        let group =
+            LayerGroup::paged(buffer.life, narrow(subs.0.saturating_mul(tokens.0))?, narrow(blocks.0)?);
+        let (end, len) = (self.tensor.extent(), self.tensor.memory.len());
+        ensure!(end <= len, Invalid, "the tensor ends at byte {end}, but its memory has {len}");
+        Ok((strides, group))
     }
 }
 
 impl KvCache {
     /// Registers the engine's tensors, and takes the page table from their shapes and strides. Views that overlap,
     /// such as interleaved keys and values, become one region.
+    ///
+    /// ```
+    /// use disagg_transceiver::*;
+    ///
+    /// // One layer of 2 heads of 64 values, in 8 blocks of 16 tokens.
+    /// let model = Model::attention(1, 2, 64, DType::Bf16)?;
+    /// let views = [Role::KEY, Role::VALUE].map(|role| {
+    ///     let mut pool = vec![0_u16; 8 * 2 * 16 * 64];
+    ///     let (address, len) = (pool.as_mut_ptr().cast(), size_of_val(&pool[..]) as u64);
+    ///     // SAFETY: the region owns the vector, and nobody else refers to it.
+    ///     let memory = unsafe { Region::from_raw(Device::Host, address, len, pool) }?;
+    ///     let tensor = Tensor::new(memory, DType::Bf16, [(8, 2048), (2, 1024), (16, 64), (64, 1)]);
+    ///     Ok(BufferTensor::new(0, role, tensor, "BHND"))
+    /// });
+    /// let views = views.into_iter().collect::<Result<Vec<_>>>()?;
+    /// let cache = KvCache::from_tensors(&model, Holding::layers(model.layers()), views)?;
+    /// assert_eq!(cache.description().table().groups[0].block_tokens, 16);
+    /// # Result::<()>::Ok(())
+    /// ```
     ///
     /// # Errors
     /// Names the buffer whose tensor does not fit the model or its group, or as for [`new`](Self::new).
@@ -159,11 +196,11 @@ impl KvCache {
     }
 
     /// One buffer's memory, with the axes `BHND`, or `BSHND` if it has sub-blocks. Its elements are bytes if
-    /// `as_bytes` says so, or if nothing else can describe it.
+    /// nothing else can describe it.
     ///
     /// # Errors
     /// If this rank lacks the buffer.
-    pub fn tensor(&self, layer: u32, role: &Role, as_bytes: bool) -> Result<Tensor> {
+    pub fn tensor(&self, layer: u32, role: &Role) -> Result<Tensor> {
         let (buffer, placement) = self.find(layer, role)?;
         let (strides, group) = (placement.strides, self.description.table().groups[placement.group]);
         let tokens = strides.sub_block.map_or(group.block_tokens, |(tokens, _)| tokens);
@@ -174,10 +211,12 @@ impl KvCache {
             Some((tokens, strides.token)),
         ];
         let width = u64::from(buffer.dtype.bits() / 8);
-        let is_typed = !as_bytes && outer.iter().flatten().all(|(_, stride)| stride.is_multiple_of(width));
+        let region = &self.regions[placement.region];
+        let start = region.as_ptr().addr() as u64 + placement.offset;
+        let mut steps = outer.iter().flatten().map(|(_, stride)| *stride).chain([start]);
+        let is_typed = width > 0 && steps.all(|step| step.is_multiple_of(width));
         let (dtype, width) = if is_typed { (buffer.dtype, width) } else { (DType::Byte, 1) };
         let outer = outer.into_iter().flatten().map(|(len, stride)| (len.into(), stride / width));
-        let region = &self.regions[placement.region];
         let dimensions = Vec::from_iter(outer.chain([(buffer.row_bytes() / width, 1)]));
         Ok(Tensor::new(region.slice(placement.offset..region.len())?, dtype, dimensions))
     }
@@ -210,7 +249,7 @@ mod tests {
                 let builder = KvCacheManager::builder(&model).rank(Rank::tp(2, 1)).layout(layout);
                 let cache = builder.capacity_tokens(64).build().unwrap();
                 let views = cache.description().table().placements.iter().map(|placed| {
-                    let tensor = cache.tensor(placed.layer, &placed.role, false).unwrap();
+                    let tensor = cache.tensor(placed.layer, &placed.role).unwrap();
                     BufferTensor::new(placed.layer, placed.role.clone(), tensor, "BHND")
                         .in_group(placed.group)
                 });
@@ -223,6 +262,36 @@ mod tests {
                 };
                 assert_eq!(places(&again), places(&cache), "{name}, {layout}");
             }
+        }
+    }
+
+    #[test]
+    fn a_view_must_fit_its_own_memory_even_if_its_neighbours_follows() {
+        let buffers = [Role::KEY, Role::VALUE].map(|role| Buffer::new(0, role, DType::Byte, 4));
+        let memory = Region::allocate(Device::Host, 16).unwrap();
+        let views = [(Role::KEY, 0..8), (Role::VALUE, 4..16)].map(|(role, bytes)| {
+            let tensor = Tensor::new(memory.slice(bytes).unwrap(), DType::Byte, [(2, 8), (4, 1)]);
+            BufferTensor::new(0, role, tensor, "BD")
+        });
+        let error = KvCache::from_tensors(&Model::new(1, buffers).unwrap(), Holding::layers([0]), views);
+        assert!(error.unwrap_err().to_string().contains("ends at byte 12, but its memory has 8"));
+    }
+
+    #[test]
+    fn what_no_typed_view_can_describe_is_bytes() {
+        for (dtype, offset, expected, last) in [
+            (DType::Bf16, 2, DType::Bf16, 16),
+            (DType::Bf16, 1, DType::Byte, 32),
+            (DType::Nvfp4, 0, DType::Byte, 8),
+        ] {
+            let model = Model::new(1, [Buffer::new(0, Role::KEY, dtype, 16)]).unwrap();
+            let placement = Placement::new(0, Role::KEY, 0, Strides::new(0, 0, 0)).at(offset);
+            let table = PageTable::new([LayerGroup::paged(LifeCycle::Full, 1, 1)], [placement]);
+            let regions = vec![Region::allocate(Device::Host, 64).unwrap()];
+            let cache = KvCache::new(&model, Holding::layers([0]), table, regions).unwrap();
+            let tensor = cache.tensor(0, &Role::KEY).unwrap();
+            assert_eq!((tensor.dtype, tensor.dimensions[3]), (expected, (last, 1)));
+            assert_eq!(tensor.into_bytes().dimensions[3], (model.buffers()[0].row_bytes(), 1));
         }
     }
 

@@ -75,7 +75,7 @@ impl Connection {
             local_ip,
             peer_ip,
         };
-        let ours = Challenge { nonce: Token::random()?.0 };
+        let ours = Challenge { nonce: Token::random()?.bytes() };
         connection.outbox.send(&ours);
         let theirs = connection.receive().await?;
         Ok((connection, ours, theirs))

@@ -176,5 +176,5 @@ fn label(direction: Direction) -> &'static str {
 }
 
 fn cause(error: &Error) -> (&'static str, SharedString) {
-    ("cause", error.kind().name().into())
+    ("cause", error.kind().to_string().into())
 }

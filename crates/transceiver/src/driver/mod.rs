@@ -104,7 +104,7 @@ impl Driver {
             secrets: settings.read_secrets()?,
             backoff: Backoff::default(),
             recount: Notify::new(),
-            digesters: Semaphore::new(settings.ring().lanes as usize),
+            digesters: Semaphore::new(settings.ring().streams as usize),
             settings,
             news: Event::new(),
             transports,

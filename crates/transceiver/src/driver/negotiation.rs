@@ -90,7 +90,7 @@ pub(super) async fn negotiate(
 
 /// Beside what the transport says itself, a link is a fallback if a better one applied but failed, or if `auto`
 /// found nothing that keeps the bytes on the GPUs.
-fn judge(facts: LinkFacts, setup: &LinkSetup, chosen_by_user: bool, passed: &[Error]) -> LinkFacts {
+fn judge(mut facts: LinkFacts, setup: &LinkSetup, chosen_by_user: bool, passed: &[Error]) -> LinkFacts {
     let (name, failures) =
         (&facts.transport, Vec::from_iter(passed.iter().filter(|error| is_failure(error)).cloned()));
     let leaves_gpus = setup.device.is_gpu() && setup.peer_on_gpu && facts.staged == Path::HostStaged;
@@ -102,7 +102,8 @@ fn judge(facts: LinkFacts, setup: &LinkSetup, chosen_by_user: bool, passed: &[Er
         None
     };
     let reasons: Vec<_> = fallback.into_iter().chain(facts.fallback.clone()).collect();
-    LinkFacts { fallback: (!reasons.is_empty()).then(|| reasons.join("; ")), ..facts }
+    facts.fallback = (!reasons.is_empty()).then(|| reasons.join("; "));
+    facts
 }
 
 fn is_failure(error: &Error) -> bool {

@@ -10,7 +10,7 @@ use disagg_core::{Halt, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::Driver;
-use crate::builder::no_thread;
+use crate::threads::no_thread;
 
 const NAP: Duration = Duration::from_micros(50);
 

@@ -30,11 +30,31 @@ const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(10);
 /// Rank 0 knows who is late, so the others give its word time to arrive.
 const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
-/// A [`RankGroup`] over TCP. It obeys the [`Settings`] that it is given, as they are: their group timeout, and
-/// their cluster secret, without which it listens only on loopback.
+/// A [`RankGroup`] over TCP. Of the [`Settings`] it obeys the group timeout, and the cluster secret, without which
+/// it listens only on loopback.
 ///
 /// After one failed collective all later ones fail too, since the ranks would be out of step. The values
-/// of one collective may take 64 MiB together.
+/// of one collective may take 64 MiB together. Dropping it fails the other ranks' next collective.
+///
+/// ```
+/// use disagg_transceiver::*;
+///
+/// let (model, settings) = (Model::named("gpt2", DType::Bf16)?, Settings::default());
+/// let start = |group: TcpGroup| {
+///     let builder = KvCacheManager::builder(&model).rank(Rank::tp(2, group.rank()));
+///     Transceiver::builder(&builder.capacity_tokens(64).build()?).group(group).start_blocking()
+/// };
+/// // Ranks are usually processes, which all call `join` with one well-known address.
+/// let listener = TcpGroup::listen("127.0.0.1:0")?;
+/// let address = listener.address();
+/// std::thread::scope(|threads| {
+///     let other = threads.spawn(|| start(TcpGroup::join(address, 1, 2, &settings)?));
+///     let first = start(listener.accept(2, &settings)?)?;
+///     assert_eq!(first.params(), other.join().unwrap()?.params());
+///     Result::<()>::Ok(())
+/// })?;
+/// # Result::<()>::Ok(())
+/// ```
 #[derive(Debug)]
 pub struct TcpGroup {
     rank: u32,
@@ -60,6 +80,7 @@ impl TcpGroup {
         if rank == 0 {
             return Self::listen(address)?.accept(size, settings);
         }
+        let settings = settings.clone().with_environment()?;
         let (address, deadline, secrets) =
             (resolve(address)?, after(settings.group_timeout), settings.read_secrets()?);
         let mut stream = loop {
@@ -125,6 +146,7 @@ impl GroupListener {
     /// As for [`TcpGroup::join`].
     pub fn accept(self, size: u32, settings: &Settings) -> Result<TcpGroup> {
         ensure!((1..=MAX_RANKS).contains(&size), Invalid, "a group has 1 to {MAX_RANKS} ranks, not {size}");
+        let settings = settings.clone().with_environment()?;
         let mut streams: Vec<_> = (1..size).map(|_| None).collect();
         let formed = self.admit_all(
             &mut streams,
@@ -202,7 +224,7 @@ impl RankGroup for TcpGroup {
 
 /// Exchanges preambles and challenges. Gives ours, and then theirs.
 fn challenge(stream: &mut TcpStream, deadline: Instant) -> Result<[Challenge; 2]> {
-    let (mut preamble, ours) = ([0; Preamble::BYTES], Challenge { nonce: Token::random()?.0 });
+    let (mut preamble, ours) = ([0; Preamble::BYTES], Challenge { nonce: Token::random()?.bytes() });
     stream.set_nodelay(true).and_then(|()| stream.write_all(&Preamble::OURS.to_bytes())).map_err(lost(0))?;
     send(stream, 0, &ours, deadline)?;
     Timed(stream, deadline).read_exact(&mut preamble).map_err(lost(0))?;

@@ -31,16 +31,25 @@ macro_rules! settings {
         /// How a transceiver listens, waits and copies.
         ///
         /// Each setting has a method here, a key in a TOML file, and a variable: `DISAGG_` and the key in
-        /// capitals. Variables are applied last, when a transceiver starts.
+        /// capitals. Variables are applied last, when a transceiver or a [`TcpGroup`](crate::TcpGroup) starts.
+        ///
+        /// ```
+        /// # use std::time::Duration;
+        /// # use disagg_transceiver::Settings;
+        /// let settings = Settings::from_toml("ports = '7400-7499'\nlease_ms = 5000")?.checksums(true);
+        /// assert_eq!(settings.lease, Duration::from_secs(5));
+        /// # disagg_transceiver::Result::<()>::Ok(())
+        /// ```
         #[derive(Clone, Debug, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Settings {
             $($(#[doc = $doc])* #[doc = concat!("\n\nKey: `", $key, "`.")] pub $field: $type,)*
+            reads_environment: bool,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($field: $default,)* }
+                Self { $($field: $default,)* reads_environment: true }
             }
         }
 
@@ -173,14 +182,21 @@ impl Settings {
         self.set(key, value).map(|()| self).map_err(|error| error.context(key))
     }
 
-    /// Applies the `DISAGG_*` variables. An unknown one only warns, since Kubernetes injects such names.
+    /// Keeps `DISAGG_*` variables from overriding these.
+    #[must_use]
+    pub fn ignore_environment(self) -> Self {
+        Self { reads_environment: false, ..self }
+    }
+
+    /// Applies the `DISAGG_*` variables now, instead of at the start. An unknown one only warns, since Kubernetes
+    /// injects such names.
     ///
     /// # Errors
     /// Names the variable whose value is wrong.
     pub fn with_environment(self) -> Result<Self> {
-        self.with_variables(
-            std::env::vars_os()
-                .map(|(name, value)| [name, value].map(|text| text.to_string_lossy().into_owned())),
+        let variables = self.reads_environment.then(std::env::vars_os).into_iter().flatten();
+        self.ignore_environment().with_variables(
+            variables.map(|(name, value)| [name, value].map(|text| text.to_string_lossy().into_owned())),
         )
     }
 
@@ -272,11 +288,7 @@ impl Settings {
 
     pub(crate) fn ring(&self) -> RingShape {
         let cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8) as u32);
-        RingShape {
-            lanes: self.streams.unwrap_or_else(cores),
-            depth: CHUNKS_PER_STREAM,
-            slot_bytes: self.chunk_bytes,
-        }
+        RingShape::new(self.streams.unwrap_or_else(cores), CHUNKS_PER_STREAM, self.chunk_bytes)
     }
 }
 

@@ -30,7 +30,7 @@ fn a_write_loads_all_cards_equally_though_the_ends_have_unequal_numbers() {
 #[test]
 fn tcp_has_a_rail_for_each_stream() {
     let Some(efa) = provider("tcp") else { return };
-    let setups = [(); 2].map(|()| setup(9 * MIB, RingShape { lanes: 3, ..RING }));
+    let setups = [(); 2].map(|()| setup(9 * MIB, RingShape::new(3, RING.depth, RING.slot_bytes)));
     wait(&runtime(), async {
         let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
         assert!(outlet.profile().lanes.ends_with("(3 rails)"));
@@ -128,7 +128,7 @@ fn an_idle_link_uses_under_a_hundredth_of_a_core_and_then_carries_on() {
     let Some((tcp, shim)) = provider("tcp").zip(Shim::build(&["CARDS=4"])) else { return };
     let used = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
     for efa in [tcp, shim.efa()] {
-        let setups = [(); 2].map(|()| setup(9 * MIB, RingShape { lanes: 4, ..RING }));
+        let setups = [(); 2].map(|()| setup(9 * MIB, RingShape::new(4, RING.depth, RING.slot_bytes)));
         // Both ends run on this thread.
         wait(&runtime(), async {
             let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();

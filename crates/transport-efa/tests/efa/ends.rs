@@ -11,7 +11,7 @@ use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport};
 use disagg_transport_efa::Efa;
 use tokio::runtime::{Builder, Runtime};
 
-pub const RING: RingShape = RingShape { lanes: 1, depth: 1, slot_bytes: 4096 };
+pub const RING: RingShape = RingShape::new(1, 1, 4096);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn runtime() -> Runtime {

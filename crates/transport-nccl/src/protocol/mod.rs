@@ -67,9 +67,9 @@ pub struct Parts {
     pub lanes: &'static str,
 }
 
-/// Each slot is a lane, so that the pipeline offers every chunk that it has ready. They all share one stream.
+/// Each slot is a stream, so that the pipeline offers every chunk that it has ready. They share one CUDA stream.
 pub fn ring_shape(agreed: RingShape) -> RingShape {
-    RingShape { lanes: agreed.slots().min(MAX_SLOTS), depth: 1, ..agreed }
+    RingShape::new(agreed.slots().min(MAX_SLOTS), 1, agreed.slot_bytes)
 }
 
 fn dropped() -> Error {

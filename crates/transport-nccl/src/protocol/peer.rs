@@ -112,3 +112,14 @@ fn stuck(limit: Duration) -> Error {
         "NCCL did not finish in {limit:.0?}; unless the peer was stopped, NCCL_DEBUG=INFO may say why"
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_messages_still_holds() {
+        let file = include_str!("../../tests/golden/wire-v1.json");
+        disagg_testkit::golden::messages::<Message>(file, "message");
+    }
+}

@@ -26,7 +26,7 @@ pub fn process_state() -> (Vec<(OsString, OsString)>, Vec<usize>) {
 }
 
 fn refusal(change: impl FnOnce(&mut LinkSetup)) -> Error {
-    let ring = RingShape { lanes: 1, depth: 1, slot_bytes: 4096 };
+    let ring = RingShape::new(1, 1, 4096);
     let mut setup = LinkSetup::new([Region::allocate_private(1).unwrap()].into(), GPU, ring);
     change(&mut setup);
     let nccl = Nccl::default();

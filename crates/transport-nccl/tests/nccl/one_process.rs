@@ -21,7 +21,7 @@ use crate::gpu_with_nccl;
 use crate::loading::process_state;
 
 const GPU: Device = Device::Cuda(0);
-const RING: RingShape = RingShape { lanes: 1, depth: 1, slot_bytes: 16 << 20 };
+const RING: RingShape = RingShape::new(1, 1, 16 << 20);
 
 struct TwoHosts {
     ends: [Nccl; 2],

@@ -17,7 +17,7 @@ use tokio::task::JoinHandle;
 
 /// More than sockets and queues hold.
 pub const POOL_BYTES: u64 = 64 << 20;
-pub const RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 1 << 20 };
+pub const RING: RingShape = RingShape::new(2, 2, 1 << 20);
 pub const SENT: u8 = 0x5e;
 const TIMEOUT: Duration = Duration::from_secs(30);
 

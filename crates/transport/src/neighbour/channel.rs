@@ -56,7 +56,7 @@ impl Channel {
             error!(Unavailable, "the peer is on another host or in another network namespace ({cause})")
         })?;
         ensure!(is_same_user(&stream), Mismatch, "the peer runs as another user");
-        stream.write_all(&token.0).await.map_err(broken)?;
+        stream.write_all(&token.bytes()).await.map_err(broken)?;
         Ok(Self(Arc::new(stream)))
     }
 
@@ -161,7 +161,9 @@ mod tests {
         let intrude = async {
             let Invitation { name, token } = there.receive().await.unwrap();
             let mut stream = as_nobody(|| net::UnixStream::connect_addr(&abstract_address(name)));
-            io::Write::write_all(&mut stream, &token.0).and_then(|()| stream.set_nonblocking(true)).unwrap();
+            io::Write::write_all(&mut stream, &token.bytes())
+                .and_then(|()| stream.set_nonblocking(true))
+                .unwrap();
             UnixStream::from_std(stream).unwrap().read(&mut [0]).await.unwrap_or(0)
         };
         tokio::select! {

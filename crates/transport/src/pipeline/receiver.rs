@@ -18,7 +18,7 @@ use crate::{Carriage, Direct, Inlet, Payload};
 pub struct Receiver {
     shared: Arc<Shared>,
     /// The credits bound these queues.
-    lanes: Vec<mpsc::UnboundedSender<(Chunk, Region)>>,
+    streams: Vec<mpsc::UnboundedSender<(Chunk, Region)>>,
 }
 
 struct Shared {
@@ -35,12 +35,12 @@ impl Receiver {
         let shape = inlet.profile().staging.as_ref().map(|(ring, _)| ring.shape());
         let credits = Mutex::new(Credits::new(shape.map_or(0, |shape| shape.slots())));
         let shared = Arc::new(Shared { inlet, resources, control, credits, closed: Halt::default() });
-        let lane = |_| {
+        let stream = |_| {
             let (queue, chunks) = mpsc::unbounded_channel();
-            shared.resources.runtime.spawn(shared.clone().read_lane(chunks));
+            shared.resources.runtime.spawn(shared.clone().read_stream(chunks));
             queue
         };
-        Self { lanes: (0..shape.map_or(0, |shape| shape.lanes)).map(lane).collect(), shared }
+        Self { streams: (0..shape.map_or(0, |shape| shape.streams)).map(stream).collect(), shared }
     }
 
     /// The sender has announced a chunk.
@@ -53,8 +53,8 @@ impl Receiver {
             .ok_or_else(|| error!(Protocol, "it sent an empty chunk, or one on a link without a ring"))?;
         let buffer = ring.slot(chunk.slot, chunk.len)?;
         self.shared.credits.lock().lend(chunk.slot)?;
-        // The lane has stopped only if the link has failed, which is reported already.
-        let _ = self.lanes[ring.shape().lane_of(chunk.slot)].send((chunk, buffer));
+        // The stream has stopped only if the link has failed, which is reported already.
+        let _ = self.streams[ring.shape().stream_of(chunk.slot)].send((chunk, buffer));
         Ok(())
     }
 
@@ -84,7 +84,7 @@ impl Drop for Receiver {
 }
 
 impl Shared {
-    async fn read_lane(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
+    async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
         while let Some((chunk, buffer)) = chunks.recv().await.filter(|_| !self.closed.is_set()) {
             let mut placing = self.control.place(&chunk);
             let payload = self.payload(&chunk, buffer, placing.as_ref());

@@ -86,14 +86,20 @@ impl Sender {
     ) {
         let range = 0..write.source.len();
         let from = End::Pages(self.resources.pools.clone(), write.source);
-        let job = match CopyJob::new(from, End::Pages(mapping, destination), range, write.halt) {
+        let job = match CopyJob::new(from, End::Pages(mapping.clone(), destination), range, write.halt) {
             Ok(job) => job,
             Err(error) => return done(Err(error)),
         };
         // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
-        let outlet = self.outlet.clone();
+        let (outlet, runtime) = (self.outlet.clone(), self.resources.runtime.clone());
         self.resources.engine.submit(job, move |copied| {
-            drop(outlet);
+            let held = (outlet, mapping);
+            // If the link has gone, this unmaps, which can wait on the device. The thread may be the heartbeats'.
+            if Arc::strong_count(&held.0) == 1 {
+                runtime.spawn_blocking(move || drop(held));
+            } else {
+                drop(held);
+            }
             done(
                 copied.map(|copied| if copied == Copied::All { Delivery::Direct } else { Delivery::Halted }),
             );

@@ -24,7 +24,7 @@ pub(super) struct Staged {
     resources: Resources,
     control: Arc<dyn Control>,
     /// Held from a chunk's notice to the end of its send, so that both go in one order.
-    lanes: Vec<tokio::sync::Mutex<()>>,
+    streams: Vec<tokio::sync::Mutex<()>>,
     state: Mutex<State>,
     closed: Halt,
 }
@@ -82,14 +82,14 @@ impl Staged {
             busy: vec![false; shape.slots() as usize],
             starved: None,
         };
-        let lanes = (0..shape.lanes).map(|_| Default::default()).collect();
+        let streams = (0..shape.streams).map(|_| Default::default()).collect();
         Arc::new(Self {
             outlet,
             ring,
             carriage,
             resources,
             control,
-            lanes,
+            streams,
             state: Mutex::new(state),
             closed: Halt::default(),
         })
@@ -199,7 +199,7 @@ impl Staged {
     async fn send(&self, chunk: Chunk, payload: &Payload, halt: &Halt) -> Result<()> {
         let slot = chunk.slot;
         let in_turn = async {
-            let _turn = self.lanes[self.ring.shape().lane_of(slot)].lock().await;
+            let _turn = self.streams[self.ring.shape().stream_of(slot)].lock().await;
             if halt.is_set() {
                 return Ok(());
             }

@@ -4,7 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use disagg_transceiver::{Aux, KvSlice, Request, RequestParams, RequestState, ScheduleStyle, block_on};
+use disagg_transceiver::{Aux, KvSlice, Request, RequestParams, RequestState, ScheduleStyle};
+use futures_lite::future::block_on;
 
 use super::messages::{Prefill, RankReport};
 use super::paged::PrefillStore;

@@ -1,7 +1,8 @@
 //! The generation side: receives this rank's shard of a prompt's cache, and decodes from it.
 
 use anyhow::{Context, Result};
-use disagg_transceiver::{Aux, Pages, Request, RequestParams, block_on};
+use disagg_transceiver::{Aux, Pages, Request, RequestParams};
+use futures_lite::future::block_on;
 
 use super::messages::{Decode, RankReport, Workflow};
 use super::paged::DecodeStore;

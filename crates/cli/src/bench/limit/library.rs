@@ -38,7 +38,7 @@ pub fn transfers(
     let mut times = Vec::new();
     for links in counts.iter().copied().take_while(|&links| links <= MAX_LINKS) {
         let (len, rounds) = (bytes.div_ceil(links as u64), rounds(bytes));
-        let ring = RingShape { lanes: 1, depth: 1, slot_bytes: len.div_ceil(len.div_ceil(LARGEST_SLOT)) };
+        let ring = RingShape::new(1, 1, len.div_ceil(len.div_ceil(LARGEST_SLOT)));
         let share = |link: u64| Address { region: 0, offset: (link * len).min(bytes - len) };
         let runs = Vec::from_iter((0..links as u64).map(share).map(|at| Run { from: at, to: at, len }));
         let mut setup = LinkSetup::new(pools.clone(), device, ring);

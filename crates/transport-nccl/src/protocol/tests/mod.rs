@@ -18,7 +18,7 @@ use super::peer::{Message, PATIENCE};
 use super::*;
 use fake::{Fabric, Rank, VERSION};
 
-const RING: RingShape = RingShape { lanes: 2, depth: 2, slot_bytes: 64 };
+const RING: RingShape = RingShape::new(2, 2, 64);
 
 struct Link {
     fabric: Arc<Fabric>,

@@ -1,16 +1,23 @@
-//! The transports of this build, and which of them the settings choose.
+//! The transports of this build, and what one of your own implements.
+//!
+//! A [`Transport`] makes links: an [`Outlet`] on the sender and an [`Inlet`] on the receiver. A link only moves
+//! bytes between two [`Ring`]s; the transceiver gathers, scatters and keeps the credits. Pass yours to
+//! [`TransceiverBuilder::transport`](crate::TransceiverBuilder::transport), and check it with `disagg-testkit`.
 
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
-use disagg_transport::Transport;
+pub use disagg_transport::{
+    Address, Carriage, Direct, Extent, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, RingShape,
+    Run, Token, Transport, async_trait, listen,
+};
 
 use crate::Settings;
 
 /// The transports of this build, as `settings` configure them, in the order in which `auto` tries them.
 /// None has loaded its library yet.
-pub fn built_in_transports(#[allow(unused_variables)] settings: &Settings) -> Vec<Arc<dyn Transport>> {
+pub fn built_in(#[allow(unused_variables)] settings: &Settings) -> Vec<Arc<dyn Transport>> {
     vec![
         #[cfg(feature = "local")]
         Arc::new(disagg_transport_local::Local::default()),
@@ -39,7 +46,7 @@ pub(crate) fn choose(
     settings: &Settings,
     device: Device,
 ) -> Result<Vec<Arc<dyn Transport>>> {
-    let mut all = built_in_transports(settings);
+    let mut all = built_in(settings);
     for transport in own {
         all.retain(|other| other.name() != transport.name());
         all.insert(0, transport.clone());

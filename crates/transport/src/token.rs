@@ -1,0 +1,44 @@
+//! Secrets and names that nobody can guess.
+
+use disagg_core::{Result, error};
+use serde::{Deserialize, Serialize};
+
+/// A secret that ties a data connection to the handshake in which it was relayed. It is never printed.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Token([u8; 16]);
+
+impl Token {
+    /// A new one.
+    ///
+    /// # Errors
+    /// If the system has no randomness.
+    pub fn random() -> Result<Self> {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes).map_err(|cause| error!(Device, "no random numbers: {cause}"))?;
+        Ok(Self(bytes))
+    }
+
+    /// What to show.
+    pub fn bytes(&self) -> [u8; 16] {
+        self.0
+    }
+
+    /// Whether `shown` is this token. It is compared as one word, so the time taken gives nothing away.
+    pub fn matches(&self, shown: [u8; 16]) -> bool {
+        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(shown) == 0
+    }
+}
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Token").finish_non_exhaustive()
+    }
+}
+
+/// A number that no other process will draw, to name a socket or an incarnation.
+///
+/// # Errors
+/// If the system has no randomness.
+pub fn random_id() -> Result<u64> {
+    Token::random().map(|token| u128::from_ne_bytes(token.0) as u64)
+}
