@@ -1,0 +1,178 @@
+"""The proxy, between servers that the tests play."""
+
+import json
+import queue
+import socket
+import threading
+from contextlib import ExitStack, closing
+from http.client import IncompleteRead
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from needs import require_package
+from servers import proxy
+
+require_package("aiohttp")
+
+SECONDS = 30
+PATH = "/v1/completions"
+OFFER = {"do_remote_prefill": True, "disagg": {"ctx_request_id": 1}}
+
+
+class Call(BaseHTTPRequestHandler):
+    """One request, which waits for the test to answer it."""
+
+    protocol_version, timeout = "HTTP/1.1", SECONDS
+
+    def do_GET(self):
+        self.answer({})
+
+    def do_POST(self):
+        self.body, self.over = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), threading.Event()
+        self.server.calls.put(self)
+        self.over.wait(SECONDS)
+
+    def begin(self, status=200):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+
+    def write(self, data):
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def answer(self, body, status=200):
+        self.begin(status)
+        self.write(json.dumps(body).encode())
+        self.write(b"")
+
+    def hang_up(self):
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+    def was_aborted(self):
+        return self.connection.recv(1) == b""
+
+    def log_message(self, *_): ...
+
+
+class Upstream(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Call)
+        self.calls, self.url = queue.Queue(), f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def next(self):
+        return self.calls.get(timeout=SECONDS)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    with ExitStack() as stack:
+        prefill, decode = (stack.enter_context(Upstream()) for _ in range(2))
+        stack.callback(prefill.shutdown)
+        stack.callback(decode.shutdown)
+        front = stack.enter_context(proxy(tmp_path, prefill.url, decode.url, "--max-requests", "2"))
+        yield front.ready(), prefill, decode
+        assert prefill.calls.empty() and decode.calls.empty()
+    assert "Traceback" not in front.log.read_text()
+
+
+def check_withdrawn(prefill, call):
+    withdrawal = prefill.next()
+    assert withdrawal.body["kv_transfer_params"] == {
+        "withdraw": True,
+        "disagg": call.body["kv_transfer_params"]["disagg"],
+    }
+    withdrawal.answer({})
+
+
+def test_a_request_is_prefilled_for_one_token_and_then_streamed(fleet):
+    front, prefill, decode = fleet
+    body = {"prompt": [1, 2], "max_tokens": 9, "min_tokens": 5, "stream": True, "stream_options": {}}
+    with closing(front.send(PATH, body, Authorization="Bearer key")) as client:
+        first = prefill.next()
+        first.answer({"kv_transfer_params": OFFER})
+        second = decode.next()
+        second.begin()
+        response = client.getresponse()
+        for line in b"one\n", b"two\n":
+            second.write(line)
+            assert response.readline() == line
+        second.write(b"")
+        assert response.read() == b""
+    assert first.body.pop("kv_transfer_params")["do_remote_decode"]
+    assert first.body == {"prompt": [1, 2], "max_tokens": 1, "stream": False}
+    assert second.body == body | {"kv_transfer_params": OFFER}
+    assert first.headers["Authorization"] == second.headers["Authorization"] == "Bearer key"
+
+
+@pytest.mark.parametrize("stage", ["prefill", "decode", "stream"])
+def test_a_client_that_leaves_aborts_its_request_and_withdraws_its_prefill(fleet, stage):
+    front, prefill, decode = fleet
+    with closing(front.send(PATH, {"prompt": "a"})) as client:
+        first = last = prefill.next()
+        if stage != "prefill":
+            first.answer({"kv_transfer_params": OFFER})
+            last = decode.next()
+        if stage == "stream":
+            last.begin()
+            client.getresponse().close()
+    assert last.was_aborted()
+    check_withdrawn(prefill, first)
+
+
+@pytest.mark.parametrize("server", ["prefill", "decode"])
+@pytest.mark.parametrize(("fail", "status"), [(lambda call: call.answer({}, 400), 400), (Call.hang_up, 502)])
+def test_a_servers_failure_reaches_the_client_and_withdraws_the_prefill(fleet, server, fail, status):
+    front, prefill, decode = fleet
+    with closing(front.send(PATH, {"prompt": "a"})) as client:
+        first = last = prefill.next()
+        if server == "decode":
+            first.answer({"kv_transfer_params": OFFER})
+            last = decode.next()
+        fail(last)
+        assert client.getresponse().status == status
+    check_withdrawn(prefill, first)
+
+
+def test_an_answer_that_is_cut_short_does_not_look_whole(fleet):
+    front, prefill, decode = fleet
+    with closing(front.send(PATH, {"prompt": "a"})) as client:
+        (first := prefill.next()).answer({"kv_transfer_params": OFFER})
+        (second := decode.next()).begin()
+        response = client.getresponse()
+        second.hang_up()
+        with pytest.raises(IncompleteRead):
+            response.read()
+    check_withdrawn(prefill, first)
+
+
+@pytest.mark.parametrize("keys", [{"n": 2}, {"prompt": ["a", "b"]}, {"prompt": [[1], [2]]}, {"use_beam_search": True}])
+def test_a_request_of_several_sequences_goes_to_the_decoder_alone(fleet, keys):
+    front, _, decode = fleet
+    with closing(front.send(PATH, {"prompt": "a"} | keys)):
+        assert decode.next().body == {"prompt": "a"} | keys
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"{", 400),
+        (b"[" * 100_000, 400),
+        ([], 400),
+        ({"kv_transfer_params": OFFER}, 400),
+        ({"vllm_xargs": {"kv_transfer_params": "x"}}, 400),
+        (b" " * ((64 << 20) + 1), 413),
+    ],
+    ids=["cut short", "deep", "list", "parameters", "hidden parameters", "huge"],
+)
+def test_a_bad_body_reaches_no_server(fleet, body, status):
+    assert fleet[0].call(PATH, body)[0] == status
+
+
+def test_requests_beyond_the_limit_are_turned_away(fleet):
+    front, _, decode = fleet
+    with closing(front.send(PATH, {"n": 2})), closing(front.send(PATH, {"n": 2})):
+        decode.next(), decode.next()
+        status, text = front.call(PATH, {"n": 2})
+    assert (status, "at most 2" in text) == (503, True)
