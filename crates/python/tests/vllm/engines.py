@@ -4,9 +4,9 @@ The model writes into each token's row a value that depends on all tokens up to 
 attention would read. So any wrong byte that could reach an answer fails the test.
 """
 
-from needs import require_package
+from needs import require
 
-require_package("vllm")
+require("vllm", "DISAGG_REQUIRE_VLLM")
 
 import itertools
 import pickle
@@ -25,7 +25,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -44,6 +43,14 @@ kv_cache_utils.init_none_hash(sha256)
 def prompt(length, seed=0):
     """A longer prompt of the same seed extends a shorter one."""
     return [(seed * 131 + position * 7) % VOCABULARY for position in range(length)]
+
+
+def sequence(request, length):
+    """The request's tokens, with those that the model has sampled but the scheduler has yet to see."""
+    tokens = list(request.all_token_ids[:length])
+    while len(tokens) < length:
+        tokens.append(sum(tokens) % VOCABULARY)
+    return tokens
 
 
 def rows(tokens, layer, heads):
@@ -79,7 +86,7 @@ class Engine:
         block_size=16,
         layout="LBNHC",
         policy="fail",
-        step_tokens=64,
+        overlap=False,
         module=None,
         adjust=lambda config: None,
         **settings,
@@ -95,8 +102,8 @@ class Engine:
                 max_model_len=MAX_TOKENS,
                 is_encoder_decoder=False,
                 max_num_seqs=16,
-                max_num_batched_tokens=step_tokens,
-                async_scheduling=False,
+                max_num_batched_tokens=64,
+                async_scheduling=overlap,
             ),
             kv_transfer_config=KVTransferConfig(
                 kv_connector="DisaggConnector",
@@ -131,7 +138,7 @@ class Engine:
         order = config.cache_config.get_resolved_kv_cache_layout()
         self._tensors = [allocate_kv_cache(of, torch.device("cpu"), order) for of in self._plans]
         self._register()
-        self.scheduler = Scheduler(
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=plan,
             structured_output_manager=StructuredOutputManager(config),
@@ -142,7 +149,7 @@ class Engine:
             {divmod(rank, tp): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
         )
         self._aggregator = KVOutputAggregator.from_connector(self.scheduler.connector, len(self.workers))
-        self._names = itertools.count()
+        self._names, self._in_flight, self._overlap = itertools.count(), [], overlap
         self.computed = Counter()
         """For each request, the tokens of its prompt that went through the model."""
         self.answers = {}
@@ -182,13 +189,20 @@ class Engine:
         return pool.num_gpu_blocks - 1 - pool.get_num_free_blocks()
 
     def is_idle(self):
-        return not self.scheduler.has_requests()
+        return not (self._in_flight or self.scheduler.has_requests())
 
     def step(self):
         """Like vLLM's engine, it does nothing unless the scheduler asks for a step."""
-        if self.is_idle():
-            return
-        step = self.scheduler.schedule()
+        scheduled = self.scheduler.should_schedule()
+        if scheduled:
+            step = self.scheduler.schedule()
+            self._in_flight.append((step, self._execute(step)))
+        # With overlap, the scheduler sees a step's output only after it has scheduled the next.
+        if len(self._in_flight) > (scheduled and self._overlap):
+            for client in self.scheduler.update_from_output(*self._in_flight.pop(0)).values():
+                self.answers |= {out.request_id: out.kv_transfer_params for out in client.outputs if out.finished}
+
+    def _execute(self, step):
         requests = [self.scheduler.requests[name] for name in step.num_scheduled_tokens]
         spans = [
             range(request.num_computed_tokens - count, request.num_computed_tokens)
@@ -197,7 +211,7 @@ class Engine:
         for request, span in zip(requests, spans, strict=True):
             self.computed[request.request_id] += len(range(span.start, min(span.stop, request.num_prompt_tokens)))
         sampled = [
-            [sum(request.all_token_ids) % VOCABULARY] if span.stop == request.num_tokens else []
+            sequence(request, span.stop + 1)[-1:] if span.stop >= request.num_tokens else []
             for request, span in zip(requests, spans, strict=True)
         ]
         outputs = []
@@ -214,8 +228,7 @@ class Engine:
             )
             worker.clear_connector_metadata()
             outputs.append(ModelRunnerOutput(list(step.num_scheduled_tokens), sampled, kv_connector_output=news))
-        for client in self.scheduler.update_from_output(step, self._aggregator.aggregate(outputs)).values():
-            self.answers |= {out.request_id: out.kv_transfer_params for out in client.outputs if out.finished}
+        return self._aggregator.aggregate(outputs)
 
     def _forward(self, rank, request, span):
         tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
@@ -227,7 +240,7 @@ class Engine:
             for name in group.layer_names:
                 layer = int(name.split(".")[2])
                 cache = self._tensors[rank][name]
-                expected = rows(request.all_token_ids[: span.stop], layer, heads).transpose(0, 1)
+                expected = rows(sequence(request, span.stop), layer, heads).transpose(0, 1)
                 cache[blocks[span.start :], :, slots[span.start :]] = expected[span.start :]
                 oldest = max(0, span.start + 1 - (self._windows[layer] or MAX_TOKENS))
                 wrong = (cache[blocks, :, slots] != expected).flatten(1).any(1)[oldest:].nonzero() + oldest

@@ -1,4 +1,4 @@
-"""Skips the tests that lack something, unless the environment says that it must be there."""
+"""Skips a module that lacks a package, unless the environment says that it must be there."""
 
 import os
 from importlib.metadata import distributions
@@ -6,12 +6,9 @@ from importlib.metadata import distributions
 import pytest
 
 
-def require(available, what, variable):
-    if not available:
+def require(package, variable):
+    # Importing proves nothing, since this folder would pass for vLLM.
+    if not any(distributions(name=package)):
         if os.environ.get(variable):
-            pytest.fail(f"{variable} is set, but there is no {what}", pytrace=False)
-        pytest.skip(f"there is no {what}", allow_module_level=True)
-
-
-def require_package(name):
-    require(any(distributions(name=name)), f"{name} package", "DISAGG_REQUIRE_VLLM")
+            pytest.fail(f"{variable} is set, but {package} is absent", pytrace=False)
+        pytest.skip(f"{package} is absent", allow_module_level=True)

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
-from needs import require, require_package
+from needs import require
 from ranks import on_ranks
 
-require_package("torch")
+require("torch", "DISAGG_REQUIRE_TORCH")
 
 import torch
 
@@ -19,13 +19,6 @@ from disagg.vllm.layout import Layer, UnsupportedError, queued_work, register
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 BLOCKS, TOKENS, MARKER, SECONDS = 24, 75, 0xA5, 60
 TORCH_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.uint8}
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        require(torch.cuda.is_available(), "GPU", "DISAGG_REQUIRE_GPU")
-    return torch.device(request.param)
 
 
 @dataclass(frozen=True)
@@ -87,7 +80,7 @@ class Rank:
         assert (self.memory.unflatten(1, (BLOCKS, -1))[:, others] == MARKER).all()
 
 
-def instance(model, side, device):
+def instance(model, side, device="cpu"):
     return [Rank(model, side, rank, device) for rank in range(side.ranks)]
 
 
@@ -145,8 +138,8 @@ def test_each_kind_of_cache_arrives_whole(device, case):
 
 
 def test_the_cpus_pages_move_whole_since_their_tokens_are_not_in_rows():
-    model, host = layers(backend="CPU_ATTN", dtype="float32"), torch.device("cpu")
-    senders, (receiver,) = instance(model, Side(ranks=2), host), instance(model, Side(), host)
+    model = layers(backend="CPU_ATTN", dtype="float32")
+    senders, (receiver,) = instance(model, Side(ranks=2)), instance(model, Side())
     for rank in senders:
         rank.memory.random_()
     transfer(senders, [receiver])
@@ -167,10 +160,9 @@ def test_the_cpus_pages_move_whole_since_their_tokens_are_not_in_rows():
     ],
 )
 def test_caches_that_would_be_misread_do_not_pair(ours, theirs, block_tokens, named):
-    host = torch.device("cpu")
-    receivers = instance(layers(**theirs), Side(block_tokens=block_tokens), host)
+    receivers = instance(layers(**theirs), Side(block_tokens=block_tokens))
     with pytest.raises(disagg.MismatchError, match=named):
-        transfer(instance(layers(**ours), Side(), host), receivers)
+        transfer(instance(layers(**ours), Side()), receivers)
 
 
 @pytest.mark.parametrize("change", [{"backend": "ROCM_ATTN"}, {"dtype": "fp8_inc"}])

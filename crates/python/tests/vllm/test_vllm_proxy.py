@@ -9,10 +9,10 @@ from http.client import IncompleteRead
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from needs import require_package
+from needs import require
 from servers import proxy
 
-require_package("aiohttp")
+require("aiohttp", "DISAGG_REQUIRE_VLLM")
 
 SECONDS = 30
 PATH = "/v1/completions"

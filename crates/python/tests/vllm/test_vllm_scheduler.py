@@ -41,12 +41,12 @@ def model(tmp_path_factory):
     return ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32", max_model_len=MAX_TOKENS)
 
 
-@pytest.fixture
-def start(model):
+@pytest.fixture(params=["in turn", "overlapped"])
+def start(model, request):
     with ExitStack() as engines:
 
         def start(role, **keys):
-            engine = Engine(model, role, **keys)
+            engine = Engine(model, role, overlap=request.param == "overlapped", **keys)
             engines.callback(engine.shutdown)
             return engine
 
@@ -264,7 +264,7 @@ def test_a_failed_load_ends_at_once_but_its_blocks_wait_for_every_workers_releas
 @either_cache
 def test_a_preempted_request_is_recomputed_and_not_loaded_again(start, windows):
     context = start("kv_producer", windows=windows)
-    generation = start("kv_consumer", windows=windows, blocks=20 if windows == FULL else 36)
+    generation = start("kv_consumer", windows=windows, blocks=20 if windows == FULL else 42)
     prompts, asked = [prompt(60, seed=seed) for seed in range(3)], tokens_asked(generation)
     requests = [generation.add(tokens, context.prefill(tokens), max_tokens=150) for tokens in prompts]
     settle(context, generation)
@@ -345,6 +345,7 @@ def test_bad_parameters_fail_only_their_own_request(start, log):
     [
         ("kv_producer", {"do_remote_decode": True, "disagg": 5}, "must be an object"),
         ("kv_producer", {"withdraw": True, "disagg": {}}, "disagg_request_id"),
+        ("kv_consumer", "text", "must be an object"),
         ("kv_producer", {"do_remote_prefill": True}, "ask nothing of a kv_producer"),
         ("kv_consumer", {"do_remote_decode": True}, "ask nothing of a kv_consumer"),
     ],

@@ -1,5 +1,7 @@
 """The class that vLLM loads, once in its scheduler and once in each worker."""
 
+# mypy: allow-subclassing-any
+
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from disagg import RequestParams
+from disagg import RequestParams, Settings
 
 from . import support
 from .messages import Address, Orders, Releases
@@ -37,7 +39,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         support.check(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
-            self._scheduler = SchedulerSide(vllm_config, kv_cache_config)
+            self._scheduler = SchedulerSide(vllm_config, kv_cache_config, self._kv_transfer_config)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> KVCacheAccess:
@@ -89,7 +91,8 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        self._worker = WorkerSide.start(self._vllm_config, self._kv_cache_config, kv_caches)
+        settings = Settings(**self._kv_transfer_config.kv_connector_extra_config)
+        self._worker = WorkerSide.start(self._vllm_config, self._kv_cache_config, kv_caches, settings)
 
     def get_handshake_metadata(self) -> Address:
         return self._worker.address()

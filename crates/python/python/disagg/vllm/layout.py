@@ -82,7 +82,7 @@ def register(
         BufferTensor(
             buffer.layer,
             buffer.role,
-            tensors[layer.name].unflatten(0, (blocks, -1)),
+            torch.unflatten(tensors[layer.name], 0, (blocks, -1)),
             "BSHND",
             group=groups.index(layer.group),
             opaque=layer.backend == _CPU_BACKEND,

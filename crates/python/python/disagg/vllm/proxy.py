@@ -6,7 +6,8 @@ import json
 import logging
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, hdrs, web
@@ -34,10 +35,9 @@ class Proxy:
         """Run it with `handler_cancellation`, or it will not notice that a client has left."""
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.cleanup_ctx.append(self._connections)
-        application.router.add_post("/v1/completions", self._complete)
-        application.router.add_post("/v1/chat/completions", self._complete)
-        application.router.add_get("/v1/models", self._models)
-        application.middlewares.append(self._admit)
+        application.router.add_post("/v1/completions", partial(self._admit, self._complete))
+        application.router.add_post("/v1/chat/completions", partial(self._admit, self._complete))
+        application.router.add_get("/v1/models", partial(self._admit, self._models))
         return application
 
     async def _connections(self, _: web.Application) -> AsyncIterator[None]:
@@ -47,8 +47,7 @@ class Proxy:
             yield
             await asyncio.gather(*self._withdrawals)
 
-    @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _admit(self, handler: Handler, request: web.Request) -> web.StreamResponse:
         if self._open + len(self._withdrawals) >= self._max_requests:
             return _error(503, f"the proxy serves at most {self._max_requests} requests at once")
         self._open += 1
@@ -107,8 +106,10 @@ class Proxy:
         except (ClientError, TimeoutError) as error:
             _log.warning("A prefill could not be withdrawn, so it may keep its blocks for a lease: %s", error)
 
-    def _post(self, url: str, request: web.Request, body: Body) -> AbstractAsyncContextManager[ClientResponse]:
-        return self._client.post(url, json=body, headers=_credentials(request))
+    @asynccontextmanager
+    async def _post(self, url: str, request: web.Request, body: Body) -> AsyncIterator[ClientResponse]:
+        async with self._client.post(url, json=body, headers=_credentials(request)) as answer:
+            yield answer
 
 
 def _is_one_sequence(body: Body) -> bool:

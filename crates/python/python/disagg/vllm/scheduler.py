@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
@@ -40,8 +40,8 @@ class SchedulerSide:
     address: RequestParams
     manager: KVCacheManager
 
-    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig) -> None:
-        self._config, self._cache_config = config, cache_config
+    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, role: KVTransferConfig) -> None:
+        self._config, self._cache_config, self._role = config, cache_config, role
         self._orders: list[Order] = []
         self._prefilling: dict[str, RequestParams] = {}
         self._queued: set[str] = set()
@@ -50,8 +50,12 @@ class SchedulerSide:
         self._pin_numbers = itertools.count()
 
     def add(self, request: Request) -> None:
-        keys, role = request.kv_transfer_params or {}, self._config.kv_transfer_config
+        keys, role = request.kv_transfer_params or {}, self._role
         try:
+            if not isinstance(keys, dict):
+                # vLLM's own scheduler would die of them.
+                request.kv_transfer_params = None
+                raise InvalidError("they must be an object")
             if keys.get("do_remote_prefill") and role.is_kv_consumer:
                 # Queued first, so that with bad parameters its load fails.
                 self._queued.add(request.request_id)
@@ -126,6 +130,7 @@ class SchedulerSide:
         if _movable_tokens(request) == 0:
             return
         self._prefilling[request.request_id] = self.address.with_id(id)
+        assert request.prompt_token_ids and self._cache_config.hash_block_size
         # Prefill must stop short too, or vLLM frees the oldest block in the last token's window.
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
         request.num_prompt_tokens -= 1
@@ -166,5 +171,5 @@ def _tag(request: Request, tokens: int) -> str:
     adapter = request.lora_request and request.lora_request.lora_name
     media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
     digest = hashlib.sha256(ascii((adapter, request.cache_salt, media)).encode())
-    digest.update(array("i", request.prompt_token_ids[:tokens] if tokens else []))
+    digest.update(array("i", request.all_token_ids[:tokens]))
     return f"prompt {digest.hexdigest()}"

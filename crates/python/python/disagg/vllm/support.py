@@ -58,7 +58,7 @@ def _check_group(group: KVCacheGroup) -> None:
     if not (group.prefix_cacheable and group.enable_kv_transfer):
         raise UnsupportedError("caches that vLLM rebuilds after a load")
     for spec in group.distinct_specs:
-        if type(spec) not in (AttentionSpec, MLAAttentionSpec):
+        if not isinstance(spec, AttentionSpec) or type(spec) not in (AttentionSpec, MLAAttentionSpec):
             raise UnsupportedError(f"the caches of {type(spec).__name__}")
         _refuse(
             {
@@ -72,6 +72,7 @@ def _check_group(group: KVCacheGroup) -> None:
 
 def _layer(config: VllmConfig, name: str, number: int, group: KVCacheGroup) -> Layer:
     spec, module = group.kv_cache_specs[name], config.compilation_config.static_forward_context[name]
+    assert isinstance(spec, AttentionSpec)
     dtype, encoding = str(spec.dtype).removeprefix("torch."), [module.isa] if hasattr(module, "isa") else []
     if spec.kv_quant_mode == KVQuantMode.FP8_PER_TENSOR:
         scales = [module._k_scale, module._v_scale]

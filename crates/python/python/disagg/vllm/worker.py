@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from dataclasses import asdict
-from typing import Self
 
 import torch
 from vllm.config import VllmConfig
@@ -47,14 +46,15 @@ class WorkerSide:
         self._released: list[int] = []
 
     @classmethod
-    def start(cls, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor]) -> Self:
+    def start(
+        cls, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor], settings: Settings
+    ) -> "WorkerSide":
         """Every worker of the engine must call this."""
-        settings = Settings(**config.kv_transfer_config.kv_connector_extra_config)
         ranks, tensor_parallel = _ranks(config)
         held = held_layers(config, cache_config)
         gathered = ranks.all_gather(json.dumps([asdict(layer) for layer in held]).encode(), _GATHER_SECONDS)
         layers = {Layer(**layer) for of_rank in gathered for layer in json.loads(of_rank)}
-        identity = config.model_config.served_model_name
+        identity = str(config.model_config.served_model_name)
         cache, groups = register(identity, layers, tensors, cache_config.num_blocks, tensor_parallel)
         return cls(Transceiver(cache, ranks, settings), groups, tensors[held[0].name].device)
 
