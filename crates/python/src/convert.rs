@@ -43,7 +43,7 @@ pub fn invalid(message: impl std::fmt::Display) -> Raised {
 }
 
 pub fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
-    py.import("disagg.errors")?.call_method1("_of_kind", (error.kind().name(), error.to_string()))
+    py.import("disagg._errors")?.call_method1("_of_kind", (error.kind().name(), error.to_string()))
 }
 
 /// A `disagg.Error` as ours, and any other exception as one of the kind `otherwise`.

@@ -40,7 +40,7 @@ from ._native import (
     __version__,
     _shut_all_down,
 )
-from .errors import (
+from ._errors import (
     CancelledError,
     CorruptError,
     DeviceError,
@@ -57,7 +57,7 @@ from .errors import (
     UnavailableError,
     UntrustedError,
 )
-from .protocols import DType, RankGroup
+from ._protocols import DType, RankGroup
 
 __all__ = [
     "Aux",

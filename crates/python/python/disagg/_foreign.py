@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from .errors import InvalidError
+from ._errors import InvalidError
 
 
 def _is(thing: object, module: str, *classes: str) -> bool:

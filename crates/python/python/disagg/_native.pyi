@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, final
 
 from typing_extensions import Self, disjoint_base
 
-from .errors import Error
-from .protocols import After, DType, RankGroup, SupportsDLPack
+from ._errors import Error
+from ._protocols import After, DType, RankGroup, SupportsDLPack
 
 __all__ = [
     "Aux",

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .errors import InvalidError, TimeoutError
+from ._errors import InvalidError, TimeoutError
 
 # A round of agreement fits in this, and so takes one collective.
 _FIRST_BYTES = 1024

@@ -162,7 +162,7 @@ class Engine:
             place.ranks = group, (group.rank % self._tp, self._tp)
             self.workers[group.rank].register_kv_caches(self._tensors[group.rank])
 
-        with mock.patch("disagg.vllm.worker._ranks", lambda _: place.ranks):
+        with mock.patch("disagg.vllm._worker._ranks", lambda _: place.ranks):
             on_ranks(len(self.workers), register)
 
     def add(self, tokens, params=None, max_tokens=4, cache_salt=None, **sampling):

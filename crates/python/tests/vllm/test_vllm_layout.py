@@ -13,7 +13,7 @@ require("torch", "DISAGG_REQUIRE_TORCH")
 import torch
 
 import disagg
-from disagg.vllm.layout import Layer, UnsupportedError, queued_work, register
+from disagg.vllm._layout import Layer, UnsupportedError, queued_work, register
 
 # Layer, block, head, token and content, from the outermost in memory.
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]

@@ -16,7 +16,7 @@ from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManag
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
 from vllm.v1.request import RequestStatus
 
-from disagg.vllm.layout import UnsupportedError
+from disagg.vllm._layout import UnsupportedError
 
 DONE, FAILED, LOADING = (
     RequestStatus.FINISHED_LENGTH_CAPPED,

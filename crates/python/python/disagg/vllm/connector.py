@@ -1,7 +1,5 @@
 """The class that vLLM loads, once in its scheduler and once in each worker."""
 
-# mypy: allow-subclassing-any
-
 from typing import Any
 
 import torch
@@ -24,10 +22,10 @@ from vllm.v1.request import Request
 
 from disagg import RequestParams, Settings
 
-from . import support
-from .messages import Address, Orders, Releases
-from .scheduler import SchedulerSide
-from .worker import WorkerSide
+from ._messages import Address, Orders, Releases
+from ._scheduler import SchedulerSide
+from ._support import check_support
+from ._worker import WorkerSide
 
 
 class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
@@ -37,7 +35,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        support.check(vllm_config, kv_cache_config)
+        check_support(vllm_config, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:
             self._scheduler = SchedulerSide(vllm_config, kv_cache_config, self._kv_transfer_config)
 

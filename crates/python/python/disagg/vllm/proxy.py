@@ -15,16 +15,16 @@ from aiohttp.typedefs import Handler
 
 _log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 64 << 20
+_MAX_BODY_BYTES = 64 << 20
 _CONNECT_SECONDS = 10
 
 _ONE_TOKEN = {"max_tokens": 1, "stream": False}
 _DECODE_ONLY = ("max_completion_tokens", "min_tokens", "stream_options")
 
-Body = dict[str, Any]
+_Body = dict[str, Any]
 
 
-class Proxy:
+class _Proxy:
     def __init__(self, prefill: str, decode: str, max_requests: int, timeout: float) -> None:
         self._prefill, self._decode = prefill.rstrip("/"), decode.rstrip("/")
         self._max_requests, self._timeout = max_requests, timeout
@@ -33,7 +33,7 @@ class Proxy:
 
     def application(self) -> web.Application:
         """Run it with `handler_cancellation`, or it will not notice that a client has left."""
-        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application = web.Application(client_max_size=_MAX_BODY_BYTES)
         application.cleanup_ctx.append(self._connections)
         application.router.add_post("/v1/completions", partial(self._admit, self._complete))
         application.router.add_post("/v1/chat/completions", partial(self._admit, self._complete))
@@ -93,11 +93,11 @@ class Proxy:
                 self._withdrawals.add(withdrawal)
                 withdrawal.add_done_callback(self._withdrawals.remove)
 
-    async def _generate(self, request: web.Request, body: Body) -> web.StreamResponse:
+    async def _generate(self, request: web.Request, body: _Body) -> web.StreamResponse:
         async with self._post(self._decode + request.path, request, body) as answer:
             return await _relay(request, answer)
 
-    async def _withdraw(self, request: web.Request, transfer: Body) -> None:
+    async def _withdraw(self, request: web.Request, transfer: _Body) -> None:
         """Closing a connection aborts its request, but misses blocks that are between the two servers."""
         body = {"prompt": [0], "kv_transfer_params": {"withdraw": True, **transfer}} | _ONE_TOKEN
         try:
@@ -107,12 +107,12 @@ class Proxy:
             _log.warning("A prefill could not be withdrawn, so it may keep its blocks for a lease: %s", error)
 
     @asynccontextmanager
-    async def _post(self, url: str, request: web.Request, body: Body) -> AsyncIterator[ClientResponse]:
+    async def _post(self, url: str, request: web.Request, body: _Body) -> AsyncIterator[ClientResponse]:
         async with self._client.post(url, json=body, headers=_credentials(request)) as answer:
             yield answer
 
 
-def _is_one_sequence(body: Body) -> bool:
+def _is_one_sequence(body: _Body) -> bool:
     """One prefill can be claimed once, and vLLM makes an engine request of each prompt, sample and beam."""
     prompt = body.get("prompt")
     several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("--max-requests", type=int, default=1024, help="how many requests may be open at once")
     parser.add_argument("--timeout", type=float, default=600, help="for how many seconds a server may be silent")
     flags = parser.parse_args()
-    proxy = Proxy(flags.prefill, flags.decode, flags.max_requests, flags.timeout)
+    proxy = _Proxy(flags.prefill, flags.decode, flags.max_requests, flags.timeout)
     web.run_app(proxy.application(), host=flags.host, port=flags.port, handler_cancellation=True)
 
 

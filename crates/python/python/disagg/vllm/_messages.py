@@ -1,7 +1,5 @@
 """What the scheduler and its workers tell one another with each step."""
 
-# mypy: allow-subclassing-any
-
 from collections import Counter
 from dataclasses import dataclass
 

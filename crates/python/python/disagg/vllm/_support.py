@@ -5,13 +5,13 @@ from vllm.config import VllmConfig
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, KVQuantMode, MLAAttentionSpec
 
-from .layout import Layer, UnsupportedError
+from ._layout import Layer, UnsupportedError
 
 # vLLM's connector interface is experimental, and the scheduler side relies on more than it.
 VLLM_VERSION = "0.35.0"
 
 
-def check(config: VllmConfig, cache_config: KVCacheConfig) -> None:
+def check_support(config: VllmConfig, cache_config: KVCacheConfig) -> None:
     """Refuses the modes and the kinds of cache group that would go wrong."""
     parallel = config.parallel_config
     _refuse(

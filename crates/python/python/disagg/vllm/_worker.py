@@ -17,18 +17,18 @@ from disagg import (
     Grant,
     KvSlice,
     Pages,
+    RankGroup,
     RequestParams,
     RxSession,
     Settings,
     Transceiver,
     TxSession,
 )
-from disagg.protocols import RankGroup
 from disagg.torch import TorchGroup
 
-from .layout import Layer, queued_work, register
-from .messages import Address, Cancel, Claim, Load, Offer, Order, Releases, Withdraw
-from .support import held_layers
+from ._layout import Layer, queued_work, register
+from ._messages import Address, Cancel, Claim, Load, Offer, Order, Releases, Withdraw
+from ._support import held_layers
 
 _log = init_logger("vllm.disagg")
 

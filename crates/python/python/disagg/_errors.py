@@ -102,6 +102,9 @@ class ShutdownError(Error):
 
 
 _CLASSES = {subclass.kind: subclass for subclass in Error.__subclasses__()}
+# Tracebacks and pickles should give their public names.
+for _class in Error, *_CLASSES.values():
+    _class.__module__ = "disagg"
 
 
 def _of_kind(kind: str, message: str) -> Error:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from disagg import Buffer, BufferTensor, Holding, KvCache, Model
-from disagg.protocols import DType
+from disagg import Buffer, BufferTensor, DType, Holding, KvCache, Model
 
 _DTYPES: dict[str, DType] = {
     "bfloat16": "bf16",

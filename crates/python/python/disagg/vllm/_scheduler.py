@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from disagg import Error, InvalidError, RequestParams
 
-from .messages import Blocks, Cancel, Claim, Load, Offer, Order, Orders, Releases, Withdraw
+from ._messages import Blocks, Cancel, Claim, Load, Offer, Order, Orders, Releases, Withdraw
 
 _log = init_logger("vllm.disagg")
 
