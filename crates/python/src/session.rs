@@ -118,7 +118,7 @@ impl TxSession {
         Ok(Session(self.0.clone()).outcome())
     }
 
-    /// Blocks for the outcome. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
+    /// Blocks for the outcome. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
         blocking(py, timeout, || self.0.session.get()?.wait())
@@ -153,7 +153,7 @@ impl RxSession {
         Pending::giving(async move { open.session.get()?.received().await.map(Some) })
     }
 
-    /// Blocks for `received`. Raises its error, or `TimeoutError` after `timeout` seconds, which does not end it.
+    /// Blocks for `received`. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Received> {
         blocking(py, timeout, || self.0.session.get()?.wait().map(Received))

@@ -177,7 +177,7 @@ impl Transceiver {
         Ok(plain(py, &self.0.get()?.snapshot())?.unbind())
     }
 
-    /// Raises `TimeoutError` if a request has made no progress for `stuck_after_ms`.
+    /// Raises `disagg.TimeoutError` if a request has made no progress for `stuck_after_ms`.
     fn health(&self) -> Result<()> {
         Ok(self.0.get()?.health()?)
     }

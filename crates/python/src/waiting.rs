@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use disagg_transceiver::{self as rust, Error, ErrorKind};
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
+use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
 use rustix::event::{EventfdFlags, eventfd};
@@ -36,7 +37,8 @@ pub fn blocking<T: Send>(
     let (start, timeout) = (Instant::now(), timeout.map_or(Ok(Duration::MAX), seconds)?);
     let ask = move || {
         Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(interrupt_with)?;
-        let late = || Error::new(ErrorKind::Timeout, format_args!("still waiting after {timeout:?}"));
+        // Not a `disagg.Error`, which would say that the request has ended.
+        let late = || interrupt_with(PyTimeoutError::new_err(format!("still waiting after {timeout:?}")));
         if start.elapsed() < timeout { Ok(()) } else { Err(late()) }
     };
     let result = py.detach(|| rust::interruptible(SIGNAL_INTERVAL.min(timeout), ask, call));
@@ -75,7 +77,7 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// Blocks for it. Raises its error, or `TimeoutError` after `timeout` seconds.
+    /// Blocks for it. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Option<Received>> {
         let result = self.0.clone().now_or_never();

@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import os
+import pickle
 
 import pytest
 from pair import PATIENCE, Rank
@@ -99,6 +100,18 @@ def test_giving_up_a_wait_leaves_the_session_and_dropping_it_cancels(ranks):
     assert (raised.value.kind, raised.value.remedy, tx.status().state) == ("cancelled", "give_up", "cancelled")
 
 
+def test_a_wait_that_runs_out_is_not_taken_for_a_request_that_has():
+    context = Rank()
+    tx = context.transceiver.send(context.new_params(), context.prefill(4))
+    with pytest.raises(TimeoutError) as waiting:
+        tx.wait(0)
+    tx.abort(disagg.TimeoutError("too late"))
+    with pytest.raises(disagg.TimeoutError, match="too late") as ended:
+        tx.wait(PATIENCE)
+    assert not isinstance(waiting.value, disagg.Error) and not isinstance(ended.value, TimeoutError)
+    assert type(pickle.loads(pickle.dumps(ended.value))) is disagg.TimeoutError
+
+
 def test_an_aborted_attempt_can_be_retried_and_a_declined_request_is_released(ranks):
     context, generation = ranks
     tx = context.transceiver.send(context.new_params(), context.prefill(9))
@@ -191,6 +204,9 @@ def test_a_slice_waits_for_the_gpu_work_that_writes_it(need, signal):
         for tensor in (source, target)
     )
     word, stream, pages = disagg.ProgressWord(source.device), torch.cuda.Stream(), disagg.Pages(4, [[0]])
+    # A kernel's first launch may wait for the whole device, which would hide a slice that does not.
+    torch.cuda._sleep(1)
+    source.fill_(1)
     torch.cuda.synchronize()
     tx = context.send(context.params().with_id(1), pages)
     rx = generation.receive(tx.params, pages)

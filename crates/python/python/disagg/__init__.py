@@ -10,6 +10,23 @@ releases the GIL and answers Ctrl-C. Warnings go to stderr; `DISAGG_LOG=debug` a
 
 import atexit
 
+from ._errors import (
+    CancelledError,
+    CorruptError,
+    DeviceError,
+    DuplicateError,
+    Error,
+    ExhaustedError,
+    InvalidError,
+    MismatchError,
+    MissingError,
+    PeerLostError,
+    ProtocolError,
+    ShutdownError,
+    TimeoutError,
+    UnavailableError,
+    UntrustedError,
+)
 from ._native import (
     Aux,
     Buffer,
@@ -39,23 +56,6 @@ from ._native import (
     TxSession,
     __version__,
     _shut_all_down,
-)
-from ._errors import (
-    CancelledError,
-    CorruptError,
-    DeviceError,
-    DuplicateError,
-    Error,
-    ExhaustedError,
-    InvalidError,
-    MismatchError,
-    MissingError,
-    PeerLostError,
-    ProtocolError,
-    ShutdownError,
-    TimeoutError,
-    UnavailableError,
-    UntrustedError,
 )
 from ._protocols import DType, RankGroup
 

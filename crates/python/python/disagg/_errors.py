@@ -1,6 +1,5 @@
 """One exception for each kind of failure, with the message that Rust gives."""
 
-import builtins
 from typing import ClassVar, Literal
 
 from . import _native
@@ -53,8 +52,8 @@ class PeerLostError(Error):
     kind = "peer_lost"
 
 
-class TimeoutError(Error, builtins.TimeoutError):
-    """A deadline passed."""
+class TimeoutError(Error):
+    """A deadline of the settings passed. Python's own `TimeoutError` says only that a wait has been given up."""
 
     kind = "timeout"
 
