@@ -31,6 +31,7 @@ impl KvCacheTransceiver {
             .ok_or_else(|| invalid("another call to this KvCacheTransceiver is under way"))
     }
 
+    /// Also for calls that merely lock the rank group, since the thread that is in it may need the GIL to leave.
     fn block<T: Send>(
         &self,
         py: Python<'_>,
@@ -62,8 +63,13 @@ impl KvCacheTransceiver {
 
     /// Offers a request's next slice, which must bring its pages; `Pages` alone stand for the whole prompt. The last
     /// slice also sends the request's aux.
-    fn respond_and_send_async(&self, request: &Request, slice: OrPages<KvSlice>) -> Result<()> {
-        Ok(self.lock()?.respond_and_send_async(&request.0, slice)?)
+    fn respond_and_send_async(
+        &self,
+        py: Python<'_>,
+        request: &Request,
+        slice: OrPages<KvSlice>,
+    ) -> Result<()> {
+        self.block(py, |face| face.respond_and_send_async(&request.0, slice))
     }
 
     /// Starts receiving a request. With the `overlap` setting off it is *collective*, and waits.
@@ -119,8 +125,8 @@ impl KvCacheTransceiver {
     }
 
     /// Cancels a request on both sides. Returns whether this rank's pages are free; if not, wait for its release.
-    fn cancel_request(&self, request: &Request) -> Result<bool> {
-        Ok(self.lock()?.cancel_request(&request.0))
+    fn cancel_request(&self, py: Python<'_>, request: &Request) -> Result<bool> {
+        self.block(py, |face| Ok(face.cancel_request(&request.0)))
     }
 
     /// As `Transceiver.shutdown`. Any thread or signal handler may call it.

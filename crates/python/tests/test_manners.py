@@ -118,6 +118,38 @@ def test_a_signal_handler_can_shut_down_the_call_that_it_interrupts():
         assert child.communicate(timeout=PATIENCE)[0] == "True\n"
 
 
+TWO_FACES = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+class Group:
+    size, entered = 2, threading.Event()
+
+    def __init__(self, index):
+        self.rank, self.group = index, disagg.TcpGroup(address, index, 2)
+
+    def all_gather(self, value, timeout):
+        self.entered.set()
+        return self.group.all_gather(value, timeout)
+
+address, threads = free_address(), ThreadPoolExecutor(2)
+start = lambda index: Rank(holding=disagg.Holding.of(MODEL, "tp2", index), group=Group(index), group_timeout_ms=2000)
+rank, absent = threads.map(start, range(2))
+one, other = (disagg.KvCacheTransceiver(rank.transceiver) for _ in range(2))
+request, pages = disagg.Request.context(rank.new_params(), 4), rank.prefill(4)
+Group.entered.clear()
+threads.submit(one.check_gen_transfer_status, 0)
+Group.entered.wait()
+"""
+
+
+@pytest.mark.parametrize("call", ["other.respond_and_send_async(request, pages)", "other.cancel_request(request)"])
+def test_a_call_that_waits_for_the_group_leaves_the_gil_to_the_thread_that_is_in_it(call):
+    with running(TWO_FACES + call) as child:
+        errors = child.communicate(timeout=PATIENCE)[1]
+        assert child.returncode == 0, errors
+
+
 @pytest.mark.parametrize(
     "ending",
     [
