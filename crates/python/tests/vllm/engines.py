@@ -87,6 +87,7 @@ class Engine:
         layout="LBNHC",
         policy="fail",
         overlap=False,
+        prefixes=True,
         module=None,
         adjust=lambda config: None,
         **settings,
@@ -94,7 +95,9 @@ class Engine:
         self.config = config = VllmConfig(
             model_config=model,
             device_config=DeviceConfig("cpu"),
-            cache_config=CacheConfig(block_size=block_size, num_gpu_blocks_override=blocks),
+            cache_config=CacheConfig(
+                block_size=block_size, num_gpu_blocks_override=blocks, enable_prefix_caching=prefixes
+            ),
             parallel_config=ParallelConfig(
                 tensor_parallel_size=tp, pipeline_parallel_size=pp, distributed_executor_backend="mp"
             ),

@@ -7,13 +7,26 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from engines import FULL, HEAD_SIZE, HEADS, HYBRID, MAX_TOKENS, WINDOW, Engine, attention, prompt, run, settle
+from engines import (
+    FULL,
+    HEAD_SIZE,
+    HEADS,
+    HYBRID,
+    MAX_TOKENS,
+    WINDOW,
+    Engine,
+    attention,
+    layer_name,
+    prompt,
+    run,
+    settle,
+)
 
 # isort: split
 import torch
 from vllm.config import ModelConfig
-from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, MambaManager
-from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
+from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, FullAttentionManager, MambaManager
+from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.request import RequestStatus
 
 from disagg.vllm._layout import UnsupportedError
@@ -81,6 +94,7 @@ def tokens_asked(generation):
     ("sender", "receiver"),
     [
         ({}, {}),
+        ({"prefixes": False}, {"prefixes": False}),
         ({"tp": 3}, {"tp": 2}),
         ({"tp": 1}, {"tp": 12}),
         ({"tp": 2, "pp": 3}, {"pp": 2}),
@@ -102,6 +116,35 @@ def test_the_decoder_computes_only_the_last_token_of_each_prompt(start, windows,
 def test_a_hybrid_model_has_several_cache_groups(start):
     groups = start("kv_both", windows=HYBRID).scheduler.kv_cache_config.kv_cache_groups
     assert sorted(group.sliding_window_reach for group in groups) == [0, WINDOW - 1, WINDOW - 1]
+
+
+def test_groups_may_differ_in_block_size_after_a_prefix_hit_too(start):
+    keys = {"windows": (None, WINDOW), "layers": [attention(None, block_size=32), attention(WINDOW, block_size=16)]}
+    context, generation = start("kv_producer", **keys), start("kv_consumer", **keys)
+    requests = [hand_over(context, generation, prompt(length)) for length in (65, 120)]
+    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 1)] * 2
+
+
+def test_a_latent_cache_reaches_every_tensor_parallel_rank(start, monkeypatch):
+    monkeypatch.setattr(Engine, "_forward", lambda *_: None)
+    spec = MLAAttentionSpec(block_size=16, num_kv_heads=1, max_tp_shards=1, head_size=24, dtype=torch.float32)
+    backend = {"get_attn_backend": lambda: SimpleNamespace(get_name=lambda: "FLASHMLA")}
+    keys = {"layers": [FullAttentionManager.layer_config(spec)], "module": backend}
+    context, generation = start("kv_producer", tp=2, **keys), start("kv_consumer", tp=3, **keys)
+    for tensors in context._tensors:
+        tensors[layer_name(0)].fill_(1)
+    assert hand_over(context, generation, prompt(33)).status == DONE
+    assert [tensors[layer_name(0)].sum() for tensors in generation._tensors] == [32 * 24] * 3
+
+
+def test_a_prefill_stops_at_its_first_token_whatever_the_router_asks(start):
+    context, generation = start("kv_producer", windows=HYBRID), start("kv_consumer", windows=HYBRID)
+    # Decoding would move the windows on, and free the blocks that are wanted.
+    prefill = context.add(prompt(100), {"do_remote_decode": True}, max_tokens=50)
+    run(prefill.is_finished, context)
+    request = generation.add(prompt(100), context.answers[prefill.request_id])
+    settle(context, generation)
+    assert (request.status, prefill.num_output_tokens) == (DONE, 1)
 
 
 def test_the_model_notices_a_wrong_byte(start):

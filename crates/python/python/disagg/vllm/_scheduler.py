@@ -131,9 +131,10 @@ class SchedulerSide:
             return
         self._prefilling[request.request_id] = self.address.with_id(id)
         assert request.prompt_token_ids and self._cache_config.hash_block_size
-        # Prefill must stop short too, or vLLM frees the oldest block in the last token's window.
+        # Prefill must stop short too, and not decode, or vLLM frees the oldest block in the last token's window.
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
         request.num_prompt_tokens -= 1
+        request.max_tokens = 1
         request.truncate_block_hashes(self._cache_config.hash_block_size, self._config.num_hash_lookahead_tokens)
 
     def _withdraw(self, id: int) -> None:
