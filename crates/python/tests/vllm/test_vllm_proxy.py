@@ -135,6 +135,17 @@ def test_a_servers_failure_reaches_the_client_and_withdraws_the_prefill(fleet, s
     check_withdrawn(prefill, first)
 
 
+@pytest.mark.parametrize("text", [b"{", b"[]"])
+def test_a_prefills_answer_that_is_no_object_is_a_bad_gateway(fleet, text):
+    front, prefill, _ = fleet
+    with closing(front.send(PATH, {"prompt": "a"})) as client:
+        (first := prefill.next()).begin()
+        first.write(text)
+        first.write(b"")
+        assert client.getresponse().status == 502
+    check_withdrawn(prefill, first)
+
+
 def test_an_answer_that_is_cut_short_does_not_look_whole(fleet):
     front, prefill, decode = fleet
     with closing(front.send(PATH, {"prompt": "a"})) as client:

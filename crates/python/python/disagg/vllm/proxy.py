@@ -63,11 +63,8 @@ class _Proxy:
             return await _relay(request, answer)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        try:
-            body = json.loads(await request.read())
-        except (ValueError, RecursionError):
-            body = None
-        if not isinstance(body, dict):
+        body = _object(await request.read())
+        if body is None:
             return _error(400, "the body must be a JSON object")
         extras = body.get("vllm_xargs")
         if "kv_transfer_params" in body or (isinstance(extras, dict) and "kv_transfer_params" in extras):
@@ -83,8 +80,10 @@ class _Proxy:
             async with self._post(self._prefill + request.path, request, prefill) as answer:
                 if answer.status != 200:
                     return await _relay(request, answer)
-                params = (await answer.json()).get("kv_transfer_params")
-            response = await self._generate(request, body | {"kv_transfer_params": params})
+                offer = _object(await answer.read())
+            if offer is None:
+                return _error(502, "the prefill's answer is no JSON object")
+            response = await self._generate(request, body | {"kv_transfer_params": offer.get("kv_transfer_params")})
             decoded = response.status == 200 and request.transport is not None and not request.transport.is_closing()
             return response
         finally:
@@ -110,6 +109,14 @@ class _Proxy:
     async def _post(self, url: str, request: web.Request, body: _Body) -> AsyncIterator[ClientResponse]:
         async with self._client.post(url, json=body, headers=_credentials(request)) as answer:
             yield answer
+
+
+def _object(text: bytes) -> _Body | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _is_one_sequence(body: _Body) -> bool:
