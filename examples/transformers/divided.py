@@ -181,6 +181,8 @@ def main() -> int:
         if not is_context:
             cache = DynamicCache()
             undivided = engine.decode(engine.step(prompt, cache), cache, arguments.tokens)
+        # A prefill that nobody claims lasts only for a lease.
+        dist.barrier()
         for request_id, workflow in enumerate(WORKFLOWS, index * len(WORKFLOWS)):
             if is_context:
                 prefill(engine, request_id, prompt, workflow)

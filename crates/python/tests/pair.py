@@ -1,6 +1,7 @@
 """Two small ranks in this process, with NumPy views of their caches."""
 
 import itertools
+import os
 import socket
 import subprocess
 import sys
@@ -49,6 +50,14 @@ class Rank:
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def torchrun(script, *arguments, **variables):
+    """Runs two ranks to their end."""
+    host, port = free_address().split(":")
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
+    line = [sys.executable, "-m", *launcher, script, *arguments]
+    return subprocess.run(line, check=False, stdout=subprocess.PIPE, text=True, env=os.environ | variables, timeout=600)
 
 
 def python(code, *arguments, **options):

@@ -173,7 +173,8 @@ def test_another_process_gets_the_bytes_whether_or_not_it_can_be_mapped(
     assert tensor.all()
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
     cache = disagg.KvCache(ONE, [disagg.BufferTensor(0, "key", tensor)])
-    with disagg.Transceiver(cache) as context, python(RECEIVER, where, sharing) as receiver:
+    patient = disagg.Settings(lease_ms=PATIENCE * 1000)
+    with disagg.Transceiver(cache, settings=patient) as context, python(RECEIVER, where, sharing) as receiver:
         tx = context.send(context.params().with_id(1).generation_first(), disagg.Pages(4, [[0]]))
         tx.send()
         tx.finish()

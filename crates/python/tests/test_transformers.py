@@ -1,11 +1,8 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from pair import free_address
+from pair import torchrun
 
 EXAMPLE = Path(__file__).parents[3] / "examples/transformers/divided.py"
 LLAMA_8B = {
@@ -24,12 +21,7 @@ def divided(need):
     need("transformers")
 
     def run(*arguments, script=EXAMPLE, **variables):
-        host, port = free_address().split(":")
-        launcher = ["torch.distributed.run", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={port}"]
-        line = [sys.executable, "-m", *launcher, script, *arguments]
-        ran = subprocess.run(
-            line, check=False, stdout=subprocess.PIPE, text=True, env=os.environ | variables, timeout=600
-        )
+        ran = torchrun(script, *arguments, **variables)
         reports = [json.loads(line) for line in ran.stdout.splitlines()]
         assert [report["workflow"] for report in reports] == ["context-first", "generation-first", "sync"] * 3
         # The first token comes with the cache, and no token of the prompt is computed again.
@@ -53,8 +45,14 @@ def test_the_comparison_notices_blocks_in_the_wrong_order(divided, tmp_path):
     assert not divided("--model", "openai-community/gpt2", "--device", "cpu", script=script)
 
 
+def test_a_seeded_model_needs_only_its_config(divided, tmp_path):
+    small = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 1000}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | small))
+    assert divided("--model", tmp_path, "--seed", "1", "--device", "cpu")
+
+
 @pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
-def test_so_does_a_seeded_llama_on_the_gpu(need, divided, tmp_path, allocator):
+def test_a_seeded_llama_gives_the_same_tokens_on_the_gpu(need, divided, tmp_path, allocator):
     need("gpu")
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     assert divided("--model", tmp_path, "--seed", "1", "--device", "cuda", PYTORCH_CUDA_ALLOC_CONF=allocator)

@@ -9,7 +9,7 @@ from ._errors import InvalidError
 
 def _is(thing: object, module: str, *classes: str) -> bool:
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(thing, tuple(getattr(loaded, name) for name in classes))
+    return loaded is not None and isinstance(thing, tuple(getattr(loaded, name, ()) for name in classes))
 
 
 def _is_cupy_stream(thing: object) -> bool:
