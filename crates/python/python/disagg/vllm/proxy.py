@@ -102,6 +102,7 @@ class _Proxy:
         try:
             async with self._post(self._prefill + "/v1/completions", request, body) as answer:
                 answer.raise_for_status()
+                await answer.read()
         except (ClientError, TimeoutError) as error:
             _log.warning("A prefill could not be withdrawn, so it may keep its blocks for a lease: %s", error)
 
