@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks that are too slow for CI: about an hour on two cores. Name some parts to run only those. They need what
+# The checks that are too slow for CI: about 90 minutes on two cores. Name some parts to run only those. They need what
 # .ci/run installs, valgrind and micromamba. The GPU's are in pack-gpu.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -53,7 +53,11 @@ workloads() {
     done
 }
 
-all=(random bugs fuzz deadlines soak newest memcheck workloads)
+wheel() { scripts/check-wheel.sh; }
+
+vllm() { scripts/check-vllm.sh; }
+
+all=(random bugs fuzz deadlines soak newest memcheck workloads wheel vllm)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

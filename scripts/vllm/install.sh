@@ -1,22 +1,23 @@
 #!/usr/bin/env bash
 # Installs vLLM into a virtual environment, without the libraries that only its GPU kernels use. That is enough for its
-# scheduler; build-cpu.sh makes it generate too.
-# Usage: install.sh [VENV]
+# scheduler; build-kernels.sh makes it generate too.
+# Usage: install.sh VENV
 set -euo pipefail
-version=0.35.0
-venv=$(realpath -m "${1:-${CARGO_TARGET_DIR:-$(dirname "$0")/../../target}/vllm}")
+version=0.35.0 venv=$(realpath -m "$1")
 stamp=$venv/vllm-installed
 cmp -s "$0" "$stamp" && exit
 
 [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
-install() { "$venv/bin/pip" install --quiet --disable-pip-version-check --no-compile --no-warn-conflicts "$@"; }
+# pip would take minutes over these 6 GB.
+"$venv/bin/pip" install --quiet --disable-pip-version-check uv==0.13.8
+install() { VIRTUAL_ENV=$venv "$venv/bin/uv" pip install --quiet --no-cache "$@"; }
 
 install --no-deps "vllm==$version"
 requirements() { sed -n '/extra ==/d; s/^Requires-Dist: //p' "$venv"/lib/python3*/site-packages/vllm-$version.dist-info/METADATA; }
 # These would bring the GPU's libraries with them.
 alone='^(xgrammar|compressed-tensors|apache-tvm-ffi)'
-install -r <(requirements | sed '/^torchaudio/,$d' | grep -Ev "$alone") loguru pytest
-install --no-deps -r <(requirements | grep -E "$alone")
-# PyTorch brings Triton, which vLLM would try to run without a GPU.
-"$venv/bin/pip" uninstall --quiet --yes triton
+# PyTorch would bring Triton, which vLLM would try to run without a GPU.
+requirements | sed '/^torchaudio/,$d' | grep -Ev "$alone" |
+    install --excludes <(echo triton) -r - loguru pytest==9.2.0 transformers==5.25.1
+requirements | grep -E "$alone" | install --no-deps -r -
 cp "$0" "$stamp"
