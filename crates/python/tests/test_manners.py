@@ -49,6 +49,12 @@ group = disagg.TcpGroup(address, 0, 2)
 other.join()
 """
 
+# Unless a loop has a handler of its own, asyncio misses a signal that comes just as it goes to sleep.
+LOOP = """
+loop = asyncio.new_event_loop()
+loop.add_signal_handler(signal.SIGUSR1, print)
+"""
+
 # The parent's requests must outlive the child's exit.
 FORK = """
 face.request_and_receive_async(request, generation.cache.allocate(4))
@@ -87,11 +93,11 @@ def running(code, *arguments):
         "disagg.TcpGroup(address, 1, 2, disagg.Settings(**slow))",
         "group.all_gather(b'', 600)",
         "Rank(group=group, **slow)",
-        "asyncio.run(asyncio.wait_for(rx, None))",
+        "loop.run_until_complete(rx)",
     ],
 )
 def test_a_wait_releases_the_gil_and_answers_ctrl_c(call):
-    with running(STUCK + JOINED + INTERRUPT.format(call=call)) as child:
+    with running(STUCK + JOINED + LOOP + INTERRUPT.format(call=call)) as child:
         assert child.stdout.readline() == "waiting\n"
         child.send_signal(signal.SIGINT)
         assert child.communicate(timeout=PATIENCE)[0] == "interrupted None\n"
@@ -105,6 +111,7 @@ def test_so_does_a_torch_group_and_the_process_can_exit_while_the_other_rank_sta
         assert child.stdout.readline() == "waiting\n"
         child.send_signal(signal.SIGINT)
         assert child.communicate(timeout=PATIENCE)[0] == "interrupted None\n"
+        assert child.returncode == 0
 
 
 def test_a_signal_handler_can_shut_down_the_call_that_it_interrupts():

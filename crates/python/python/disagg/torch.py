@@ -1,5 +1,6 @@
 """A rank group over `torch.distributed`."""
 
+import ctypes
 import struct
 import time
 from datetime import timedelta
@@ -49,11 +50,15 @@ class TorchGroup:
         tensors = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (ours, *everyones)]
         options = torch._C._distributed_c10d.AllgatherOptions()
         options.timeout = timedelta(seconds=max(deadline - time.monotonic(), 0.001))
-        work = self._group.allgather([tensors[1:]], tensors[:1], options)
-        # Its own wait would not answer Ctrl-C.
-        start = time.monotonic()
-        while not work.is_completed():
-            time.sleep(min((time.monotonic() - start) / 8, 0.01))
+        try:
+            start, work = time.monotonic(), self._group.allgather([tensors[1:]], tensors[:1], options)
+            # Its own wait would not answer Ctrl-C.
+            while not work.is_completed():
+                time.sleep(min((time.monotonic() - start) / 8, 0.01))
+        except BaseException:
+            # A gloo group's destructor may wait for the collective, and so hold up the exit. Leak the group.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+            raise
         try:
             work.wait()
         except RuntimeError as cause:
