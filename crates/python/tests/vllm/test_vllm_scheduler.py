@@ -270,7 +270,7 @@ def test_a_router_can_withdraw_its_prefill_and_no_other(start, finished):
 
 
 class Unfenced:
-    """A session whose sender has not said that it has stopped."""
+    """A session whose peer has not said that it has stopped."""
 
     def __init__(self, session):
         self.session, self.fenced = session, False
@@ -302,6 +302,22 @@ def test_a_failed_load_ends_at_once_but_its_blocks_wait_for_every_workers_releas
     assert [block.ref_cnt for block in granted] == [1] * 4
     session.fenced = True
     settle(generation)
+
+
+def test_a_failed_offers_blocks_wait_for_every_workers_release(start):
+    context, generation = start("kv_producer", tp=2), start("kv_consumer")
+    params, offers = context.prefill(prompt(65)), context.workers[1]._worker._offers
+    run(lambda: offers, context)
+    (name,) = offers
+    offers[name] = session = Unfenced(offers[name])
+
+    generation.abort(generation.add(prompt(65), params))
+    run(lambda: session.session.status().released and not context.workers[0]._worker._offers, context, generation)
+    for _ in range(3):
+        context.step()
+    assert context.held_blocks == 4
+    session.fenced = True
+    settle(context, generation)
 
 
 @either_cache
