@@ -1,6 +1,5 @@
 """One exception for each kind of failure, with the message that Rust gives."""
 
-import builtins
 from typing import ClassVar, Literal
 
 from . import _native
@@ -53,8 +52,8 @@ class PeerLostError(Error):
     kind = "peer_lost"
 
 
-class TimeoutError(Error, builtins.TimeoutError):
-    """A deadline passed."""
+class TimeoutError(Error):
+    """A deadline of the settings passed. Python's own `TimeoutError` says only that a wait has been given up."""
 
     kind = "timeout"
 
@@ -102,6 +101,9 @@ class ShutdownError(Error):
 
 
 _CLASSES = {subclass.kind: subclass for subclass in Error.__subclasses__()}
+# Tracebacks and pickles should give their public names.
+for _class in Error, *_CLASSES.values():
+    _class.__module__ = "disagg"
 
 
 def _of_kind(kind: str, message: str) -> Error:
