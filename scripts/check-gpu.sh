@@ -1,9 +1,13 @@
 #!/usr/bin/env bash
 # Runs in the folder that pack-gpu.sh makes, on a GPU host. Name some parts to run only those.
 # LD_LIBRARY_PATH should lead to NCCL, and to builds of UCX and libfabric with CUDA; what is absent is skipped aloud.
+# python3 should have PyTorch, CuPy, transformers, pytest, matplotlib and NIXL.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 export DISAGG_REQUIRE_GPU=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo NCCL_SOCKET_IFNAME=lo
+python3 -m zipfile -e ./*.whl site
+export PYTHONPATH=$PWD/site${PYTHONPATH:+:$PYTHONPATH}
+page=(--json --memory gpu --ctx tp1 --layout layers --block-tokens 16)
 status=0
 
 tests() {
@@ -20,27 +24,30 @@ sanitizer() {
     DISAGG_TEST_CASES=20 compute-sanitizer --error-exitcode 1 tests/engines-* gpu || status=1
 }
 
-measure() {
-    ./workloads.sh ./disagg --memory gpu --transport "$@" 2> >(grep -iE 'error|warn' >&2) || status=1
-}
+python() { python3 -m pytest --quiet -k gpu || status=1; }
 
-workloads() {
-    measure local
-    measure tcp
-    measure ucx --requests 3
-    UCX_TLS=tcp,cuda_copy measure ucx --requests 3
-    measure nccl --requests 3
-    measure efa --provider tcp --requests 3
-}
+compare() { python3 benches/python/compare.py ./disagg --memory gpu --requests "${REQUESTS:-10}" --svg chart.svg || status=1; }
 
 streaming() {
     for graph in "" --cuda-graph; do
-        ./disagg bench --json --memory gpu --ctx tp1 --tokens 8192 --layout layers --block-tokens 16 \
-            --workflow generation-first --layer-us 1000 $graph || status=1
+        ./disagg bench "${page[@]}" --tokens 8192 --workflow generation-first --layer-us 1000 --requests 5 $graph || status=1
     done
 }
 
-all=(tests soak sanitizer workloads streaming)
+scaling() {
+    for size in "128 --requests 30" "128 --concurrency 64 --requests 192" "131072 --requests 2"; do
+        # shellcheck disable=SC2086
+        ./disagg bench "${page[@]}" --tokens $size || status=1
+    done
+    ./sessions --bench --warm-up-time 0.3 --measurement-time 1 gpu || status=1
+}
+
+model() {
+    python3 benches/python/bindings.py ./disagg --memory gpu || status=1
+    python3 benches/python/matmul.py || status=1
+}
+
+all=(tests python soak sanitizer compare streaming scaling model)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Packs the disagg binary and the tests into dist/disagg-gpu.tar.gz, for a GPU host that has no Rust.
-# There: tar xf disagg-gpu.tar.gz && disagg-gpu/check-gpu.sh
+# Packs the disagg binary, the wheel, the tests and the benchmarks into dist/disagg-gpu.tar.gz, for a GPU host that has
+# no Rust. It needs maturin. There: tar xf disagg-gpu.tar.gz && disagg-gpu/check-gpu.sh
 set -euo pipefail
 cd "$(dirname "$0")/.."
 pack=dist/disagg-gpu
@@ -19,7 +19,12 @@ for program in $programs; do
     fi
 done
 
-cp scripts/check-gpu.sh scripts/workloads.sh "$pack"
+program=$(cargo bench --locked --no-run -p disagg-benches --features cuda --bench sessions 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+strip -o "$pack/sessions" "$program"
+maturin build --release --locked --strip --quiet --out "$pack"
+
+git ls-files benches/python crates/python/tests examples/transformers pyproject.toml scripts/workloads.sh | xargs cp --parents -t "$pack"
+cp scripts/check-gpu.sh "$pack"
 tar -C dist -czf "$pack.tar.gz" disagg-gpu
 rm -r "$pack"
 ls -lh "$pack.tar.gz"

@@ -28,6 +28,7 @@ WORKLOADS = {
 }
 # A library that takes a list is no faster with a longer one, and would need minutes.
 MOST_FRAGMENTS = 32768
+MOST_BYTES_OVER_TCP = 256 * MIB
 PEERS = {"gather": "PyTorch gather, NIXL, scatter", "nixl": "NIXL", "mooncake": "Mooncake"}
 PATIENCE_SECONDS = 600
 
@@ -43,7 +44,7 @@ class Row:
 def run(line: list[Any], **variables: str) -> list[Any]:
     """The JSON object on each line of its output; none, with the reason on stderr, if it fails."""
     line = list(map(str, line))
-    print(*line[1:], file=sys.stderr)
+    print(*line[1:], file=sys.stderr, flush=True)
     pipe = subprocess.PIPE
     with subprocess.Popen(
         line, stdout=pipe, stderr=pipe, text=True, env=os.environ | variables, start_new_session=True
@@ -58,7 +59,13 @@ def run(line: list[Any], **variables: str) -> list[Any]:
     if child.returncode:
         print("  left out:", *errors.splitlines()[-1:], file=sys.stderr)
         return []
-    return [json.loads(text[text.index("{") :]) for text in output.splitlines() if text.endswith("}")]
+    reports = [json.loads(text[text.index("{") :]) for text in output.splitlines() if text.endswith("}")]
+    print(" ", *(f"{report['gb_per_s']:.4g}" for report in reports), file=sys.stderr)
+    return reports
+
+
+def share(report: dict[str, float]) -> float:
+    return report["gb_per_s"] / report["limit_gb_per_s"]
 
 
 def ours(link: str, arguments: argparse.Namespace) -> list[Row]:
@@ -67,7 +74,9 @@ def ours(link: str, arguments: argparse.Namespace) -> list[Row]:
     lanes = {"UCX_TLS": "tcp,cuda_copy" if on_gpu else "tcp"} if link == "tcp" else {}
     for transport in transports[: 1 if arguments.quick else None]:
         flags = ["--memory", arguments.memory, "--requests", arguments.requests, "--transport", *transport.split()]
-        if reports := run([arguments.workloads, arguments.disagg, *flags], **lanes):
+        turns = [run([arguments.workloads, arguments.disagg, *flags], **lanes) for _ in range(arguments.turns)]
+        if all(turns):
+            reports = [sorted(cell, key=share)[(len(cell) - 1) // 2] for cell in zip(*turns, strict=True)]
             rates, limits = ([report[key] for report in reports] for key in ("gb_per_s", "limit_gb_per_s"))
             rows.append(Row(link, f"disagg {transport.split()[0]}", rates, limits))
     return rows
@@ -77,7 +86,8 @@ def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Row]:
     if library == "mooncake" and (link, arguments.memory) != ("tcp", "host"):
         return []
     most = sys.maxsize if library == "gather" else MOST_FRAGMENTS
-    cases = [f"{fragment}:{min(total, fragment * most)}" for fragment, total in WORKLOADS.values()]
+    most_bytes = MOST_BYTES_OVER_TCP if link == "tcp" else sys.maxsize
+    cases = [f"{fragment}:{min(total, fragment * most, most_bytes)}" for fragment, total in WORKLOADS.values()]
     line = [sys.executable, HERE / "peers.py", library, *cases, "--link", link]
     line += ["--device", "cuda" if arguments.memory == "gpu" else "cpu"]
     threads = [0, min(os.cpu_count() or 1, 4)] if library == "nixl" else [0]
@@ -108,6 +118,7 @@ def main() -> None:
     parser.add_argument("--memory", choices=["host", "gpu"], default="host")
     parser.add_argument("--links", nargs="+", choices=["local", "tcp"], default=["local", "tcp"])
     parser.add_argument("--requests", type=int, default=10)
+    parser.add_argument("--turns", type=int, default=1, help="of disagg's; a cell is the one with the median share")
     parser.add_argument("--quick", action="store_true", help="one transport for each link, one setting for each peer")
     parser.add_argument("--svg", type=Path, help="where to draw throughput against fragment size")
     arguments = parser.parse_args()
