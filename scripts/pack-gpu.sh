@@ -19,7 +19,7 @@ for program in $programs; do
     fi
 done
 
-program=$(cargo bench --locked --no-run -p disagg-benches --features cuda --bench sessions 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+program=$(cargo bench --locked --no-run -p disagg-benches --bench sessions 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 strip -o "$pack/sessions" "$program"
 maturin build --release --locked --strip --quiet --out "$pack"
 
