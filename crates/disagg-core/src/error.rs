@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 const MAX_MESSAGE_CHARS: usize = 2000;
 
 /// A failure: its kind for programs, and one line that names the cause for people.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Unchecked")]
 pub struct Error {
     kind: ErrorKind,
@@ -84,7 +84,21 @@ impl Display for Error {
     }
 }
 
+/// One line, since this is what `main` and `unwrap` print.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
 impl std::error::Error for Error {}
+
+/// For a transport's own connections: their failure means that the peer is lost.
+impl From<std::io::Error> for Error {
+    fn from(cause: std::io::Error) -> Self {
+        Self::new(ErrorKind::PeerLost, cause)
+    }
+}
 
 impl Error {
     /// Makes an error. Control characters are escaped, so that quoted input stays on one line.

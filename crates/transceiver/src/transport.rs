@@ -59,5 +59,13 @@ pub(crate) fn choose(
         })?;
         transport.probe(device).map(|_| transport.clone()).map_err(|error| error.context(name))
     };
-    if settings.transports.is_empty() { Ok(all) } else { settings.transports.iter().map(find).collect() }
+    if settings.transports.is_empty() {
+        return Ok(all);
+    }
+    for name in
+        own.iter().map(|own| own.name()).filter(|own| !settings.transports.iter().any(|name| name == own))
+    {
+        tracing::warn!("the transport {name:?} is not used, since the transports setting leaves it out");
+    }
+    settings.transports.iter().map(find).collect()
 }

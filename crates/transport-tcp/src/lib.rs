@@ -61,7 +61,7 @@ struct Link {
 impl Link {
     fn new(ring: Ring, streams: Vec<TcpStream>) -> Self {
         Self {
-            profile: Profile::staged(ring, Carriage::Stream { in_place_from: IN_PLACE_FROM }),
+            profile: Profile::staged(ring, Carriage::InPlace { from: IN_PLACE_FROM }),
             streams,
             lender: None,
         }

@@ -92,7 +92,10 @@ pub trait Inlet: Send + Sync + 'static {
     /// # Errors
     /// Any closes the link, and fails its requests.
     async fn receive(&self, _slot: u32, _payload: &Payload) -> Result<()> {
-        Ok(())
+        match self.profile().staging {
+            Some((_, Carriage::OneSided)) => Ok(()),
+            _ => Err(error!(Invalid, "a two-sided link must implement Inlet::receive")),
+        }
     }
 
     /// Called when the sender is gone without a word. It resolves only once the sender cannot write our pools
@@ -141,6 +144,15 @@ impl LinkSetup {
             ports: 0..=0,
         }
     }
+
+    /// The agreed ring in host memory, for a link that keeps at most `streams` separate orders: 1 for one socket.
+    ///
+    /// # Errors
+    /// If it cannot be allocated.
+    pub fn host_ring(&self, streams: u32) -> Result<Ring> {
+        let RingShape { depth, slot_bytes, .. } = self.ring;
+        Ring::on_host(RingShape::new(self.ring.streams.min(streams.max(1)), depth, slot_bytes), self.device)
+    }
 }
 
 /// How a link works, which tells the pipeline how to drive it.
@@ -168,10 +180,10 @@ pub enum Carriage {
     OneSided,
     /// The receiver is told first, and posts a matching receive.
     TwoSided,
-    /// Two-sided, through [`Payload::advance`], so that host pages can skip the ring at either end.
-    Stream {
+    /// Two-sided, but only ever through [`Payload::advance`], so that host pages can skip the ring at either end.
+    InPlace {
         /// Pages skip it if their runs average at least this many bytes.
-        in_place_from: u64,
+        from: u64,
     },
 }
 

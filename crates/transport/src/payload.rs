@@ -1,9 +1,10 @@
-//! The bytes of one chunk: in a ring's slot or, on a stream, where they lie in the pages.
+//! The bytes of one chunk: in a ring's slot or where they lie in the pages.
 
 use std::io;
 use std::ops::{ControlFlow, Range};
 
 use disagg_core::planner::{Side, walk};
+use disagg_core::{Result, ensure};
 use disagg_memory::{End, Region};
 use parking_lot::Mutex;
 
@@ -62,7 +63,7 @@ impl Payload {
         listed.is_continue().then(|| Self { slot: slot.clone(), cursor: cursor() })
     }
 
-    /// The chunk's part of its slot. Unless the link is a [stream](crate::Carriage::Stream), its bytes are there.
+    /// The chunk's part of its slot. Unless the link works [in place](crate::Carriage::InPlace), its bytes are there.
     pub fn slot(&self) -> &Region {
         &self.slot
     }
@@ -89,6 +90,14 @@ impl Payload {
             cursor.next += 1;
         }
         Ok(cursor.next == cursor.extents.len())
+    }
+
+    /// A link that used the slot of a chunk that lies in its pages has moved the wrong bytes.
+    pub(crate) fn check_moved(&self) -> Result<()> {
+        let cursor = self.cursor.lock();
+        let is_moved = cursor.pages.is_none() || cursor.next == cursor.extents.len();
+        ensure!(is_moved, Invalid, "an in-place link must move each chunk through Payload::advance");
+        Ok(())
     }
 
     pub(crate) fn is_in_place(&self) -> bool {

@@ -31,6 +31,7 @@ impl Ring {
     ///
     /// # Errors
     /// If it cannot be allocated.
+    #[doc(hidden)]
     pub fn on_host(shape: RingShape, cache: Device) -> Result<Self> {
         let region = Region::allocate_private(Self::bytes(shape))?;
         // Its pages are taken now, so that no request waits for them or finds the host out of memory.

@@ -1,7 +1,5 @@
 //! A transport of one's own: chunks cross a Unix socket.
 
-use std::io;
-
 use disagg_transceiver::transport::*;
 use disagg_transceiver::{Error, ErrorKind, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -19,13 +17,13 @@ impl Transport for Unix {
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
         let name = format!("\0outside-{:x}", u128::from_le_bytes(Token::random()?.bytes()));
-        let listener = UnixListener::bind(&name).map_err(lost)?;
+        let listener = UnixListener::bind(&name)?;
         // Anyone on this host can connect, but only the sender is told the token.
         let token = Token::random()?;
         relay.send(&(name, token))?;
-        let (mut socket, _) = listener.accept().await.map_err(lost)?;
+        let (mut socket, _) = listener.accept().await?;
         let mut shown = [0; 16];
-        socket.read_exact(&mut shown).await.map_err(lost)?;
+        socket.read_exact(&mut shown).await?;
         if !token.matches(shown) {
             return Err(Error::new(ErrorKind::Untrusted, "a stranger connected to the socket"));
         }
@@ -37,7 +35,7 @@ impl Transport for Unix {
         // The receiver may be on another host. This kind of error leaves the pair to the next transport.
         let elsewhere = |error| Error::new(ErrorKind::Unavailable, error);
         let mut socket = UnixStream::connect(name).await.map_err(elsewhere)?;
-        socket.write_all(&token.bytes()).await.map_err(lost)?;
+        socket.write_all(&token.bytes()).await?;
         Ok(Box::new(End::new(setup, socket)?))
     }
 }
@@ -51,8 +49,7 @@ struct End {
 impl End {
     fn new(setup: &LinkSetup, socket: UnixStream) -> Result<End> {
         // One socket keeps one order, so it is one stream.
-        let shape = RingShape::new(1, setup.ring.depth, setup.ring.slot_bytes);
-        let profile = Profile::staged(Ring::on_host(shape, setup.device)?, Carriage::TwoSided);
+        let profile = Profile::staged(setup.host_ring(1)?, Carriage::TwoSided);
         Ok(End { profile, socket: Mutex::new(socket) })
     }
 }
@@ -66,7 +63,7 @@ impl Outlet for End {
     async fn send(&self, _slot: u32, payload: &Payload) -> Result<()> {
         let mut chunk = vec![0; payload.slot().len() as usize];
         payload.slot().read(0, &mut chunk)?;
-        self.socket.lock().await.write_all(&chunk).await.map_err(lost)
+        Ok(self.socket.lock().await.write_all(&chunk).await?)
     }
 }
 
@@ -78,14 +75,10 @@ impl Inlet for End {
 
     async fn receive(&self, _slot: u32, payload: &Payload) -> Result<()> {
         let mut chunk = vec![0; payload.slot().len() as usize];
-        self.socket.lock().await.read_exact(&mut chunk).await.map_err(lost)?;
+        self.socket.lock().await.read_exact(&mut chunk).await?;
         payload.slot().write(0, &chunk)
     }
 
     /// The sender never writes our memory, so there is nothing to wait for.
     async fn fence(&self) {}
-}
-
-fn lost(error: io::Error) -> Error {
-    Error::new(ErrorKind::PeerLost, error)
 }

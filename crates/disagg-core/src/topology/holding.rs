@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Buffer, LifeCycle};
+use crate::model::{Buffer, LifeCycle, Model};
 use crate::{Result, ensure};
 
 /// Part `index` of `of` parts.
@@ -91,6 +91,11 @@ pub struct Holding {
 }
 
 impl Holding {
+    /// All of `model`, for an instance of one rank.
+    pub fn whole(model: &Model) -> Self {
+        Self::layers(model.layers())
+    }
+
     /// Every head and every block of `layers`.
     pub fn layers(layers: impl IntoIterator<Item = u32>) -> Self {
         let all = Heads::Split(Split::WHOLE);

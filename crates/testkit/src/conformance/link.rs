@@ -9,7 +9,7 @@ use disagg_core::wire::{Chunk, TransferId};
 use disagg_core::{Halt, Result};
 use disagg_memory::Region;
 use disagg_transport::pipeline::{Control, Receiver, Resources, Sender};
-use disagg_transport::{Carriage, Direct, LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
+use disagg_transport::{Carriage, Direct, LinkSetup, Outlet, Payload, Profile, async_trait};
 use tokio::sync::{mpsc, watch};
 
 use super::rig::{Rig, TIMEOUT};
@@ -44,15 +44,7 @@ pub(super) struct Started {
 
 impl<'a> Link<'a> {
     pub fn new(rig: &'a Rig, ring: RingShape, allow_direct: bool) -> Self {
-        let [from, to] = [&rig.source, &rig.destination].map(|pools| {
-            let mut setup = LinkSetup::new(pools.clone(), rig.device, ring);
-            setup.allow_direct = allow_direct;
-            setup
-        });
-        let (transport, (here, there)) = (&rig.transport, Relay::pair());
-        let ends = async { tokio::try_join!(transport.outlet(&from, here), transport.inlet(&to, there)) };
-        let (outlet, inlet) = rig.wait("a link", ends).expect("making a link");
-
+        let (([from, to], outlet, inlet), transport) = (rig.ends(ring, allow_direct), &rig.transport);
         let summary = |profile: &Profile, setup| {
             let staging = profile.staging.as_ref().map(|(ring, carriage)| (ring.shape(), *carriage));
             (profile.facts(transport.name(), setup).staged, profile.direct, staging)

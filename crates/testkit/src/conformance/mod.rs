@@ -49,6 +49,7 @@ pub fn run(transport: Arc<dyn Transport>, allocator: Allocator) -> LinkFacts {
         stopping::a_halted_sender_lets_go_of_its_pages,
         stopping::a_halted_receiver_lets_go_of_its_pages,
         stopping::dropping_either_end_leaves_nothing_waiting,
+        stopping::a_chunk_that_was_never_sent_is_not_received,
         stopping::nothing_lands_after_the_fence,
     ] {
         println!("checking: {}", name.replace('_', " "));

@@ -9,7 +9,7 @@ use disagg_core::staging::RingShape;
 use disagg_core::topology::RankId;
 use disagg_memory::testing::Allocator;
 use disagg_memory::{CopyEngine, Device, EngineOptions, Region};
-use disagg_transport::Transport;
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport};
 use tokio::runtime::Runtime;
 
 use super::link::Link;
@@ -50,6 +50,24 @@ impl Rig {
             long_and_short,
             runtime: runtime.expect("a runtime"),
         }
+    }
+
+    /// A link's bare ends, and what they were made from.
+    pub fn ends(
+        &self,
+        ring: RingShape,
+        allow_direct: bool,
+    ) -> ([LinkSetup; 2], Box<dyn Outlet>, Box<dyn Inlet>) {
+        let [from, to] = [&self.source, &self.destination].map(|pools| {
+            let mut setup = LinkSetup::new(pools.clone(), self.device, ring);
+            setup.allow_direct = allow_direct;
+            setup
+        });
+        let (here, there) = Relay::pair();
+        let ends =
+            async { tokio::try_join!(self.transport.outlet(&from, here), self.transport.inlet(&to, there)) };
+        let (outlet, inlet) = self.wait("a link", ends).expect("making a link");
+        ([from, to], outlet, inlet)
     }
 
     pub fn connect(&self, ring: RingShape, allow_direct: bool) -> Link<'_> {

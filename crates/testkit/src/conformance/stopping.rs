@@ -5,7 +5,7 @@ use std::time::Duration;
 use disagg_core::Halt;
 use disagg_core::session::Delivery;
 use disagg_core::staging::RingShape;
-use disagg_transport::Carriage;
+use disagg_transport::{Carriage, Payload};
 
 use super::link::{Link, Started};
 use super::rig::{Rig, Workload};
@@ -193,4 +193,19 @@ pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
         let _ = [&early, &late].map(|write| link.end_of(write));
         rig.check(workload, []);
     }
+}
+
+/// It may fail or wait, but success would put stale bytes into pages.
+pub(super) fn a_chunk_that_was_never_sent_is_not_received(rig: &Rig) {
+    let (_, outlet, inlet) = rig.ends(RING, false);
+    let _runtime = rig.runtime.enter();
+    outlet.close();
+    drop(outlet);
+    let two_sided = inlet.profile().staging.as_ref().filter(|(_, carriage)| *carriage != Carriage::OneSided);
+    if let Some((ring, _)) = two_sided {
+        let payload = Payload::in_slot(ring.slot(0, 64).unwrap());
+        let received = rig.within(Duration::from_millis(200), inlet.receive(0, &payload));
+        assert_ne!(received, Some(Ok(())), "a receive succeeded, though the sender had gone without sending");
+    }
+    drop(inlet);
 }

@@ -28,6 +28,12 @@ impl Tensor {
         Self { memory, dtype, element_bytes: dtype.bits().div_ceil(8).into(), dimensions: dimensions.into() }
     }
 
+    /// A view with no gaps, whose last dimension varies fastest.
+    pub fn contiguous(memory: Region, dtype: DType, shape: &[u64]) -> Self {
+        let stride = |at: usize| shape[at + 1..].iter().copied().fold(1, u64::saturating_mul);
+        Self::new(memory, dtype, Vec::from_iter((0..shape.len()).map(|at| (shape[at], stride(at)))))
+    }
+
     /// A view of elements of a type that [`DType`] lacks.
     pub fn untyped(memory: Region, element_bytes: u64, dimensions: impl Into<Vec<(u64, u64)>>) -> Self {
         Self { element_bytes, ..Self::new(memory, DType::Byte, dimensions) }
@@ -157,11 +163,11 @@ impl KvCache {
     ///     let (address, len) = (pool.as_mut_ptr().cast(), size_of_val(&pool[..]) as u64);
     ///     // SAFETY: the region owns the vector, and nobody else refers to it.
     ///     let memory = unsafe { Region::from_raw(Device::Host, address, len, pool) }?;
-    ///     let tensor = Tensor::new(memory, DType::Bf16, [(8, 2048), (2, 1024), (16, 64), (64, 1)]);
+    ///     let tensor = Tensor::contiguous(memory, DType::Bf16, &[8, 2, 16, 64]);
     ///     Ok(BufferTensor::new(0, role, tensor, "BHND"))
     /// });
     /// let views = views.into_iter().collect::<Result<Vec<_>>>()?;
-    /// let cache = KvCache::from_tensors(&model, Holding::layers(model.layers()), views)?;
+    /// let cache = KvCache::from_tensors(&model, Holding::whole(&model), views)?;
     /// assert_eq!(cache.description().table().groups[0].block_tokens, 16);
     /// # Result::<()>::Ok(())
     /// ```
@@ -285,8 +291,11 @@ mod tests {
             (DType::Nvfp4, 0, DType::Byte, 8),
         ] {
             let model = Model::new(1, [Buffer::new(0, Role::KEY, dtype, 16)]).unwrap();
-            let placement = Placement::new(0, Role::KEY, 0, Strides::new(0, 0, 0)).at(offset);
-            let table = PageTable::new([LayerGroup::paged(LifeCycle::Full, 1, 1)], [placement]);
+            let place = |(buffer, index): (&Buffer, u64)| {
+                Placement::new(0, buffer.role.clone(), 0, Strides::new(0, 0, 0)).at(offset + 32 * index)
+            };
+            let placements = model.buffers().iter().zip(0..).map(place);
+            let table = PageTable::new([LayerGroup::paged(LifeCycle::Full, 1, 1)], placements);
             let regions = vec![Region::allocate(Device::Host, 64).unwrap()];
             let cache = KvCache::new(&model, Holding::layers([0]), table, regions).unwrap();
             let tensor = cache.tensor(0, &Role::KEY).unwrap();

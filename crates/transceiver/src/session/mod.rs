@@ -97,6 +97,14 @@ impl Session {
         self.watch.released().await
     }
 
+    /// Blocks for [`released`](Self::released).
+    ///
+    /// # Errors
+    /// The same.
+    pub fn wait_released(&self) -> Result<()> {
+        self.block_on(self.released())
+    }
+
     fn block_on<T>(&self, outcome: impl Future<Output = Result<T>>) -> Result<T> {
         self.driver.busy.spin_until(|| self.watch.has_outcome() || interrupt::check().is_err());
         interrupt::wait(outcome)

@@ -104,11 +104,11 @@ impl Shared {
 
     fn payload(&self, chunk: &Chunk, buffer: Region, placing: Option<&Placing>) -> Payload {
         let in_place = match (&self.inlet.profile().staging, placing) {
-            (Some((_, Carriage::Stream { in_place_from })), Some(placing)) => Payload::in_place(
+            (Some((_, Carriage::InPlace { from })), Some(placing)) => Payload::in_place(
                 &buffer,
                 &self.pages(placing),
                 chunk.offset..chunk.offset + chunk.len,
-                *in_place_from,
+                *from,
             ),
             _ => None,
         };
@@ -121,7 +121,7 @@ impl Shared {
             tokio::select! {
                 biased;
                 () = self.closed.wait() => Ok(false),
-                received = self.inlet.receive(chunk.slot, payload) => received.map(|()| true),
+                received = self.inlet.receive(chunk.slot, payload) => received.and_then(|()| payload.check_moved()).map(|()| true),
             }
         });
         if let Some(Placing { halt, .. }) = placing.clone() {

@@ -159,9 +159,7 @@ impl Staged {
         let (buffer, pages, len) =
             (self.ring.slot(slot, chunk.len)?, End::Pages(self.resources.pools.clone(), source), chunk.len);
         let in_place = match self.carriage {
-            Carriage::Stream { in_place_from } => {
-                Payload::in_place(&buffer, &pages, range.clone(), in_place_from)
-            }
+            Carriage::InPlace { from } => Payload::in_place(&buffer, &pages, range.clone(), from),
             _ => None,
         };
         let Some(payload) = in_place else {
@@ -209,7 +207,7 @@ impl Staged {
                 sending.await.map(|()| self.control.send(Message::Chunk(chunk)))
             } else {
                 self.control.send(Message::Chunk(chunk));
-                sending.await
+                sending.await.and_then(|()| payload.check_moved())
             }
         };
         tokio::select! {

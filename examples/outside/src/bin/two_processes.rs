@@ -37,7 +37,7 @@ fn context(model: &Model) -> Outcome {
     assert!(generation.success());
     tx.wait()?;
     // Only now may the blocks be used again.
-    Ok(wait(tx.released())?)
+    Ok(tx.wait_released()?)
 }
 
 fn generation(model: &Model, params: &str) -> Outcome {
@@ -56,17 +56,17 @@ fn generation(model: &Model, params: &str) -> Outcome {
 }
 
 /// A cache with a contiguous tensor of this shape for each layer's keys, and one for its values.
-fn allocate(model: &Model, axes: &str, [a, b, c, d]: [u64; 4]) -> Result<KvCache> {
+fn allocate(model: &Model, axes: &str, shape: [u64; 4]) -> Result<KvCache> {
     let mut tensors = Vec::new();
     for buffer in model.buffers() {
-        let mut pool = vec![0_u16; (a * b * c * d) as usize];
+        let mut pool = vec![0_u16; shape.iter().product::<u64>() as usize];
         let len = size_of_val(&pool[..]) as u64;
         // SAFETY: the region owns the vector, and nothing else refers to it.
         let memory = unsafe { Region::from_raw(Device::Host, pool.as_mut_ptr().cast(), len, pool) }?;
-        let tensor = Tensor::new(memory, buffer.dtype, [(a, b * c * d), (b, c * d), (c, d), (d, 1)]);
+        let tensor = Tensor::contiguous(memory, buffer.dtype, &shape);
         tensors.push(BufferTensor::new(buffer.layer, buffer.role.clone(), tensor, axes));
     }
-    KvCache::from_tensors(model, Holding::layers(model.layers()), tensors)
+    KvCache::from_tensors(model, Holding::whole(model), tensors)
 }
 
 /// Stands in for the model: bytes that depend on the buffer and on their place in it.
