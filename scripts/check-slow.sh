@@ -53,11 +53,13 @@ workloads() {
     done
 }
 
+outside() { scripts/check-outside.sh; }
+
 wheel() { scripts/check-wheel.sh; }
 
 vllm() { scripts/check-vllm.sh; }
 
-all=(random bugs fuzz deadlines soak newest memcheck workloads wheel vllm)
+all=(random bugs fuzz deadlines soak newest memcheck workloads outside wheel vllm)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }
