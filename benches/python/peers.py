@@ -60,12 +60,19 @@ class Nixl:
     def __init__(self, name: str, memory: Memory, arguments: argparse.Namespace) -> None:
         api = importlib.import_module("nixl_cu13._api")
         self.kind, self.operation = "VRAM" if memory.on_gpu else "DRAM", arguments.operation.upper()
-        self.agent = api.nixl_agent(name, api.nixl_agent_config(num_threads=arguments.threads))
+        # Its progress thread spins, and on a small host takes the core that the copy needs.
+        config = api.nixl_agent_config(enable_prog_thread=arguments.threads > 0, num_threads=arguments.threads)
+        self.agent = api.nixl_agent(name, config)
         self.agent.register_memory([(memory.address, memory.bytes, 0, "")], self.kind)
         self.card = self.agent.get_agent_metadata()
 
     def connect(self, card: Any) -> None:
         self.peer = self.agent.add_remote_agent(card)
+
+    def serve_until_told(self, initiator: Connection) -> None:
+        while not initiator.poll():
+            for _ in range(100):
+                self.agent.get_new_notifs()
 
     def move(self, ours: Any, theirs: Any, fragment: int) -> None:
         tables = np.zeros((2, len(ours), 3), np.uint64)
@@ -111,11 +118,15 @@ def start(name: str, arguments: argparse.Namespace, other: Connection) -> tuple[
 
 
 def serve(arguments: argparse.Namespace, initiator: Connection) -> None:
-    memory, _library, _ = start("target", arguments, initiator)
+    memory, library, _ = start("target", arguments, initiator)
     while case := initiator.recv():
         fragment, places = case[0], torch.from_numpy(case[1]).to(arguments.device)
         initiator.send(None)
         while order := initiator.recv():
+            if order == "serve":
+                if isinstance(library, Nixl) and not arguments.threads:
+                    library.serve_until_told(initiator)
+                continue
             result = getattr(memory, order)(fragment, places)
             initiator.send(result if order == "checksum" else None)
     os._exit(0)
@@ -134,10 +145,12 @@ def initiate(arguments: argparse.Namespace, target: Connection) -> None:
         ask((fragment, theirs))
         begin = time.perf_counter()
         if arguments.library != "gather":
+            target.send("serve")
             library.move(memory.address + ours * fragment, their_address + theirs * fragment, fragment)
         else:
             writes = arguments.operation == "write"
             memory.gather(fragment, places) if writes else ask("gather")
+            target.send("serve")
             library.move([memory.address + memory.pool_bytes], [their_address + memory.pool_bytes], total)
             ask("scatter") if writes else memory.scatter(fragment, places)
         seconds = time.perf_counter() - begin
@@ -159,12 +172,12 @@ def main() -> None:
     parser.add_argument("--link", choices=["local", "tcp"], default="local")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--operation", choices=["write", "read"], default="write")
-    parser.add_argument("--threads", type=int, default=0, help="NIXL's")
+    parser.add_argument("--threads", type=int, default=0, help="NIXL's; with 0 the callers poll")
     parser.add_argument("--repeat", type=int, default=3)
     arguments = parser.parse_args()
 
     os.environ.update(UCX_NET_DEVICES="lo", MC_TCP_BIND_ADDRESS="127.0.0.1", MC_FORCE_TCP="1")
-    os.environ.update(NIXL_LOG_LEVEL="ERROR", MC_LOG_LEVEL="ERROR")
+    os.environ.update(NIXL_LOG_LEVEL="ERROR", UCX_WARN_UNUSED_ENV_VARS="n", MC_LOG_LEVEL="ERROR")
     # Their fast paths, which are off by default.
     os.environ.update(NIXL_UCX_SGL_ENABLE="1", UCX_CUDA_IPC_ENABLE_GET_ZCOPY="on", MC_TCP_ENABLE_CONNECTION_POOL="1")
     if arguments.link == "tcp":
