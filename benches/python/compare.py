@@ -113,7 +113,7 @@ def table(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("disagg", type=Path, help="the binary")
+    parser.add_argument("disagg", help="the binary")
     parser.add_argument("--workloads", type=Path, default=HERE / "../../scripts/workloads.sh")
     parser.add_argument("--memory", choices=["host", "gpu"], default="host")
     parser.add_argument("--links", nargs="+", choices=["local", "tcp"], default=["local", "tcp"])

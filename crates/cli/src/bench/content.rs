@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use disagg_transceiver::{Buffer, KvCache, LifeCycle, Pages, Placement, Region, Result};
 
@@ -17,6 +18,21 @@ const HOST_WINDOW_BYTES: u64 = 1 << 20;
 const GPU_WINDOW_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 4;
 const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
+
+/// Each thread's buffer. They are taken once, so that they do not count as the rank's growth.
+static WINDOWS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+pub fn reserve(cache: &KvCache) {
+    *windows_at_rest() = vec![vec![MARKER; window_bytes(cache) as usize]; MAX_THREADS];
+}
+
+fn windows_at_rest() -> MutexGuard<'static, Vec<Vec<u8>>> {
+    WINDOWS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn window_bytes(cache: &KvCache) -> u64 {
+    if cache.device().is_gpu() { GPU_WINDOW_BYTES } else { HOST_WINDOW_BYTES }
+}
 
 pub fn fill(cache: &KvCache, requests: &[(u64, Pages)]) -> Result<()> {
     let filled = for_each_window(cache, requests, |pool, slots, bytes| {
@@ -179,18 +195,18 @@ fn for_each_window(
     work: impl Fn(&Pool, Range<u64>, &mut [u8]) -> Result<Option<String>> + Sync,
 ) -> Result<Option<String>> {
     let pools: Vec<_> = (0..cache.regions().len()).map(|index| Pool::new(cache, index, requests)).collect();
-    let window_bytes = if cache.device().is_gpu() { GPU_WINDOW_BYTES } else { HOST_WINDOW_BYTES };
     let windows = pools.iter().flat_map(|pool| {
-        let (slots, step) = (pool.owners.len() as u64, (window_bytes / pool.slot_bytes).max(1));
+        let (slots, step) = (pool.owners.len() as u64, (window_bytes(cache) / pool.slot_bytes).max(1));
         (0..slots).step_by(step as usize).map(move |first| (pool, first..slots.min(first + step)))
     });
     let (windows, next) = (windows.collect::<Vec<_>>(), AtomicU64::new(0));
     let take_windows = || -> Result<_> {
-        let (mut bytes, mut finding) = (Vec::new(), None);
+        let (mut bytes, mut finding) = (windows_at_rest().pop().unwrap_or_default(), None);
         while let Some((pool, slots)) = windows.get(next.fetch_add(1, Ordering::Relaxed) as usize) {
             bytes.resize(((slots.end - slots.start) * pool.slot_bytes) as usize, 0);
             finding = finding.or(work(pool, slots.clone(), &mut bytes)?);
         }
+        windows_at_rest().push(bytes);
         Ok(finding)
     };
     let threads =

@@ -78,6 +78,7 @@ impl Rank {
         let group = world.split(if is_context { Team::Context } else { Team::Generation })?;
         let cache = job.shape.cache(side, rank, job.pool_prompts()).device(seat.device()).build()?;
         content::wipe(&cache)?;
+        content::reserve(&cache);
         let transceiver = Transceiver::builder(&cache).group(group).settings(settings).start_blocking()?;
 
         let mut params = world.share(is_context.then(|| transceiver.params()))?;
