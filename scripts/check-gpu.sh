@@ -26,7 +26,7 @@ sanitizer() {
 
 python() { python3 -m pytest --quiet -k gpu || status=1; }
 
-compare() { python3 benches/python/compare.py ./disagg --memory gpu --requests "${REQUESTS:-10}" --svg chart.svg || status=1; }
+compare() { python3 benches/python/compare.py ./disagg --memory gpu --requests "${REQUESTS:-10}" --keep rows.json --svg chart.svg || status=1; }
 
 streaming() {
     for graph in "" --cuda-graph; do

@@ -10,7 +10,8 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ MOST_FRAGMENTS = 32768
 MOST_BYTES_OVER_TCP = 256 * MIB
 PEERS = {"gather": "PyTorch gather, NIXL, scatter", "nixl": "NIXL", "mooncake": "Mooncake"}
 PATIENCE_SECONDS = 600
+# A row's rates and limits. What does not run gives none.
+Cells = tuple[list[float], list[float]]
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Row:
     link: str
     name: str
     rates: list[float]
-    limits: list[float] = field(default_factory=list)
+    limits: list[float]
 
 
 def run(line: list[Any], **variables: str) -> list[Any]:
@@ -68,21 +71,22 @@ def share(report: dict[str, float]) -> float:
     return report["gb_per_s"] / report["limit_gb_per_s"]
 
 
-def ours(link: str, arguments: argparse.Namespace) -> list[Row]:
-    on_gpu, rows = arguments.memory == "gpu", []
-    transports = ["local", "ucx"] if link == "local" else ["tcp", "ucx", "efa --provider tcp"] + ["nccl"] * on_gpu
-    lanes = {"UCX_TLS": "tcp,cuda_copy" if on_gpu else "tcp"} if link == "tcp" else {}
-    for transport in transports[: 1 if arguments.quick else None]:
-        flags = ["--memory", arguments.memory, "--requests", arguments.requests, "--transport", *transport.split()]
-        turns = [run([arguments.workloads, arguments.disagg, *flags], **lanes) for _ in range(arguments.turns)]
-        if all(turns):
-            reports = [sorted(cell, key=share)[(len(cell) - 1) // 2] for cell in zip(*turns, strict=True)]
-            rates, limits = ([report[key] for report in reports] for key in ("gb_per_s", "limit_gb_per_s"))
-            rows.append(Row(link, f"disagg {transport.split()[0]}", rates, limits))
-    return rows
+def transports(link: str, arguments: argparse.Namespace) -> list[str]:
+    networks = ["tcp", "ucx", "efa --provider tcp"] + ["nccl"] * (arguments.memory == "gpu")
+    return (["local", "ucx"] if link == "local" else networks)[: 1 if arguments.quick else None]
 
 
-def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Row]:
+def ours(link: str, transport: str, arguments: argparse.Namespace) -> list[Cells]:
+    lanes = {"UCX_TLS": "tcp,cuda_copy" if arguments.memory == "gpu" else "tcp"} if link == "tcp" else {}
+    flags = ["--memory", arguments.memory, "--requests", arguments.requests, "--transport", *transport.split()]
+    turns = [run([arguments.workloads, arguments.disagg, *flags], **lanes) for _ in range(arguments.turns)]
+    if not all(turns):
+        return []
+    reports = [sorted(cell, key=share)[(len(cell) - 1) // 2] for cell in zip(*turns, strict=True)]
+    return [([report["gb_per_s"] for report in reports], [report["limit_gb_per_s"] for report in reports])]
+
+
+def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Cells]:
     if library == "mooncake" and (link, arguments.memory) != ("tcp", "host"):
         return []
     most = sys.maxsize if library == "gather" else MOST_FRAGMENTS
@@ -94,7 +98,7 @@ def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Row]:
     settings = list(itertools.product(["read", "write"], threads))[: 1 if arguments.quick else None]
     runs = [run([*line, "--operation", operation, "--threads", count]) for operation, count in settings]
     best = [max(report["gb_per_s"] for report in cell) for cell in zip(*filter(None, runs), strict=True)]
-    return [Row(link, PEERS[library], best)] if best else []
+    return [(best, [])] if best else []
 
 
 def table(rows: list[Row]) -> str:
@@ -120,13 +124,19 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=10)
     parser.add_argument("--turns", type=int, default=1, help="of disagg's; a cell is the one with the median share")
     parser.add_argument("--quick", action="store_true", help="one transport for each link, one setting for each peer")
+    parser.add_argument("--keep", type=Path, default=Path(os.devnull), help="a file of finished rows, to resume from")
     parser.add_argument("--svg", type=Path, help="where to draw throughput against fragment size")
     arguments = parser.parse_args()
 
-    rows: list[Row] = []
+    rows = [Row(**row) for row in json.loads(arguments.keep.read_text())] if arguments.keep.is_file() else []
     for link in arguments.links:
-        rows += ours(link, arguments) or sys.exit(f"disagg did not run on the {link} link")
-        rows += [row for library in PEERS for row in theirs(link, library, arguments)]
+        own = {f"disagg {name.split()[0]}": partial(ours, link, name) for name in transports(link, arguments)}
+        for name, measure in (own | {name: partial(theirs, link, library) for library, name in PEERS.items()}).items():
+            if not any((row.link, row.name) == (link, name) for row in rows):
+                rows += [Row(link, name, *cells) for cells in measure(arguments)]
+                arguments.keep.write_text(json.dumps([asdict(row) for row in rows]))
+        if not any((row.link, row.name) == (link, f"disagg {link}") for row in rows):
+            sys.exit(f"disagg did not run on the {link} link")
     print(table(rows))
     if arguments.svg:
         fragments = [fragment for name, (fragment, _) in WORKLOADS.items() if name != "short"]
