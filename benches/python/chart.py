@@ -15,7 +15,7 @@ def size(count: int) -> str:
 
 def draw(path: Path, memory: str, fragments: list[int], panels: dict[str, dict[str, list[float]]]) -> None:
     """Each panel shows the link's own transport of disagg's, and every peer."""
-    figure, lines = Figure(figsize=(4.5 * len(panels), 3.6), layout="constrained"), {}
+    figure, lines = Figure(figsize=(3 + 3.5 * len(panels), 3.6), layout="constrained"), {}
     for axes, (link, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, rates in rows.items():
             maker = name.split()[0]
