@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
 use disagg_transport::neighbour::{Channel, Farewell, Watch};
-use disagg_transport::{Carriage, LinkSetup, Profile, Relay};
+use disagg_transport::{Carriage, LinkSetup, Profile, Relay, blocking};
 use serde::{Deserialize, Serialize};
 
 use crate::Efa;
@@ -149,12 +149,6 @@ pub async fn meet(relay: &mut Relay) -> Result<Option<Watch>> {
         Err(_) => None,
     };
     relay.send(&watch.is_some()).map(|()| watch)
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|cause| error!(Shutdown, "libfabric's set-up stopped: {cause}"))?
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Mailbox, Region};
 use disagg_transport::neighbour::{Channel, Farewell, Watch};
 use disagg_transport::{
-    Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
+    Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait, blocking,
 };
 
 use sharing::{map, offer, share};
@@ -79,8 +79,8 @@ impl Transport for Local {
         };
         let mut ring = Err(no_ring());
         for device in ring_devices(setup) {
-            let region = Region::allocate(device, Ring::bytes(setup.ring))
-                .and_then(|region| region.reachable_from(setup.device));
+            let (bytes, cache) = (Ring::bytes(setup.ring), setup.device);
+            let region = blocking(move || Region::allocate(device, bytes)?.reachable_from(cache)).await;
             ring = share(&channel, relay, region).await?;
             if ring.is_ok() {
                 break;

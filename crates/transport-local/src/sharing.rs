@@ -4,8 +4,8 @@
 
 use disagg_core::{Result, error};
 use disagg_memory::{Descriptor, Device, Export, Region};
-use disagg_transport::Relay;
 use disagg_transport::neighbour::Channel;
+use disagg_transport::{Relay, blocking};
 use tokio::runtime::Handle;
 
 /// Files are fetched one at a time, so that a pool of thousands of chunks never has more than one open.
@@ -19,7 +19,7 @@ pub(crate) async fn offer(
     regions: Result<Vec<Region>>,
 ) -> Result<Result<()>> {
     let exports =
-        blocking(move || regions?.iter().map(Region::export).collect::<Result<Vec<Export>>>()).await?;
+        blocking(move || regions?.iter().map(Region::export).collect::<Result<Vec<Export>>>()).await;
     relay.send(
         &exports.as_ref().map(|exports| exports.iter().map(|export| &export.descriptor).collect::<Vec<_>>()),
     )?;
@@ -54,17 +54,10 @@ pub(crate) async fn map(channel: &Channel, relay: &mut Relay, device: Device) ->
             .ok_or_else(|| error!(Unavailable, "a file of the shared memory did not arrive"))
     };
     let import = move |descriptor| Region::import(&descriptor, device, &mut || runtime.block_on(fetch()));
-    let regions = blocking(move || descriptors?.into_iter().map(import).collect::<Result<Vec<_>>>()).await?;
+    let regions = blocking(move || descriptors?.into_iter().map(import).collect::<Result<Vec<_>>>()).await;
     channel.send(ENOUGH, None).await?;
     relay.send(&regions.as_ref().map(drop))?;
     Ok(regions)
-}
-
-/// Mapping a large pool takes long enough to stall other links.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|cause| error!(Shutdown, "mapping was interrupted: {cause}"))
 }
 
 #[cfg(test)]

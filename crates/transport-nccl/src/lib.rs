@@ -19,7 +19,7 @@ use std::sync::{Arc, OnceLock};
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
-use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Ring, Transport, async_trait};
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Ring, Transport, async_trait, blocking};
 
 use library::{Library, has_rdma};
 use protocol::{Cache, Parts};
@@ -70,7 +70,7 @@ impl Nccl {
         ensure!(setup.named || has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
         let shape = protocol::ring_shape(setup.ring);
         let (load, cache) = (self.loader(), self.cache.clone());
-        threads::blocking(move || {
+        blocking(move || {
             let library = load()?;
             let ring =
                 Ring::new(threads::freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;

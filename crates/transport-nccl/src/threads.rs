@@ -8,7 +8,7 @@ use std::thread;
 
 use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Region};
-use disagg_transport::async_trait;
+use disagg_transport::{async_trait, blocking};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 
@@ -118,12 +118,6 @@ impl Pipe for Threads {
         drop((jobs, alive));
         reports.recv().await.unwrap_or(Ok(()))
     }
-}
-
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|cause| error!(Device, "a call to NCCL stopped: {cause}"))?
 }
 
 /// The same memory, which a thread of its own will free: the driver may make that wait for kernels.

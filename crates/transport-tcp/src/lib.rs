@@ -15,7 +15,7 @@ mod vectored;
 use disagg_core::{Result, error};
 use disagg_memory::{Device, Region};
 use disagg_transport::{
-    Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
+    Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait, blocking,
 };
 use tokio::net::TcpStream;
 
@@ -38,17 +38,18 @@ impl Transport for Tcp {
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
         let streams = connect::accept(setup, relay).await?;
         let (shape, device) = (setup.ring, setup.device);
-        let prepare = move || {
+        blocking(move || {
             let region = Region::allocate(Device::Host, Ring::bytes(shape))?;
             let ring = Ring::new(region.reachable_from(device)?, shape)?;
             Ok(Box::new(Link { lender: Lender::new(&region), ..Link::new(ring, streams) }) as _)
-        };
-        tokio::task::spawn_blocking(prepare).await.map_err(|cause| error!(Shutdown, "{cause}"))?
+        })
+        .await
     }
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
         let streams = connect::dial(setup, relay).await?;
-        Ok(Box::new(Link::new(Ring::on_host(setup.ring, setup.device)?, streams)))
+        let (shape, device) = (setup.ring, setup.device);
+        Ok(Box::new(Link::new(blocking(move || Ring::on_host(shape, device)).await?, streams)))
     }
 }
 

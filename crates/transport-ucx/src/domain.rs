@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use disagg_core::{Result, ensure, error};
+use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::{LinkSetup, Ring};
+use disagg_transport::{LinkSetup, Ring, blocking};
 use parking_lot::Mutex;
 
 use crate::context::Context;
@@ -87,12 +87,6 @@ pub fn gpu_support(api: &Api, lanes: &Lanes) -> Result<()> {
     ensure!(api.is_at_least(16), Unavailable, "UCX puts GPU memory only from version 1.16 on");
     ensure!(lanes.has("cuda_copy"), Unavailable, "UCX is built without CUDA, or UCX_TLS lacks cuda_copy");
     Ok(())
-}
-
-/// Opening devices and registering memory take long enough to stall other links.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|cause| error!(Shutdown, "making a UCX link was interrupted: {cause}"))?
 }
 
 #[cfg(test)]

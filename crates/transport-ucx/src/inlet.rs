@@ -13,11 +13,11 @@ use std::sync::Arc;
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
 use disagg_transport::neighbour::{Channel, Watch};
-use disagg_transport::{Direct, Inlet, LinkSetup, Profile, Relay, async_trait};
+use disagg_transport::{Direct, Inlet, LinkSetup, Profile, Relay, async_trait, blocking};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 
-use crate::domain::{Domain, blocking};
+use crate::domain::Domain;
 use crate::engine::Engine;
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::{Lane, Lanes};

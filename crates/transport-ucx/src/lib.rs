@@ -39,11 +39,11 @@ use std::sync::Arc;
 
 use disagg_core::Result;
 use disagg_memory::Device;
-use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait, blocking};
 use parking_lot::Mutex;
 
 use context::Context;
-use domain::{Domain, blocking};
+use domain::Domain;
 use inlet::UcxInlet;
 use lanes::Lanes;
 use outlet::UcxOutlet;

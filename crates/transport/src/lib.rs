@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
+mod blocking;
 mod link;
 #[cfg(feature = "native")]
 #[allow(unsafe_code)]
@@ -18,6 +19,7 @@ mod ring;
 mod token;
 
 pub use async_trait::async_trait;
+pub use blocking::blocking;
 pub use disagg_core::planner::{Address, Run};
 pub use disagg_core::staging::RingShape;
 pub use link::{Carriage, Direct, Inlet, LinkSetup, Outlet, Profile, Transport};
