@@ -21,7 +21,8 @@ const SAMPLE_BYTES: u64 = 1 << 20;
 
 /// Sends slices over one link. Dropping it stops the chunks; the outlet goes when the last copy has ended.
 pub struct Sender {
-    outlet: Arc<dyn Outlet>,
+    /// The box lets its last holder take it out, and choose where it is dropped.
+    outlet: Arc<Box<dyn Outlet>>,
     resources: Resources,
     control: Arc<dyn Control>,
     staged: Option<Arc<Staged>>,
@@ -30,7 +31,7 @@ pub struct Sender {
 impl Sender {
     /// Takes over `outlet`.
     pub fn new(outlet: Box<dyn Outlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
-        let outlet: Arc<dyn Outlet> = outlet.into();
+        let outlet = Arc::new(outlet);
         let staging = outlet.profile().staging.clone();
         let staged = staging.map(|(ring, carriage)| {
             Staged::new(outlet.clone(), ring, carriage, resources.clone(), control.clone())
@@ -51,7 +52,7 @@ impl Sender {
                 let (outlet, done) = (self.outlet.clone(), self.time_wire(done));
                 self.resources
                     .runtime
-                    .spawn(async move { done(write_runs(&*outlet, &write, &destination).await) });
+                    .spawn(async move { done(write_runs(&**outlet, &write, &destination).await) });
             }
             (.., Some(staged)) => staged.write(write, Box::new(done)),
             (.., None) => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
@@ -86,19 +87,16 @@ impl Sender {
     ) {
         let range = 0..write.source.len();
         let from = End::Pages(self.resources.pools.clone(), write.source);
-        let job = match CopyJob::new(from, End::Pages(mapping.clone(), destination), range, write.halt) {
+        let job = match CopyJob::new(from, End::Pages(mapping, destination), range, write.halt) {
             Ok(job) => job,
             Err(error) => return done(Err(error)),
         };
         // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
         let (outlet, runtime) = (self.outlet.clone(), self.resources.runtime.clone());
         self.resources.engine.submit(job, move |copied| {
-            let held = (outlet, mapping);
             // If the link has gone, this unmaps, which can wait on the device. The thread may be the heartbeats'.
-            if Arc::strong_count(&held.0) == 1 {
-                runtime.spawn_blocking(move || drop(held));
-            } else {
-                drop(held);
+            if let Some(outlet) = Arc::into_inner(outlet) {
+                runtime.spawn_blocking(move || drop(outlet));
             }
             done(
                 copied.map(|copied| if copied == Copied::All { Delivery::Direct } else { Delivery::Halted }),

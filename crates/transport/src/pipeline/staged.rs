@@ -18,7 +18,7 @@ use crate::{Carriage, Outlet, Payload, Ring};
 type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
 
 pub(super) struct Staged {
-    outlet: Arc<dyn Outlet>,
+    outlet: Arc<Box<dyn Outlet>>,
     ring: Ring,
     carriage: Carriage,
     resources: Resources,
@@ -69,7 +69,7 @@ impl Drop for Slice {
 
 impl Staged {
     pub fn new(
-        outlet: Arc<dyn Outlet>,
+        outlet: Arc<Box<dyn Outlet>>,
         ring: Ring,
         carriage: Carriage,
         resources: Resources,
