@@ -26,13 +26,18 @@ struct Shared {
 struct State {
     classes: Vec<Class>,
     launched: VecDeque<(Lane, Task)>,
-    /// The lanes that are not idle. Theirs is in `launched`, unless a thread is looking at it.
-    working: usize,
     closed: bool,
 }
 
-#[derive(Default)]
+impl State {
+    /// A lane that is not idle is in `launched`, unless a thread is looking at it.
+    fn is_idle(&self) -> bool {
+        self.classes.iter().all(|class| class.idle.len() == class.lanes)
+    }
+}
+
 struct Class {
+    lanes: usize,
     idle: Vec<Lane>,
     waiting: VecDeque<Task>,
 }
@@ -57,7 +62,8 @@ impl Engine {
         // Launches that overlapped would each take the whole cap.
         let classes = if max_sms.is_some() { &[(1, 0)] } else { &CLASSES[..] };
         let class = |(class, &(count, priority))| {
-            Ok(Class { idle: Lane::several(ordinal, count, priority, class)?, waiting: VecDeque::new() })
+            let idle = Lane::several(ordinal, count, priority, class)?;
+            Ok(Class { lanes: idle.len(), idle, waiting: VecDeque::new() })
         };
         let state = State {
             classes: classes.iter().enumerate().map(class).collect::<Result<_>>()?,
@@ -75,7 +81,6 @@ impl Engine {
         let (task, mut state) = (Task { next: job.range.start, job, done }, self.0.state.lock());
         let class = &mut state.classes[usize::from(is_long)];
         let Some(lane) = class.idle.pop() else { return class.waiting.push_back(task) };
-        state.working += 1;
         drop(state);
         self.0.run(lane, Some(task));
         self.0.wake.notify_one();
@@ -98,11 +103,10 @@ impl Shared {
     fn run(&self, lane: Lane, mut task: Option<Task>) {
         loop {
             let mut state = self.state.lock();
-            let Class { idle, waiting } = &mut state.classes[lane.class];
+            let Class { idle, waiting, .. } = &mut state.classes[lane.class];
             waiting.extend(task.take_if(|task| task.next < task.job.range.end));
             let Some(current) = task.take().or_else(|| waiting.pop_front()) else {
-                idle.push(lane);
-                return state.working -= 1;
+                return idle.push(lane);
             };
             drop(state);
             let result = match current.next {
@@ -121,8 +125,8 @@ impl Shared {
     fn watch(&self) {
         loop {
             let mut state = self.state.lock();
-            self.wake.wait_while(&mut state, |state| state.working == 0 && !state.closed);
-            if state.working == 0 {
+            self.wake.wait_while(&mut state, |state| state.is_idle() && !state.closed);
+            if state.is_idle() {
                 return;
             }
             drop(state);

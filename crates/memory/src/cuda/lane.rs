@@ -16,7 +16,7 @@ pub(super) const SHORT_BYTES: u64 = 32 << 20;
 const TABLE_BYTES: u64 = (TABLE_WORDS * size_of::<u64>()) as u64;
 /// A staging chunk of the default size.
 const BOUNCE_BYTES: u64 = 2 << 20;
-/// Four calls cost about as much as the two launches and the one copy that they replace.
+/// Beyond this, the two launches and the one copy of the other way are fewer calls to the driver.
 const MAX_DMA_RUNS: usize = 4;
 const WARP: u32 = 32;
 const THREADS: u32 = 256;
