@@ -67,6 +67,24 @@ fn a_receiver_survives_the_bytes_of_a_sender_that_has_reset_its_sockets() {
     rig.wait(inlet.fence());
 }
 
+/// UCX 1.13 would abort the process here, if a write began an endpoint's wire-up. That is a race, so it is repeated.
+#[test]
+fn a_receiver_survives_senders_that_leave_as_their_first_write_begins() {
+    let Some(rig) = Rig::new("tcp") else { return };
+    for _ in 0..100 {
+        rig.pool().write(0, &[0]).unwrap();
+        let (outlet, inlet) = rig.connect().unwrap();
+        rig.relaying.send_replace(false);
+        let write = rig.write(&outlet);
+        rig.until(|| first_byte(rig.pool()) == SENT);
+        outlet.close();
+        assert!(rig.without_receiver(write).unwrap().is_err());
+        rig.within(Duration::from_millis(5), std::future::pending::<()>());
+        rig.relaying.send_replace(true);
+        rig.wait(inlet.fence());
+    }
+}
+
 #[test]
 fn the_fence_waits_for_a_sender_that_writes_by_cma() {
     with_cma(|| {
