@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::group::{self, Alone};
-use crate::threads::{Runtime, no_thread};
+use crate::threads::{Runtimes, no_thread};
 use crate::{KvCache, RankGroup, Settings, Transceiver};
 
 /// Builds a [`Transceiver`].
@@ -32,7 +32,8 @@ struct Parts {
     settings: Settings,
     transports: Vec<Arc<dyn Transport>>,
     resources: Resources,
-    runtimes: [Runtime; 2],
+    runtimes: Runtimes,
+    control: tokio::runtime::Handle,
     listener: TcpListener,
     introduction: Introduction,
 }
@@ -90,7 +91,7 @@ impl TransceiverBuilder {
             parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
         let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
         let all = group::gather(&mut *self.group, ours, timeout);
-        let Parts { settings, transports, resources, runtimes, listener, .. } = parts?;
+        let Parts { settings, transports, resources, runtimes, control, listener, .. } = parts?;
         let roster = Arc::new(roster(all?)?);
         let greeting = Greeting {
             roster,
@@ -99,8 +100,7 @@ impl TransceiverBuilder {
             checksums: settings.checksums,
         };
         let group = group::narrow(self.group, &greeting.roster, &settings)?;
-        let driver =
-            Driver::start(greeting, settings, transports, resources, runtimes[0].handle(), listener)?;
+        let driver = Driver::start(greeting, settings, transports, resources, control, listener)?;
         Ok(Transceiver::new(driver, group, runtimes))
     }
 
@@ -121,18 +121,16 @@ impl TransceiverBuilder {
         let mut options = EngineOptions::default();
         (options.threads, options.max_sms) = (settings.copy_threads, settings.max_sms);
         let engine = Arc::new(CopyEngine::new(self.cache.device(), options)?);
-        let runtimes = [
-            Runtime::new("disagg-control", 1).map_err(no_thread)?,
-            Runtime::new("disagg-chunks", settings.ring().streams).map_err(no_thread)?,
-        ];
+        let mut runtimes = Runtimes::default();
+        let control = runtimes.start("disagg-control", 1)?;
+        let runtime = runtimes.start("disagg-chunks", settings.ring().streams)?;
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
             model: self.cache.description().model().clone(),
             incarnation: InstanceId(random_id()?),
         };
-        let resources =
-            Resources { pools: self.cache.regions.clone(), engine, runtime: runtimes[1].handle() };
-        Ok(Parts { settings, transports, resources, runtimes, listener, introduction })
+        let resources = Resources { pools: self.cache.regions.clone(), engine, runtime };
+        Ok(Parts { settings, transports, resources, runtimes, control, listener, introduction })
     }
 }
 

@@ -10,7 +10,7 @@ use disagg_core::{Census, Node, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
-use crate::threads::Runtime;
+use crate::threads::Runtimes;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
 
 /// Sends and receives requests for one rank, both at once if need be.
@@ -20,7 +20,7 @@ use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder
 pub struct Transceiver {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: Mutex<Box<dyn RankGroup>>,
-    runtimes: Mutex<Option<[Runtime; 2]>>,
+    runtimes: Mutex<Option<Runtimes>>,
 }
 
 impl Transceiver {
@@ -29,7 +29,7 @@ impl Transceiver {
         TransceiverBuilder::new(cache.as_ref().clone())
     }
 
-    pub(crate) fn new(driver: Arc<Driver>, group: Box<dyn RankGroup>, runtimes: [Runtime; 2]) -> Self {
+    pub(crate) fn new(driver: Arc<Driver>, group: Box<dyn RankGroup>, runtimes: Runtimes) -> Self {
         Self { driver, group: Mutex::new(group), runtimes: Mutex::new(Some(runtimes)) }
     }
 
@@ -85,7 +85,7 @@ impl Transceiver {
     /// Tells the context side that this instance will not receive a request, so that it frees the pages now.
     ///
     /// # Errors
-    /// As for [`claim`](Self::claim).
+    /// As for [`claim`](Self::claim), except that a draining rank may decline.
     pub fn decline(&self, params: &RequestParams) -> Result<()> {
         self.open_decline(params).map(drop)
     }
@@ -94,7 +94,8 @@ impl Transceiver {
     /// wait for that. They need no id. The work starts at once, and goes on if the future is dropped.
     ///
     /// # Errors
-    /// As a request would have failed: the instance is unreachable, untrusted or mismatched.
+    /// As a request would have failed: `params` lack an allowed endpoint, no aux slot is free, the rank is draining,
+    /// or the instance is unreachable, untrusted or mismatched.
     pub fn connect(&self, params: &RequestParams) -> impl Future<Output = Result<()>> + Send + use<> {
         let opened =
             self.check_endpoint(params).and_then(|()| self.driver.open(None, |node| node.connect(params)));
@@ -132,7 +133,8 @@ impl Transceiver {
     /// Fails what is open, waits up to the shutdown timeout for peers to let go of pages, and stops.
     ///
     /// Returns what was left. Pages still in quarantine are leaked, with their memory, rather than reused.
-    /// Calling it again does no harm.
+    /// Calling it again does no harm. Call it, or drop the transceiver, before the process exits: a C library may
+    /// crash a process that exits while its links are open.
     pub fn shutdown(&self) -> Census {
         let mut runtimes = self.runtimes.lock();
         let census = if runtimes.is_some() { self.driver.shut_down() } else { self.census() };

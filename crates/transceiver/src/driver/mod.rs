@@ -125,7 +125,7 @@ impl Driver {
         let _runtime = driver.control.enter();
         let listener = tokio::net::TcpListener::from_std(listener)
             .map_err(|cause| error!(Device, "cannot listen: {cause}"))?;
-        signals::start(&driver)?;
+        signals::start(driver.clone());
         tokio::spawn(listener::accept(driver.clone(), listener, driver.open_socket()));
         tokio::spawn(driver.clone().keep_time());
         tokio::spawn(driver.clone().keep_gauges());

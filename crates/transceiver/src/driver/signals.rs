@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use disagg_core::Halt;
 use disagg_core::request::Signal;
 use disagg_core::session::{SessionId, Wait};
-use disagg_core::{Halt, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::Driver;
-use crate::threads::no_thread;
 
 const NAP: Duration = Duration::from_micros(50);
 
@@ -41,10 +40,9 @@ impl Signals {
     }
 }
 
-pub(super) fn start(driver: &Arc<Driver>) -> Result<()> {
-    let driver = driver.clone();
-    let thread = std::thread::Builder::new().name("disagg-signals".into()).spawn(move || poll(&driver));
-    thread.map(drop).map_err(no_thread)
+/// On a thread of the runtime, so that a shutdown waits for it to let go of the driver.
+pub(super) fn start(driver: Arc<Driver>) {
+    tokio::task::spawn_blocking(move || poll(&driver));
 }
 
 fn poll(driver: &Arc<Driver>) {
