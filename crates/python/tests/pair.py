@@ -1,5 +1,6 @@
 """Two small ranks in this process, with NumPy views of their caches."""
 
+import atexit
 import itertools
 import os
 import socket
@@ -48,8 +49,12 @@ class Rank:
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    """Stays bound, so that the kernel gives it to nobody else. A server with SO_REUSEADDR can still listen there."""
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{holder.getsockname()[1]}"
 
 
 def torchrun(script, *arguments, **variables):

@@ -16,7 +16,9 @@ const SLACK_KIB: u64 = 8 << 10;
 fn spec(link: &Link, requests: u64) -> Spec {
     let spec = Spec::new(&models::attention(2), "tp1").capacity_tokens(requests as u32 * Burst::MOST_TOKENS);
     // Otherwise each of glibc's arenas keeps a library's large freed buffers, and the size says little of leaks.
-    (link.configure)(spec.variable("MALLOC_MMAP_THRESHOLD_", "131072"))
+    let spec = spec.variable("MALLOC_MMAP_THRESHOLD_", "131072");
+    // NCCL's monitor would redial each departed peer for a minute, and its sockets would be counted as ours.
+    (link.configure)(spec.variable("NCCL_RAS_ENABLE", "0"))
 }
 
 /// Restarts on one port.

@@ -5,13 +5,14 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+
+from pair import free_address
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
@@ -70,9 +71,7 @@ class Server:
 
 @contextmanager
 def _process(log, arguments, environment):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = int(free_address().split(":")[1])
     with log.open("w") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", *arguments, "--port", str(port)],
