@@ -201,7 +201,7 @@ impl Rank {
         }
         sessions
             .iter()
-            .try_for_each(|session| wait(session.outcome()).and_then(|()| wait(session.released())))?;
+            .try_for_each(|session| wait(session.outcome()).and_then(|()| session.wait_released()))?;
         Ok(timing)
     }
 
