@@ -12,7 +12,7 @@ const MAX_TEXT_BYTES: usize = 1024;
 const MAX_VALUE_ENTRIES: usize = 1024;
 
 /// Names one request on both sides. It comes from the router or the context side, never from an engine's
-/// own numbering, and is not reused.
+/// own numbering, and is used again only with a higher attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 

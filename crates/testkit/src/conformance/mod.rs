@@ -35,7 +35,8 @@ macro_rules! checks {
 /// Call it from a plain test, outside any runtime. Each check is printed as it starts.
 ///
 /// # Panics
-/// At the first check that fails, or that waits for 30 seconds.
+/// At the first check that fails, or that waits for 30 seconds; and if `allocator` has no memory to give. The
+/// GPU allocators need a GPU and this crate's `cuda` feature.
 pub fn run(transport: Arc<dyn Transport>, allocator: Allocator) -> LinkFacts {
     let rig = Rig::new(transport, allocator);
     for (name, check) in checks![

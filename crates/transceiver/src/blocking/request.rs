@@ -34,6 +34,8 @@ pub enum RequestState {
 }
 
 /// One request on one rank. Clones share it, so the engine sees what the transceiver does to it.
+///
+/// Unlike a session, it is not cancelled by being dropped: call `cancel_request`.
 #[derive(Clone, Debug)]
 pub struct Request {
     id: RequestId,

@@ -12,7 +12,8 @@ use disagg_core::{Result, ensure, error};
 use super::allocator::{Allocator, Need, Pin};
 use super::{CacheBuilder, KvCache};
 
-/// A [`KvCache`] that allocates its own pools and pages. Clones share both.
+/// A [`KvCache`] that allocates its own pools and pages. Clones share both, and the pools are freed when the
+/// last clone, cache and transceiver on them has been dropped.
 ///
 /// A page returns when the last [`Pages`] that holds it is dropped, a session's included, so it cannot be
 /// reused while a transfer can reach it. The reuse tree and colder tiers are the engine's business.

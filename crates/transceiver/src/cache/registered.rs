@@ -9,7 +9,8 @@ use disagg_core::topology::Holding;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
 
-/// One rank's cache, as a transceiver sees it. Clones share the memory.
+/// One rank's cache, as a transceiver sees it. Clones share the memory, which is kept until the last of them,
+/// and every transceiver on it, has been dropped.
 #[derive(Clone, Debug)]
 pub struct KvCache {
     pub(crate) description: Arc<Description>,

@@ -63,7 +63,7 @@ pub struct TcpGroup {
     streams: Result<Vec<TcpStream>>,
 }
 
-/// Rank 0 of a [`TcpGroup`] whose other ranks have yet to join.
+/// Rank 0 of a [`TcpGroup`] whose other ranks have yet to join. Dropping it closes the port.
 #[derive(Debug)]
 pub struct GroupListener {
     listener: TcpListener,

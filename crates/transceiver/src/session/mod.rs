@@ -20,9 +20,9 @@ use crate::interrupt;
 
 /// What [`TxSession`] and [`RxSession`] have in common.
 ///
-/// A session makes progress whether or not anyone waits for it. Its futures run on any executor and are
-/// cancel-safe. Dropping it before it has released its pages cancels it; the pages stay pinned for as long as
-/// anything can reach them.
+/// A session makes progress whether or not anyone waits for it. Its methods' futures run on any executor and are
+/// cancel-safe. Dropping it before it has released its pages cancels it, and so does dropping a future that
+/// it was turned into by `.await`; the pages stay pinned for as long as anything can reach them.
 pub struct Session {
     driver: Arc<Driver>,
     id: SessionId,
@@ -62,7 +62,7 @@ impl Session {
     }
 
     /// Fails the session with `error`. If it is a receiving one, the context side keeps the request for a
-    /// lease, so that another attempt can claim it.
+    /// lease, so that another attempt can claim it, unless `error` is a cancellation.
     pub fn abort(&self, error: &Error) {
         if !self.watch.is_released() {
             self.driver.step(|node| node.abort(self.id, error));

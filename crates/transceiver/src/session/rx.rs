@@ -11,8 +11,9 @@ use super::Session;
 
 /// Receives one request's cache on this rank. Awaiting it gives what was [`Received`].
 ///
-/// That consumes the handle, which suits pages that are pinned. With plain block ids, call
-/// [`received`](Self::received) instead, and after an error wait for [`released`](Session::released).
+/// That consumes the handle, which suits pages that are pinned, and giving up the wait cancels the request. With plain
+/// block ids, or under a timeout, call [`received`](Self::received) instead, and after an error wait for
+/// [`released`](Session::released).
 #[derive(Debug)]
 #[must_use = "dropping a session cancels it"]
 pub struct RxSession(pub(crate) Session);

@@ -85,7 +85,7 @@ settings! {
     ports: RangeInclusive<u16> = 0..=0, "ports";
     /// The cluster secret, or two while it is being rotated, with a comma between. Listening beyond loopback needs one.
     secrets: Secrets = Secrets::default(), "secrets";
-    /// A file with one secret on a line, and `#` before a comment. It is read at start.
+    /// A file with one secret on a line. Lines that start with `#` are comments. It is read at start.
     secrets_file: Option<PathBuf> = None, "secrets_file";
     /// Allows listening beyond loopback without a secret. Whoever can reach the port can then read requests.
     allow_unauthenticated: bool = false, "allow_unauthenticated";
@@ -101,7 +101,7 @@ settings! {
     ucx_library: Option<PathBuf> = None, "ucx_library";
     /// The file to load instead of `libnccl.so.2`.
     nccl_library: Option<PathBuf> = None, "nccl_library";
-    /// How many idle NCCL communicators to keep. The default is 32.
+    /// Beyond this many NCCL communicators, idle ones are destroyed. The default is 32.
     nccl_communicators: usize = 32, "nccl_communicators";
     /// The file to load instead of `libfabric.so.1`.
     efa_library: Option<PathBuf> = None, "efa_library";
