@@ -31,8 +31,8 @@ WORKLOADS = {
 MOST_FRAGMENTS = 32768
 MOST_BYTES_OVER_TCP = 256 * MIB
 PEERS = {"gather": "PyTorch gather, NIXL, scatter", "nixl": "NIXL", "mooncake": "Mooncake"}
-PATIENCE_SECONDS = 600
-# A row's rates and limits. What does not run gives none.
+PATIENCE_SECONDS = 300
+# A row's rates and limits.
 Cells = tuple[list[float], list[float]]
 
 
@@ -76,19 +76,20 @@ def transports(link: str, arguments: argparse.Namespace) -> list[str]:
     return (["local", "ucx"] if link == "local" else networks)[: 1 if arguments.quick else None]
 
 
-def ours(link: str, transport: str, arguments: argparse.Namespace) -> list[Cells]:
+def ours(link: str, transport: str, arguments: argparse.Namespace) -> Cells | None:
     lanes = {"UCX_TLS": "tcp,cuda_copy" if arguments.memory == "gpu" else "tcp"} if link == "tcp" else {}
     flags = ["--memory", arguments.memory, "--requests", arguments.requests, "--transport", *transport.split()]
-    turns = [run([arguments.workloads, arguments.disagg, *flags], **lanes) for _ in range(arguments.turns)]
+    line = [HERE / "../../scripts/workloads.sh", arguments.disagg, *flags]
+    turns = [run(line, **lanes) for _ in range(arguments.turns)]
     if not all(turns):
-        return []
+        return None
     reports = [sorted(cell, key=share)[(len(cell) - 1) // 2] for cell in zip(*turns, strict=True)]
-    return [([report["gb_per_s"] for report in reports], [report["limit_gb_per_s"] for report in reports])]
+    return [report["gb_per_s"] for report in reports], [report["limit_gb_per_s"] for report in reports]
 
 
-def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Cells]:
+def theirs(link: str, library: str, arguments: argparse.Namespace) -> Cells | None:
     if library == "mooncake" and (link, arguments.memory) != ("tcp", "host"):
-        return []
+        return None
     most = sys.maxsize if library == "gather" else MOST_FRAGMENTS
     most_bytes = MOST_BYTES_OVER_TCP if link == "tcp" else sys.maxsize
     cases = [f"{fragment}:{min(total, fragment * most, most_bytes)}" for fragment, total in WORKLOADS.values()]
@@ -98,7 +99,7 @@ def theirs(link: str, library: str, arguments: argparse.Namespace) -> list[Cells
     settings = list(itertools.product(["read", "write"], threads))[: 1 if arguments.quick else None]
     runs = [run([*line, "--operation", operation, "--threads", count]) for operation, count in settings]
     best = [max(report["gb_per_s"] for report in cell) for cell in zip(*filter(None, runs), strict=True)]
-    return [(best, [])] if best else []
+    return (best, []) if best else None
 
 
 def table(rows: list[Row]) -> str:
@@ -118,7 +119,6 @@ def table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("disagg", help="the binary")
-    parser.add_argument("--workloads", type=Path, default=HERE / "../../scripts/workloads.sh")
     parser.add_argument("--memory", choices=["host", "gpu"], default="host")
     parser.add_argument("--links", nargs="+", choices=["local", "tcp"], default=["local", "tcp"])
     parser.add_argument("--requests", type=int, default=10)
@@ -132,8 +132,8 @@ def main() -> None:
     for link in arguments.links:
         own = {f"disagg {name.split()[0]}": partial(ours, link, name) for name in transports(link, arguments)}
         for name, measure in (own | {name: partial(theirs, link, library) for library, name in PEERS.items()}).items():
-            if not any((row.link, row.name) == (link, name) for row in rows):
-                rows += [Row(link, name, *cells) for cells in measure(arguments)]
+            if not any((row.link, row.name) == (link, name) for row in rows) and (cells := measure(arguments)):
+                rows.append(Row(link, name, *cells))
                 arguments.keep.write_text(json.dumps([asdict(row) for row in rows]))
         if not any((row.link, row.name) == (link, f"disagg {link}") for row in rows):
             sys.exit(f"disagg did not run on the {link} link")

@@ -1,7 +1,7 @@
 """Times NIXL or Mooncake moving scattered fragments between two processes on loopback, and prints a JSON line a case.
 
 Fragments lie at fresh random places in pools of twice their total. The clock runs from "the places are known" to "the
-bytes are in place", with no control messages. The last repetition of each case is checked byte for byte.
+bytes are in place", with no control messages. The last repetition of each case is checked by a checksum.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import multiprocessing
 import os
 import statistics
 import time
-import zlib
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,10 +26,14 @@ class Memory:
 
     def __init__(self, pool_bytes: int, device: str) -> None:
         self.pool_bytes, self.on_gpu = pool_bytes, device != "cpu"
-        # NumPy asks for huge pages, as disagg does.
-        words = np.random.default_rng().integers(1 << 62, size=pool_bytes * 3 // 16)
-        self.words = torch.from_numpy(words).to(device)
-        self.address, self.bytes = self.words.data_ptr(), words.nbytes
+        words = pool_bytes * 3 // 16
+        if self.on_gpu:
+            torch.seed()
+            self.words = torch.randint(1 << 62, [words], device=device)
+        else:
+            # NumPy asks for huge pages, as disagg does.
+            self.words = torch.from_numpy(np.random.default_rng().integers(1 << 62, size=words))
+        self.address, self.bytes = self.words.data_ptr(), self.words.nbytes
 
     def gather(self, fragment: int, places: torch.Tensor) -> torch.Tensor:
         pool, packed = self._rows(fragment, len(places))
@@ -44,7 +47,8 @@ class Memory:
         self._wait()
 
     def checksum(self, fragment: int, places: torch.Tensor) -> int:
-        return zlib.crc32(self.gather(fragment, places).cpu().numpy().data)
+        """A sum of running sums, so that the order counts."""
+        return int(self.gather(fragment, places).view(torch.int64).view(-1).cumsum_(0).sum())
 
     def _rows(self, fragment: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
         # PyTorch indexes element by element, so the widest type is the fastest.
