@@ -5,8 +5,10 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use disagg_core::Result;
 use disagg_memory::Region;
 use disagg_transport::{Outlet, Payload, Profile, Ring};
+use tokio::task::JoinHandle;
 
 use crate::rig::{POOL_BYTES, RING, Rig, SENT, alone, count, with_cma};
 
@@ -21,15 +23,21 @@ fn first_byte(region: &Region) -> u8 {
     byte[0]
 }
 
+/// Stops the relay, starts a write, and returns once its first byte has landed.
+fn write_in_flight(rig: &Rig, outlet: &Arc<dyn Outlet>) -> JoinHandle<Result<()>> {
+    rig.relaying.send_replace(false);
+    let write = rig.write(outlet);
+    rig.until(|| first_byte(rig.pool()) == SENT);
+    write
+}
+
 #[test]
 fn the_fence_cuts_off_a_write_in_flight_over_tcp_and_shared_memory() {
     for (transports, lanes) in [("tcp", "tcp/lo"), ("posix", "posix/memory"), ("sysv,cma", "sysv/memory")] {
         let Some(rig) = Rig::new(transports) else { return };
         let (outlet, inlet) = rig.connect().unwrap();
         assert_eq!([&*outlet.profile().lanes, &*inlet.profile().lanes], [lanes; 2]);
-        rig.relaying.send_replace(false);
-        let write = rig.write(&outlet);
-        rig.until(|| first_byte(rig.pool()) == SENT);
+        let write = write_in_flight(&rig, &outlet);
         rig.wait(inlet.fence());
         assert!(count(rig.pool(), SENT) < POOL_BYTES, "the write was over before the fence");
 
@@ -58,9 +66,7 @@ fn a_write_over_tcp_ends_only_once_the_receiver_has_placed_it() {
 fn a_receiver_survives_the_bytes_of_a_sender_that_has_reset_its_sockets() {
     let Some(rig) = Rig::new("tcp") else { return };
     let (outlet, inlet) = rig.connect().unwrap();
-    rig.relaying.send_replace(false);
-    let write = rig.write(&outlet);
-    rig.until(|| first_byte(rig.pool()) == SENT);
+    let write = write_in_flight(&rig, &outlet);
     outlet.close();
     assert!(rig.without_receiver(write).unwrap().is_err());
     rig.within(GRACE, std::future::pending::<()>());
@@ -74,9 +80,7 @@ fn a_receiver_survives_senders_that_leave_as_their_first_write_begins() {
     for _ in 0..100 {
         rig.pool().write(0, &[0]).unwrap();
         let (outlet, inlet) = rig.connect().unwrap();
-        rig.relaying.send_replace(false);
-        let write = rig.write(&outlet);
-        rig.until(|| first_byte(rig.pool()) == SENT);
+        let write = write_in_flight(&rig, &outlet);
         outlet.close();
         assert!(rig.without_receiver(write).unwrap().is_err());
         rig.within(Duration::from_millis(5), std::future::pending::<()>());
