@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import disagg
@@ -164,6 +165,8 @@ def load(arguments: argparse.Namespace) -> tuple[Any, list[list[int]]]:
         return draw(config, dtype=dtype).eval(), prompts
 
 
+# With fused attention on a GPU, even two undivided runs can give different tokens.
+@sdpa_kernel(SDPBackend.MATH)
 @torch.no_grad()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
