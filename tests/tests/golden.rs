@@ -1,4 +1,4 @@
-//! Version 1 of what users store and what peers send. The files in `golden/` never change; a new version gets new ones.
+//! What users store, and what peers send. The settings and parameters in `golden/` are a release's, and never change.
 
 use std::fmt::Write;
 use std::ops::ControlFlow;
@@ -13,8 +13,8 @@ use disagg_core::wire::{
 use disagg_testkit::golden::messages;
 use disagg_transceiver::{Error, ErrorKind, RequestId, RequestParams, Secrets, Settings};
 
-const WIRE: &str = include_str!("../golden/wire-v1.json");
-const GREETINGS: &str = include_str!("../golden/greetings-v1.json");
+const WIRE: &str = include_str!("../golden/wire-v2.json");
+const GREETINGS: &str = include_str!("../golden/greetings-v2.json");
 
 #[test]
 fn request_parameters_are_read_and_written_as_before() {
@@ -67,7 +67,7 @@ fn every_setting_keeps_its_key_and_meaning() {
 
 #[test]
 fn a_connection_opens_as_before() {
-    assert_eq!(Preamble::OURS.agree(*b"disagg\r\n\x01\x00\x01\x00"), Ok(1));
+    assert_eq!(Preamble::OURS.agree(*b"disagg\r\n\x02\x00\x02\x00"), Ok(2));
     let [dialler, listener] = messages::<Challenge>(WIRE, "challenge")[..] else { panic!("two challenges") };
     let [opening, answer] = &messages::<Proof>(WIRE, "proof")[..] else { panic!("two proofs") };
     let transcript = Transcript { dialler, listener, address: "10.0.0.7:7400" };
@@ -115,5 +115,5 @@ fn the_routing_and_the_packed_order_are_as_before() {
         });
         found.push('\n');
     }
-    assert_eq!(found, include_str!("../golden/packed-order-v1.txt"));
+    assert_eq!(found, include_str!("../golden/packed-order-v2.txt"));
 }

@@ -18,7 +18,7 @@ pub struct Preamble(pub RangeInclusive<u16>);
 
 impl Preamble {
     /// Those of this build.
-    pub const OURS: Self = Self(1..=1);
+    pub const OURS: Self = Self(2..=2);
     /// Its size on the wire.
     pub const BYTES: usize = 12;
 
@@ -39,10 +39,11 @@ impl Preamble {
         ensure!(theirs.starts_with(MAGIC), Protocol, "the peer does not speak disagg's protocol");
         let [oldest, newest] = [8, 10].map(|at| u16::from_le_bytes([theirs[at], theirs[at + 1]]));
         let (ours, version) = (&self.0, newest.min(*self.0.end()));
+        let older = if newest < *ours.start() { "the peer" } else { "this side" };
         ensure!(
             version >= oldest && ours.contains(&version),
             Mismatch,
-            "the protocol versions are {oldest} to {newest} on the peer and {} to {} here; upgrade the older side",
+            "the protocol versions are {oldest} to {newest} on the peer and {} to {} here; upgrade disagg on {older}",
             ours.start(),
             ours.end()
         );
@@ -126,7 +127,7 @@ mod tests {
         assert_eq!(agree(1..=3, 2..=5), Ok(3));
         assert_eq!(agree(2..=5, 1..=3), Ok(3));
         let error = agree(1..=1, 2..=3).unwrap_err();
-        assert!(error.to_string().contains("2 to 3 on the peer and 1 to 1 here"), "{error}");
+        assert!(error.to_string().contains("2 to 3 on the peer and 1 to 1 here; upgrade disagg on this"), "{error}");
         assert!(agree(2..=3, 1..=1).is_err());
         assert!(Preamble::OURS.agree(*b"GET / HTTP/1").is_err());
     }

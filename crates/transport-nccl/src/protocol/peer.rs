@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn version_1_of_the_messages_still_holds() {
-        let file = include_str!("../../tests/golden/wire-v1.json");
+        let file = include_str!("../../tests/golden/wire-v2.json");
         disagg_testkit::golden::messages::<Message>(file, "message");
     }
 }
