@@ -6,7 +6,7 @@ use disagg_core::cache::{Description, Pages};
 use disagg_core::planner::View;
 use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
 use disagg_core::session::{
-    Action, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
+    Action, AfterDelivery, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
 };
 use disagg_core::wire::{self, Chunk, Greeting, Message};
 use disagg_core::{Node, error};
@@ -63,7 +63,7 @@ impl Rank {
             let mut params = RequestParams::default().with_id(id);
             params.ctx_info_endpoint = Some("peer:1".into());
             let session = match direction {
-                Direction::Send => rank.node.open_send(&params, pages()),
+                Direction::Send => rank.node.open_send(&params, pages(), AfterDelivery::Release),
                 Direction::Receive => rank.node.open_receive(&params, (id == 1).then(|| pages().into())),
             };
             rank.sessions.push(session.unwrap());

@@ -18,10 +18,11 @@ const GREETINGS: &str = include_str!("../golden/greetings-v2.json");
 
 #[test]
 fn request_parameters_are_read_and_written_as_before() {
-    let (text, mut expected) = (include_str!("../golden/params-v1.json"), RequestParams::default());
+    let text = include_str!("../golden/params-v1.json");
+    let mut expected = RequestParams::default().with_id(7);
     (expected.ctx_request_id, expected.ctx_dp_rank) = (Some(RequestId(8)), Some(2));
     expected.ctx_info_endpoint = Some("10.0.0.7:7400".into());
-    let expected = expected.with_id(7).with_tag("lora-1").generation_first().next_attempt();
+    let expected = expected.with_tag("lora-1").generation_first().next_attempt();
     assert_eq!(RequestParams::from_json(text).as_ref(), Ok(&expected));
     assert_eq!(expected.to_json(), text.trim());
 }

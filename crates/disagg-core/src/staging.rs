@@ -161,7 +161,7 @@ mod tests {
     use super::*;
 
     fn transfer(serial: u64) -> TransferId {
-        TransferId { request: serial.into(), attempt: 0, serial }
+        TransferId { request: serial.into(), attempt: 0, serial, nonce: None }
     }
 
     #[test]

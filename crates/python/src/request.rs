@@ -8,6 +8,8 @@ use crate::cache::Pages;
 use crate::convert::{Result, from_range, invalid, plain};
 use crate::signal::signal_of;
 
+const MAX_PROMPT_TOKENS: usize = 1 << 24;
+
 /// What a router passes between the two sides, with TensorRT-LLM's `keys`. Unknown ones are skipped.
 ///
 /// They are untrusted: bad ones raise `InvalidError`. They can be pickled.
@@ -51,6 +53,27 @@ impl RequestParams {
     /// The same with a tag that both sides must share, such as an adapter's name.
     fn with_tag(&self, tag: &str) -> Self {
         Self(self.0.clone().with_tag(tag))
+    }
+
+    /// The same with a nonce, by default a random one. Otherwise the context side puts one in its answer.
+    ///
+    /// This is for a router that calls both sides at once, and for a scheduler that answers before its ranks have
+    /// offered the request. Both sides must be given it. Requests with different nonces may share an id.
+    #[pyo3(signature = (number=None))]
+    fn with_nonce(&self, py: Python<'_>, number: Option<u64>) -> Result<Self> {
+        let number = match number {
+            Some(number) => number,
+            None => py.import("secrets")?.call_method1("randbits", (64,))?.extract()?,
+        };
+        Ok(Self(self.0.clone().with_nonce(number)))
+    }
+
+    /// The same, tied to a prompt. Each side passes the `tokens` that it has, and the transfer fails if they differ.
+    fn with_prompt(&self, tokens: &Bound<'_, PyAny>) -> Result<Self> {
+        if tokens.len()? > MAX_PROMPT_TOKENS {
+            return Err(invalid(format_args!("a prompt has at most {MAX_PROMPT_TOKENS} tokens")));
+        }
+        Ok(Self(self.0.clone().with_prompt(&tokens.extract::<Vec<u32>>()?)))
     }
 
     /// The same for a router that calls both sides at once.

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
-use disagg_core::session::{Direction, SessionId, SessionState};
+use disagg_core::session::{AfterDelivery, Direction, Origin, SessionState};
 use disagg_core::topology::RankId;
-use disagg_core::{Census, Node, Result};
+use disagg_core::{Census, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
@@ -20,6 +20,7 @@ use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder
 pub struct Transceiver {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: Mutex<Box<dyn RankGroup>>,
+    origin: Origin,
     runtimes: Mutex<Option<Runtimes>>,
 }
 
@@ -30,7 +31,8 @@ impl Transceiver {
     }
 
     pub(crate) fn new(driver: Arc<Driver>, group: Box<dyn RankGroup>, runtimes: Runtimes) -> Self {
-        Self { driver, group: Mutex::new(group), runtimes: Mutex::new(Some(runtimes)) }
+        let origin = Origin::of(&driver.greeting);
+        Self { driver, origin, group: Mutex::new(group), runtimes: Mutex::new(Some(runtimes)) }
     }
 
     /// Parameters that name this instance as the context side, and no request yet. They are the same on all
@@ -47,13 +49,17 @@ impl Transceiver {
     /// slice is [sent](TxSession::send) and the generation side has granted pages.
     ///
     /// # Errors
-    /// If the request is open already, which leaves that session unharmed; if it has no id, or pages that do
-    /// not exist; if no aux slot is free; or if the rank is draining and nobody has claimed the request.
+    /// If the request has no id, is open already, or has been offered under this attempt before; if the pages do not
+    /// exist, are another cache's, or are being received into; if no aux slot is free; or if the rank is draining and
+    /// nobody has claimed the request.
+    ///
+    /// An open request is unharmed by a second offer, unless that is generation-first and a receiver could take one
+    /// for the other: they have no [nonce](RequestParams::with_nonce), and the same tag, prompt hash and length.
     pub fn send(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
-        self.open_send(params, |node| node.open_send(params, pages.clone()))
+        self.open_send(params, pages, AfterDelivery::Release)
     }
 
-    /// [`send`](Self::send), for an instance of several ranks that wants retries. A retry needs this rank's pages
+    /// [`send`](Self::send), for several receivers, or for retries with several ranks. A retry needs this rank's pages
     /// even if only another rank failed, so they stay on offer after a success too: until the session is
     /// cancelled or dropped, or for a transfer timeout and a lease. Let go once all ranks have
     /// [delivered](crate::Status::delivered).
@@ -61,7 +67,7 @@ impl Transceiver {
     /// # Errors
     /// The same.
     pub fn send_and_keep(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
-        self.open_send(params, |node| node.open_send_and_keep(params, pages.clone()))
+        self.open_send(params, pages, AfterDelivery::KeepForAll)
     }
 
     /// Claims a request and grants it pages in one step.
@@ -142,16 +148,21 @@ impl Transceiver {
         census
     }
 
-    fn open_send(
+    pub(crate) fn open_send(
         &self,
         params: &RequestParams,
-        open: impl FnOnce(&mut Node) -> Result<SessionId>,
+        pages: &Pages,
+        after_delivery: AfterDelivery,
     ) -> Result<TxSession> {
         let mut answer = params.clone();
         answer.ctx_request_id = Some(params.id()?);
         answer.ctx_info_endpoint = self.params().ctx_info_endpoint;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
-        Session::open(&self.driver, Direction::Send, answer, open).map(TxSession)
+        answer.nonce = Some(self.origin.nonce(params.id()?, params));
+        Session::open(&self.driver, Direction::Send, answer, |node| {
+            node.open_send(params, pages.clone(), after_delivery)
+        })
+        .map(TxSession)
     }
 
     fn open_receive(&self, params: &RequestParams, grant: Option<Grant>) -> Result<RxSession> {

@@ -3,24 +3,37 @@
 use super::{Node, Phase};
 use crate::cache::Pages;
 use crate::request::{Aux, Grant, KvSlice, RequestParams};
-use crate::session::{SessionId, Source};
+use crate::session::{AfterDelivery, Offer, SessionId, Source};
 use crate::{Error, Result, ensure, error};
 
 impl Node {
     /// Opens a sending session. The prompt is as long as `pages` are for.
     ///
     /// # Errors
-    /// If the request is open already, the pages do not exist, or no aux slot is free.
-    pub fn open_send(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
-        self.begin_sending(params, pages, false)
+    /// If the request is open or has been offered before, the pages do not exist, or no aux slot is free.
+    pub fn open_send(
+        &mut self,
+        params: &RequestParams,
+        pages: Pages,
+        after_delivery: AfterDelivery,
+    ) -> Result<SessionId> {
+        self.note_second_offer(params, &pages);
+        let id = self.admit(params, !self.sending.has(params.key()?))?;
+        self.sending.check_unused(id.key(), params.attempt)?;
+        let offer = Offer::new(params, self.sending.origin.nonce(id.request, params), after_delivery);
+        let source = Source::new(pages, self.greeting.cache.table())?;
+        Ok(self.sending.open(id, offer, source, &mut self.effects))
     }
 
-    /// The same, but the source stays for a retry after a success too, until the session is aborted.
+    /// Tells the open offer with this id, if there is one, that it has been made again and refused.
     ///
-    /// # Errors
-    /// The same.
-    pub fn open_send_and_keep(&mut self, params: &RequestParams, pages: Pages) -> Result<SessionId> {
-        self.begin_sending(params, pages, true)
+    /// In generation-first the second prompt's receiver has been called already, and must not get the first's cache.
+    pub fn note_second_offer(&mut self, params: &RequestParams, pages: &Pages) {
+        if let Ok(key) = params.key()
+            && params.is_generation_first()
+        {
+            self.sending.with_request(key, &mut self.effects, |session, _| session.contest(params, pages));
+        }
     }
 
     /// Adds a slice to a sending session.
@@ -127,14 +140,7 @@ impl Node {
             Exhausted,
             "all {slots} aux slots are in use; wait for a request to end, or raise aux_slots"
         );
-        Ok(self.next_id(params.id()?))
-    }
-
-    fn begin_sending(&mut self, params: &RequestParams, pages: Pages, is_kept: bool) -> Result<SessionId> {
-        let id = self.admit(params, !self.sending.has(params.id()?))?;
-        let mut source = Source::new(params.tag.clone(), pages, self.greeting.cache.table())?;
-        source.is_kept = is_kept;
-        self.sending.open(id, params.attempt, source, &mut self.effects)
+        Ok(self.next_id(params.key()?))
     }
 
     fn begin_receiving(

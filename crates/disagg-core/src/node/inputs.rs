@@ -82,7 +82,7 @@ impl Node {
             (_, Message::Closing(reason)) => Err(error!(PeerLost, "it closed the connection: {reason}")),
             (Direction::Send, Message::ToSender(transfer, message)) => {
                 let refusal = self.phase.refusal();
-                let id = self.next_id(transfer.request);
+                let id = self.next_id(transfer.key());
                 self.sending.on_message(id, refusal, (peer, &pairing), transfer, message, &mut self.effects)
             }
             (Direction::Receive, Message::ToReceiver(transfer, message)) => self
@@ -106,7 +106,7 @@ impl Node {
             self.on_disconnected(peer, &error);
         }
         let delivery = result.unwrap_or(Delivery::Halted);
-        self.sending.with_request(write.transfer.request, &mut self.effects, |session, effects| {
+        self.sending.with_request(write.transfer.key(), &mut self.effects, |session, effects| {
             session.on_written(peer, write, delivery, effects);
         });
     }
@@ -131,7 +131,7 @@ impl Node {
     pub fn on_digested(&mut self, digest: &Digest, sums: Result<Vec<u32>>) {
         let (effects, transfer) = (&mut self.effects, digest.transfer);
         match digest.direction {
-            Direction::Send => self.sending.with_request(transfer.request, effects, |session, effects| {
+            Direction::Send => self.sending.with_request(transfer.key(), effects, |session, effects| {
                 session.on_digested(digest, sums, effects)
             }),
             Direction::Receive => self

@@ -9,6 +9,7 @@ mod inputs;
 mod peers;
 mod receiving;
 mod sending;
+mod spent;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -24,8 +25,8 @@ use sending::Sending;
 pub use survey::Census;
 use warmups::Warmups;
 
-use crate::request::RequestId;
-use crate::session::{Action, Effects, Limits, SessionId, Time};
+use crate::request::RequestKey;
+use crate::session::{Action, Effects, Limits, Origin, SessionId, Time};
 use crate::wire::Greeting;
 use crate::{Error, Result, error};
 
@@ -66,12 +67,13 @@ impl Phase {
 impl Node {
     /// A rank that introduces itself with `greeting`.
     pub fn new(greeting: Greeting, limits: Limits) -> Self {
+        let origin = Origin::of(&greeting);
         Self {
             greeting,
             effects: Effects::new(limits),
             peers: Peers::default(),
             directory: Directory::default(),
-            sending: Sending::default(),
+            sending: Sending::new(origin),
             receiving: Receiving::default(),
             warmups: Warmups::default(),
             serial: 0,
@@ -101,9 +103,9 @@ impl Node {
         self.sending.deadline().into_iter().chain(self.peers.deadline()).min()
     }
 
-    fn next_id(&mut self, request: RequestId) -> SessionId {
+    fn next_id(&mut self, key: RequestKey) -> SessionId {
         self.serial += 1;
-        SessionId { request, serial: self.serial }
+        SessionId::new(key, self.serial)
     }
 
     fn route(&mut self, id: SessionId, discovered: Result<()>) {

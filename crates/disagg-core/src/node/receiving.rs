@@ -29,8 +29,11 @@ impl Receiving {
         effects: &mut Effects,
     ) -> Result<()> {
         let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
+        let is_twin = |session: &RxSession| {
+            !session.status().state.is_final() && session.params.may_be_same_request(params)
+        };
         ensure!(
-            earlier.all(|(_, session)| session.status().state.is_final()),
+            !earlier.any(|(_, session)| is_twin(session)),
             Duplicate,
             "request {} is already being received",
             id.request
@@ -60,7 +63,7 @@ impl Receiving {
         effects: &mut Effects,
         input: impl FnOnce(&mut RxSession, &mut Effects) -> T,
     ) -> Option<T> {
-        let id = SessionId { request: transfer.request, serial: transfer.serial };
+        let id = SessionId::new(transfer.key(), transfer.serial);
         self.0.get(&id).filter(|session| session.transfer() == transfer)?;
         self.with(id, effects, input)
     }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use super::spent::SpentIds;
 use super::{TIMER_STEP, keys};
-use crate::request::RequestId;
-use crate::session::{Effects, Ending, Pairing, PeerId, SessionId, Source, Time, TxSession};
+use crate::request::RequestKey;
+use crate::session::{Effects, Ending, Offer, Origin, Pairing, PeerId, SessionId, Source, Time, TxSession};
 use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, Result, ensure, error};
 
@@ -14,17 +15,30 @@ const MAX_ENDINGS: usize = 16_384;
 /// Per connection. A receiver has no more of them than it has aux slots, plus those of one round trip.
 const MAX_DISMISSED: usize = 1 << 20;
 
-#[derive(Default)]
 pub(super) struct Sending {
-    sessions: BTreeMap<RequestId, TxSession>,
+    pub origin: Origin,
+    sessions: BTreeMap<RequestKey, TxSession>,
     opened: usize,
-    endings: BTreeMap<RequestId, (SessionId, Ending)>,
+    endings: BTreeMap<RequestKey, (SessionId, Ending)>,
     ending_order: VecDeque<SessionId>,
+    spent: SpentIds,
     /// No session's deadline is earlier.
     wake: Option<Time>,
 }
 
 impl Sending {
+    pub fn new(origin: Origin) -> Self {
+        Self {
+            origin,
+            sessions: BTreeMap::new(),
+            opened: 0,
+            endings: BTreeMap::new(),
+            ending_order: VecDeque::new(),
+            spent: SpentIds::default(),
+            wake: None,
+        }
+    }
+
     /// The sessions that the engine has opened, and those that it has not.
     pub fn counts(&self) -> (usize, usize) {
         (self.opened, self.sessions.len() - self.opened)
@@ -34,7 +48,7 @@ impl Sending {
         self.sessions.values()
     }
 
-    pub fn has(&self, request: RequestId) -> bool {
+    pub fn has(&self, request: RequestKey) -> bool {
         self.sessions.contains_key(&request)
     }
 
@@ -42,28 +56,30 @@ impl Sending {
         self.wake
     }
 
-    pub fn open(
-        &mut self,
-        id: SessionId,
-        attempt: u32,
-        source: Source,
-        effects: &mut Effects,
-    ) -> Result<SessionId> {
-        let session = self.sessions.entry(id.request).or_insert_with(|| TxSession::new(id, effects));
-        ensure!(!session.is_opened(), Duplicate, "request {} is already being sent", id.request);
+    /// Refuses a request that is open, or has been offered under this attempt or a later one.
+    pub fn check_unused(&self, request: RequestKey, attempt: u32) -> Result<()> {
+        let is_open = self.sessions.get(&request).is_some_and(TxSession::is_opened);
+        ensure!(!is_open, Duplicate, "request {} is already being sent", request.id);
+        self.spent.check(request, attempt)
+    }
+
+    /// The request must be [unused](Self::check_unused). `id` is for its session, unless a claim has begun that.
+    pub fn open(&mut self, id: SessionId, offer: Offer, source: Source, effects: &mut Effects) -> SessionId {
+        let attempt = offer.attempt();
+        let session = self.sessions.entry(id.key()).or_insert_with(|| TxSession::new(id, effects));
         let id = session.id;
-        session.open(source, attempt, effects);
+        session.open(offer, source, effects);
         self.opened += 1;
+        self.spent.spend(id.key(), attempt);
         // A cancel that came before its session.
-        if let Some((_, ending)) = self
-            .endings
-            .remove(&id.request)
-            .filter(|(_, ending)| !ending.was_opened && ending.last_attempt >= attempt)
+        if let Some((_, ending)) = self.endings.remove(&id.key())
+            && ending.offered_attempt.is_none()
+            && ending.last_attempt >= attempt
         {
             session.close(Err(ending.reason()), effects);
         }
         self.with(id, effects, |_, _| ());
-        Ok(id)
+        id
     }
 
     /// `id` is for the session, should this message begin one; `refusal` forbids that.
@@ -102,12 +118,12 @@ impl Sending {
             let deliver = |session: &mut TxSession, effects: &mut Effects| {
                 session.on_message(peer, pairing, transfer, message, effects)
             };
-            self.with_request(id.request, effects, deliver).unwrap_or(Ok(()))
+            self.with_request(id.key(), effects, deliver).unwrap_or(Ok(()))
         });
         let Err(error) = result else { return Ok(()) };
-        let is_ours = self.sessions.get(&id.request).is_some_and(TxSession::is_opened)
-            || self.endings.get(&id.request).is_some_and(|(_, ending)| ending.was_opened);
-        if is_probe && is_ours {
+        let was_offered = self.sessions.get(&id.key()).is_some_and(TxSession::is_opened)
+            || self.endings.get(&id.key()).is_some_and(|(_, ending)| ending.offered_attempt.is_some());
+        if is_probe && was_offered && self.origin.check(transfer).is_ok() {
             effects.tell_receiver(peer, transfer, ToReceiver::Offered);
         }
         if is_claim {
@@ -127,16 +143,16 @@ impl Sending {
         message: &ToSender,
         effects: &Effects,
     ) -> Result<()> {
-        if self.sessions.contains_key(&id.request) {
+        self.origin.check(transfer)?;
+        if self.sessions.contains_key(&id.key()) {
             return Ok(());
         }
         refusal.map_or(Ok(()), Err)?;
-        if let Some((_, ending)) = self.endings.get(&id.request) {
-            let prefills_again = matches!(message, ToSender::Claim(claim) if claim.generation_first && transfer.attempt > ending.last_attempt);
-            if !prefills_again {
+        if let Some((_, ending)) = self.endings.get(&id.key()) {
+            if !matches!(message, ToSender::Claim(claim) if ending.is_followed_by(transfer, claim)) {
                 return Err(ending.reason());
             }
-            self.endings.remove(&id.request);
+            self.endings.remove(&id.key());
         }
         let most = effects.limits.aux_slots;
         if self.counts().1 >= most {
@@ -145,7 +161,7 @@ impl Sending {
                 "{most} requests have been claimed but not offered; raise aux_slots"
             ));
         }
-        self.sessions.insert(id.request, TxSession::new(id, effects));
+        self.sessions.insert(id.key(), TxSession::new(id, effects));
         Ok(())
     }
 
@@ -168,14 +184,14 @@ impl Sending {
         effects: &mut Effects,
         input: impl FnOnce(&mut TxSession, &mut Effects) -> T,
     ) -> Option<T> {
-        self.sessions.get(&id.request).filter(|session| session.id == id)?;
-        self.with_request(id.request, effects, input)
+        self.sessions.get(&id.key()).filter(|session| session.id == id)?;
+        self.with_request(id.key(), effects, input)
     }
 
     /// Gives a session one input, lets it settle, and retires it if that was its last.
     pub fn with_request<T>(
         &mut self,
-        request: RequestId,
+        request: RequestKey,
         effects: &mut Effects,
         input: impl FnOnce(&mut TxSession, &mut Effects) -> T,
     ) -> Option<T> {
@@ -194,13 +210,13 @@ impl Sending {
     }
 
     fn remember(&mut self, id: SessionId, ending: Ending) {
-        self.endings.insert(id.request, (id, ending));
+        self.endings.insert(id.key(), (id, ending));
         self.ending_order.push_back(id);
         if self.ending_order.len() > MAX_ENDINGS
             && let Some(oldest) = self.ending_order.pop_front()
-            && self.endings.get(&oldest.request).is_some_and(|(id, _)| *id == oldest)
+            && self.endings.get(&oldest.key()).is_some_and(|(id, _)| *id == oldest)
         {
-            self.endings.remove(&oldest.request);
+            self.endings.remove(&oldest.key());
         }
     }
 }

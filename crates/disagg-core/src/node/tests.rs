@@ -7,14 +7,14 @@ use super::*;
 use crate::cache::{Description, LayerGroup, PageTable, Pages, Placement, Strides};
 use crate::model::{DType, LifeCycle, Model};
 use crate::planner::{Area, Wanted};
-use crate::request::{Aux, KvSlice, RequestParams};
-use crate::session::{Direction, Pairing, PeerId};
+use crate::request::{Aux, KvSlice, RequestId, RequestParams};
+use crate::session::{AfterDelivery, Direction, Pairing, PeerId};
 use crate::topology::{InstanceId, RankId, Roster, Topology};
 use crate::wire::{Chunk, Claim, Granted, Message, ToSender, TransferId};
 
 const TOKENS: u32 = 1 << 24;
 const BLOCK: u32 = 1 << 20;
-const TRANSFER: TransferId = TransferId { request: RequestId(1), attempt: 0, serial: 1 };
+const TRANSFER: TransferId = TransferId { request: RequestId(1), attempt: 0, serial: 1, nonce: None };
 
 /// Rank 0 of a model of 64 layers and 8 heads.
 fn greeting(topology: &str, block_tokens: u32) -> Greeting {
@@ -61,12 +61,14 @@ fn failure(node: &mut Node) -> String {
 fn sender(slice: KvSlice, block_tokens: u32) -> Node {
     let ours = greeting("tp1", BLOCK);
     let mut node = node(&ours);
-    let (id, peer) = (node.open_send(&params(), pages()).unwrap(), node.accept().unwrap());
+    let (id, peer) =
+        (node.open_send(&params(), pages(), AfterDelivery::Release).unwrap(), node.accept().unwrap());
     node.push_slice(id, slice).unwrap();
     node.finish(id, Aux::default());
     node.on_connected(peer, Pairing::new(Direction::Send, &ours, &greeting("tp1", block_tokens)).unwrap());
     let grant = Some(Granted { wanted: Wanted::all(TOKENS), blocks: Arc::new([Vec::new()]) });
-    let claim = Claim { tag: None, generation_first: false, probe: false, timeout_ms: 1, grant };
+    let claim =
+        Claim { tag: None, prompt_hash: None, generation_first: false, probe: false, timeout_ms: 1, grant };
     node.on_message(peer, Message::ToSender(TRANSFER, ToSender::Claim(claim)));
     node
 }

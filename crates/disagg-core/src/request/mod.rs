@@ -2,11 +2,15 @@
 
 mod auxiliary;
 mod grant;
+mod json;
+mod nonce;
 mod params;
 mod slice;
 
 pub use auxiliary::{Aux, Usage};
 pub use grant::Grant;
+pub use nonce::Nonce;
+pub(crate) use nonce::NonceSource;
 pub use params::{RequestId, RequestParams, ScheduleStyle};
-pub(crate) use params::{check_endpoint, check_tag};
+pub(crate) use params::{RequestKey, check_endpoint, check_tag};
 pub use slice::{KvSlice, Signal};

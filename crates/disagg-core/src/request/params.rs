@@ -1,18 +1,20 @@
-//! The parameters that a router passes between the two sides, as versioned JSON with TensorRT-LLM's keys.
+//! The parameters that a router passes between the two sides.
 
 use std::fmt;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::{Error, Result, ensure, error};
+use super::json::Json;
+use super::{Nonce, NonceSource};
+use crate::{Result, ensure, error};
 
-const VERSION: u32 = 1;
 const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 1024;
-const MAX_VALUE_ENTRIES: usize = 1024;
 
 /// Names one request on both sides. It comes from the router or the context side, never from an engine's
-/// own numbering, and is used again only with a higher attempt.
+/// own numbering. A context instance takes it again only with a higher attempt, or with another
+/// [nonce](RequestParams::with_nonce).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
@@ -25,6 +27,19 @@ impl From<u64> for RequestId {
 impl fmt::Display for RequestId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+/// What a context rank knows a request by. Requests with one id and different chosen nonces are strangers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct RequestKey {
+    pub id: RequestId,
+    pub chosen_nonce: Option<u64>,
+}
+
+impl RequestKey {
+    pub fn new(id: RequestId, nonce: Option<Nonce>) -> Self {
+        Self { id, chosen_nonce: nonce.and_then(Nonce::chosen) }
     }
 }
 
@@ -60,13 +75,41 @@ pub struct RequestParams {
     pub attempt: u32,
     /// Anything else that both sides must share, such as an adapter or a weights epoch. At most 1 KiB.
     pub tag: Option<String>,
+    /// Tells this request from others with its id. The context side's answer always has one.
+    pub nonce: Option<Nonce>,
+    /// What [`with_prompt`](Self::with_prompt) made of the prompt's tokens. Both sides must share it.
+    pub prompt_hash: Option<String>,
 }
 
 impl RequestParams {
-    /// Sets the request's id.
+    /// Sets the request's id. If these were the answer for another request, they no longer name that one.
     #[must_use]
-    pub fn with_id(self, id: impl Into<RequestId>) -> Self {
-        Self { disagg_request_id: Some(id.into()), ..self }
+    pub fn with_id(mut self, id: impl Into<RequestId>) -> Self {
+        let id = id.into();
+        if self.ctx_request_id.take_if(|answered| *answered != id).is_some() {
+            self.nonce = None;
+            self.prompt_hash = None;
+        }
+        Self { disagg_request_id: Some(id), ..self }
+    }
+
+    /// Sets the nonce, where otherwise the context side would put one in its answer. Pass a random number.
+    ///
+    /// This is for a router that calls both sides at once, and for a scheduler that answers before its ranks have
+    /// offered the request. Both sides must be given it. Requests with different nonces may share an id.
+    #[must_use]
+    pub fn with_nonce(self, number: u64) -> Self {
+        Self { nonce: Some(Nonce(NonceSource::Chosen(number))), ..self }
+    }
+
+    /// Ties the request to a prompt. Each side passes the tokens that it has, and the transfer fails if they differ.
+    #[must_use]
+    pub fn with_prompt(self, tokens: &[u32]) -> Self {
+        let mut hash = Sha256::new();
+        for token in tokens {
+            hash.update(token.to_le_bytes());
+        }
+        Self { prompt_hash: Some(format!("{:.32x}", hash.finalize())), ..self }
     }
 
     /// Sets the tag.
@@ -111,14 +154,37 @@ impl RequestParams {
         serde_json::to_string(self).unwrap_or_default()
     }
 
+    pub(crate) fn key(&self) -> Result<RequestKey> {
+        Ok(RequestKey::new(self.id()?, self.nonce))
+    }
+
+    pub(crate) fn is_generation_first(&self) -> bool {
+        self.schedule_style == ScheduleStyle::GenerationFirst
+    }
+
+    /// Whether both may name one request, given that they have one id.
+    pub(crate) fn may_be_same_request(&self, other: &Self) -> bool {
+        fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
+            ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
+        }
+        self.ctx_info_endpoint == other.ctx_info_endpoint
+            && !differ(self.ctx_dp_rank, other.ctx_dp_rank)
+            && !differ(self.nonce, other.nonce)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         check_tag(self.tag.as_deref())?;
+        check_tag(self.prompt_hash.as_deref())?;
         self.ctx_info_endpoint.as_deref().map_or(Ok(()), check_endpoint)
     }
 }
 
 pub(crate) fn check_tag(tag: Option<&str>) -> Result<()> {
-    ensure!(tag.is_none_or(|tag| tag.len() <= MAX_TEXT_BYTES), Invalid, "a tag has at most 1 KiB");
+    ensure!(
+        tag.is_none_or(|tag| tag.len() <= MAX_TEXT_BYTES),
+        Invalid,
+        "a tag or a prompt hash has at most 1 KiB"
+    );
     Ok(())
 }
 
@@ -128,124 +194,4 @@ pub(crate) fn check_endpoint(endpoint: &str) -> Result<()> {
         endpoint.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
     ensure!(plain && has_port, Invalid, "the endpoint {endpoint:?} is not host:port");
     Ok(())
-}
-
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Json {
-    version: Option<u32>,
-    disagg_request_id: Option<RequestId>,
-    ctx_request_id: Option<RequestId>,
-    ctx_dp_rank: Option<u32>,
-    #[serde(deserialize_with = "small")]
-    ctx_info_endpoint: serde_json::Value,
-    #[serde(deserialize_with = "small")]
-    schedule_style: serde_json::Value,
-    attempt: Option<u32>,
-    tag: Option<String>,
-}
-
-/// A tree of values takes up to a hundred times the memory of its text.
-fn small<'a, D: Deserializer<'a>>(deserializer: D) -> Result<serde_json::Value, D::Error> {
-    crate::wire::bounded::deserialize(deserializer, MAX_VALUE_ENTRIES)
-}
-
-impl From<RequestParams> for Json {
-    fn from(params: RequestParams) -> Self {
-        Self {
-            version: Some(VERSION),
-            disagg_request_id: params.disagg_request_id,
-            ctx_request_id: params.ctx_request_id,
-            ctx_dp_rank: params.ctx_dp_rank,
-            ctx_info_endpoint: params.ctx_info_endpoint.into(),
-            schedule_style: u8::from(params.schedule_style == ScheduleStyle::GenerationFirst).into(),
-            attempt: Some(params.attempt),
-            tag: params.tag,
-        }
-    }
-}
-
-impl TryFrom<Json> for RequestParams {
-    type Error = Error;
-
-    fn try_from(json: Json) -> Result<Self> {
-        use serde_json::Value::{Array, Null, String};
-        let version = json.version.unwrap_or(VERSION);
-        ensure!(version <= VERSION, Invalid, "version {version} is newer than this build reads ({VERSION})");
-        let style = &json.schedule_style;
-        let schedule_style = match (style.as_u64(), style.as_str()) {
-            _ if style.is_null() => ScheduleStyle::ContextFirst,
-            (Some(0), _) | (_, Some("context_first")) => ScheduleStyle::ContextFirst,
-            (Some(1), _) | (_, Some("generation_first")) => ScheduleStyle::GenerationFirst,
-            _ => return Err(error!(Invalid, "schedule_style must be 0 or 1, not {style}")),
-        };
-        // TensorRT-LLM's routers pass the endpoint both bare and as a list of one.
-        let ctx_info_endpoint = match match json.ctx_info_endpoint {
-            Array(mut list) if list.len() == 1 => list.remove(0),
-            bare => bare,
-        } {
-            Null => None,
-            String(endpoint) => Some(endpoint),
-            other => return Err(error!(Invalid, "ctx_info_endpoint must be one host:port, not {other}")),
-        };
-        let Json { disagg_request_id, ctx_request_id, ctx_dp_rank, tag, .. } = json;
-        let attempt = json.attempt.unwrap_or(0);
-        let params = Self {
-            disagg_request_id,
-            ctx_request_id,
-            ctx_dp_rank,
-            ctx_info_endpoint,
-            schedule_style,
-            attempt,
-            tag,
-        };
-        params.check().map(|()| params)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn parameters_survive_json() {
-        let mut params =
-            RequestParams::default().with_id(u64::MAX).with_tag("lora-7").generation_first().next_attempt();
-        params.ctx_info_endpoint = Some("[::1]:7400".into());
-        assert_eq!(RequestParams::from_json(&params.to_json()), Ok(params));
-    }
-
-    #[test]
-    fn upstreams_spelling_and_unknown_keys_are_read() {
-        let text = r#"{"request_type": "generation_only", "disagg_request_id": 9, "ctx_request_id": 7,
-            "ctx_dp_rank": null, "ctx_info_endpoint": ["node1:7400"], "schedule_style": "generation_first"}"#;
-        let params = RequestParams::from_json(text).unwrap();
-        assert_eq!(params.id(), Ok(RequestId(7)));
-        assert_eq!(params.ctx_info_endpoint.as_deref(), Some("node1:7400"));
-        assert_eq!(params.schedule_style, ScheduleStyle::GenerationFirst);
-    }
-
-    #[test]
-    fn bad_parameters_are_refused_with_the_cause() {
-        for (text, expected) in [
-            (r#"{"version": 2}"#, "version 2 is newer"),
-            (r#"{"ctx_info_endpoint": "a\nb:1"}"#, "is not host:port"),
-            (r#"{"ctx_info_endpoint": ["a:1", "b:2"]}"#, "must be one host:port"),
-            (r#"{"schedule_style": 2}"#, "schedule_style must be"),
-            (r#"{"disagg_request_id": -1}"#, "invalid value"),
-            ("[1]", "must be a JSON object"),
-        ] {
-            let error = RequestParams::from_json(text).unwrap_err();
-            assert!(error.to_string().contains(expected), "{error}");
-        }
-    }
-
-    #[test]
-    fn a_large_tree_is_refused_before_it_is_built() {
-        for key in ["ctx_info_endpoint", "schedule_style"] {
-            let text = format!(r#"{{"{key}": [{}0]}}"#, r#"{"":0},"#.repeat(100_000));
-            let error = RequestParams::from_json(&text).unwrap_err();
-            assert!(error.to_string().contains("more than 1024 entries"), "{error}");
-        }
-    }
 }

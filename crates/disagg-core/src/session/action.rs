@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Awaited, Direction, Path, Status};
 use crate::planner::{Area, View};
-use crate::request::{RequestId, Signal};
+use crate::request::{RequestId, RequestKey, Signal};
 use crate::topology::{InstanceId, RankId};
 use crate::wire::{Message, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt};
@@ -23,7 +23,18 @@ pub struct PeerId(pub u64);
 pub struct SessionId {
     /// Its request.
     pub request: RequestId,
+    pub(crate) chosen_nonce: Option<u64>,
     pub(crate) serial: u64,
+}
+
+impl SessionId {
+    pub(crate) fn new(key: RequestKey, serial: u64) -> Self {
+        Self { request: key.id, chosen_nonce: key.chosen_nonce, serial }
+    }
+
+    pub(crate) fn key(self) -> RequestKey {
+        RequestKey { id: self.request, chosen_nonce: self.chosen_nonce }
+    }
 }
 
 /// Deadlines and bounds.

@@ -10,7 +10,7 @@ use super::{
     Action, Awaited, Digest, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
     SessionId, SessionState, Status, Time, Wait,
 };
-use crate::request::{Aux, Grant, RequestParams, ScheduleStyle};
+use crate::request::{Aux, Grant, RequestParams};
 use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
@@ -39,7 +39,12 @@ impl RxSession {
         let status = Status::default();
         Self {
             id,
-            transfer: TransferId { request: id.request, attempt: params.attempt, serial: id.serial },
+            transfer: TransferId {
+                request: id.request,
+                attempt: params.attempt,
+                serial: id.serial,
+                nonce: params.nonce,
+            },
             params,
             legs: None,
             group: None,
@@ -322,7 +327,8 @@ impl RxSession {
             let claim = |grant: Option<&Grant>| {
                 ToSender::Claim(Claim {
                     tag: self.params.tag.clone(),
-                    generation_first: self.params.schedule_style == ScheduleStyle::GenerationFirst,
+                    prompt_hash: self.params.prompt_hash.clone(),
+                    generation_first: self.params.is_generation_first(),
                     probe: self.group.is_none(),
                     timeout_ms: effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX),
                     grant: grant

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::status::News;
+use super::tx_ending::already_transferred;
 use super::tx_leg::{Attempt, TxLeg};
+use super::tx_offer::ambiguous;
 use super::{
-    Action, Awaited, Delivery, Digest, Direction, Effects, Note, OpenRequest, Pairing, PeerId, SessionId,
-    SessionState, Source, Status, Time, Wait, Write,
+    Action, AfterDelivery, Awaited, Delivery, Digest, Direction, Effects, Ending, Note, Offer, OpenRequest,
+    Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
 };
-use crate::cache::PageTable;
-use crate::request::{Aux, KvSlice};
+use crate::cache::{PageTable, Pages};
+use crate::request::{Aux, KvSlice, RequestParams};
 use crate::topology::MAX_RANKS;
 use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, ErrorKind, Halt, Result, ensure, error};
@@ -18,22 +20,18 @@ use crate::{Error, ErrorKind, Halt, Result, ensure, error};
 const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
 const MAX_ATTEMPTS: usize = 64;
 
-/// How a request ended on this rank, for those who ask too late.
-pub(crate) struct Ending {
-    /// `None` for success.
-    pub error: Option<Error>,
-    pub was_opened: bool,
-    pub last_attempt: u32,
-}
-
 /// A claim may come first: the session then exists before the engine opens it.
 pub(crate) struct TxSession {
     pub id: SessionId,
+    /// `None` until the engine opens the session.
+    offer: Option<Offer>,
+    /// The same, and again once the pages are released.
     source: Option<Source>,
-    opened: bool,
     legs: BTreeMap<(PeerId, u64), TxLeg>,
     /// The attempts that are over, and what their latecomers are told.
     ended: BTreeMap<Attempt, Error>,
+    /// The numbers of the attempts that no further bare claim may join: they have had a receiver, or rivals.
+    taken_attempts: BTreeSet<u32>,
     last_attempt: u32,
     lease_end: Time,
     /// Set once no receiver is served any more. A failed attempt sets the outcome, but not this.
@@ -48,10 +46,11 @@ impl TxSession {
         let status = Status::default();
         Self {
             id,
+            offer: None,
             source: None,
-            opened: false,
             legs: BTreeMap::new(),
             ended: BTreeMap::new(),
+            taken_attempts: BTreeSet::new(),
             last_attempt: 0,
             lease_end: effects.now + effects.limits.lease,
             end: None,
@@ -62,16 +61,31 @@ impl TxSession {
     }
 
     pub fn is_opened(&self) -> bool {
-        self.opened
+        self.offer.is_some()
     }
 
-    pub fn open(&mut self, source: Source, attempt: u32, effects: &Effects) {
+    pub fn open(&mut self, offer: Offer, source: Source, effects: &mut Effects) {
         // An earlier attempt's failure is no news to an engine that opens the request for a later one.
-        if self.end.is_none() && self.ended.keys().all(|(_, failed)| *failed < attempt) {
+        if self.end.is_none() && self.ended.keys().all(|failed| failed.number < offer.attempt()) {
             self.status = Status::default();
         }
-        (self.source, self.opened) = (Some(source), true);
+        for leg in self.legs.values_mut() {
+            if let Err(refusal) = offer.check_addressee(leg.transfer) {
+                leg.offer(effects);
+                leg.stop(Some(&refusal), effects);
+            }
+        }
+        self.offer = Some(offer);
+        self.source = Some(source);
         self.renew_lease(effects);
+        self.fail_rivals(effects);
+    }
+
+    /// The engine has offered the request a second time, with `params` and `pages`, and was refused.
+    pub fn contest(&mut self, params: &RequestParams, pages: &Pages) {
+        if let (Some(offer), Some(source)) = (&mut self.offer, &self.source) {
+            offer.is_contested |= offer.is_mistakable_for(params) && source.has_lookalike_in(pages);
+        }
     }
 
     /// After the end a slice is dropped: the outcome says why, or that nobody needs it.
@@ -116,11 +130,16 @@ impl TxSession {
             if matches!(message, ToSender::Landed | ToSender::Received | ToSender::Withdraw) {
                 return Ok(());
             }
+            if let Some(offer) = &self.offer {
+                offer.check_addressee(transfer)?;
+            }
             if let Some(end) = &self.end {
                 return Err(end.clone().err().unwrap_or_else(already_transferred));
             }
-            let failure = self.ended.get(&(pairing.group, transfer.attempt)).filter(|_| !cancels);
-            failure.cloned().map_or(Ok(()), Err)?;
+            let attempt = Attempt { group: pairing.group, number: transfer.attempt };
+            if let Some(failure) = self.ended.get(&attempt).filter(|_| !cancels) {
+                return Err(failure.clone());
+            }
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
             self.last_attempt = self.last_attempt.max(transfer.attempt);
         }
@@ -130,7 +149,10 @@ impl TxSession {
         match message {
             _ if leg.is_stopped() && !cancels => {}
             ToSender::Claim(claim) => match leg.on_claim(claim) {
-                Ok(()) if self.opened => self.renew_lease(effects),
+                Ok(()) if self.offer.is_some() => {
+                    self.renew_lease(effects);
+                    self.fail_rivals(effects);
+                }
                 Ok(()) => {}
                 Err(error) => self.end_attempt(attempt, error, effects),
             },
@@ -187,7 +209,7 @@ impl TxSession {
         });
         if self.lease().is_some_and(|end| end <= effects.now) {
             let (request, lease) = (self.id.request, effects.limits.lease);
-            let error = match self.opened {
+            let error = match self.is_opened() {
                 true if self.all_legs(|_| true) => {
                     error!(Missing, "the prefill of request {request} stopped after a failed attempt")
                 }
@@ -215,7 +237,7 @@ impl TxSession {
         }
         let reason = end.clone().err().unwrap_or_else(already_transferred);
         for leg in self.legs.values_mut() {
-            if self.opened {
+            if self.offer.is_some() {
                 leg.offer(effects);
             }
             leg.stop(Some(&reason), effects);
@@ -226,9 +248,11 @@ impl TxSession {
 
     /// Does all that the last input made possible. Every input is followed by this.
     pub fn settle(&mut self, effects: &mut Effects) {
-        if let Some(source) = self.source.take() {
-            self.fail_legs(effects, |leg, effects| leg.advance(&source, effects).err());
-            self.source = Some(source);
+        if let (Some(offer), Some(source)) = (&self.offer, &self.source) {
+            let failures = failures(&mut self.legs, |leg| leg.advance(offer, source, effects).err());
+            for (attempt, error) in failures {
+                self.end_attempt(attempt, error, effects);
+            }
             self.note_progress(effects);
         }
         self.legs.retain(|_, leg| !leg.is_stopped() || leg.is_writing());
@@ -236,7 +260,8 @@ impl TxSession {
         if self.end.is_some() && self.legs.is_empty() {
             (self.source, self.status.released) = (None, true);
         }
-        if self.opened && std::mem::replace(&mut self.reported, self.status.news()) != self.status.news() {
+        if self.is_opened() && std::mem::replace(&mut self.reported, self.status.news()) != self.status.news()
+        {
             effects.act(Action::Report(self.id, self.status.clone()));
         }
     }
@@ -259,7 +284,7 @@ impl TxSession {
             Some(leg) if self.lease().is_none() => {
                 (leg.waiting.awaits, Some(leg.pairing.name.clone()), leg.waiting.since)
             }
-            _ if !self.opened => (Awaited::Offer, None, self.lease_start(effects)),
+            _ if !self.is_opened() => (Awaited::Offer, None, self.lease_start(effects)),
             _ if self.status.state.is_final() => (Awaited::Retry, None, self.lease_start(effects)),
             _ => (Awaited::Claim, None, self.lease_start(effects)),
         };
@@ -269,27 +294,28 @@ impl TxSession {
 
     /// Whether the session has nothing left to do or to remember.
     pub fn is_over(&self) -> bool {
-        self.status.released || (!self.opened && self.legs.is_empty() && self.ended.is_empty())
+        self.status.released || (!self.is_opened() && self.legs.is_empty() && self.ended.is_empty())
     }
 
     /// What to remember. A claim that merely went away leaves nothing.
     pub fn ending(&self) -> Option<Ending> {
         let error = self.end.clone()?.err();
         let cancelled = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Cancelled);
-        (self.opened || cancelled).then_some(Ending {
+        (self.is_opened() || cancelled).then_some(Ending {
             error,
-            was_opened: self.opened,
+            offered_attempt: self.offer.as_ref().map(Offer::attempt),
             last_attempt: self.last_attempt,
         })
     }
 
     fn note_progress(&mut self, effects: &mut Effects) {
         if let Some(attempt) = self.attempt_with_all(|leg| leg.received) {
-            self.status.delivered = Some(attempt.1);
+            self.status.delivered = Some(attempt.number);
             self.status.reach(SessionState::FullyTransferred);
-            if !self.source.as_ref().is_some_and(|source| source.is_kept) {
+            if self.offer.as_ref().is_none_or(|offer| offer.after_delivery == AfterDelivery::Release) {
                 return self.close(Ok(()), effects);
             }
+            self.taken_attempts.insert(attempt.number);
             self.end_attempt(attempt, already_transferred(), effects);
             // Another rank's part of this attempt may take that long to fail.
             self.lease_end += effects.limits.transfer_timeout;
@@ -338,10 +364,30 @@ impl TxSession {
         effects: &mut Effects,
         mut check: impl FnMut(&mut TxLeg, &mut Effects) -> Option<Error>,
     ) {
-        let live = self.legs.values_mut().filter(|leg| !leg.is_stopped());
-        let failures: Vec<_> = live.filter_map(|leg| Some((leg.attempt(), check(leg, effects)?))).collect();
-        for (attempt, error) in failures {
+        for (attempt, error) in failures(&mut self.legs, |leg| check(leg, effects)) {
             self.end_attempt(attempt, error, effects);
+        }
+    }
+
+    /// Two instances that claim one attempt may want two prompts, so a bare claim that has a rival is not served.
+    fn fail_rivals(&mut self, effects: &mut Effects) {
+        let Some(offer) = &self.offer else { return };
+        if offer.after_delivery == AfterDelivery::KeepForAll {
+            return;
+        }
+        let claims = || self.legs.values().filter(|leg| leg.has_fitting_claim(offer));
+        let bare: BTreeSet<_> =
+            claims().filter(|leg| offer.is_bare(leg.transfer)).map(TxLeg::attempt).collect();
+        for attempt in &bare {
+            if claims().map(TxLeg::attempt).any(|rival| rival.number == attempt.number && rival != *attempt) {
+                self.taken_attempts.insert(attempt.number);
+            }
+        }
+        for attempt in bare {
+            if self.taken_attempts.contains(&attempt.number) {
+                let error = ambiguous(self.id.request, "was claimed by two instances under one attempt");
+                self.end_attempt(attempt, error, effects);
+            }
         }
     }
 
@@ -352,7 +398,8 @@ impl TxSession {
         }
         self.renew_lease(effects);
         let alone = self.legs.values().all(TxLeg::is_stopped);
-        if (alone && error.kind() == ErrorKind::Cancelled) || self.ended.len() == MAX_ATTEMPTS {
+        let is_last = self.ended.len() + 1 == MAX_ATTEMPTS && !self.ended.contains_key(&attempt);
+        if is_last || (alone && error.kind() == ErrorKind::Cancelled) {
             return self.close(Err(error), effects);
         }
         if alone {
@@ -362,21 +409,19 @@ impl TxSession {
     }
 }
 
+/// What `check` finds wrong with the legs that are still served.
+fn failures(
+    legs: &mut BTreeMap<(PeerId, u64), TxLeg>,
+    mut check: impl FnMut(&mut TxLeg) -> Option<Error>,
+) -> Vec<(Attempt, Error)> {
+    let live = legs.values_mut().filter(|leg| !leg.is_stopped());
+    live.filter_map(|leg| Some((leg.attempt(), check(leg)?))).collect()
+}
+
 impl Drop for TxSession {
     fn drop(&mut self) {
         if self.legs.values().any(TxLeg::is_writing) {
             std::mem::forget(self.source.take());
         }
     }
-}
-
-impl Ending {
-    /// What a late receiver is told.
-    pub fn reason(&self) -> Error {
-        self.error.clone().unwrap_or_else(already_transferred)
-    }
-}
-
-fn already_transferred() -> Error {
-    error!(Missing, "the request has been transferred already, and its pages are gone")
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::waiting::Waiting;
-use super::{Action, Awaited, Digest, Direction, Effects, Note, Pairing, PeerId, Source, Time, Write};
+use super::{Action, Awaited, Digest, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write};
 use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
 use crate::topology::InstanceId;
@@ -12,7 +12,11 @@ use crate::wire::{Claim, Granted, ToReceiver, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
 /// The legs that succeed or fail together: one try by one attention-DP group of one instance.
-pub(super) type Attempt = ((InstanceId, u32), u32);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Attempt {
+    pub group: (InstanceId, u32),
+    pub number: u32,
+}
 
 pub(super) struct TxLeg {
     pub peer: PeerId,
@@ -63,7 +67,13 @@ impl TxLeg {
     }
 
     pub fn attempt(&self) -> Attempt {
-        (self.pairing.group, self.transfer.attempt)
+        Attempt { group: self.pairing.group, number: self.transfer.attempt }
+    }
+
+    /// Whether it has made a claim that passes for the offer's.
+    pub fn has_fitting_claim(&self, offer: &Offer) -> bool {
+        let fits = |claim| offer.check_claim(self.transfer, claim, &self.pairing.name).is_ok();
+        !self.is_stopped() && self.claim.as_ref().is_some_and(fits)
     }
 
     fn grant(&self) -> Option<&Granted> {
@@ -102,20 +112,13 @@ impl TxLeg {
     }
 
     /// Sends whatever the source and the claim now allow.
-    pub fn advance(&mut self, source: &Source, effects: &mut Effects) -> Result<()> {
+    pub fn advance(&mut self, offer: &Offer, source: &Source, effects: &mut Effects) -> Result<()> {
         let Some(claim) = self.claim.clone().filter(|_| !self.is_stopped() && !self.received) else {
             return Ok(());
         };
         self.offer(effects);
-        let (name, ours, theirs) = (&self.pairing.name, &source.tag, &claim.tag);
-        let show = |tag: &Option<String>| tag.as_ref().map_or("unset".into(), |tag| format!("{tag:?}"));
-        ensure!(
-            ours == theirs,
-            Mismatch,
-            "the request's tag is {} on the context side and {} on {name}",
-            show(ours),
-            show(theirs)
-        );
+        let name = &self.pairing.name;
+        offer.check_claim(self.transfer, &claim, name)?;
         let Some(grant) = &claim.grant else { return Ok(()) };
         let (ours, theirs) = (source.prompt_tokens(), grant.wanted.prompt_tokens);
         ensure!(

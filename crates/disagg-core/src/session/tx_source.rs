@@ -18,9 +18,6 @@ struct Slice {
 
 /// It outlives attempts, so that a late or a second receiver gets everything from the start.
 pub(crate) struct Source {
-    /// Whether it stays after a success too.
-    pub is_kept: bool,
-    pub(super) tag: Option<String>,
     pub(super) aux: Option<Aux>,
     pub(super) coverage: Coverage,
     pages: Pages,
@@ -31,22 +28,13 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn new(tag: Option<String>, pages: Pages, table: &PageTable) -> Result<Self> {
+    pub fn new(pages: Pages, table: &PageTable) -> Result<Self> {
         Wanted::all(pages.tokens()).check()?;
         if !pages.blocks().is_empty() {
             table.check_blocks(pages.blocks())?;
         }
         let (coverage, slices, pinned) = Default::default();
-        let mut source = Self {
-            is_kept: false,
-            tag,
-            aux: None,
-            coverage,
-            pages: pages.clone(),
-            slices,
-            closed: false,
-            pinned,
-        };
+        let mut source = Self { aux: None, coverage, pages: pages.clone(), slices, closed: false, pinned };
         source.pin(&pages);
         Ok(source)
     }
@@ -63,6 +51,12 @@ impl Source {
         }
     }
 
+    /// Whether `pages` could hold another prompt of the same length.
+    pub(super) fn has_lookalike_in(&self, pages: &Pages) -> bool {
+        let is_same = !pages.blocks().is_empty() && pages.blocks() == self.pages.blocks();
+        pages.tokens() == self.prompt_tokens() && !is_same
+    }
+
     pub(super) fn prompt_tokens(&self) -> u32 {
         self.pages.tokens()
     }
@@ -72,7 +66,16 @@ impl Source {
         ensure!(!self.closed, Invalid, "a slice cannot follow the last one");
         ensure!(self.slices.len() < MAX_SLICES, Exhausted, "a request has at most {MAX_SLICES} slices");
         let mut area = slice.area.clone();
-        area.tokens.end = area.tokens.end.min(self.prompt_tokens());
+        let prompt_tokens = self.prompt_tokens();
+        if area.tokens.end == Area::ALL.tokens.end {
+            area.tokens.end = prompt_tokens;
+        }
+        ensure!(
+            area.tokens.start <= area.tokens.end && area.tokens.end <= prompt_tokens,
+            Invalid,
+            "a slice of tokens {:?} does not lie within the prompt, which has {prompt_tokens}",
+            slice.area.tokens
+        );
         let mut number = None;
         if !area.is_empty() {
             let pages = slice.pages.as_ref().unwrap_or(&self.pages);

@@ -127,7 +127,10 @@ mod tests {
         assert_eq!(agree(1..=3, 2..=5), Ok(3));
         assert_eq!(agree(2..=5, 1..=3), Ok(3));
         let error = agree(1..=1, 2..=3).unwrap_err();
-        assert!(error.to_string().contains("2 to 3 on the peer and 1 to 1 here; upgrade disagg on this"), "{error}");
+        assert!(
+            error.to_string().contains("2 to 3 on the peer and 1 to 1 here; upgrade disagg on this"),
+            "{error}"
+        );
         assert!(agree(2..=3, 1..=1).is_err());
         assert!(Preamble::OURS.agree(*b"GET / HTTP/1").is_err());
     }

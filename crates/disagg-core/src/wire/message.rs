@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::{BlockList, Description, check_block_count};
 use crate::planner::{Area, Wanted};
-use crate::request::{Aux, RequestId, check_tag};
+use crate::request::{Aux, Nonce, RequestId, RequestKey, check_tag};
 use crate::{Error, Result};
 
 /// One try, by one generation rank, at receiving one request.
@@ -18,6 +18,15 @@ pub struct TransferId {
     pub attempt: u32,
     /// The receiving session. It is never reused, so a stale message matches nothing even if ids are.
     pub serial: u64,
+    /// The nonce in the receiver's parameters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nonce: Option<Nonce>,
+}
+
+impl TransferId {
+    pub(crate) fn key(self) -> RequestKey {
+        RequestKey::new(self.request, self.nonce)
+    }
 }
 
 /// Any frame after the handshake.
@@ -61,6 +70,9 @@ pub enum ToSender {
 pub struct Claim {
     /// The request's tag, which must be the sender's.
     pub tag: Option<String>,
+    /// The hash of its prompt, which must be the sender's too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt_hash: Option<String>,
     /// Whether prefill may not have begun.
     pub generation_first: bool,
     /// Whether the receiver waits for [`ToReceiver::Offered`] to learn which group has the request.
@@ -75,6 +87,7 @@ impl Claim {
     /// Checks it against the limits, and against the cache of the `receiver` that sent it.
     pub(crate) fn check(&self, receiver: &Description) -> Result<()> {
         check_tag(self.tag.as_deref())?;
+        check_tag(self.prompt_hash.as_deref())?;
         self.grant.iter().try_for_each(|grant| {
             grant.wanted.check().and_then(|()| receiver.table().check_blocks(&grant.blocks))
         })

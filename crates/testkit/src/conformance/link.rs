@@ -110,7 +110,12 @@ impl<'a> Link<'a> {
         let (index, last) = self.read(|record| {
             (record.slices.len(), record.slices.last().map(|slice| (slice.transfer, slice.area.clone())))
         });
-        let fresh = TransferId { request: (step.transfer as u64).into(), attempt: 0, serial: index as u64 };
+        let fresh = TransferId {
+            request: (step.transfer as u64).into(),
+            attempt: 0,
+            serial: index as u64,
+            nonce: None,
+        };
         let goes_on = last.filter(|(transfer, area)| {
             let after =
                 (step.area.tokens.start, step.area.layers.start) > (area.tokens.start, area.layers.start);

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use disagg_core::cache::Pages;
 use disagg_core::planner::{Area, Wanted};
 use disagg_core::request::{Aux, Grant, KvSlice, RequestId, RequestParams, Signal};
-use disagg_core::session::{Direction, SessionId, Status, Wait};
+use disagg_core::session::{AfterDelivery, Direction, SessionId, Status, Wait};
 use disagg_core::{Error, Halt, Node, Result, error};
 
 use super::memory::Pin;
@@ -104,7 +104,7 @@ impl World {
     pub fn offer(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Send, request);
         let pages = self.allocate(session)?;
-        self.open(session, |node| node.open_send(&request.params, pages))
+        self.open(session, |node| node.open_send(&request.params, pages, AfterDelivery::Release))
     }
 
     /// The same, with a source that stays after a success too.
@@ -114,7 +114,7 @@ impl World {
     pub fn offer_and_keep(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Send, request);
         let pages = self.allocate(session)?;
-        self.open(session, |node| node.open_send_and_keep(&request.params, pages))
+        self.open(session, |node| node.open_send(&request.params, pages, AfterDelivery::KeepForAll))
     }
 
     /// Writes a slice's bytes, and pushes it.

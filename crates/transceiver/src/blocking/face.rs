@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
+use disagg_core::session::AfterDelivery;
 use disagg_core::{Census, ErrorKind, Result, ensure, error};
 
 use super::ledger::{Entry, Ledger};
@@ -217,8 +218,9 @@ impl KvCacheTransceiver {
         self.sends.open(request, || {
             let mut record = request.record();
             let is_alone = self.transceiver.group.lock().size() == 1;
-            let send = if is_alone { Transceiver::send } else { Transceiver::send_and_keep };
-            let session = send(&self.transceiver, &record.params, &Pages::unallocated(record.prompt_tokens))?;
+            let after_delivery = if is_alone { AfterDelivery::Release } else { AfterDelivery::KeepForRetry };
+            let pages = Pages::unallocated(record.prompt_tokens);
+            let session = self.transceiver.open_send(&record.params, &pages, after_delivery)?;
             record.params = session.params().clone();
             Ok(session)
         })
