@@ -1,10 +1,12 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI: about 90 minutes on two cores. Name some parts to run only those. They need what
-# .ci/run installs, valgrind and micromamba. The GPU's are in pack-gpu.sh.
+# .ci/run installs, and valgrind. The GPU's are in pack-gpu.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export DISAGG_REQUIRE_{UCX,LIBFABRIC}=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo
+[ -d "$target/conda-ucx" ] || micromamba create -qy -p "$target/conda-ucx" -c conda-forge 'ucx=1.22'
+export CPATH=$target/conda-ucx/include LD_LIBRARY_PATH=$target/conda-ucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 random() {
     DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked --test engines
@@ -22,12 +24,12 @@ soak() {
     DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-100000} cargo test --locked --test end_to_end -- --nocapture promise
 }
 
-newest() {
-    python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target "$target/ucx" 'libucx-cu13==1.22.*'
+# The oldest UCX that we accept, and the newest libfabric. CI has the other end of each range.
+versions() {
+    [ -d "$target/oldest-ucx" ] || micromamba create -qy -p "$target/oldest-ucx" -c conda-forge 'ucx=1.14'
     [ -d "$target/libfabric" ] || micromamba create -qy -p "$target/libfabric" -c conda-forge 'libfabric=2'
-    local ucx=$target/ucx/libucx
-    LD_LIBRARY_PATH=$ucx/lib CPATH=$ucx/include DISAGG_REQUIRE_CMA=1 cargo test --locked --test ucx
-    LD_LIBRARY_PATH=$ucx/lib cargo test --locked --test end_to_end links::ucx
+    LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test ucx
+    LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test end_to_end links::ucx
     LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test efa
     LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test end_to_end links::efa
 }
@@ -59,7 +61,7 @@ wheel() { scripts/check-wheel.sh; }
 
 vllm() { scripts/check-vllm.sh; }
 
-all=(random bugs fuzz deadlines soak newest memcheck workloads outside wheel vllm)
+all=(random bugs fuzz deadlines soak versions memcheck workloads outside wheel vllm)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

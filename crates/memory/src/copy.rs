@@ -149,6 +149,14 @@ impl CopyEngine {
         }
     }
 
+    /// Has its threads end once the copies under way have, as dropping it does. Submit none afterwards.
+    pub fn close(&self) {
+        match &self.engine {
+            Engine::Host(engine) => engine.close(),
+            Engine::Cuda(engine, _) => engine.close(),
+        }
+    }
+
     /// Looks once for copies that have ended, and calls their `done`. The engine's own thread does so too, but
     /// a caller that is polling anyway need not wait for it to wake.
     pub fn poll(&self) {
@@ -184,9 +192,4 @@ impl CopyEngine {
         self.submit(job, move |result| drop(sender.send(result)));
         receiver.await.map_err(|_| error!(Device, "the copy engine has stopped"))?
     }
-}
-
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(work);
-    thread.map(drop).map_err(|cause| error!(Device, "cannot start a thread: {cause}"))
 }

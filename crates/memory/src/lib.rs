@@ -12,6 +12,7 @@ mod cuda;
 mod device;
 mod host;
 mod mailbox;
+pub mod process;
 mod progress;
 mod region;
 mod share;

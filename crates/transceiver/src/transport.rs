@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use disagg_core::{Result, ensure, error};
+use disagg_core::{Error, Result, ensure, error};
 use disagg_memory::Device;
 pub use disagg_transport::{
     Address, Carriage, Direct, Extent, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, RingShape,
@@ -17,41 +17,68 @@ use crate::Settings;
 
 /// The transports of this build, as `settings` configure them, in the order in which `auto` tries them.
 /// None has loaded its library yet.
-pub fn built_in(#[allow(unused_variables)] settings: &Settings) -> Vec<Arc<dyn Transport>> {
+pub fn built_in(settings: &Settings) -> Vec<Arc<dyn Transport>> {
+    candidates(settings, Device::Host).into_iter().map(|candidate| candidate.transport).collect()
+}
+
+/// A built-in transport, and whether `auto` has a use for it here, as far as that is known without its library.
+struct Candidate {
+    transport: Arc<dyn Transport>,
+    worth_loading: Result<()>,
+}
+
+#[allow(unused_variables)]
+fn candidates(settings: &Settings, device: Device) -> Vec<Candidate> {
     vec![
         #[cfg(feature = "local")]
-        Arc::new(disagg_transport_local::Local::default()),
+        Candidate { worth_loading: Ok(()), transport: Arc::new(disagg_transport_local::Local::default()) },
         #[cfg(feature = "efa")]
-        Arc::new(
-            disagg_transport_efa::Efa::default()
+        {
+            let efa = disagg_transport_efa::Efa::default()
                 .library(settings.efa_library.clone())
-                .provider(settings.efa_provider.clone()),
-        ),
+                .provider(settings.efa_provider.clone());
+            Candidate { worth_loading: efa.check_worth_loading(), transport: Arc::new(efa) }
+        },
         #[cfg(feature = "ucx")]
-        Arc::new(disagg_transport_ucx::Ucx::default().library(settings.ucx_library.clone())),
+        {
+            let ucx = disagg_transport_ucx::Ucx::default().library(settings.ucx_library.clone());
+            Candidate { worth_loading: ucx.check_worth_loading(), transport: Arc::new(ucx) }
+        },
         #[cfg(feature = "nccl")]
-        Arc::new(
-            disagg_transport_nccl::Nccl::default()
+        {
+            let nccl = disagg_transport_nccl::Nccl::default()
                 .library(settings.nccl_library.clone())
-                .max_communicators(settings.nccl_communicators),
-        ),
+                .max_communicators(settings.nccl_communicators);
+            Candidate { worth_loading: nccl.check_worth_loading(device), transport: Arc::new(nccl) }
+        },
         #[cfg(feature = "tcp")]
-        Arc::new(disagg_transport_tcp::Tcp::default()),
+        Candidate { worth_loading: Ok(()), transport: Arc::new(disagg_transport_tcp::Tcp::default()) },
     ]
 }
 
+/// The transports that a rank will try, best first. Their libraries are loaded now, and never while it serves.
+///
 /// The user's `own` come first, and hide those of the same name. One that the settings name must work here.
 pub(crate) fn choose(
     own: &[Arc<dyn Transport>],
     settings: &Settings,
     device: Device,
 ) -> Result<Vec<Arc<dyn Transport>>> {
-    let mut all = built_in(settings);
+    let is_auto = settings.transports.is_empty();
+    let mut all = Vec::new();
+    for candidate in candidates(settings, device) {
+        if own.iter().all(|own| own.name() != candidate.transport.name()) {
+            all.push(if is_auto { candidate.load_or_pass_over(device) } else { candidate.transport });
+        }
+    }
     for transport in own {
         all.retain(|other| other.name() != transport.name());
         all.insert(0, transport.clone());
     }
     ensure!(!all.is_empty(), Unavailable, "this build has no transport; enable the `tcp` or `local` feature");
+    if is_auto {
+        return Ok(all);
+    }
     let find = |name: &String| {
         let transport = all.iter().find(|transport| transport.name() == name).ok_or_else(|| {
             let known: Vec<_> = all.iter().map(|transport| transport.name()).collect();
@@ -59,13 +86,48 @@ pub(crate) fn choose(
         })?;
         transport.probe(device).map(|_| transport.clone()).map_err(|error| error.context(name))
     };
-    if settings.transports.is_empty() {
-        return Ok(all);
-    }
     for name in
         own.iter().map(|own| own.name()).filter(|own| !settings.transports.iter().any(|name| name == own))
     {
         tracing::warn!("the transport {name:?} is not used, since the transports setting leaves it out");
     }
     settings.transports.iter().map(find).collect()
+}
+
+impl Candidate {
+    fn load_or_pass_over(self, device: Device) -> Arc<dyn Transport> {
+        let name = self.transport.name().to_owned();
+        if let Err(reason) = self.worth_loading {
+            return Arc::new(PassedOver { name, reason });
+        }
+        match self.transport.probe(device) {
+            Ok(_) => self.transport,
+            Err(reason) => {
+                // There is a card, or the user has named a file, so a slower link would come as a surprise.
+                tracing::warn!("the transport {name:?} is passed over: {reason}");
+                Arc::new(PassedOver { name, reason })
+            }
+        }
+    }
+}
+
+/// Stands in for a transport that `auto` cannot use, and gives the reason to each link that would have tried it.
+struct PassedOver {
+    name: String,
+    reason: Error,
+}
+
+#[async_trait]
+impl Transport for PassedOver {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn outlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Outlet>> {
+        Err(self.reason.clone())
+    }
+
+    async fn inlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Inlet>> {
+        Err(self.reason.clone())
+    }
 }

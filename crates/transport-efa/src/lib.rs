@@ -27,8 +27,9 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use disagg_core::Result;
+use disagg_core::{Result, ensure};
 use disagg_memory::Device;
+use disagg_transport::native::rdma_drivers;
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 
 use inlet::EfaInlet;
@@ -57,6 +58,20 @@ impl Efa {
     #[must_use]
     pub fn provider(self, provider: Option<String>) -> Self {
         Self { provider, registry: Arc::default(), ..self }
+    }
+
+    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    ///
+    /// # Errors
+    /// Why not.
+    pub fn check_worth_loading(&self) -> Result<()> {
+        let is_configured = self.library.is_some() || self.provider.is_some();
+        ensure!(
+            is_configured || rdma_drivers().iter().any(|driver| driver == "efa"),
+            Unavailable,
+            "without an EFA card, libfabric is loaded only if transports, efa_library or efa_provider asks for it"
+        );
+        Ok(())
     }
 }
 

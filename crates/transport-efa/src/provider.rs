@@ -52,6 +52,8 @@ impl Provider {
     /// The cards that are nearest to `device`; for a provider in software, the one interface that has `ip`.
     pub fn nics(&self, device: Device, gpu_memory: bool, ip: IpAddr) -> Result<Vec<Nic>> {
         let (name, version) = (&self.name, self.api.version());
+        // As EFA's provider starts, it allocates on the current GPU, and would make a context on GPU 0 for that.
+        let _current = device.enter()?;
         let mut nics = Nic::list(self.api, name, gpu_memory, None)?;
         if nics.first().is_some_and(|nic| !nic.is_card()) {
             nics = if nics[0].uses_ip { Nic::list(self.api, name, gpu_memory, Some(ip))? } else { nics };
@@ -69,6 +71,9 @@ impl Provider {
             "libfabric {version} finds no device of provider {name} that does RDM writes; attach one and \
              install its driver, or name another provider (`fi_info -t FI_EP_RDM` lists them)"
         );
+        if nics[0].is_efa() {
+            self.api.check_fork_is_safe()?;
+        }
         if let Some(gpu) = device.pci_address()? {
             nics = pcie::nearest(Path::new("/sys"), &gpu, nics, |nic| nic.pci_address.as_deref());
         }

@@ -2,15 +2,15 @@
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
+use std::sync::Once;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use disagg_core::request::Signal;
 use disagg_core::{Result, ensure, error};
-use disagg_memory::{CudaStream, Device, ProgressWord, Region};
+use disagg_memory::{CudaStream, Device, ProgressWord, Region, process};
 use parking_lot::Mutex;
 
-use crate::exit;
 use crate::library::Library;
 use crate::sys::{self, Config, UniqueId};
 
@@ -73,7 +73,9 @@ impl Communicator {
     pub fn join(&self, id: UniqueId) -> Result<()> {
         self.initialise(id)?;
         let met = self.wait(Ok);
-        exit::register();
+        // NCCL has added its exit handlers by now, and a process crashes if they run during an abort.
+        static PRECEDED: Once = Once::new();
+        PRECEDED.call_once(process::precede_exit_handlers);
         met?;
         let word = self.launched.address(self.device)?;
         // SAFETY: the word outlives the stream.

@@ -7,7 +7,6 @@
 #![allow(unsafe_code)]
 
 mod communicator;
-mod exit;
 mod library;
 #[deny(unsafe_code)]
 mod protocol;
@@ -15,9 +14,10 @@ mod sys;
 mod threads;
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
+use disagg_memory::process::freed_aside;
 use disagg_memory::{Device, Region};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Ring, Transport, async_trait, blocking};
 
@@ -30,14 +30,12 @@ const COMMUNICATORS: usize = 32;
 #[derive(Debug)]
 pub struct Nccl {
     library: Option<PathBuf>,
-    /// Each loading puts the environment back, and so could undo what NCCL has set for another link.
-    loaded: Arc<OnceLock<Result<Library>>>,
     cache: Arc<Cache>,
 }
 
 impl Default for Nccl {
     fn default() -> Self {
-        Self { library: None, loaded: Arc::default(), cache: Cache::new(COMMUNICATORS) }
+        Self { library: None, cache: Cache::new(COMMUNICATORS) }
     }
 }
 
@@ -45,7 +43,7 @@ impl Nccl {
     /// Loads this file, instead of the `libnccl.so.2` that the process has already or that the loader finds.
     #[must_use]
     pub fn library(self, library: Option<PathBuf>) -> Self {
-        Self { library, loaded: Arc::default(), ..self }
+        Self { library, ..self }
     }
 
     /// How many communicators to keep; 32 by default. Beyond that, the idle ones that were used longest ago are
@@ -55,9 +53,14 @@ impl Nccl {
         Self { cache: Cache::new(bound), ..self }
     }
 
-    fn loader(&self) -> impl FnOnce() -> Result<Library> + use<> {
-        let (path, loaded) = (self.library.clone(), self.loaded.clone());
-        move || loaded.get_or_init(|| Library::load(path.as_deref())).clone()
+    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    ///
+    /// # Errors
+    /// Why not.
+    pub fn check_worth_loading(&self, device: Device) -> Result<()> {
+        gpu(device)?;
+        ensure!(has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
+        Ok(())
     }
 
     async fn parts(&self, setup: &LinkSetup) -> Result<Parts> {
@@ -67,13 +70,15 @@ impl Nccl {
             Unavailable,
             "NCCL needs both caches on GPUs, and the peer's is on the host"
         );
-        ensure!(setup.named || has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
+        if !setup.named {
+            self.check_worth_loading(device)?;
+        }
         let shape = protocol::ring_shape(setup.ring);
-        let (load, cache) = (self.loader(), self.cache.clone());
+        let path = self.library.clone();
+        let cache = self.cache.clone();
         blocking(move || {
-            let library = load()?;
-            let ring =
-                Ring::new(threads::freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;
+            let library = Library::load(path.as_deref())?;
+            let ring = Ring::new(freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;
             let backend = Box::new(threads::Gpu { library, ordinal });
             Ok(Parts { backend, version: library.version, cache, ring, lanes: lanes() })
         })
@@ -88,7 +93,7 @@ impl Transport for Nccl {
     }
 
     fn probe(&self, device: Device) -> Result<String> {
-        let Library { version, .. } = self.loader()()?;
+        let Library { version, .. } = Library::load(self.library.as_deref())?;
         gpu(device).map_err(|error| error.context(format_args!("version {version} is here")))?;
         Ok(format!("NCCL {version}, over {}", lanes()))
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::path::Path;
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
 use disagg_core::{Result, ensure, error};
 use disagg_transport::native::{self, LibraryName};
@@ -30,8 +30,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// Only loading it is [`undisturbed`](native::undisturbed). Its first call turns `nccl.conf` into variables, and a
-/// network plugin may set more; NCCL reads those later, for the engine's communicators too.
+/// The loaded library.
 #[derive(Clone, Copy, Debug)]
 pub struct Library {
     pub version: Version,
@@ -90,11 +89,9 @@ impl Library {
     }
 }
 
-/// Whether NCCL can leave this host by anything but sockets. A container may list devices in sysfs that it
-/// cannot open, so this asks `/dev`.
+/// Whether NCCL can leave this host by anything but sockets.
 pub fn has_rdma() -> bool {
-    let mut files = fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
-    files.any(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs"))
+    !native::rdma_drivers().is_empty()
         && !is_set_to("NCCL_NET", "socket")
         && !is_set_to("NCCL_IB_DISABLE", "1")
 }

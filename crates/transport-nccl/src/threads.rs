@@ -6,14 +6,14 @@
 use std::sync::mpsc;
 use std::thread;
 
-use disagg_core::{Error, Result, error};
+use disagg_core::Result;
+use disagg_memory::process::{self, no_thread};
 use disagg_memory::{Device, Region};
 use disagg_transport::{async_trait, blocking};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::oneshot;
 
 use crate::communicator::{Communicator, Role, aborted};
-use crate::exit;
 use crate::library::Library;
 use crate::protocol::{Backend, Pipe};
 use crate::sys::UniqueId;
@@ -67,7 +67,7 @@ impl Backend for Gpu {
             gpu.keep(role, work, dropped).unwrap_or_else(|error| joined(Err(error)));
         };
         let mut threads = Threads { jobs, alive, reports };
-        named(KEEPER).spawn(keep).map_err(no_thread)?;
+        process::spawn(KEEPER, keep)?;
         threads.reports.recv().await.ok_or_else(aborted)??;
         Ok(Box::new(threads))
     }
@@ -87,15 +87,13 @@ impl Gpu {
     ) -> Result<()> {
         let _entered = self.device().enter()?;
         let communicator = Communicator::new(self.library, self.ordinal, role)?;
-        let _exit = thread::scope(|scope| {
-            named(WORKER).spawn_scoped(scope, || work(&communicator)).map_err(no_thread)?;
+        thread::scope(|scope| {
+            let worker = thread::Builder::new().name(WORKER.into());
+            worker.spawn_scoped(scope, || work(&communicator)).map_err(no_thread)?;
             _ = dropped.recv();
-            let exit = exit::delay();
             communicator.abort();
-            Ok::<_, Error>(exit)
-        })?;
-        drop(communicator);
-        Ok(())
+            Ok(())
+        })
     }
 }
 
@@ -118,28 +116,4 @@ impl Pipe for Threads {
         drop((jobs, alive));
         reports.recv().await.unwrap_or(Ok(()))
     }
-}
-
-/// The same memory, which a thread of its own will free: the driver may make that wait for kernels.
-pub fn freed_aside(region: Region) -> Result<Region> {
-    struct Owner(Option<Region>);
-    impl Drop for Owner {
-        fn drop(&mut self) {
-            let region = self.0.take();
-            _ = named(KEEPER).spawn(move || {
-                let _exit = exit::delay();
-                drop(region);
-            });
-        }
-    }
-    // SAFETY: the owner keeps this very memory, and a region is never lent as a reference.
-    unsafe { Region::from_raw(region.device(), region.as_ptr(), region.len(), Owner(Some(region))) }
-}
-
-fn named(name: &str) -> thread::Builder {
-    thread::Builder::new().name(name.into())
-}
-
-fn no_thread(cause: std::io::Error) -> Error {
-    error!(Device, "cannot start a thread: {cause}")
 }

@@ -103,6 +103,9 @@ impl Connection {
     ) -> Result<Option<Pair<Pools<Registration>, Pools<Key>>>> {
         let (theirs, ours) = (Pools::of_peer(offer?)?, domain.pools(setup).await?);
         if setup.device.is_gpu() {
+            if domain.emulates_gets() {
+                return Ok(None);
+            }
             let gets = theirs.samples().map(|key| (Verb::TrialGet, &rings.0, key));
             let puts = ours.samples().map(|pool| (Verb::TrialPut, pool, &rings.1));
             for (verb, ours, theirs) in Vec::from_iter(gets.chain(puts)) {

@@ -77,6 +77,12 @@ impl Domain {
         .await
     }
 
+    /// Before 1.19 the peer's worker answers every get in peer-error mode. A trial by gets would then always fail,
+    /// and over tcp UCX aborts the peer if we die before its answer.
+    pub fn emulates_gets(&self) -> bool {
+        !self.context.api.is_at_least(19)
+    }
+
     pub fn check_gpu_support(&self) -> Result<()> {
         gpu_support(&self.context.api, &self.lanes)
     }

@@ -2,7 +2,7 @@
 //! where active messages stand in for them.
 //!
 //! Long runs go from page to page and short ones through a ring, which lies on the GPU wherever the lanes can
-//! reach that. `libucp.so.0`, version 1.13 or later, is loaded at run time, and obeys `UCX_TLS` and
+//! reach that. `libucp.so.0`, version 1.14 or later, is loaded at run time, and obeys `UCX_TLS` and
 //! `UCX_NET_DEVICES`.
 //!
 //! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
@@ -37,8 +37,9 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use disagg_core::Result;
+use disagg_core::{Result, ensure};
 use disagg_memory::Device;
+use disagg_transport::native::rdma_drivers;
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait, blocking};
 use parking_lot::Mutex;
 
@@ -77,6 +78,19 @@ impl Ucx {
     pub fn transports(mut self, list: impl Into<String>) -> Self {
         self.choices.transports = Some(list.into());
         self
+    }
+
+    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    ///
+    /// # Errors
+    /// Why not.
+    pub fn check_worth_loading(&self) -> Result<()> {
+        ensure!(
+            self.choices.library.is_some() || !rdma_drivers().is_empty(),
+            Unavailable,
+            "without an RDMA card, UCX is loaded only if transports or ucx_library names it"
+        );
+        Ok(())
     }
 
     async fn domain(&self, setup: &LinkSetup) -> Result<Arc<Domain>> {

@@ -1,7 +1,7 @@
 //! Stands in for puts over tcp: an active message whose header says where the parts of its data go.
 //!
 //! In peer-error mode UCX only emulates those puts, and the receiver answers each fragment. If the sender has
-//! died meanwhile, that answer fails, and UCX aborts the receiver's process (`ucp_progress_rma_cmpl`, 1.13 to
+//! died meanwhile, that answer fails, and UCX aborts the receiver's process (`ucp_progress_rma_cmpl`, up to
 //! 1.22). Parcels need no answer, since a flush over tcp is itself answered only after all that came before it.
 //! They also carry many runs at once, and the receiver checks where each goes.
 

@@ -81,8 +81,8 @@ impl Scope {
             // A GPU's short puts have no such copy, so below a threshold they would be emulated.
             set("ZCOPY_THRESH", "4k");
         }
-        if lanes.any(Lane::is_card) && api.is_at_least(14) {
-            // One read must cover all the puts before it. 1.13 lacks the setting.
+        if lanes.any(Lane::is_card) {
+            // One read must cover all the puts before it.
             set("MAX_RMA_RAILS", "1");
         }
         if lanes.has("cuda_ipc") {
@@ -116,7 +116,6 @@ mod tests {
         let Some(api) = present("ucx", Api::load(None)) else { return };
         let (host, gpu) = (Device::Host, Device::Cuda(0));
         for (device, minor, lane, expected) in [
-            (host, 13, "rc/mlx5_0:1", "ZCOPY_THRESH=4k"),
             (gpu, 16, "rc/mlx5_0:1", "MAX_RMA_RAILS=1"),
             (host, 16, "rc/mlx5_0:1", "ZCOPY_THRESH=4k MAX_RMA_RAILS=1"),
             (gpu, 16, "cuda_ipc/cuda", "ENABLE_GET_ZCOPY=on CACHE=n"),

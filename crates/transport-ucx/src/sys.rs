@@ -9,11 +9,15 @@ use disagg_transport::native::{Library, LibraryName};
 
 const NAME: LibraryName = LibraryName {
     file: "libucp.so.0",
-    remedy: "install UCX 1.13 or later (Debian: libucx0; for GPU memory, 1.16 or later built with CUDA)",
+    remedy: "install UCX 1.14 or later (conda-forge: ucx; for GPU memory, 1.16 or later built with CUDA), and name it \
+             in ucx_library if the loader finds another",
 };
 
-/// The major and minor version of the headers that these bindings follow, and of the oldest library.
-pub const API_VERSION: (c_uint, c_uint) = (1, 13);
+/// The major and minor version of the oldest library that we use.
+///
+/// On any lane, 1.13 asserts in `ucp_request_send_state_ff` when an endpoint fails with an answer to its wire-up
+/// still queued. UCX's commit 9ccaf31bb6 removed that assertion.
+pub const API_VERSION: (c_uint, c_uint) = (1, 14);
 
 /// Any of UCX's opaque pointers.
 pub type Handle = *mut c_void;
@@ -212,7 +216,9 @@ impl Api {
             get(&mut major, &mut minor, &mut release);
         }
         if (major, minor) < API_VERSION {
-            return Err(library.too_old(format_args!("is version {major}.{minor}")));
+            let finding =
+                format!("is version {major}.{minor}.{release}, which can abort the process when a peer dies");
+            return Err(library.too_old(finding));
         }
         let api = Self::bind(&library, [major, minor, release])?;
         let mut built = LibAttr { field_mask: UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, max_thread_level: 0 };

@@ -166,13 +166,9 @@ impl Worker {
 
     fn send_parcel(&mut self, puts: &mut VecDeque<Operation>) -> Result<Option<Request>> {
         let (endpoint, first) = (self.endpoint()?, puts.front().map(|put| put.ours.0.clone()));
-        // UCX wires an endpoint up at its first message that needs a request, and 1.13 aborts a receiver whose
-        // sender leaves just then. So that is the first parcel, the trial, and never one of a link in use.
-        let wires_up = self.parcel.header.is_empty() && !self.context.api.is_at_least(14);
-        let with_request = if wires_up { sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL } else { 0 };
         let (data, header) = (self.parcel.pack(puts)?, &self.parcel.header);
         let params = sys::RequestParam {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE | with_request,
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             flags: sys::UCP_AM_SEND_FLAG_EAGER,
             memory_type: memory_type(&data),
             ..Default::default()

@@ -1,13 +1,29 @@
-//! Keeps a link's set-up off the runtime's threads.
+//! Keeps what may block off the runtime's threads: a link's set-up, and its end.
+//!
+//! Each job has a thread of its own, which the transceiver joins at shutdown. tokio's pool would panic if it could
+//! not start one, or queue the job behind one that is stuck.
 
 use disagg_core::{Result, error};
+use disagg_memory::process;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
 
 /// Runs `work` on a thread that may block. Opening a device, or mapping, pinning or registering memory, takes long
 /// enough to stall other links.
 ///
 /// # Errors
-/// That of `work`, or that the transceiver has shut down.
+/// That of `work`, or that no thread could be started.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    let done = tokio::task::spawn_blocking(work).await;
-    done.map_err(|cause| error!(Shutdown, "making a link was interrupted: {cause}"))?
+    let (done, result) = oneshot::channel();
+    beside_runtime("disagg-link", move || _ = done.send(work()))?;
+    result.await.map_err(|_| error!(Device, "the thread that was making a link panicked"))?
+}
+
+/// `work` can reach the caller's runtime, if it has one.
+fn beside_runtime(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let runtime = Handle::try_current().ok();
+    process::spawn(name, move || {
+        let _runtime = runtime.as_ref().map(Handle::enter);
+        work();
+    })
 }

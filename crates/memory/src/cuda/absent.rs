@@ -51,6 +51,8 @@ impl Engine {
 
     pub fn poll(&self) {}
 
+    pub fn close(&self) {}
+
     pub fn submit(&self, _: CopyJob, _: Done) {
         match *self {}
     }

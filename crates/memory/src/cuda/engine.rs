@@ -7,7 +7,8 @@ use disagg_core::Result;
 use parking_lot::{Condvar, Mutex};
 
 use super::lane::{Lane, SHORT_BYTES};
-use crate::copy::{Done, spawn};
+use crate::copy::Done;
+use crate::process::spawn;
 use crate::{Copied, CopyJob};
 
 /// Launches in flight, and their streams' priority: for short jobs, and for long ones. Each has a stream of its
@@ -89,12 +90,16 @@ impl Engine {
     pub fn poll(&self) {
         self.0.poll();
     }
+
+    pub fn close(&self) {
+        self.0.state.lock().closed = true;
+        self.0.wake.notify_one();
+    }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.0.state.lock().closed = true;
-        self.0.wake.notify_one();
+        self.close();
     }
 }
 

@@ -10,7 +10,8 @@ use disagg_core::planner::walk;
 use parking_lot::{Condvar, Mutex};
 
 use super::stores;
-use crate::copy::{Done, spawn};
+use crate::copy::Done;
+use crate::process::spawn;
 use crate::{Copied, CopyJob, Device, End};
 
 const DEFAULT_THREADS: usize = 8;
@@ -69,12 +70,16 @@ impl Engine {
         self.0.state.lock().tasks.push_back((Arc::new(task), range));
         self.0.wake.notify_one();
     }
+
+    pub fn close(&self) {
+        self.0.state.lock().closed = true;
+        self.0.wake.notify_all();
+    }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.0.state.lock().closed = true;
-        self.0.wake.notify_all();
+        self.close();
     }
 }
 

@@ -24,6 +24,14 @@ fn a_missing_or_old_library_is_an_error_that_names_what_to_install() {
 }
 
 #[test]
+fn a_card_is_refused_only_where_it_would_abort_the_process_at_a_fork() {
+    let Some(old_kernel) = Shim::build(&["CARDS=1", "FORKS=0"]) else { return };
+    assert_error(old_kernel.efa().probe(Device::Host).err(), ErrorKind::Device, &["FI_EFA_FORK_SAFE=1"]);
+    let new_kernel = Shim::build(&["CARDS=1", "FORKS=2"]).unwrap();
+    new_kernel.efa().probe(Device::Host).unwrap();
+}
+
+#[test]
 fn an_unknown_provider_is_an_error_that_says_how_to_list_them() {
     let Some(efa) = provider("tcp") else { return };
     let probe = efa.provider(Some("pigeon".into())).probe(Device::Host);

@@ -73,7 +73,7 @@ fn a_receiver_survives_the_bytes_of_a_sender_that_has_reset_its_sockets() {
     rig.wait(inlet.fence());
 }
 
-/// UCX 1.13 would abort the process here, if a write began an endpoint's wire-up. That is a race, so it is repeated.
+/// The write begins the endpoint's wire-up, in which UCX 1.13 aborts. That is a race, so it is repeated.
 #[test]
 fn a_receiver_survives_senders_that_leave_as_their_first_write_begins() {
     let Some(rig) = Rig::new("tcp") else { return };

@@ -150,14 +150,14 @@ fn a_missing_or_old_library_is_an_error_that_says_what_to_install() {
         let error = Ucx::default().library(Some(library.clone())).probe(Device::Host).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         assert!(
-            [finding, "install UCX 1.13"].iter().all(|words| error.to_string().contains(words)),
+            [finding, "install UCX 1.14"].iter().all(|words| error.to_string().contains(words)),
             "{error}"
         );
     };
     refusal("libold.so");
-    fs::write(&source, "void ucp_get_version(int *a, int *b, int *c) { *a = 1; *b = 12; *c = 1; }").unwrap();
+    fs::write(&source, "void ucp_get_version(int *a, int *b, int *c) { *a = 1; *b = 13; *c = 1; }").unwrap();
     let built = Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();
     if present("cc", built).is_some() {
-        refusal("is version 1.12");
+        refusal("is version 1.13.1, which can abort");
     }
 }

@@ -127,7 +127,7 @@ pub fn alone(variables: &[(&str, &str)], test: impl FnOnce()) {
 pub fn with_cma(test: impl FnOnce()) {
     alone(&[("UCX_CMA_MEMORY_INVALIDATE", "y")], || {
         let Some(found) = present("ucx", Ucx::default().probe(Device::Host)) else { return };
-        let is_old = ["1.13.", "1.14.", "1.15."].iter().any(|version| found.contains(version));
+        let is_old = ["1.14.", "1.15."].iter().any(|version| found.contains(version));
         if present("cma", if is_old { Err("this UCX puts nothing by cma") } else { Ok(()) }).is_some() {
             test();
         }

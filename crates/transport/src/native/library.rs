@@ -1,19 +1,25 @@
 //! A C library that is loaded at run time, so that building needs no headers and a host without it still starts.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use disagg_core::{Error, Result, error};
+use disagg_core::{Error, Result, ensure, error};
+use disagg_memory::process::{self, Activity, Origin};
+use parking_lot::Mutex;
 
-use super::undisturbed;
+use super::signals::undisturbed_by;
+
+/// The process that first loaded each library. A library's threads, locks and open devices do not survive a fork.
+static LOADED_IN: Mutex<BTreeMap<&str, Origin>> = Mutex::new(BTreeMap::new());
 
 /// How to find a library, and what to tell a user who lacks it.
 #[derive(Clone, Copy, Debug)]
 pub struct LibraryName {
     /// Its soname.
     pub file: &'static str,
-    /// What to do, such as `install UCX 1.13 or later (Debian: libucx0)`.
+    /// What to do, such as `install libfabric 1.17 or later (Debian: libfabric1)`.
     pub remedy: &'static str,
 }
 
@@ -32,10 +38,19 @@ impl Library {
     ///
     /// # Errors
     /// [`Unavailable`](disagg_core::ErrorKind::Unavailable), with the loader's reason and the remedy.
+    /// [`Invalid`](disagg_core::ErrorKind::Invalid) in a child that was forked after it was loaded.
     pub unsafe fn load(name: LibraryName, path: Option<&Path>) -> Result<Self> {
         let file = CString::new(path.unwrap_or(Path::new(name.file)).as_os_str().as_bytes())
             .map_err(|_| error!(Invalid, "the path of {} has a zero byte", name.file))?;
-        undisturbed(|| {
+        let _activity = Activity::begin()?;
+        ensure!(
+            !LOADED_IN.lock().get(name.file).is_some_and(|origin| origin.is_inherited()),
+            Invalid,
+            "{} was loaded before this process was forked, and does not survive that; fork before the first \
+             transceiver starts, or start a new program instead (in Python, multiprocessing's \"spawn\")",
+            name.file
+        );
+        let library = undisturbed_by(path, || {
             // SAFETY: the name ends with a zero, and the caller vouches for the file. The loader's message is
             // this thread's own, and is copied before the next call.
             unsafe {
@@ -47,7 +62,12 @@ impl Library {
                 let reason = if reason.is_null() { &file } else { CStr::from_ptr(reason) };
                 Err(error!(Unavailable, "{}; {}", reason.to_string_lossy(), name.remedy))
             }
-        })
+        })?;
+        LOADED_IN.lock().entry(name.file).or_insert_with(|| {
+            process::precede_exit_handlers();
+            Origin::here()
+        });
+        Ok(library)
     }
 
     /// A function, in its default version.

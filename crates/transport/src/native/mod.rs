@@ -1,9 +1,11 @@
 //! What the back ends on C libraries share: loading one without side effects, and polling it.
 
+mod cards;
 mod library;
-mod process_state;
 mod progress;
+mod signals;
 
+pub use cards::rdma_drivers;
 pub use library::{Library, LibraryName};
-pub use process_state::undisturbed;
 pub use progress::{Next, Progress};
+pub use signals::undisturbed;

@@ -6,6 +6,7 @@
  *   PINS=n     it registers at most n bytes at once
  *   ISOLATED   its cards reach no peer, and say so in the event queue
  *   STUCK      closing a registration or a card's endpoint fails, and must not be tried again
+ *   FORKS=n    its libibverbs says n of its support for forks: 0 is disabled, and 2 unneeded
  *   VERSION=n  it claims to be version 1.n
  *
  * An object is the real one with other tables of operations, which live in a struct with our state. */
@@ -236,6 +237,10 @@ void fi_freeinfo(struct fi_info *info) {
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo, "1.3")(info); }
 
 const char *fi_strerror(int code) { return REAL(fi_strerror, "1.0")(code); }
+
+#ifdef FORKS
+int ibv_is_fork_initialized(void) { return FORKS; }
+#endif
 
 uint32_t fi_version(void) {
 #ifdef VERSION
