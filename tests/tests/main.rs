@@ -1,6 +1,7 @@
 //! End-to-end tests through the public API. Those with `gpu` in their names skip where there is none.
 #![forbid(unsafe_code)]
 
+mod endless;
 mod face;
 mod failures;
 mod fallbacks;

@@ -3,7 +3,7 @@
 use disagg_transceiver::{self as rust, BlockList, DType, Device, Rank, Role};
 use pyo3::prelude::*;
 
-use crate::convert::{self, Result};
+use crate::convert::{self, List, Result};
 use crate::dlpack::{self, Tensor};
 use crate::model::{Holding, Model};
 
@@ -47,8 +47,8 @@ pub struct KvCache(pub rust::KvCache);
 impl KvCache {
     #[new]
     #[pyo3(signature = (model, tensors, holding=None))]
-    fn new(model: &Model, tensors: Vec<BufferTensor>, holding: Option<&Holding>) -> Result<Self> {
-        let tensors = tensors.into_iter().map(|tensor| tensor.0);
+    fn new(model: &Model, tensors: List<BufferTensor>, holding: Option<&Holding>) -> Result<Self> {
+        let tensors = tensors.0.into_iter().map(|tensor| tensor.0);
         Ok(Self(rust::KvCache::from_tensors(&model.0, held(model, holding)?, tensors)?))
     }
 
@@ -166,9 +166,16 @@ pub struct Pages(pub rust::Pages);
 #[pymethods]
 impl Pages {
     #[new]
-    #[pyo3(signature = (tokens, blocks=Vec::new()))]
-    fn new(tokens: u32, blocks: Vec<BlockList>) -> Self {
-        Self(rust::Pages::new(tokens, blocks))
+    #[pyo3(signature = (tokens, blocks=List(Vec::new())))]
+    fn new(tokens: u32, blocks: List<Bound<'_, PyAny>>) -> Result<Self> {
+        let mut room = rust::Pages::MAX_BLOCKS;
+        let mut lists = Vec::new();
+        for list in blocks.0 {
+            let list: BlockList = convert::items(&list, room)?;
+            room -= list.len();
+            lists.push(list);
+        }
+        Ok(Self(rust::Pages::new(tokens, lists)))
     }
 
     /// How many tokens they are for.

@@ -79,6 +79,35 @@ pub fn from_range(range: &Bound<'_, PyRange>) -> Result<Range<u32>> {
     }
 }
 
+/// The items of any iterable, of which there may be `MAX`.
+///
+/// PyO3's own `Vec` first makes room for as many as the object claims to have, which aborts on a huge range.
+pub struct List<T, const MAX: usize = { 1 << 20 }>(pub Vec<T>);
+
+impl<'py, T: FromPyObjectOwned<'py>, const MAX: usize> FromPyObject<'_, 'py> for List<T, MAX> {
+    type Error = PyErr;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(Self(items(&object, MAX)?))
+    }
+}
+
+pub fn items<'py, T: FromPyObjectOwned<'py>>(iterable: &Bound<'py, PyAny>, most: usize) -> Result<Vec<T>> {
+    let too_many = || invalid(format_args!("too many items: there is room for at most {most}"));
+    let claimed = iterable.len().unwrap_or(0);
+    if claimed > most {
+        return Err(too_many());
+    }
+    let mut items = Vec::with_capacity(claimed);
+    for item in iterable.try_iter()? {
+        if items.len() == most {
+            return Err(too_many());
+        }
+        items.push(item?.extract().map_err(Into::<PyErr>::into)?);
+    }
+    Ok(items)
+}
+
 /// Calls one of the functions that know other libraries' devices, streams and events.
 pub fn foreign<'py>(function: &str, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     object.py().import("disagg._foreign")?.call_method1(function, (object,))

@@ -4,7 +4,7 @@ use disagg_transceiver::{self as rust, RequestId};
 use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
 
-use crate::convert::{Result, exception, invalid, name};
+use crate::convert::{List, Result, exception, invalid, name};
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Transceiver;
 use crate::unforked::Unforked;
@@ -57,8 +57,8 @@ impl KvCacheTransceiver {
 
     /// *Collective.* Holds each new generation-first request in "context_wait_scheduler" until the other side has
     /// granted pages. Call it in every iteration.
-    fn prepare_context_requests(&self, py: Python<'_>, requests: Vec<Request>) -> Result<()> {
-        self.block(py, |face| face.prepare_context_requests(requests.iter().map(|request| &request.0)))
+    fn prepare_context_requests(&self, py: Python<'_>, requests: List<Request>) -> Result<()> {
+        self.block(py, |face| face.prepare_context_requests(requests.0.iter().map(|request| &request.0)))
     }
 
     /// Offers a request's next slice, which must bring its pages; `Pages` alone stand for the whole prompt. The last

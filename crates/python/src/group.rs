@@ -6,9 +6,10 @@ use disagg_transceiver::{self as rust, ErrorKind, RankGroup};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
-use crate::convert::{Result, error_of, invalid};
+use crate::convert::{List, Result, error_of, invalid};
 use crate::transceiver::Settings;
 use crate::waiting::{blocking, interrupt_with, seconds};
 
@@ -38,7 +39,8 @@ impl RankGroup for PythonGroup {
         let gather = |py: Python<'_>| {
             let arguments = (PyBytes::new(py, value), timeout.as_secs_f64());
             let values = self.group.bind(py).call_method1("all_gather", arguments);
-            values.and_then(|values| values.extract()).map_err(|exception| {
+            let values = values.and_then(|values| values.extract::<List<PyBackedBytes>>());
+            values.map(|values| values.0.iter().map(|value| value.to_vec()).collect()).map_err(|exception| {
                 // `KeyboardInterrupt` and `SystemExit` must stay what they are.
                 if exception.is_instance_of::<PyException>(py) {
                     error_of(exception.value(py), ErrorKind::PeerLost).context("the rank group")

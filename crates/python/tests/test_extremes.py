@@ -57,3 +57,31 @@ def test_any_numbers_work_or_are_refused(call):
     for numbers in itertools.product(NUMBERS, repeat=2):
         with suppress(disagg.Error, OverflowError):
             CALLS[call](rank, *numbers)
+
+
+HUGE = {
+    "layers": lambda _, many: disagg.Holding(many),
+    "buffers": lambda _, many: disagg.Model(1, many),
+    "tensors": lambda _, many: disagg.KvCache(MODEL, many),
+    "blocks": lambda _, many: disagg.Pages(4, [many]),
+    "block lists": lambda _, many: disagg.Pages(4, many),
+    "first tokens": lambda _, many: disagg.Aux(many),
+    "draft tokens": lambda _, many: disagg.Aux(draft_tokens=many),
+    "prompt": lambda rank, many: rank.new_params().with_prompt(many),
+    "requests": lambda rank, many: disagg.KvCacheTransceiver(rank.transceiver).prepare_context_requests(many),
+}
+
+
+@pytest.mark.parametrize("call", HUGE)
+def test_a_huge_range_is_refused(call):
+    for length in 2**32 - 1, 2**62:
+        with pytest.raises(disagg.InvalidError, match="at most"):
+            HUGE[call](Rank(), range(length))
+
+
+def test_endless_items_are_refused_and_the_most_that_are_allowed_are_not():
+    for endless in lambda: disagg.Holding(itertools.repeat(0)), lambda: disagg.Pages(4, [range(2**22)] * 1000):
+        with pytest.raises(disagg.InvalidError, match="at most"):
+            endless()
+    assert disagg.Holding(range(2**16)).heads(MODEL.buffers[0]) == range(2)
+    assert disagg.Pages(4, [range(2**22)] * 2).tokens == 4

@@ -12,13 +12,11 @@ pub type BlockList = Vec<Option<u32>>;
 
 /// The most entries in all block lists of a request, holes included: half a frame.
 pub(crate) const MAX_BLOCKS: usize = 8 << 20;
+/// Far more than a page table has layer groups.
+const MAX_LISTS: usize = 1 << 16;
 
 pub(crate) fn check_block_count(count: usize) -> Result<()> {
-    ensure!(
-        count <= MAX_BLOCKS,
-        Invalid,
-        "a request's block lists have at most {MAX_BLOCKS} entries, not {count}"
-    );
+    ensure!(count <= MAX_BLOCKS, Invalid, "a request's block lists have at most {MAX_BLOCKS} entries");
     Ok(())
 }
 
@@ -34,14 +32,26 @@ pub struct Pages {
 }
 
 impl Pages {
+    /// The most entries in all lists together.
+    #[doc(hidden)]
+    pub const MAX_BLOCKS: usize = MAX_BLOCKS;
+
     /// Pages for `tokens` tokens, from one list of plain block ids per layer group.
     ///
-    /// Nothing pins them: the engine must not reuse them until the session reports their release.
+    /// Nothing pins them: the engine must not reuse them until the session reports their release. A call that
+    /// is given more than 2^23 entries in all refuses them.
     pub fn new<List>(tokens: u32, lists: impl IntoIterator<Item = List>) -> Self
     where
         List: IntoIterator<Item: Into<Option<u32>>>,
     {
-        let lists = lists.into_iter().map(|list| list.into_iter().map(Into::into).collect()).collect();
+        // One entry or one list too many is enough to be refused, and an iterator may be endless.
+        let mut room = MAX_BLOCKS + 1;
+        let collect = |list: List| {
+            let list: BlockList = list.into_iter().take(room).map(Into::into).collect();
+            room -= list.len();
+            list
+        };
+        let lists = lists.into_iter().take(MAX_LISTS + 1).map(collect).collect();
         Self { tokens, lists, pins: Vec::new() }
     }
 

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::model::{Buffer, LifeCycle, Model};
 use crate::{Result, ensure};
 
+/// More than a model has buffers, so that a layer may be named once for each.
+const MAX_NAMED_LAYERS: u32 = 1 << 16;
+
 /// Part `index` of `of` parts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Split {
@@ -96,16 +99,16 @@ impl Holding {
         Self::layers(model.layers())
     }
 
-    /// Every head and every block of `layers`.
+    /// Every head and every block of `layers`. A cache refuses a holding that names more than 65,536.
     pub fn layers(layers: impl IntoIterator<Item = u32>) -> Self {
-        let all = Heads::Split(Split::WHOLE);
-        Self {
-            layers: layers.into_iter().collect(),
-            heads: all.clone(),
-            state_heads: all,
-            blocks: Split::WHOLE,
-            dp_rank: 0,
+        let mut named = layers.into_iter().fuse();
+        let mut layers: BTreeSet<_> = named.by_ref().take(MAX_NAMED_LAYERS as usize).collect();
+        if named.next().is_some() {
+            // The rest may be endless, so this stands for it, and `check` refuses it.
+            layers.extend(0..=MAX_NAMED_LAYERS);
         }
+        let all = Heads::Split(Split::WHOLE);
+        Self { layers, heads: all.clone(), state_heads: all, blocks: Split::WHOLE, dp_rank: 0 }
     }
 
     /// Keeps one part of each buffer's heads.
@@ -165,9 +168,11 @@ impl Holding {
     /// Checks a holding that was built by hand, before anything is asked of it.
     ///
     /// # Errors
-    /// If a share is empty or out of range.
+    /// If it names too many layers, or a share is empty or out of range.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
+        let most = MAX_NAMED_LAYERS as usize;
+        ensure!(self.layers.len() <= most, Invalid, "a holding names at most {most} layers");
         let valid = self.heads.is_valid() && self.state_heads.is_valid() && self.blocks.is_valid();
         ensure!(valid, Invalid, "a rank's share of heads or blocks is empty or out of range");
         Ok(())

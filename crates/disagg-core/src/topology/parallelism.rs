@@ -55,7 +55,8 @@ impl Topology {
     /// Splits layers over stages of exactly these lengths.
     #[must_use]
     pub fn pp_stages(self, layers: impl IntoIterator<Item = u32>) -> Self {
-        let layers: Vec<_> = layers.into_iter().collect();
+        // One stage too many is enough to be refused, and an iterator may be endless.
+        let layers: Vec<_> = layers.into_iter().take(MAX_RANKS as usize + 1).collect();
         Self { pp: layers.len() as u32, stage_layers: Some(layers), ..self }
     }
 
@@ -75,9 +76,9 @@ impl Topology {
         Rank { topology: self.clone(), index }
     }
 
-    /// Every rank, in order.
+    /// Every rank, in order. Of a topology with too many, which every rank refuses, only the first 1,025.
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {
-        (0..self.size()).map(|index| self.rank(index))
+        (0..self.size().min(MAX_RANKS + 1)).map(|index| self.rank(index))
     }
 
     fn check_size(&self) -> Result<()> {

@@ -56,7 +56,7 @@ impl Secrets {
     /// # Errors
     /// If there are more, or one has the wrong length.
     pub fn new(secrets: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Result<Self> {
-        let secrets: Vec<Vec<u8>> = secrets.into_iter().map(Into::into).collect();
+        let secrets: Vec<Vec<u8>> = secrets.into_iter().take(3).map(Into::into).collect();
         ensure!(secrets.len() <= 2, Invalid, "there are at most two secrets: the new one and the old");
         ensure!(
             secrets.iter().all(|secret| SECRET_BYTES.contains(&secret.len())),

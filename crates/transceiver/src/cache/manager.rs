@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use disagg_core::cache::Pages;
+use disagg_core::cache::{LayerGroup, Pages};
 use disagg_core::model::{LifeCycle, Model};
 use disagg_core::planner::Wanted;
 use disagg_core::topology::Split;
@@ -83,6 +83,17 @@ impl KvCacheManager {
         let is_ours = parent.pin::<Pin>().is_some_and(|pin| Arc::ptr_eq(&pin.allocator, &self.allocator));
         ensure!(is_ours || parent.blocks().is_empty(), Invalid, "the pages are not from this cache");
         let rank = self.description();
+        let ordinals = |group: &LayerGroup| match group.life {
+            LifeCycle::PerRequest => 1,
+            _ => tokens.div_ceil(group.block_tokens) as usize,
+        };
+        let entries: usize = rank.table().groups.iter().map(ordinals).sum();
+        ensure!(
+            entries <= Pages::MAX_BLOCKS,
+            Exhausted,
+            "{tokens} tokens take {entries} blocks, and a request has at most {}; use larger blocks",
+            Pages::MAX_BLOCKS
+        );
         let mut needs = Vec::new();
         for (index, group) in rank.table().groups.iter().enumerate() {
             let need = |(ordinal, live): (u32, bool)| {

@@ -180,7 +180,8 @@ impl KvCache {
         tensors: impl IntoIterator<Item = BufferTensor>,
     ) -> Result<Self> {
         holding.check()?;
-        let tensors = Vec::from_iter(tensors);
+        // One tensor too many is enough to be refused, and an iterator may be endless.
+        let tensors = Vec::from_iter(tensors.into_iter().take(model.buffers().len() + 1));
         let (regions, places) = Region::unite(tensors.iter().map(|view| view.tensor.memory.clone()));
         let (mut groups, mut placements) = (std::collections::BTreeMap::new(), Vec::new());
         for (view, (region, offset)) in tensors.iter().zip(places) {

@@ -9,6 +9,8 @@ use ipnet::IpNet;
 
 use super::values::Value;
 
+const MAX_ENTRIES: usize = 1 << 16;
+
 /// The endpoints that a rank may dial. An empty list allows all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AllowList(Vec<(Hosts, RangeInclusive<u16>)>);
@@ -27,14 +29,20 @@ impl AllowList {
     /// for this.
     ///
     /// # Errors
-    /// Names the entry that is none of these.
+    /// Names the entry that is none of these. There are at most 65,536.
     pub fn new<'a>(entries: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         let parse = |entry| {
             parse_entry(entry).ok_or_else(|| {
                 error!(Invalid, "{entry:?} is no address, network, name or *.domain, with or without ports")
             })
         };
-        entries.into_iter().map(parse).collect::<Result<_>>().map(Self)
+        let entries: Vec<_> = entries.into_iter().take(MAX_ENTRIES + 1).map(parse).collect::<Result<_>>()?;
+        ensure!(
+            entries.len() <= MAX_ENTRIES,
+            Invalid,
+            "an allow-list has at most {MAX_ENTRIES} entries; name networks"
+        );
+        Ok(Self(entries))
     }
 
     pub(crate) fn check(&self, endpoint: &str) -> Result<()> {
