@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use disagg_transceiver::{
-    Aux, DType, Device, KvCacheManager, KvSlice, Layout, Model, Result, RxSession, SessionState, Settings,
-    Transceiver, TxSession, wait,
+    Aux, DType, Device, Grant, KvCacheManager, KvSlice, Layout, Model, Result, RxSession, SessionState,
+    Settings, Transceiver, TxSession, wait,
 };
 
 /// 16 KiB of a tiny model; 16 MiB and 1 GiB of Llama-3.1-8B.
@@ -39,13 +39,13 @@ impl Pair {
         self.last_id.update(|id| id + 1);
         let params = self.ranks[0].params().with_id(self.last_id.get());
         let tx = self.ranks[0].send(&params, &self.caches[0].allocate(tokens)?)?;
-        tx.send(KvSlice::all())?;
+        tx.send(KvSlice::all().ready())?;
         tx.finish(Aux::first_token(1));
         Ok(tx)
     }
 
     fn receive(&self, tx: &TxSession, tokens: u32) -> Result<RxSession> {
-        self.ranks[1].receive(tx.params(), self.caches[1].allocate(tokens)?)
+        self.ranks[1].receive(tx.params(), Grant::new(self.caches[1].allocate(tokens)?).ready())
     }
 
     /// Keeps `at_once` tiny requests open, each from `send` to both outcomes.

@@ -46,7 +46,7 @@ class Rank:
 
     def offer(self, request: int, pages: disagg.Pages) -> disagg.TxSession:
         tx = self.transceiver.send(self.transceiver.params().with_id(request), pages)
-        tx.send()
+        tx.send(disagg.KvSlice(ready=True))
         tx.finish(disagg.Aux([1]))
         return tx
 
@@ -54,7 +54,7 @@ class Rank:
         """The seconds from the call to its success. Every byte is checked afterwards."""
         pages = self.allocate()
         start = time.perf_counter()
-        self.transceiver.receive(params, pages).wait()
+        self.transceiver.receive(params, disagg.Grant(pages, ready=True)).wait()
         seconds = time.perf_counter() - start
         for buffer, blocks, first in self.contents(pages, params.id):
             if not torch.equal(buffer[blocks], counted(buffer, blocks, first)):
@@ -65,7 +65,7 @@ class Rank:
         """Receives them one by one, at most this fast, and gives the rate that it kept."""
         pages, size, start = self.allocate(), self.tokens * MODEL.bytes_per_token / 1e9, time.perf_counter()
         for done, params in enumerate(requests, 1):
-            self.transceiver.receive(params, pages).wait()
+            self.transceiver.receive(params, disagg.Grant(pages, ready=True)).wait()
             time.sleep(max(start + done * size / gb_per_s - time.perf_counter(), 0))
         return len(requests) * size / (time.perf_counter() - start)
 

@@ -1,8 +1,10 @@
 //! Where memory is.
 
 use std::fmt;
+use std::sync::Arc;
 
-use disagg_core::Result;
+use disagg_core::request::Signal;
+use disagg_core::{Result, ensure};
 
 use crate::{cuda, host};
 
@@ -31,7 +33,7 @@ impl Device {
         self != Self::Host
     }
 
-    /// How much can be allocated now.
+    /// How much is free now. GPU memory that was dropped under queued work counts once that has ended.
     ///
     /// # Errors
     /// If the device is not there.
@@ -40,6 +42,41 @@ impl Device {
             Self::Host => Ok(host::free_bytes()),
             Self::Cuda(ordinal) => cuda::free_bytes(ordinal),
         }
+    }
+
+    /// Checks that `len` bytes can be allocated. If dropped memory may make the room, it waits for that to be freed.
+    ///
+    /// # Errors
+    /// [`Exhausted`](disagg_core::ErrorKind::Exhausted) if they do not fit, or if the device is not there.
+    #[doc(hidden)]
+    pub fn check_room(self, len: u64) -> Result<()> {
+        let check = || {
+            let free = self.free_bytes()?;
+            ensure!(len <= free, Exhausted, "{len} bytes do not fit on {self}, which has {free} free");
+            Ok(())
+        };
+        match self {
+            Self::Host => check(),
+            Self::Cuda(ordinal) => cuda::retry_after_frees(ordinal, check),
+        }
+    }
+
+    /// A signal that fires once the work that is queued now, on any stream, has ended. The host queues none.
+    ///
+    /// # Errors
+    /// If there is no safe way to follow that work.
+    #[doc(hidden)]
+    pub fn queued_work(self) -> Result<Option<Arc<dyn Signal>>> {
+        self.ordinal().map(cuda::queued_work).transpose()
+    }
+
+    /// Blocks until that work has ended.
+    ///
+    /// # Errors
+    /// If the device fails, or there is no safe way to wait.
+    #[doc(hidden)]
+    pub fn wait_for_queued_work(self) -> Result<()> {
+        self.ordinal().map_or(Ok(()), cuda::wait_for_queued_work)
     }
 
     /// Makes a GPU's primary context this thread's current one, as C libraries expect, until the guard is

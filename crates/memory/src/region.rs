@@ -14,6 +14,9 @@ use crate::{Device, cuda, host};
 ///
 /// Peers and copy engines may write it at any time, so it is never lent as a slice. Reading bytes that are
 /// being written gives some mixture of the old and the new.
+///
+/// On a GPU, reading, writing and freeing it come after the work that is queued then, on any stream. Dropping it does
+/// not wait for a busy GPU: the memory is freed later, and an allocation that needs the room waits for that.
 #[derive(Clone)]
 pub struct Region {
     address: u64,
@@ -21,6 +24,7 @@ pub struct Region {
     device: Device,
     /// For pinned host memory: the GPU that can reach it, and what to add to an address for that GPU.
     pinned: Option<(u32, u64)>,
+    is_ready: bool,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -33,7 +37,7 @@ impl Region {
         check_fits(device, len)?;
         match device {
             Device::Host => host::allocate_shared(len),
-            Device::Cuda(ordinal) => cuda::allocate(ordinal, len),
+            Device::Cuda(ordinal) => cuda::allocate(ordinal, len)?.outliving_queued_work(ordinal),
         }
     }
 
@@ -46,17 +50,21 @@ impl Region {
         host::allocate_private(len)
     }
 
-    /// The kind of memory that every library can register: private host memory, or `cudaMalloc`'s. Freeing
-    /// the latter waits for the whole GPU.
+    /// The kind of memory that every library can register: private host memory, or `cudaMalloc`'s. While
+    /// the latter is being freed, the driver holds up every launch of the process.
     ///
     /// # Errors
     /// If it does not fit.
     pub fn allocate_plain(device: Device, len: u64) -> Result<Self> {
         check_fits(device, len)?;
-        device.ordinal().map_or_else(|| host::allocate_private(len), |gpu| cuda::allocate_plain(gpu, len))
+        match device {
+            Device::Host => host::allocate_private(len),
+            Device::Cuda(ordinal) => cuda::allocate_plain(ordinal, len)?.outliving_queued_work(ordinal),
+        }
     }
 
-    /// Memory that an engine allocated itself. `owner` is dropped once nothing of ours can reach it.
+    /// Memory that an engine allocated itself. `owner` is dropped, on any thread, once nothing of ours can reach
+    /// it and, on a GPU, the work that was queued by then has ended.
     ///
     /// A peer on this host maps it if it lies in a shared file mapping (a memfd, say), in a `cudaMalloc`
     /// allocation, or in VMM allocations made with a POSIX file handle; the start of the allocation may be
@@ -80,11 +88,11 @@ impl Region {
             Invalid,
             "{len} bytes at {address:#x} are no region"
         );
-        if let Device::Cuda(ordinal) = device {
-            cuda::check_on_device(ordinal, address..address + len)?;
-        }
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { Self::owned_by(device, address, len, owner) })
+        let region = unsafe { Self::owned_by(device, address, len, owner) };
+        let Device::Cuda(ordinal) = device else { return Ok(region) };
+        cuda::check_on_device(ordinal, region.addresses())?;
+        region.outliving_queued_work(ordinal)
     }
 
     /// # Safety
@@ -95,7 +103,18 @@ impl Region {
         len: u64,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self { address, len, device, pinned: None, _owner: Arc::new(owner) }
+        Self { address, len, device, pinned: None, is_ready: false, _owner: Arc::new(owner) }
+    }
+
+    fn outliving_queued_work(self, ordinal: u32) -> Result<Self> {
+        let owner = cuda::outliving_queued_work(ordinal, self._owner)?;
+        Ok(Self { _owner: Arc::from(owner), ..self })
+    }
+
+    /// The same memory, with the word that no queued work uses it: its reads and writes then wait for none.
+    #[must_use]
+    pub fn ready(self) -> Self {
+        Self { is_ready: true, ..self }
     }
 
     /// Where it is.
@@ -152,9 +171,10 @@ impl Region {
     pub fn reachable_from(&self, device: Device) -> Result<Self> {
         match (self.device, device) {
             (Device::Host, Device::Cuda(ordinal)) if self.pinned.is_none() => {
-                let (pin, gpu_address) = cuda::pin(ordinal, self)?;
+                // An earlier pin of the same memory may still be waiting to go.
+                let (pin, gpu_address) = cuda::retry_after_frees(ordinal, || cuda::pin(ordinal, self))?;
                 let pinned = Some((ordinal, gpu_address.wrapping_sub(self.address)));
-                Ok(Self { pinned, _owner: Arc::new(pin), ..self.clone() })
+                Self { pinned, _owner: Arc::new(pin), ..self.clone() }.outliving_queued_work(ordinal)
             }
             _ => self.address_from(device).map(|_| self.clone()),
         }
@@ -189,12 +209,13 @@ impl Region {
         Ok((cuda::dma_buf(gpu, start - start % page..end.next_multiple_of(page))?, start % page))
     }
 
-    /// Copies bytes out, from `offset` on. On a GPU it does not wait for the engine's own streams.
+    /// Copies bytes out, from `offset` on.
     ///
     /// # Errors
     /// If the range is not inside the region, or the device fails.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
         let from = self.address_of(offset, into.len() as u64)?;
+        self.wait_until_ready()?;
         // SAFETY: the one range was just checked, and the other is a slice that we hold exclusively.
         unsafe { copy(self.device, from, into.as_mut_ptr().expose_provenance() as u64, into.len()) }
     }
@@ -205,6 +226,7 @@ impl Region {
     /// As for [`read`](Self::read).
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<()> {
         let to = self.address_of(offset, from.len() as u64)?;
+        self.wait_until_ready()?;
         // SAFETY: the one range was just checked, and the other is a slice that is only read.
         unsafe { copy(self.device, from.as_ptr().expose_provenance() as u64, to, from.len()) }
     }
@@ -216,6 +238,8 @@ impl Region {
     pub fn copy_from(&self, source: &Self) -> Result<()> {
         let to = self.address_of(0, source.len)?;
         let device = if self.device.is_gpu() { self.device } else { source.device };
+        self.wait_until_ready()?;
+        source.wait_until_ready()?;
         // SAFETY: both ranges lie in live regions.
         unsafe { copy(device, source.address, to, source.len as usize) }
     }
@@ -225,12 +249,17 @@ impl Region {
     /// # Errors
     /// If the device fails.
     pub fn fill(&self, byte: u8) -> Result<()> {
+        self.wait_until_ready()?;
         match self.device {
             // SAFETY: the region is live host memory to which no reference exists.
-            Device::Host => unsafe { self.as_ptr().write_bytes(byte, self.len as usize) },
+            Device::Host => unsafe { host::fill(self.address, byte, self.len as usize) },
             Device::Cuda(ordinal) => cuda::fill(ordinal, self, byte)?,
         }
         Ok(())
+    }
+
+    fn wait_until_ready(&self) -> Result<()> {
+        if self.is_ready { Ok(()) } else { self.device.wait_for_queued_work() }
     }
 
     /// Its start, as `device` addresses it.
@@ -266,9 +295,7 @@ impl fmt::Debug for Region {
 /// Asking first gives an error where overcommitted memory would give the out-of-memory killer.
 fn check_fits(device: Device, len: u64) -> Result<()> {
     ensure!(len > 0, Invalid, "a region cannot be empty");
-    let free = device.free_bytes()?;
-    ensure!(len <= free, Exhausted, "{len} bytes do not fit on {device}, which has {free} free");
-    Ok(())
+    device.check_room(len)
 }
 
 /// # Safety
@@ -298,6 +325,25 @@ mod tests {
         let mut bytes = [0; 10];
         region.read(0, &mut bytes).unwrap();
         assert_eq!(bytes, [7; 10]);
+    }
+
+    #[test]
+    fn bytes_that_are_being_written_read_as_the_old_or_the_new() {
+        let region = Region::allocate_private(4099).unwrap();
+        region.fill(1).unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| {
+                for _ in 0..1000 {
+                    region.write(0, &[2; 4099]).unwrap();
+                    region.fill(1).unwrap();
+                }
+            });
+            let mut bytes = [0; 4099];
+            while !writer.is_finished() {
+                region.read(0, &mut bytes).unwrap();
+                assert!(bytes.iter().all(|byte| matches!(byte, 1 | 2)));
+            }
+        });
     }
 
     #[test]

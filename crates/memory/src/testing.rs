@@ -44,8 +44,15 @@ impl Allocator {
             #[cfg(not(feature = "cuda"))]
             _ => Region::allocate(self.device(), size)?,
         };
-        let part = whole.slice(offset..offset + len)?;
-        // SAFETY: the range is that of `part`, which becomes the owner.
-        unsafe { Region::from_raw(self.device(), part.as_ptr(), len, part) }
+        register(whole.slice(offset..offset + len)?, ())
     }
+}
+
+/// Registers `memory` as foreign memory, which `owner` is dropped with.
+///
+/// # Errors
+/// If the device fails.
+pub fn register(memory: Region, owner: impl std::any::Any + Send + Sync) -> Result<Region> {
+    // SAFETY: the range is that of `memory`, which becomes a part of the owner.
+    unsafe { Region::from_raw(memory.device(), memory.as_ptr(), memory.len(), (owner, memory)) }
 }

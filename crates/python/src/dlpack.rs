@@ -1,6 +1,6 @@
 //! Tensors in and out through DLPack 1, and the unversioned form before it. Neither way copies.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr::{NonNull, null_mut};
 
 use disagg_transceiver::{self as rust, DType, Device, Region};
@@ -86,11 +86,30 @@ pub fn import(object: &Bound<'_, PyAny>) -> Result<rust::Tensor> {
     let bytes = bytes.ok_or_else(|| invalid("the tensor's size overflows"))?;
     let address = tensor.data.wrapping_add(tensor.byte_offset as usize);
     // SAFETY: the producer keeps its allocation, which holds the first element and the last, while the capsule lives.
-    let memory = unsafe { Region::from_raw(device, address, bytes, capsule.unbind())? };
+    let memory = unsafe { Region::from_raw(device, address, bytes, Capsule(Some(capsule.unbind())))? };
     Ok(match DTYPES.iter().find(|(dtype, code)| (*code, u64::from(dtype.bits())) == (tensor.code, bits)) {
         Some((dtype, _)) => rust::Tensor::new(memory, *dtype, dimensions),
         None => rust::Tensor::untyped(memory, bits / 8, dimensions),
     })
+}
+
+/// Any thread may drop it. PyO3 then lets go of the object at the next call into this module, which may never come.
+struct Capsule(Option<Py<PyCapsule>>);
+
+impl Drop for Capsule {
+    fn drop(&mut self) {
+        extern "C" fn let_go(_: *mut c_void) -> c_int {
+            Python::try_attach(|_| ());
+            0
+        }
+        drop(self.0.take());
+        // SAFETY: both calls may be made without the GIL. If Python's queue is full, one call in it serves us all.
+        unsafe {
+            if pyo3::ffi::Py_IsInitialized() != 0 {
+                pyo3::ffi::Py_AddPendingCall(Some(let_go), null_mut());
+            }
+        }
+    }
 }
 
 fn capsule_of<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyCapsule>> {

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyMapping};
 
 use crate::cache::Pages;
-use crate::convert::{Result, from_range, invalid, plain};
+use crate::convert::{List, Result, from_range, invalid, plain};
 use crate::signal::signal_of;
 
 const MAX_PROMPT_TOKENS: usize = 1 << 24;
@@ -69,11 +69,8 @@ impl RequestParams {
     }
 
     /// The same, tied to a prompt. Each side passes the `tokens` that it has, and the transfer fails if they differ.
-    fn with_prompt(&self, tokens: &Bound<'_, PyAny>) -> Result<Self> {
-        if tokens.len()? > MAX_PROMPT_TOKENS {
-            return Err(invalid(format_args!("a prompt has at most {MAX_PROMPT_TOKENS} tokens")));
-        }
-        Ok(Self(self.0.clone().with_prompt(&tokens.extract::<Vec<u32>>()?)))
+    fn with_prompt(&self, tokens: List<u32, MAX_PROMPT_TOKENS>) -> Self {
+        Self(self.0.clone().with_prompt(&tokens.0))
     }
 
     /// The same for a router that calls both sides at once.
@@ -104,7 +101,8 @@ impl RequestParams {
 /// Some `tokens` of some `layers`, ready to send; by default all. Each layer's tokens go once and in order.
 ///
 /// `pages` replace the session's. `after` holds it back until a CUDA event, the work now queued on a CUDA stream,
-/// or a `Signal`; without it, the bytes must be in place. `last` says that no slice follows.
+/// or a `Signal`. Without it, GPU memory leaves after all that is queued on that GPU when the slice is sent, unless
+/// `ready` says that its bytes are in place. `last` says that no slice follows.
 #[pyclass(module = "disagg", frozen, from_py_object)]
 #[derive(Clone)]
 pub struct KvSlice(pub rust::KvSlice);
@@ -112,12 +110,13 @@ pub struct KvSlice(pub rust::KvSlice);
 #[pymethods]
 impl KvSlice {
     #[new]
-    #[pyo3(signature = (*, tokens=None, layers=None, pages=None, after=None, last=false))]
+    #[pyo3(signature = (*, tokens=None, layers=None, pages=None, after=None, ready=false, last=false))]
     fn new(
         tokens: Option<&Bound<'_, pyo3::types::PyRange>>,
         layers: Option<&Bound<'_, PyAny>>,
         pages: Option<Pages>,
         after: Option<&Bound<'_, PyAny>>,
+        ready: bool,
         last: bool,
     ) -> Result<Self> {
         let slice = match layers.map(|layers| layers.cast().map_err(|_| layers)) {
@@ -128,6 +127,7 @@ impl KvSlice {
         let slice = tokens.map(from_range).transpose()?.into_iter().fold(slice, rust::KvSlice::tokens);
         let slice = pages.into_iter().fold(slice, |slice, pages| slice.pages(pages.0));
         let slice = after.map(signal_of).transpose()?.into_iter().fold(slice, rust::KvSlice::after);
+        let slice = if ready { slice.ready() } else { slice };
         Ok(Self(if last { slice.last() } else { slice }))
     }
 }
@@ -135,7 +135,8 @@ impl KvSlice {
 /// `pages` to receive into.
 ///
 /// `prompt_tokens` is the prompt's length, where they have room for more. `cached_tokens` skips a prefix that this
-/// side has, rounded down to a block. `after`, as for `KvSlice`, waits for queued work that still uses the pages.
+/// side has, rounded down to a block. `after` and `ready` are as for `KvSlice`, about the queued work that still uses
+/// the pages.
 #[pyclass(module = "disagg", frozen, from_py_object)]
 #[derive(Clone)]
 pub struct Grant(rust::Grant);
@@ -143,14 +144,16 @@ pub struct Grant(rust::Grant);
 #[pymethods]
 impl Grant {
     #[new]
-    #[pyo3(signature = (pages, *, prompt_tokens=None, cached_tokens=0, after=None))]
+    #[pyo3(signature = (pages, *, prompt_tokens=None, cached_tokens=0, after=None, ready=false))]
     fn new(
         pages: Pages,
         prompt_tokens: Option<u32>,
         cached_tokens: u32,
         after: Option<&Bound<'_, PyAny>>,
+        ready: bool,
     ) -> Result<Self> {
         let grant = rust::Grant::new(pages.0).cached_tokens(cached_tokens);
+        let grant = if ready { grant.ready() } else { grant };
         let grant = prompt_tokens.into_iter().fold(grant, rust::Grant::prompt_tokens);
         Ok(Self(after.map(signal_of).transpose()?.into_iter().fold(grant, rust::Grant::after)))
     }
@@ -190,15 +193,15 @@ pub struct Aux(pub rust::Aux);
 #[pymethods]
 impl Aux {
     #[new]
-    #[pyo3(signature = (first_tokens=Vec::new(), *, draft_tokens=Vec::new(), prompt_tokens=0, cached_tokens=0, user=&[][..]))]
+    #[pyo3(signature = (first_tokens=List(Vec::new()), *, draft_tokens=List(Vec::new()), prompt_tokens=0, cached_tokens=0, user=&[][..]))]
     fn new(
-        first_tokens: Vec<u32>,
-        draft_tokens: Vec<u32>,
+        first_tokens: List<u32>,
+        draft_tokens: List<u32>,
         prompt_tokens: u32,
         cached_tokens: u32,
         user: &[u8],
     ) -> Self {
-        let aux = rust::Aux::first_tokens(first_tokens).with_draft_tokens(draft_tokens);
+        let aux = rust::Aux::first_tokens(first_tokens.0).with_draft_tokens(draft_tokens.0);
         Self(aux.with_usage(prompt_tokens, cached_tokens).with_user(user))
     }
 

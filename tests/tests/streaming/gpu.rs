@@ -14,20 +14,20 @@ use disagg_transceiver::{
     TxSession,
 };
 
-const LAYERS: u32 = 4;
+pub const LAYERS: u32 = 4;
 /// Far longer than a transfer, so that a slice that left early would carry stale bytes.
-const LAYER_TIME: Duration = Duration::from_millis(10);
+pub const LAYER_TIME: Duration = Duration::from_millis(10);
 
 /// Prefill on the GPU is a copy from `answers`, which has the layout of the context side's cache.
-struct Bench {
-    context: Engine,
-    generation: Engine,
+pub struct Bench {
+    pub context: Engine,
+    pub generation: Engine,
     answers: KvCache,
-    stream: CudaStream,
+    pub stream: CudaStream,
 }
 
 impl Bench {
-    fn new(transport: &str) -> Self {
+    pub fn new(transport: &str) -> Self {
         let spec =
             Spec::new(&models::wide(), "tp1").memory(Memory::Gpu).over(transport).layout(Layout::Layers);
         let context = Engine::alone(&spec, None);
@@ -48,21 +48,21 @@ impl Bench {
         self.generation.wipe(MARKER);
     }
 
-    fn offer(&self, id: u64, tokens: u32) -> TxSession {
+    pub fn offer(&self, id: u64, tokens: u32) -> TxSession {
         let (source, transceiver) = (self.context.allocate(id, tokens), self.context.transceiver());
         oracle::fill_regions(self.answers.description(), &source, &Area::ALL, self.answers.regions());
         transceiver.send(&transceiver.params().with_id(id), &source.pages).unwrap()
     }
 
     /// Returns once the pages are granted, so that only its signal holds a slice back.
-    fn open(&self, id: u64, tokens: u32) -> (TxSession, RxSession, oracle::Request) {
+    pub fn open(&self, id: u64, tokens: u32) -> (TxSession, RxSession, oracle::Request) {
         let (tx, destination) = (self.offer(id, tokens), self.generation.allocate(id, tokens));
         let rx = self.generation.transceiver().receive(tx.params(), destination.pages.clone()).unwrap();
         within(tx.ready()).unwrap();
         (tx, rx, destination)
     }
 
-    fn queue_layer(&self, layer: u32) -> Result<()> {
+    pub fn queue_layer(&self, layer: u32) -> Result<()> {
         self.stream.keep_busy(LAYER_TIME)?;
         [Role::KEY, Role::VALUE].iter().try_for_each(|role| {
             let region = self.answers.description().placement(layer, role).expect("a buffer").region;

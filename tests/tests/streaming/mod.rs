@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cuda")]
 mod gpu;
+#[cfg(feature = "cuda")]
+mod queued;
 mod signals;
 
 use disagg_testkit::sim_transport::SimTransport;

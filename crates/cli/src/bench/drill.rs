@@ -136,7 +136,7 @@ impl Rank {
             return self.world.agree_on_start().map(|_| None);
         };
         if !self.is_context {
-            let grant = Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens);
+            let grant = Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens).ready();
             let session = Box::new(transceiver.receive(&params, grant)?);
             return self.world.agree_on_start().map(|_| Some(Doomed { session, pages }));
         }
@@ -145,7 +145,7 @@ impl Rank {
         self.world.agree_on_start()?;
         let mut layers = layers(&self.cache);
         layers.truncate(layers.len().max(2) - 1);
-        layers.into_iter().try_for_each(|layer| session.send(KvSlice::layer(layer)))?;
+        layers.into_iter().try_for_each(|layer| session.send(KvSlice::layer(layer).ready()))?;
         Ok(Some(Doomed { session, pages }))
     }
 

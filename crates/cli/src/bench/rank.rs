@@ -86,7 +86,7 @@ impl Rank {
             Workflow::GenerationFirst => params = params.generation_first(),
             _ => params.ctx_dp_rank = Some(0),
         }
-        let scratch = Region::allocate(seat.device(), 1 << 20)?;
+        let scratch = Region::allocate(seat.device(), 1 << 20)?.ready();
         Ok(Self {
             scratch,
             growth: Growth::from_now(),
@@ -193,7 +193,7 @@ impl Rank {
             let aux = aux_of(session.id().0);
             match prefill {
                 Some(prefill) => timing.prefill_end = Some(prefill.run(session, aux)?),
-                None => session.send(KvSlice::all()).map(|()| _ = session.finish(aux))?,
+                None => session.send(KvSlice::all().ready()).map(|()| _ = session.finish(aux))?,
             }
         }
         if !waits_for_grants {
@@ -210,7 +210,7 @@ impl Rank {
             (
                 *id,
                 self.params.clone().with_id(*id),
-                Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens),
+                Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens).ready(),
             )
         };
         let calls: Vec<_> = requests.iter().map(call).collect();

@@ -16,12 +16,13 @@ pub struct Grant {
     pub(crate) pages: Pages,
     pub(crate) wanted: Wanted,
     pub(crate) after: Option<Arc<dyn Signal>>,
+    ready: bool,
 }
 
 impl Grant {
     /// Wants a prompt as long as `pages` are for.
     pub fn new(pages: Pages) -> Self {
-        Self { wanted: Wanted::all(pages.tokens()), pages, after: None }
+        Self { wanted: Wanted::all(pages.tokens()), pages, after: None, ready: false }
     }
 
     /// Sets the prompt's length, where the pages have room for more. It must equal the context side's.
@@ -39,9 +40,23 @@ impl Grant {
     }
 
     /// Holds the grant back until `signal` fires, for pages that queued device work still uses.
+    ///
+    /// Without one, GPU memory is granted after all the work that is queued on that GPU at the call, on any stream.
     #[must_use]
     pub fn after(self, signal: impl Signal) -> Self {
         Self { after: Some(Arc::new(signal)), ..self }
+    }
+
+    /// Says that nothing queued uses the pages, so that it need not wait for a GPU's work. A signal still holds it.
+    #[must_use]
+    pub fn ready(self) -> Self {
+        Self { ready: true, ..self }
+    }
+
+    /// Whether nothing says when its pages are idle.
+    #[doc(hidden)]
+    pub fn needs_signal(&self) -> bool {
+        !self.ready && self.after.is_none()
     }
 }
 

@@ -31,13 +31,14 @@ pub struct KvSlice {
     pub(crate) area: Area,
     pub(crate) pages: Option<Pages>,
     pub(crate) after: Option<Arc<dyn Signal>>,
+    ready: bool,
     pub(crate) last: bool,
 }
 
 impl KvSlice {
     /// Every token of every layer.
     pub fn all() -> Self {
-        Self { area: Area::ALL, pages: None, after: None, last: false }
+        Self { area: Area::ALL, pages: None, after: None, ready: false, last: false }
     }
 
     /// Every token of one layer.
@@ -75,10 +76,25 @@ impl KvSlice {
         Self { pages: Some(pages), ..self }
     }
 
-    /// Holds the slice back until `signal` fires. Without one, its bytes must be in place already.
+    /// Holds the slice back until `signal` fires.
+    ///
+    /// Without one, a slice of GPU memory leaves after all the work that is queued on that GPU when it is sent, on any
+    /// stream. Host memory must be in place already.
     #[must_use]
     pub fn after(self, signal: impl Signal) -> Self {
         Self { after: Some(Arc::new(signal)), ..self }
+    }
+
+    /// Says that its bytes are in place, so that it need not wait for a GPU's queued work. A signal still holds it.
+    #[must_use]
+    pub fn ready(self) -> Self {
+        Self { ready: true, ..self }
+    }
+
+    /// Whether it has bytes, and nothing says when they are in place.
+    #[doc(hidden)]
+    pub fn needs_signal(&self) -> bool {
+        !self.ready && self.after.is_none() && !self.area.is_empty()
     }
 
     /// Says that no slice follows, so that the cache can complete ahead of the aux.

@@ -1,9 +1,12 @@
 //! Takes the place of the `cuda` module when that feature is off: every GPU is an error that says so.
 
+use std::any::Any;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use disagg_core::planner::View;
+use disagg_core::request::Signal;
 use disagg_core::{Halt, Result, error};
 
 use crate::copy::Done;
@@ -24,6 +27,9 @@ unavailable! {
     fn enter(u32) -> Current;
     fn pci_address(u32) -> String;
     fn flush_remote_writes(u32) -> ();
+    fn queued_work(u32) -> Arc<dyn Signal>;
+    fn wait_for_queued_work(u32) -> ();
+    fn outliving_queued_work(u32, Arc<dyn Any + Send + Sync>) -> Box<dyn Any + Send + Sync>;
     fn allocate(u32, u64) -> Region;
     fn allocate_plain(u32, u64) -> Region;
     fn allocation_end(u32, u64) -> u64;
@@ -37,6 +43,10 @@ unavailable! {
 
 pub(crate) unsafe fn copy(_: u32, _: u64, _: u64, _: usize) -> Result<()> {
     device_count().map(drop)
+}
+
+pub(crate) fn retry_after_frees<T>(_: u32, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    attempt()
 }
 
 /// Like the real guard, it stays on its thread.

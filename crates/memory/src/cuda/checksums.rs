@@ -5,7 +5,7 @@ use disagg_core::{Halt, Result};
 use parking_lot::Mutex;
 
 use super::CudaStream;
-use super::context::cu;
+use super::driver::cu;
 use crate::{Device, Region};
 
 /// In one launch. A model has at most a quarter as many buffers.

@@ -6,45 +6,24 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
-use disagg_core::{Error, ErrorKind, Result, ensure, error};
+use cudarc::driver::sys::{self, CUstreamCaptureMode};
+use disagg_core::{Error, ErrorKind, Result, ensure};
 use parking_lot::Mutex;
 
+use super::barrier::Barrier;
+use super::driver::{self, cu};
+use super::queued::Rounds;
+
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
-/// cudarc panics on a missing symbol, and this is the version whose symbols it binds.
 const OLDEST_DRIVER: i32 = 12_000;
-
-/// Makes a driver call and names it in the error. The caller supplies the `unsafe` block and its reason.
-macro_rules! cu {
-    ($call:ident($($argument:expr),* $(,)?)) => {
-        $crate::cuda::context::check(cudarc::driver::sys::$call($($argument),*), stringify!($call))
-    };
-}
-pub(super) use cu;
-
-pub(super) fn check(status: CUresult, call: &str) -> Result<()> {
-    match status {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(error!(Exhausted, "{call} failed: out of memory")),
-        _ => {
-            let mut name = c"an unknown error".as_ptr();
-            // SAFETY: the driver leaves a static string in `name`, or null.
-            let name = unsafe {
-                sys::cuGetErrorName(status, &mut name);
-                if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
-            };
-            Err(error!(Device, "{call} failed: {}", name.to_string_lossy()))
-        }
-    }
-}
 
 pub(crate) fn device_count() -> Result<u32> {
     static COUNT: OnceLock<Result<u32>> = OnceLock::new();
     let count = || {
         let (mut version, mut count) = (0, 0);
-        // SAFETY: loading the driver runs only its own initialisers, and the calls get valid pointers.
+        ensure!(driver::is_installed(), Unavailable, "libcuda.so.1 is not installed");
+        // SAFETY: the calls get valid pointers.
         unsafe {
-            ensure!(sys::is_culib_present(), Unavailable, "libcuda.so.1 is not installed");
             cu!(cuDriverGetVersion(&mut version))?;
             ensure!(version >= OLDEST_DRIVER, Unavailable, "the NVIDIA driver is older than CUDA 12");
             cu!(cuInit(0))?;
@@ -94,6 +73,8 @@ pub(super) struct Gpu {
     pub keep_busy: Kernel,
     /// For the blocking reads and writes of a region.
     pub service: sys::CUstream,
+    pub barrier: Barrier,
+    pub rounds: Rounds,
 }
 
 // SAFETY: the driver's handles may be used from any thread, and from several at once.
@@ -128,6 +109,7 @@ impl Gpu {
                 let mut function = null_mut();
                 cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| Kernel(function))
             };
+            let keep_busy = kernel(c"keep_busy")?;
             Ok(Self {
                 ordinal,
                 device,
@@ -138,17 +120,39 @@ impl Gpu {
                 sum_cells: kernel(c"sum_cells")?,
                 bump: kernel(c"bump")?,
                 #[cfg(feature = "testing")]
-                keep_busy: kernel(c"keep_busy")?,
+                keep_busy,
                 service,
+                barrier: Barrier::find(service, keep_busy),
+                rounds: Rounds::default(),
             })
         }
     }
 
-    pub fn attribute(&self, attribute: sys::CUdevice_attribute) -> Result<i32> {
+    pub fn attribute(&self, attribute: u32) -> Result<i32> {
         let mut value = 0;
         // SAFETY: the pointer is valid.
         unsafe { cu!(cuDeviceGetAttribute(&mut value, attribute, self.device))? };
         Ok(value)
+    }
+
+    /// Fails if the calling thread works on this GPU in a context whose streams the barrier cannot see.
+    pub fn check_no_other_context(&self) -> Result<()> {
+        let mut current = null_mut();
+        let mut device = 0;
+        let mut green = null_mut();
+        // SAFETY: every pointer is valid. The null stream stands for the current context.
+        unsafe {
+            cu!(cuCtxGetCurrent(&mut current))?;
+            if current.is_null() || current == self.context {
+                return Ok(());
+            }
+            cu!(cuCtxGetDevice(&mut device))?;
+            // A driver without this call has no green contexts.
+            driver::cuStreamGetGreenCtx(null_mut(), &mut green);
+        }
+        let is_seen = device != self.device || !green.is_null();
+        ensure!(is_seen, Invalid, "this thread's CUDA context is not GPU {}'s primary one", self.ordinal);
+        Ok(())
     }
 
     /// Makes this GPU the thread's current one until the guard is dropped.
@@ -190,7 +194,7 @@ impl Kernel {
 
 /// Leaves the calling thread, which may be the engine's, as it was found.
 pub(crate) struct Current {
-    capture_mode: CUstreamCaptureMode,
+    capture_mode: u32,
     same_thread: PhantomData<*const ()>,
 }
 
@@ -198,11 +202,11 @@ impl Current {
     /// # Safety
     /// `context` must be live.
     unsafe fn new(context: sys::CUcontext) -> Result<Self> {
-        let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut capture_mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
         // SAFETY: the caller's promise, and the pointer is valid.
         unsafe {
             cu!(cuCtxPushCurrent_v2(context))?;
-            sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode);
+            driver::cuThreadExchangeStreamCaptureMode(&mut capture_mode);
         }
         Ok(Self { capture_mode, same_thread: PhantomData })
     }
@@ -212,8 +216,8 @@ impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: it undoes `new`, on the same thread.
         unsafe {
-            sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
-            sys::cuCtxPopCurrent_v2(&mut null_mut());
+            driver::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+            driver::cuCtxPopCurrent_v2(&mut null_mut());
         }
     }
 }

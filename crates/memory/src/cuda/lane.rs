@@ -6,7 +6,8 @@ use disagg_core::Result;
 use disagg_core::planner::{Run, walk};
 use disagg_core::request::Signal;
 
-use super::context::{Gpu, cu};
+use super::context::Gpu;
+use super::driver::cu;
 use super::table::{TABLE_WORDS, Table};
 use super::{CudaEvent, CudaStream};
 use crate::{CopyJob, Device, End, Region};

@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType, CUpointer_attribute as Attribute};
 use disagg_core::{Result, ensure};
 
-use super::context::{Gpu, OnDrop, cu};
+use super::context::{Gpu, OnDrop};
+use super::driver::{self, Access, AllocationProperties, Location, cu};
 use crate::{Device, Region};
 
 pub(super) const FILE_HANDLE: HandleType = HandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -28,31 +29,30 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: the reference is ours, and is not used again.
-        unsafe { sys::cuMemRelease(self.0) };
+        unsafe { driver::cuMemRelease(self.0) };
     }
 }
 
-fn location(gpu: &Gpu) -> sys::CUmemLocation {
-    sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu.device }
+fn location(gpu: &Gpu) -> Location {
+    Location { kind: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32, id: gpu.device }
 }
 
-fn properties(gpu: &Gpu, shared_as: HandleType) -> Result<sys::CUmemAllocationProp> {
-    let rdma =
-        gpu.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
-    // SAFETY: all zeros is a valid value of the plain C struct.
-    let mut properties: sys::CUmemAllocationProp = unsafe { std::mem::zeroed() };
-    properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = shared_as;
-    properties.location = location(gpu);
-    properties.allocFlags.gpuDirectRDMACapable = u8::from(rdma != 0);
-    Ok(properties)
+fn properties(gpu: &Gpu, shared_as: HandleType) -> Result<AllocationProperties> {
+    let rdma = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+    Ok(AllocationProperties {
+        kind: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32,
+        handle_types: shared_as.0,
+        location: location(gpu),
+        rdma_capable: u8::from(gpu.attribute(rdma as u32)? != 0),
+        ..AllocationProperties::default()
+    })
 }
 
 /// What the size of every allocation must be a multiple of.
 pub(super) fn granularity(gpu: &Gpu) -> Result<u64> {
     let (mut bytes, kind) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
     // SAFETY: both pointers are valid.
-    unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, &properties(gpu, FILE_HANDLE)?, kind))? };
+    unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, &properties(gpu, FILE_HANDLE)?, kind as u32))? };
     Ok(bytes.max(1) as u64)
 }
 
@@ -69,7 +69,7 @@ pub(crate) fn allocate_plain(ordinal: u32, len: u64) -> Result<Region> {
     // SAFETY: the pointer is valid, and the region owns the allocation.
     unsafe {
         cu!(cuMemAlloc_v2(&mut start, len as usize))?;
-        let owner = OnDrop::new(gpu, move || _ = sys::cuMemFree_v2(start));
+        let owner = OnDrop::new(gpu, move || _ = driver::cuMemFree_v2(start));
         Ok(Region::owned_by(Device::Cuda(ordinal), start, len, owner))
     }
 }
@@ -87,21 +87,16 @@ pub(super) fn map_chunks(
     unsafe {
         cu!(cuMemAddressReserve(&mut start, len as usize, 0, 0, 0))?;
         let mut owner =
-            (Vec::new(), OnDrop::new(gpu, move || _ = sys::cuMemAddressFree(start, len as usize)));
+            (Vec::new(), OnDrop::new(gpu, move || _ = driver::cuMemAddressFree(start, len as usize)));
         let mut at = start;
         for &size in sizes {
             let handle = next(size)?;
             cu!(cuMemMap(at, size as usize, 0, handle.0, 0))?;
-            owner.0.push(OnDrop::new(gpu, move || _ = sys::cuMemUnmap(at, size as usize)));
+            owner.0.push(OnDrop::new(gpu, move || _ = driver::cuMemUnmap(at, size as usize)));
             at += size;
         }
         let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        cu!(cuMemSetAccess(
-            start,
-            len as usize,
-            &sys::CUmemAccessDesc { location: location(gpu), flags },
-            1
-        ))?;
+        cu!(cuMemSetAccess(start, len as usize, &Access { location: location(gpu), flags }, 1))?;
         Ok(Region::owned_by(Device::Cuda(gpu.ordinal), start, len, owner))
     }
 }
@@ -115,7 +110,7 @@ pub(crate) fn pin(ordinal: u32, region: &Region) -> Result<(impl Any + Send + Sy
     // SAFETY: the range is a live host region, which the guard keeps until it has unpinned it.
     unsafe {
         cu!(cuMemHostRegister_v2(start, region.len() as usize, flags))?;
-        let pin = OnDrop::new(gpu, move || _ = sys::cuMemHostUnregister(region.as_ptr().cast()));
+        let pin = OnDrop::new(gpu, move || _ = driver::cuMemHostUnregister(region.as_ptr().cast()));
         cu!(cuMemHostGetDevicePointer_v2(&mut address, start, 0))?;
         Ok((pin, address))
     }

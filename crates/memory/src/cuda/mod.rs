@@ -1,13 +1,16 @@
-//! CUDA memory and the GPU's copy engine, over cudarc's raw driver bindings.
+//! CUDA memory and the GPU's copy engine, over the driver's own calls.
 //!
-//! We are a guest on the GPU: the primary context, non-blocking streams, no device-wide synchronisation,
-//! and relaxed capture mode around every call, so that another thread may be capturing a graph.
+//! We are a guest on the GPU: the primary context, non-blocking streams, and relaxed capture mode around every call, so
+//! that another thread may be capturing a graph. Only a blocking read or write makes the engine wait for the whole GPU.
 
+mod barrier;
 mod checksums;
 mod context;
+mod driver;
 mod engine;
 mod lane;
 mod memory;
+mod queued;
 mod rdma;
 mod sharing;
 mod stream;
@@ -19,6 +22,7 @@ pub(crate) use checksums::Checksummer;
 pub(crate) use context::{Current, device_count, enter, free_bytes};
 pub(crate) use engine::Engine;
 pub(crate) use memory::{allocate, allocate_plain, check_on_device, copy, fill, pin};
+pub(crate) use queued::{outliving_queued_work, queued_work, retry_after_frees, wait_for_queued_work};
 pub(crate) use rdma::{dma_buf, flush_remote_writes, pci_address};
 pub(crate) use sharing::{allocation_end, export, import};
 pub use stream::{CudaEvent, CudaStream};

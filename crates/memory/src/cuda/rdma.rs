@@ -7,7 +7,8 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use disagg_core::{Result, ensure};
 
-use super::context::{Gpu, cu};
+use super::context::Gpu;
+use super::driver::{self, cu};
 
 pub(crate) fn pci_address(ordinal: u32) -> Result<String> {
     let mut text = [0_u8; 32];
@@ -19,10 +20,10 @@ pub(crate) fn pci_address(ordinal: u32) -> Result<String> {
 /// `addresses` must be aligned to the host's pages.
 pub(crate) fn dma_buf(ordinal: u32, addresses: Range<u64>) -> Result<OwnedFd> {
     let gpu = Gpu::get(ordinal)?;
-    let supported = gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0;
+    let supported = gpu.attribute(driver::ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0;
     ensure!(supported, Unavailable, "dma-bufs need Linux 5.12 and NVIDIA's open kernel modules");
     let (_current, mut file, len) = (gpu.enter()?, -1, (addresses.end - addresses.start) as usize);
-    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    let kind = driver::RANGE_HANDLE_DMA_BUF;
     // SAFETY: for this kind the driver writes one new file descriptor, which is then ours.
     unsafe {
         cu!(cuMemGetHandleForAddressRange((&raw mut file).cast(), addresses.start, len, kind, 0))?;
@@ -37,8 +38,9 @@ pub(crate) fn flush_remote_writes(ordinal: u32) -> Result<()> {
     use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
 
     let gpu = Gpu::get(ordinal)?;
-    if gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= TO_OWNER as i32
-        || gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?
+    if gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING as u32)?
+        >= TO_OWNER as i32
+        || gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS as u32)?
             & FROM_HOST as i32
             == 0
     {

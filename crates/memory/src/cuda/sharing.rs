@@ -7,7 +7,8 @@ use std::ptr::without_provenance_mut;
 use cudarc::driver::sys;
 use disagg_core::{Error, ErrorKind, Result, ensure, error};
 
-use super::context::{Gpu, OnDrop, cu, device_count, identify};
+use super::context::{Gpu, OnDrop, device_count, identify};
+use super::driver::{self, AllocationProperties, cu};
 use super::memory::{FILE_HANDLE, Handle, map_chunks};
 use crate::share::{CudaBacking, Files};
 use crate::{Device, Region};
@@ -76,7 +77,7 @@ pub(crate) fn import(
             // The size is the driver's word, not the peer's.
             unsafe {
                 cu!(cuIpcOpenMemHandle_v2(&mut start, handle, flags))?;
-                let owner = OnDrop::new(gpu, move || _ = sys::cuIpcCloseMemHandle(start));
+                let owner = OnDrop::new(gpu, move || _ = driver::cuIpcCloseMemHandle(start));
                 let (base, size) = allocation_at(start)?;
                 Ok(Region::owned_by(Device::Cuda(ordinal), start, base + size - start, owner))
             }
@@ -120,12 +121,10 @@ fn retain(address: u64) -> Result<Handle> {
 }
 
 fn is_shareable(handle: &Handle) -> Result<bool> {
-    // SAFETY: all zeros is a valid value of the plain C struct, and the handle is live.
-    unsafe {
-        let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
-        cu!(cuMemGetAllocationPropertiesFromHandle(&mut properties, handle.0))?;
-        Ok(properties.requestedHandleTypes.0 & FILE_HANDLE.0 != 0)
-    }
+    let mut properties = AllocationProperties::default();
+    // SAFETY: the pointer is valid, and the handle is live.
+    unsafe { cu!(cuMemGetAllocationPropertiesFromHandle(&mut properties, handle.0))? };
+    Ok(properties.handle_types & FILE_HANDLE.0 != 0)
 }
 
 fn file_of(gpu: &Gpu, chunk: u64) -> Result<OwnedFd> {

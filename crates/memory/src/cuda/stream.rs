@@ -6,12 +6,13 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use disagg_core::Result;
 use disagg_core::request::Signal;
 use parking_lot::Mutex;
 
-use super::context::{Gpu, OnDrop, check, cu};
+use super::context::{Gpu, OnDrop};
+use super::driver::{self, Status, cu};
 use crate::{Device, ProgressWord, Region};
 
 /// A stream of a GPU's primary context.
@@ -47,8 +48,8 @@ impl CudaStream {
         let handle = stream.expose_provenance();
         // SAFETY: the guard runs once, when nothing else has the stream.
         let owner = OnDrop::new(gpu, move || unsafe {
-            sys::cuStreamSynchronize(pointer(handle));
-            sys::cuStreamDestroy_v2(pointer(handle));
+            driver::cuStreamSynchronize(pointer(handle));
+            driver::cuStreamDestroy_v2(pointer(handle));
         });
         Ok(Self { gpu, handle, _owner: Some(owner), kept: Mutex::default() })
     }
@@ -130,7 +131,7 @@ impl CudaEvent {
         unsafe { cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
         let handle = event.expose_provenance();
         // SAFETY: the guard runs once, when no clone is left. An event may be destroyed before it fires.
-        let owner = OnDrop::new(gpu, move || _ = unsafe { sys::cuEventDestroy_v2(pointer(handle)) });
+        let owner = OnDrop::new(gpu, move || _ = unsafe { driver::cuEventDestroy_v2(pointer(handle)) });
         Ok(Self { gpu, handle, _owner: Arc::new(owner) })
     }
 
@@ -145,9 +146,9 @@ impl Signal for CudaEvent {
     fn fired(&self) -> Result<bool> {
         let _current = self.gpu.enter()?;
         // SAFETY: the handle is live.
-        match unsafe { sys::cuEventQuery(pointer(self.handle)) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => check(status, "cuEventQuery").map(|()| true),
+        match unsafe { driver::cuEventQuery(pointer(self.handle)) } {
+            Status::NOT_READY => Ok(false),
+            status => status.check("cuEventQuery").map(|()| true),
         }
     }
 }

@@ -7,7 +7,8 @@ use cudarc::driver::sys;
 use disagg_core::{Result, ensure};
 
 use super::CudaStream;
-use super::context::{Gpu, cu};
+use super::context::Gpu;
+use super::driver::{self, cu};
 use super::memory::{FILE_HANDLE, Handle, granularity, map_chunks};
 use crate::testing::Allocator;
 use crate::{Device, Region};
@@ -48,11 +49,20 @@ impl CudaStream {
     /// If their sizes differ, or the device fails.
     #[doc(hidden)]
     pub fn copy(&self, from: &Region, to: &Region) -> Result<()> {
-        let (_current, device) = (self.gpu.enter()?, Device::Cuda(self.gpu.ordinal));
-        ensure!(from.len() == to.len(), Invalid, "the regions differ in size");
         self.keep(from);
         self.keep(to);
-        // SAFETY: both are whole regions, which this stream now keeps alive.
+        self.copy_unkept(from, to)
+    }
+
+    /// The same, but keeping neither, as an engine's kernels do not. A graph must not capture it.
+    ///
+    /// # Errors
+    /// The same.
+    #[doc(hidden)]
+    pub fn copy_unkept(&self, from: &Region, to: &Region) -> Result<()> {
+        let (_current, device) = (self.gpu.enter()?, Device::Cuda(self.gpu.ordinal));
+        ensure!(from.len() == to.len(), Invalid, "the regions differ in size");
+        // SAFETY: both are whole regions that a GPU can reach, which outlive the work that is queued.
         unsafe {
             cu!(cuMemcpyAsync(
                 to.address_from(device)?,
@@ -81,7 +91,7 @@ impl CudaStream {
             let (worked, _current) = (work(), self.gpu.enter()?);
             cu!(cuStreamEndCapture(self.raw(), &mut template))?;
             let made = worked.and_then(|()| cu!(cuGraphInstantiateWithFlags(&mut graph, template, 0)));
-            sys::cuGraphDestroy(template);
+            driver::cuGraphDestroy(template);
             made.map(|()| CudaGraph { stream: self, graph })
         }
     }
@@ -104,8 +114,8 @@ impl Drop for CudaGraph<'_> {
         let _current = self.stream.gpu.enter();
         // SAFETY: both handles are live, and the graph is not used again.
         unsafe {
-            sys::cuStreamSynchronize(self.stream.raw());
-            sys::cuGraphExecDestroy(self.graph);
+            driver::cuStreamSynchronize(self.stream.raw());
+            driver::cuGraphExecDestroy(self.graph);
         }
     }
 }

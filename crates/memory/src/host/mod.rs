@@ -4,10 +4,11 @@ mod checksums;
 mod engine;
 mod mapping;
 mod procfs;
+mod racing;
 mod stores;
 
 pub(crate) use checksums::checksums;
 pub(crate) use engine::{Engine, copy_here};
 pub(crate) use mapping::{allocate_private, allocate_shared, map_file};
 pub(crate) use procfs::{backing_file, free_bytes};
-pub(crate) use stores::copy_cached;
+pub(crate) use racing::{copy_cached, fill};

@@ -1,28 +1,14 @@
 //! The two ways to copy a run on the host: through the cache, or past it.
 
-use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+pub(super) use super::racing::copy_cached;
 
 pub(super) const CACHE_LINE: usize = 64;
 
-/// # Safety
-/// `len` bytes must be readable at `from` and writable at `to`.
-#[inline]
-pub(crate) unsafe fn copy_cached(from: u64, to: u64, len: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        std::ptr::copy::<u8>(
-            with_exposed_provenance(from as usize),
-            with_exposed_provenance_mut(to as usize),
-            len,
-        )
-    }
-}
-
 #[cfg(target_arch = "x86_64")]
 mod wide {
-    use std::arch::x86_64::{
-        __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
-    };
+    use std::arch::asm;
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_zeroupper};
+    use std::ptr::with_exposed_provenance;
 
     use super::*;
 
@@ -53,14 +39,23 @@ mod wide {
             if head > 0 {
                 copy_cached(from, to, head);
             }
-            let source = with_exposed_provenance::<__m256i>(from as usize + head);
-            let target = with_exposed_provenance_mut::<__m256i>(to as usize + head);
-            for half in (0..(len - head) / CACHE_LINE).map(|line| 2 * line) {
-                let (low, high) =
-                    (_mm256_loadu_si256(source.add(half)), _mm256_loadu_si256(source.add(half + 1)));
-                _mm256_stream_si256(target.add(half), low);
-                _mm256_stream_si256(target.add(half + 1), high);
+            for offset in (head as u64..(len - tail) as u64).step_by(CACHE_LINE) {
+                // In assembly, for the reason that `racing` gives.
+                asm!(
+                    "vmovdqu {low}, [{from} + {offset}]",
+                    "vmovdqu {high}, [{from} + {offset} + 32]",
+                    "vmovntdq [{to} + {offset}], {low}",
+                    "vmovntdq [{to} + {offset} + 32], {high}",
+                    from = in(reg) from,
+                    to = in(reg) to,
+                    offset = in(reg) offset,
+                    low = out(ymm_reg) _,
+                    high = out(ymm_reg) _,
+                    options(nostack, preserves_flags),
+                );
             }
+            // Dirty upper halves would slow the SSE code that follows.
+            _mm256_zeroupper();
             if tail > 0 {
                 copy_cached(from + (len - tail) as u64, to + (len - tail) as u64, tail);
             }
@@ -82,7 +77,7 @@ mod wide {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod wide {
-    pub(crate) use super::copy_cached as copy_streaming;
+    pub(crate) use crate::host::racing::copy_cached as copy_streaming;
 
     pub fn fence() {}
 

@@ -11,6 +11,9 @@ use super::layout::{Layout, Pools, arrange};
 use super::manager::live_ordinals;
 use super::{KvCache, KvCacheManager};
 
+/// The allocator keeps 8 bytes for each.
+const MAX_PAGES: u64 = 1 << 27;
+
 /// Builds a [`KvCacheManager`]. Only its capacity has no default.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -91,16 +94,17 @@ impl CacheBuilder {
     /// Allocates the pools, so that peers on this host can map them.
     ///
     /// # Errors
-    /// As for [`describe`](Self::describe), or if they do not fit on the device.
+    /// As for [`describe`](Self::describe), or if they do not fit on the device or have over 2^27 pages.
     pub fn build(self) -> Result<KvCacheManager> {
         let (description, pool_group_of) = self.arrange()?;
-        let (needed, free) = (description.region_bytes().iter().sum::<u64>(), self.device.free_bytes()?);
+        let pages: u64 = description.table().groups.iter().map(|group| u64::from(group.blocks)).sum();
         ensure!(
-            needed <= free,
+            pages <= MAX_PAGES,
             Exhausted,
-            "the cache needs {needed} bytes, but {} has {free} free",
-            self.device
+            "a cache has at most {MAX_PAGES} pages, not {pages}; use larger blocks"
         );
+        let needed = description.region_bytes().iter().sum();
+        self.device.check_room(needed).map_err(|error| error.context("the cache"))?;
         let regions = description
             .region_bytes()
             .iter()

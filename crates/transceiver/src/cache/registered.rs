@@ -9,6 +9,9 @@ use disagg_core::topology::Holding;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
 
+/// One read gives at most this, or the size of its pool.
+const MAX_READ_BYTES: u64 = 256 << 20;
+
 /// One rank's cache, as a transceiver sees it. Clones share the memory, which is kept until the last of them,
 /// and every transceiver on it, has been dropped.
 #[derive(Clone, Debug)]
@@ -47,10 +50,11 @@ impl KvCache {
     }
 
     /// Copies `tokens` of one buffer out of `pages`, by token and then by this rank's heads. A per-request
-    /// buffer has the one token 0. It goes row by row, which suits tests and engines on the host.
+    /// buffer has the one token 0. It goes row by row, which suits tests and engines on the host. On a GPU it
+    /// first waits for the work that is queued there.
     ///
     /// # Errors
-    /// If this rank lacks the buffer, or `pages` one of the tokens.
+    /// If this rank lacks the buffer, or `pages` one of the tokens; or if the bytes exceed both 256 MiB and their pool.
     pub fn read(&self, pages: &Pages, layer: u32, role: &Role, tokens: Range<u32>) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.for_each_row(
@@ -61,6 +65,12 @@ impl KvCache {
             |token, place, row| {
                 let (region, offset) =
                     place.ok_or_else(|| error!(Invalid, "the pages lack token {token} of layer {layer}"))?;
+                // Pages may name one block any number of times, so they do not bound the size.
+                ensure!(
+                    row.end as u64 <= region.len().max(MAX_READ_BYTES),
+                    Exhausted,
+                    "these tokens of layer {layer} are more than their pool holds; read fewer at a time"
+                );
                 bytes.resize(row.end, 0);
                 region.read(offset, &mut bytes[row])
             },
@@ -118,15 +128,17 @@ impl KvCache {
         let (heads, row_bytes) = (rank.holding().heads(buffer).len(), buffer.row_bytes() as usize);
         let (blocks, block_tokens) =
             (&pages.blocks()[placement.group], rank.table().groups[placement.group].block_tokens);
+        // One wait serves every row.
+        self.device().wait_for_queued_work()?;
+        let region = self.regions[placement.region].clone().ready();
         let mut at = 0;
         for token in tokens(heads * row_bytes)? {
             let block = blocks
                 .get((token / block_tokens) as usize)
                 .ok_or_else(|| error!(Invalid, "the pages end before token {token}"))?;
             for head in 0..heads as u32 {
-                let place = block.map(|block| {
-                    (&self.regions[placement.region], placement.address(block, head, token % block_tokens))
-                });
+                let place =
+                    block.map(|block| (&region, placement.address(block, head, token % block_tokens)));
                 visit(token, place, at..at + row_bytes)?;
                 at += row_bytes;
             }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use disagg_core::Halt;
-use disagg_core::request::Signal;
+use disagg_core::request::{Grant, KvSlice, Signal};
 use disagg_core::session::{SessionId, Wait};
+use disagg_core::{Halt, Result};
 use parking_lot::{Condvar, Mutex};
 
 use super::Driver;
@@ -37,6 +37,36 @@ impl Signals {
         let mut fresh = self.fresh.lock();
         self.wake.wait_while(&mut fresh, |(watched, closed)| block && watched.is_empty() && !*closed);
         (!fresh.1).then(|| std::mem::take(&mut fresh.0))
+    }
+}
+
+impl Driver {
+    /// Puts a slice that says nothing of its time after the work that the cache's device has queued.
+    pub fn time_slice(&self, slice: KvSlice) -> Result<KvSlice> {
+        if slice.needs_signal()
+            && let Some(signal) = self.queued_work("slice")?
+        {
+            return Ok(slice.after(signal));
+        }
+        Ok(slice)
+    }
+
+    /// The same for a grant.
+    pub fn time_grant(&self, grant: Grant) -> Result<Grant> {
+        if grant.needs_signal()
+            && let Some(signal) = self.queued_work("grant")?
+        {
+            return Ok(grant.after(signal));
+        }
+        Ok(grant)
+    }
+
+    fn queued_work(&self, subject: &str) -> Result<Option<Arc<dyn Signal>>> {
+        self.resources.engine.device().queued_work().map_err(|error| {
+            error.context(format_args!(
+                "give the {subject} an event as `after`, or mark it `ready` if no queued kernel uses its pages"
+            ))
+        })
     }
 }
 

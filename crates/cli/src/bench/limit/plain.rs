@@ -21,7 +21,7 @@ pub fn copies(device: Device, bytes: u64, counts: &[usize]) -> Result<Vec<Durati
     let time = |threads: usize| {
         let part = |index: usize| {
             let [start, end] = [index, index + 1].map(|at| at as u64 * bytes / threads as u64);
-            let (source, target) = (source.slice(start..end)?, target.slice(start..end)?);
+            let (source, target) = (source.slice(start..end)?.ready(), target.slice(start..end)?.ready());
             Ok(Box::new(move || target.copy_from(&source)) as Work)
         };
         median_time(bytes, (0..threads).map(part).collect::<Result<_>>()?)
