@@ -1,5 +1,6 @@
 //! Two make-believe hosts, as network namespaces on a switch of their own. It needs root, and `ip`.
 
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -44,6 +45,12 @@ impl Network {
             .args(["netns", "exec", &self.0[host]])
             .envs(INTERFACE_VARIABLES.map(|name| (name, INTERFACE)));
         command
+    }
+
+    /// Moves the calling thread, and those that it starts, to host 0 or 1.
+    pub fn move_thread_to(&self, host: usize) {
+        let namespace = std::fs::File::open(format!("/run/netns/{}", self.0[host])).expect("the namespace");
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), None).expect("entering a namespace");
     }
 
     /// The address of host 0 or 1.

@@ -1,7 +1,7 @@
 //! Runs one rank as a thread or as a process. Either way it takes lines of JSON from a socket.
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 
 use disagg_testkit::sim_transport::SimTransport;
 use disagg_transceiver::{Census, Result, Settings, TcpGroup};
-use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags, Signal, WaitId, WaitIdOptions};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
@@ -118,6 +118,22 @@ impl Worker {
     /// What the process holds.
     pub fn usage(&self) -> Usage {
         Usage::of(self.pid().as_raw_pid() as u32)
+    }
+
+    /// Copies of the process's TCP connections, or why the system does not give them.
+    pub fn connections(&self) -> std::io::Result<Vec<TcpStream>> {
+        let process = process::pidfd_open(self.pid(), PidfdFlags::empty())?;
+        let mut connections = Vec::new();
+        for entry in std::fs::read_dir(format!("/proc/{}/fd", self.pid().as_raw_pid()))? {
+            let number = entry?.file_name().to_string_lossy().parse().expect("a descriptor's number");
+            match process::pidfd_getfd(&process, number, PidfdGetfdFlags::empty()) {
+                Ok(copy) => connections.push(TcpStream::from(copy)),
+                Err(rustix::io::Errno::BADF) => {}
+                Err(cause) => return Err(cause.into()),
+            }
+        }
+        connections.retain(|connection| connection.peer_addr().is_ok());
+        Ok(connections)
     }
 
     pub(crate) fn send(&mut self, value: &impl Serialize) {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use disagg_core::{Result, error};
+use disagg_core::{Error, Result, error};
 use disagg_transport::native::Next;
 use disagg_transport::neighbour::Watch;
 use disagg_transport::{Inlet, LinkSetup, Profile, Relay, async_trait};
@@ -46,6 +46,10 @@ impl EfaInlet {
 impl Inlet for EfaInlet {
     fn profile(&self) -> &Profile {
         &self.profile
+    }
+
+    async fn broken(&self) -> Error {
+        self.link.ending().await
     }
 
     async fn fence(&self) {

@@ -115,6 +115,12 @@ impl Link {
         self.0.end(closed());
     }
 
+    /// Resolves once it has ended, and says why.
+    pub async fn ending(&self) -> Error {
+        self.0.ending.wait().await;
+        self.reason()
+    }
+
     /// Why it has ended.
     pub fn reason(&self) -> Error {
         self.0.reason.get().cloned().unwrap_or_else(closed)

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use disagg_core::planner::Run;
-use disagg_core::{Result, error};
+use disagg_core::{Error, Result, error};
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 use tokio::sync::{mpsc, oneshot};
 
@@ -82,6 +82,10 @@ impl Outlet for EfaOutlet {
     async fn write(&self, runs: &[Run]) -> Result<()> {
         let parts = stripe(runs, self.rails.len());
         self.carry(self.next_rail.fetch_add(parts.len(), Ordering::Relaxed) % self.rails.len(), parts).await
+    }
+
+    async fn broken(&self) -> Error {
+        self.link.ending().await
     }
 
     fn close(&self) {

@@ -1,20 +1,18 @@
-//! Opens a link's streams. The receiver dials, as it did for the control connection, so only the context
-//! side needs open ports.
+//! Opens a link's streams. The receiver dials the port that it dialled for the control connection, so a context rank
+//! needs one open port and a generation rank none.
 
-use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
-use disagg_core::Result;
+use disagg_core::{Result, error};
+use disagg_transport::entrance::{self, Entrance, Listener};
 use disagg_transport::{LinkSetup, Relay, Token, listen};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 
 use crate::broken;
-
-/// Connections that have not shown the token yet, beyond the link's own. One more closes the oldest.
-const MAX_STRANGERS: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -22,58 +20,58 @@ struct Invitation {
     token: Token,
 }
 
-/// Listens just until every stream has come.
 pub(crate) async fn accept(setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStream>> {
-    let listener = TcpListener::from_std(listen(setup.local_ip, setup.ports.clone())?).map_err(broken)?;
-    let token = Token::random()?;
-    relay.send(&Invitation { port: listener.local_addr().map_err(broken)?.port(), token })?;
-    let mut streams: Vec<_> = (0..setup.ring.streams).map(|_| None).collect();
-    let (mut arrivals, mut strangers) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
-    while streams.iter().any(Option::is_none) {
-        tokio::select! {
-            accepted = listener.accept() => {
-                strangers.retain(|stranger| !stranger.is_finished());
-                if strangers.len() == streams.len() + MAX_STRANGERS {
-                    strangers.pop_front().inspect(AbortHandle::abort);
-                }
-                strangers.push_back(arrivals.spawn(introduce(accepted.map_err(broken)?.0, token)));
-            }
-            Some(arrival) = arrivals.join_next() => {
-                if let Ok(Ok((number, stream))) = arrival && let Some(place) = streams.get_mut(number) {
-                    *place = Some(stream);
-                }
-            }
-        }
+    if let Some(entrance) = &setup.entrance {
+        return invite(entrance, setup, relay).await;
     }
-    Ok(streams.into_iter().flatten().collect())
+    // Without a transceiver, the link has a port of its own until every stream has come.
+    let listener = Listener::new(listen(setup.local_ip, setup.ports.clone())?)?;
+    let entrance = listener.entrance().clone();
+    tokio::select! {
+        streams = invite(&entrance, setup, relay) => streams,
+        error = sort_arrivals(listener) => Err(broken(error)),
+    }
 }
 
-async fn introduce(mut stream: TcpStream, token: Token) -> io::Result<(usize, TcpStream)> {
-    let mut shown = [0; 16];
-    stream.read_exact(&mut shown).await?;
-    if !token.matches(shown) {
-        return Err(io::ErrorKind::PermissionDenied.into());
+async fn invite(entrance: &Arc<Entrance>, setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStream>> {
+    let mut arrivals = entrance.expect(setup.ring.streams as usize)?;
+    relay.send(&Invitation { port: entrance.port(), token: arrivals.token() })?;
+    let mut streams = Vec::new();
+    for _ in 0..setup.ring.streams {
+        streams.push(arrivals.next().await.map_err(broken)?);
     }
-    stream.set_nodelay(true)?;
-    Ok((stream.read_u8().await?.into(), stream))
+    Ok(streams)
+}
+
+async fn sort_arrivals(mut listener: Listener) -> io::Error {
+    let mut sorting = JoinSet::new();
+    loop {
+        let (stream, _, stranger) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(cause) => return cause,
+        };
+        let entrance = listener.entrance().clone();
+        sorting.spawn(async move { _ = stranger.introduce(entrance.sort(stream)).await });
+        while sorting.try_join_next().is_some() {}
+    }
 }
 
 pub(crate) async fn dial(setup: &LinkSetup, mut relay: Relay) -> Result<Vec<TcpStream>> {
     let Invitation { port, token } = relay.receive().await?;
+    let address = SocketAddr::new(setup.peer_ip, port);
+    let failed = |cause| error!(PeerLost, "cannot open a data connection to {address}: {cause}");
     let mut streams = Vec::new();
-    for number in 0..setup.ring.streams {
-        let mut stream = TcpStream::connect((setup.peer_ip, port)).await.map_err(broken)?;
-        stream.write_all(&[&token.bytes()[..], &[number as u8]].concat()).await.map_err(broken)?;
-        streams.push(stream);
+    // Each is welcomed before the next is dialled, so both ends have them in one order.
+    for _ in 0..setup.ring.streams {
+        streams.push(entrance::enter(address, token).await.map_err(failed)?);
     }
     Ok(streams)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use disagg_transport::RingShape;
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
 

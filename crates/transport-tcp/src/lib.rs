@@ -12,11 +12,15 @@ mod lending;
 #[allow(unsafe_code)]
 mod vectored;
 
-use disagg_core::{Result, error};
+use std::io;
+
+use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Region};
 use disagg_transport::{
     Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait, blocking,
+    first_of,
 };
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use lending::Lender;
@@ -71,6 +75,11 @@ impl Link {
     fn stream(&self, slot: u32) -> &TcpStream {
         &self.streams[slot as usize % self.streams.len()]
     }
+
+    /// Resolves once any stream is closed or reset, or its keepalive has gone unanswered.
+    async fn first_break(&self) -> Error {
+        first_of(self.streams.iter().map(end_of)).await
+    }
 }
 
 #[async_trait]
@@ -81,6 +90,10 @@ impl Outlet for Link {
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
         vectored::send(self.stream(slot), payload, self.lender.as_ref()).await.map_err(broken)
+    }
+
+    async fn broken(&self) -> Error {
+        self.first_break().await
     }
 }
 
@@ -94,9 +107,20 @@ impl Inlet for Link {
         vectored::receive(self.stream(slot), payload).await.map_err(broken)
     }
 
+    async fn broken(&self) -> Error {
+        self.first_break().await
+    }
+
     async fn fence(&self) {}
 }
 
-fn broken(cause: std::io::Error) -> disagg_core::Error {
+async fn end_of(stream: &TcpStream) -> Error {
+    // No urgent data is ever sent, so this interest is met by the stream's end, and not by the chunks' bytes.
+    let ended = stream.ready(Interest::PRIORITY).await;
+    let cause = ended.and_then(|_| stream.take_error()).unwrap_or_else(Some);
+    broken(cause.unwrap_or_else(|| io::Error::other("the other end has closed it")))
+}
+
+fn broken(cause: io::Error) -> Error {
     error!(PeerLost, "a tcp data connection failed: {cause}")
 }

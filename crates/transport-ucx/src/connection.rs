@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::handshake::Address;
 use crate::lanes::{Lane, Lanes};
 use crate::memory::{Key, Operation, Pools, Registration};
-use crate::worker::Verb;
+use crate::worker::{Verb, Worker};
 
 /// Too long for the protocols of tiny messages, which may take other lanes.
 const TRIAL_BYTES: u64 = 4096;
@@ -29,9 +29,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn new(domain: &Domain, address: Address, farewell: &Arc<Option<Farewell>>) -> Result<Self> {
-        let (worker, description) =
-            domain.worker(Arc::default(), move |worker| worker.connect(&address)).await?;
+    pub async fn new(
+        domain: &Domain,
+        worker: Worker,
+        address: Address,
+        farewell: &Arc<Option<Farewell>>,
+    ) -> Result<Self> {
+        let (worker, description) = domain.prepare(worker, move |worker| worker.connect(&address)).await?;
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
         let engine = Engine::start(worker, domain.scope.device, copies)?;
         engine.keep(farewell.clone());

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use disagg_core::{Result, ensure};
+use disagg_core::{ErrorKind, Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::{LinkSetup, Ring, blocking};
+use disagg_transport::{LinkSetup, Profile, Ring, blocking};
 use parking_lot::Mutex;
 
 use crate::context::Context;
@@ -32,19 +32,52 @@ impl Domain {
         Ok(Self { scope, lanes, context: Arc::new(context), pools: Mutex::default() })
     }
 
-    /// Makes a worker, and has `prepare` connect it or ask its address.
-    pub async fn worker<T: Send + 'static>(
-        &self,
-        targets: Arc<Targets>,
-        prepare: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
-    ) -> Result<(Worker, T)> {
+    /// Makes a worker, which takes a port if the lanes have tcp.
+    pub async fn worker(&self, targets: Arc<Targets>) -> Result<Worker> {
         let context = self.context.clone();
         blocking(move || {
             let _current = context.device.enter()?;
-            let mut worker = Worker::new(&context, targets)?;
+            Worker::new(&context, targets)
+        })
+        .await
+    }
+
+    /// Makes a worker, unless the range of ports may be used up.
+    pub async fn worker_if_room(&self, targets: Arc<Targets>) -> Result<Option<Worker>> {
+        let takes_a_port_of_few = self.scope.has_port_range() && self.lanes.has("tcp");
+        match self.worker(targets).await {
+            Err(error) if error.kind() == ErrorKind::Exhausted && takes_a_port_of_few => Ok(None),
+            made => made.map(Some),
+        }
+    }
+
+    /// Has `prepare` connect a worker, or ask its address.
+    pub async fn prepare<T: Send + 'static>(
+        &self,
+        mut worker: Worker,
+        prepare: impl FnOnce(&mut Worker) -> Result<T> + Send + 'static,
+    ) -> Result<(Worker, T)> {
+        let device = self.scope.device;
+        blocking(move || {
+            let _current = device.enter()?;
             prepare(&mut worker).map(|prepared| (worker, prepared))
         })
         .await
+    }
+
+    /// Marks a link as a fallback if it `lacks_workers`, or listens beyond the ports of its `setup`.
+    pub fn note_shortage(&self, profile: Profile, setup: &LinkSetup, lacks_workers: bool) -> Profile {
+        let outcome = if self.scope != Scope::of(setup) {
+            "listens on other ports"
+        } else if lacks_workers {
+            "has fewer workers"
+        } else {
+            return profile;
+        };
+        let earlier = profile.fallback.as_ref().map_or(String::new(), |reason| format!("{reason}; "));
+        profile.fallback(format_args!(
+            "{earlier}ucx {outcome}, since ports is used up; it needs one for each stream of each link"
+        ))
     }
 
     /// A new ring on `device`: the host, or the cache's GPU. CUDA IPC takes `cudaMalloc`'s memory everywhere.
@@ -110,9 +143,9 @@ mod tests {
             LinkSetup::new(pools, Device::Host, RingShape::new(1, 1, 64))
         };
         let (ucx, first, second) = (Ucx::default(), setup(), setup());
-        let Some(domain) = present("ucx", ucx.domain(&first).await) else { return };
+        let Some(domain) = present("ucx", ucx.domain(Scope::of(&first)).await) else { return };
         let registered = Arc::downgrade(&domain.pools(&first).await.unwrap());
-        let again = ucx.domain(&first).await.unwrap().pools(&first).await.unwrap();
+        let again = ucx.domain(Scope::of(&first)).await.unwrap().pools(&first).await.unwrap();
         assert_eq!(registered.as_ptr(), Arc::as_ptr(&again));
         drop((first, again));
         domain.pools(&second).await.unwrap();

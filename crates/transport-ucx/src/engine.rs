@@ -123,6 +123,12 @@ impl Engine {
     pub async fn ended(&self) {
         self.shared.ended.wait().await;
     }
+
+    /// The same, and says why it closed.
+    pub async fn failure(&self) -> Error {
+        self.ended().await;
+        self.shared.reason.get().cloned().unwrap_or_else(closed)
+    }
 }
 
 impl Drop for Engine {

@@ -21,7 +21,7 @@ use crate::domain::Domain;
 use crate::engine::Engine;
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::{Lane, Lanes};
-use crate::parcel::Targets;
+use crate::worker::Worker;
 
 /// UCX itself allows 64.
 const MAX_LANES: usize = 64;
@@ -38,7 +38,12 @@ pub struct UcxInlet {
 }
 
 impl UcxInlet {
-    pub async fn accept(domain: Arc<Domain>, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
+    pub async fn accept(
+        domain: Arc<Domain>,
+        worker: Worker,
+        setup: &LinkSetup,
+        mut relay: Relay,
+    ) -> Result<Self> {
         let watch = match Channel::dial(&mut relay).await {
             Ok(channel) => Watch::meet(&channel).await?,
             Err(reason) => {
@@ -51,8 +56,8 @@ impl UcxInlet {
         relay.send(&watch.is_some())?;
         let mut exposure = Exposure { watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
 
-        let targets = Arc::<Targets>::default();
-        let (first, address) = listen(&domain, &targets).await?;
+        let targets = worker.targets();
+        let (first, address) = listen(&domain, worker).await?;
         relay.send(&address)?;
         let lanes = bounded(relay.receive().await?)?;
 
@@ -92,14 +97,17 @@ impl UcxInlet {
         }
 
         let (mut engines, mut addresses) = (vec![first], Vec::new());
-        for _ in 1..handshake::workers(setup, &data) {
-            let (engine, address) = listen(&domain, &targets).await?;
+        let wanted = handshake::workers(setup, &data);
+        for _ in 1..wanted {
+            let Some(worker) = domain.worker_if_room(targets.clone()).await? else { break };
+            let (engine, address) = listen(&domain, worker).await?;
             engine.keep(Arc::new((registration.clone(), pools.clone())));
             engines.push(engine);
             addresses.push(address);
         }
         relay.send(&addresses)?;
         let profile = Terms { data, off_gpu, direct }.profile(ring);
+        let profile = domain.note_shortage(profile, setup, engines.len() < wanted);
         Ok(Self { profile, engines, lanes, relay: Some(relay).into(), exposure: Mutex::new(exposure) })
     }
 }
@@ -125,8 +133,8 @@ impl Inlet for UcxInlet {
     }
 }
 
-async fn listen(domain: &Domain, targets: &Arc<Targets>) -> Result<(Engine, Address)> {
-    let (worker, address) = domain.worker(targets.clone(), |worker| worker.address()).await?;
+async fn listen(domain: &Domain, worker: Worker) -> Result<(Engine, Address)> {
+    let (worker, address) = domain.prepare(worker, |worker| worker.address()).await?;
     Ok((Engine::start(worker, domain.scope.device, true)?, address.into()))
 }
 

@@ -50,6 +50,7 @@ use lanes::Lanes;
 use outlet::UcxOutlet;
 use scope::Scope;
 use sys::Api;
+use worker::Worker;
 
 /// The `ucx` transport. It keeps the pools registered from their first link until it is dropped.
 #[derive(Default)]
@@ -93,8 +94,21 @@ impl Ucx {
         Ok(())
     }
 
-    async fn domain(&self, setup: &LinkSetup) -> Result<Arc<Domain>> {
-        let (choices, domains, scope) = (self.choices.clone(), self.domains.clone(), Scope::of(setup));
+    /// A link's domain and its first worker. A worker keeps its port for life, so links cannot take turns. One that
+    /// finds the range used up listens elsewhere, which is better than no link.
+    async fn first_worker(&self, setup: &LinkSetup) -> Result<(Arc<Domain>, Worker)> {
+        let domain = self.domain(Scope::of(setup)).await?;
+        if let Some(worker) = domain.worker_if_room(Arc::default()).await? {
+            return Ok((domain, worker));
+        }
+        let domain = self.domain(Scope::of(setup).on_any_port()).await?;
+        let worker = domain.worker(Arc::default()).await?;
+        Ok((domain, worker))
+    }
+
+    async fn domain(&self, scope: Scope) -> Result<Arc<Domain>> {
+        let choices = self.choices.clone();
+        let domains = self.domains.clone();
         blocking(move || {
             let mut domains = domains.lock();
             if let Some(domain) = domains.iter().find(|domain| domain.scope == scope) {
@@ -142,10 +156,12 @@ impl Transport for Ucx {
     }
 
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
-        Ok(Box::new(UcxOutlet::connect(self.domain(setup).await?, setup, relay).await?))
+        let (domain, worker) = self.first_worker(setup).await?;
+        Ok(Box::new(UcxOutlet::connect(domain, worker, setup, relay).await?))
     }
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
-        Ok(Box::new(UcxInlet::accept(self.domain(setup).await?, setup, relay).await?))
+        let (domain, worker) = self.first_worker(setup).await?;
+        Ok(Box::new(UcxInlet::accept(domain, worker, setup, relay).await?))
     }
 }

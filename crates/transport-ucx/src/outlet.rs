@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use disagg_core::planner::Run;
-use disagg_core::{Halt, Result, ensure, error};
+use disagg_core::{Error, Halt, Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::neighbour::{Channel, Farewell};
-use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
+use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait, first_of};
 
 use crate::connection::{Connection, Pair};
 use crate::domain::Domain;
@@ -15,7 +15,7 @@ use crate::engine::Engine;
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::Lanes;
 use crate::memory::{Key, Operation, Pools, Registration};
-use crate::worker::Verb;
+use crate::worker::{Verb, Worker};
 
 /// A write is dealt out to the workers in shares of at least this.
 const LEAST_SHARE: u64 = 256 << 10;
@@ -31,9 +31,14 @@ pub struct UcxOutlet {
 }
 
 impl UcxOutlet {
-    pub async fn connect(domain: Arc<Domain>, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
+    pub async fn connect(
+        domain: Arc<Domain>,
+        worker: Worker,
+        setup: &LinkSetup,
+        mut relay: Relay,
+    ) -> Result<Self> {
         let farewell = Arc::new(introduce(&mut relay).await?);
-        let mut first = Connection::new(&domain, relay.receive().await?, &farewell).await?;
+        let mut first = Connection::new(&domain, worker, relay.receive().await?, &farewell).await?;
         relay.send(&Lanes::of_endpoint(&first.description))?;
 
         let mut off_gpu = None;
@@ -69,8 +74,10 @@ impl UcxOutlet {
         let verb = if first.takes_parcels(&rings.0) { Verb::Parcel } else { Verb::Put };
         let lanes = Lanes::of_endpoint(&first.description);
         let mut engines = vec![first.into_engine(&domain, &ring).await?];
+        let wanted = 1 + addresses.len();
         for address in addresses {
-            let mut next = Connection::new(&domain, address, &farewell).await?;
+            let Some(worker) = domain.worker_if_room(Arc::default()).await? else { break };
+            let mut next = Connection::new(&domain, worker, address, &farewell).await?;
             // The receiver has chosen its fence by the first.
             let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
                 && next.takes_parcels(&rings.0) == (verb == Verb::Parcel);
@@ -82,6 +89,7 @@ impl UcxOutlet {
         let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
         tokio::spawn(close_with_relay(relay, closed.clone(), engines.clone()));
         let profile = Terms { data, off_gpu, direct }.profile(ring);
+        let profile = domain.note_shortage(profile, setup, engines.len() < wanted);
         Ok(Self { profile, engines, rings, pools, verb, turn: AtomicUsize::new(0), closed })
     }
 }
@@ -111,6 +119,10 @@ impl Outlet for UcxOutlet {
             outcome = outcome.and(write.await.map(drop).inspect_err(|_| self.close()));
         }
         outcome
+    }
+
+    async fn broken(&self) -> Error {
+        first_of(self.engines.iter().map(Engine::failure)).await
     }
 
     fn close(&self) {

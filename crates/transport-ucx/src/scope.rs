@@ -27,6 +27,14 @@ impl Scope {
         Self { device: setup.device, tcp: setup.named, loopback, ports: setup.ports.clone() }
     }
 
+    pub fn has_port_range(&self) -> bool {
+        self.ports != (0..=0)
+    }
+
+    pub fn on_any_port(self) -> Self {
+        Self { ports: 0..=0, ..self }
+    }
+
     /// Those of the lanes that UCX `found` which it may open.
     pub fn narrow(&self, found: &Lanes) -> Result<Lanes> {
         let on_loopback = |lane: &Lane| lane.is_tcp() && lane.device == "lo";
@@ -72,7 +80,7 @@ impl Scope {
             set(&of("TCP_", "TX_SEG_SIZE"), &SEGMENT_BYTES.to_string());
             set(&of("TCP_", "RX_SEG_SIZE"), &SEGMENT_BYTES.to_string());
             set(&of("TCP_", "CONN_NB"), "y");
-            if self.ports != (0..=0) {
+            if self.has_port_range() {
                 set(&of("TCP_", "PORT_RANGE"), &format!("{}-{}", self.ports.start(), self.ports.end()));
             }
         }

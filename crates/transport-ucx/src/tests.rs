@@ -35,14 +35,16 @@ impl Scene {
         let domain = Arc::new(Domain::open(api, Scope::of(&setup), &found).unwrap());
         let (ring, targets) = (domain.ring(&setup, Device::Host).await.unwrap().1, Arc::<Targets>::default());
         targets.allow([&ring.region]);
-        let (worker, address) = domain.worker(targets, |worker| worker.address()).await.unwrap();
+        let worker = domain.worker(targets).await.unwrap();
+        let (worker, address) = domain.prepare(worker, |worker| worker.address()).await.unwrap();
         let (receiver, key) = (Engine::start(worker, Device::Host, true).unwrap(), ring.key().unwrap());
         receiver.keep(ring);
         Some(Self { setup, domain, receiver, address: address.into(), key })
     }
 
     async fn connect(&self) -> Connection {
-        Connection::new(&self.domain, self.address.clone(), &Arc::default()).await.unwrap()
+        let worker = self.domain.worker(Arc::default()).await.unwrap();
+        Connection::new(&self.domain, worker, self.address.clone(), &Arc::default()).await.unwrap()
     }
 }
 
@@ -76,8 +78,9 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
             there.send(&Result::<()>::Err(error!(Device, "no pools"))).unwrap();
             there.send(&Vec::<Address>::new()).unwrap();
         };
+        let worker = scene.domain.worker(Arc::default()).await.unwrap();
         let (outlet, ()) =
-            tokio::join!(UcxOutlet::connect(scene.domain.clone(), &scene.setup, here), receive);
+            tokio::join!(UcxOutlet::connect(scene.domain.clone(), worker, &scene.setup, here), receive);
         assert_eq!(outlet.err().map(|error| error.kind()), (!ring_works).then_some(ErrorKind::Device));
     }
 }

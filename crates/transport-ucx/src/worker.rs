@@ -97,6 +97,10 @@ impl Worker {
         Ok(worker)
     }
 
+    pub fn targets(&self) -> Arc<Targets> {
+        self.callbacks.targets.clone()
+    }
+
     pub fn address(&self) -> Result<Vec<u8>> {
         let (api, mut bytes, mut len) = (&self.context.api, null_mut(), 0);
         // SAFETY: the call yields `len` bytes, which are copied and released.

@@ -6,6 +6,10 @@
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod blocking;
+pub mod entrance;
+mod first_of;
+#[allow(unsafe_code)]
+mod fork;
 mod link;
 #[cfg(feature = "native")]
 #[allow(unsafe_code)]
@@ -13,18 +17,19 @@ pub mod native;
 pub mod neighbour;
 mod payload;
 pub mod pipeline;
-mod ports;
 mod relay;
 mod ring;
+pub mod sockets;
 mod token;
 
 pub use async_trait::async_trait;
 pub use blocking::blocking;
 pub use disagg_core::planner::{Address, Run};
 pub use disagg_core::staging::RingShape;
+pub use first_of::first_of;
 pub use link::{Carriage, Direct, Inlet, LinkSetup, Outlet, Profile, Transport};
 pub use payload::{Extent, Payload};
-pub use ports::listen;
 pub use relay::Relay;
 pub use ring::Ring;
+pub use sockets::listen;
 pub use token::{Token, random_id};

@@ -8,9 +8,10 @@ use async_trait::async_trait;
 use disagg_core::planner::Run;
 use disagg_core::session::{LinkFacts, Path};
 use disagg_core::staging::RingShape;
-use disagg_core::{Result, error};
+use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Region};
 
+use crate::entrance::Entrance;
 use crate::{Payload, Relay, Ring};
 
 /// A way to carry bytes between ranks.
@@ -55,9 +56,10 @@ pub trait Outlet: Send + Sync + 'static {
     ///
     /// A one-sided link returns once the bytes are visible there; a two-sided one, once it needs no more than
     /// the slot, which stays as it is until the receiver has the chunk. Calls on one stream never overlap. The future is dropped only when the link is closing.
+    /// A quiet stream gets a chunk of one byte every few seconds, if its ring is on the host.
     ///
     /// # Errors
-    /// Any closes the link, and fails its requests.
+    /// Any closes the link, and fails its requests. So does a call that stands still for the transfer timeout.
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
 
     /// With [`Direct::Mapped`], the receiver's pools.
@@ -73,6 +75,12 @@ pub trait Outlet: Send + Sync + 'static {
     /// Any fails the request.
     async fn write(&self, _runs: &[Run]) -> Result<()> {
         Err(error!(Unavailable, "this link has no direct writes"))
+    }
+
+    /// Resolves once the link is known to be broken, so that it is replaced before a request meets it. It is awaited
+    /// for as long as the link lives, on any runtime. Without it, a break shows in the next call.
+    async fn broken(&self) -> Error {
+        std::future::pending().await
     }
 
     /// The link is closing: [`write`](Self::write) must not wait for the peer any longer. It must not block.
@@ -96,6 +104,11 @@ pub trait Inlet: Send + Sync + 'static {
             Some((_, Carriage::OneSided)) => Ok(()),
             _ => Err(error!(Invalid, "a two-sided link must implement Inlet::receive")),
         }
+    }
+
+    /// As [`Outlet::broken`].
+    async fn broken(&self) -> Error {
+        std::future::pending().await
     }
 
     /// Called when the sender is gone without a word. It resolves only once the sender cannot write our pools
@@ -126,6 +139,9 @@ pub struct LinkSetup {
     pub peer_ip: IpAddr,
     /// The ports that it may listen on; `0..=0` for any.
     pub ports: RangeInclusive<u16>,
+    /// The rank's own port. A link that is made without a transceiver has none.
+    #[doc(hidden)]
+    pub entrance: Option<Arc<Entrance>>,
 }
 
 impl LinkSetup {
@@ -142,6 +158,7 @@ impl LinkSetup {
             local_ip: loopback,
             peer_ip: loopback,
             ports: 0..=0,
+            entrance: None,
         }
     }
 

@@ -100,6 +100,10 @@ impl Payload {
         Ok(())
     }
 
+    pub(crate) fn moved_bytes(&self) -> usize {
+        self.cursor.lock().moved
+    }
+
     pub(crate) fn is_in_place(&self) -> bool {
         self.cursor.lock().pages.is_some()
     }

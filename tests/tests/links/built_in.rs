@@ -31,6 +31,11 @@ fn tcp_keeps_every_promise() {
 }
 
 #[test]
+fn tcp_replaces_a_link_whose_data_connections_fail() {
+    on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.check_data_paths());
+}
+
+#[test]
 fn a_mapping_of_gpu_memory_keeps_every_promise() {
     let Some(_) = gpu() else { return };
     check("local", Memory::Gpu, Path::Mapped, Fence::WaitsForSender);

@@ -38,6 +38,14 @@ fn tcp_keeps_every_promise_with_virtual_addresses() {
 }
 
 #[test]
+fn tcp_replaces_a_link_whose_data_connections_fail() {
+    let Some(_) = probe("tcp", Device::Host) else { return };
+    let configure = &|spec: Spec| spec.over("efa").set("efa_provider", "tcp");
+    Link { configure, transport: "efa", lanes: "tcp", path: Path::Direct, fence: Fence::CutsOff }
+        .check_data_paths();
+}
+
+#[test]
 fn tcp_outlasts_a_partition() {
     let Some(_) = probe("tcp", Device::Host) else { return };
     let configure = &|spec: Spec| spec.over("efa").set("efa_provider", "tcp");

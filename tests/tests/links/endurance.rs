@@ -23,7 +23,7 @@ fn spec(link: &Link, requests: u64) -> Spec {
 
 /// Restarts on one port.
 fn pinned(spec: Spec, port: &ClosedPort) -> Spec {
-    // A `tcp` link listens on the next port of the range while it is being made.
+    // UCX's workers listen on the next ports of the range.
     spec.set("ports", format!("{}-65535", port.address.port()))
 }
 

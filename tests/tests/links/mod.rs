@@ -1,10 +1,13 @@
 //! What every link must do between real processes. Each transport lists its links in a file of its own.
 
+mod addresses;
 mod built_in;
+mod data_paths;
 mod efa;
 mod endurance;
 mod nccl;
 mod scenarios;
+mod stalls;
 mod ucx;
 
 use disagg_testkit::present;

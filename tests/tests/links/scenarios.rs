@@ -30,14 +30,14 @@ pub const ALL: &[(&str, Scenario)] = scenarios![
 ];
 
 /// 16 MiB: more than rings and sockets hold.
-const TOKENS: u32 = 1024;
+pub const TOKENS: u32 = 1024;
 /// Long enough that a busy machine does not look frozen.
-const SILENCE: Duration = Duration::from_secs(3);
+pub const SILENCE: Duration = Duration::from_secs(3);
 /// All but the last layer's last token, so that the request cannot complete.
 const NEARLY_ALL: Part = Part { tokens: 0..TOKENS - 1, last: false, ..Part::OTHER_LAYERS };
 
 /// Runs of 256 KiB, which any link that can writes directly.
-fn spec(link: &Link, topology: &str) -> Spec {
+pub fn spec(link: &Link, topology: &str) -> Spec {
     let spec = Spec::new(&models::wide(), topology).block_tokens(128).capacity_tokens(TOKENS);
     (link.configure)(spec.set("chunk_bytes", 300_000).set("streams", 2))
 }
@@ -46,7 +46,7 @@ fn impatient(spec: Spec) -> Spec {
     spec.set("peer_timeout_ms", SILENCE.as_millis())
 }
 
-fn traffic() -> Traffic {
+pub fn traffic() -> Traffic {
     Traffic::prompts(&[30, 300, 257])
 }
 
@@ -78,13 +78,13 @@ fn expect_loss(
     );
 }
 
-fn refill(generation: &mut Instance) {
+pub fn refill(generation: &mut Instance) {
     generation.wait_for_release(GenerationStatus, 1);
     generation.run(&Wipe(MARKER));
 }
 
 /// Checks the refilled pages, and that the two go on to work together.
-fn carry_on(mut context: Instance, mut generation: Instance) {
+pub fn carry_on(mut context: Instance, mut generation: Instance) {
     context.retire();
     generation.run(&Verify);
     generation.retire();

@@ -1,7 +1,7 @@
 //! The `ucx` transport. `LD_LIBRARY_PATH` picks the version, and the GPU needs one that is built with CUDA.
 
 use disagg_testkit::{gpu, present};
-use disagg_tests::{Memory, Spec};
+use disagg_tests::{ClosedPort, Hosting, Instance, Memory, Spec, Traffic, Workflow, models};
 use disagg_transceiver::{Device, Path, Settings, transport};
 
 use super::{Fence, Link};
@@ -30,8 +30,28 @@ fn tcp_keeps_every_promise() {
 }
 
 #[test]
+fn tcp_replaces_a_link_whose_data_connections_fail() {
+    on("tcp", Memory::Host, "tcp/lo", Path::Direct, Fence::CutsOff, |link| link.check_data_paths());
+}
+
+#[test]
 fn tcp_outlasts_a_partition() {
     on("tcp", Memory::Host, "tcp/", Path::Direct, Fence::CutsOff, |link| link.check_partition());
+}
+
+#[test]
+fn a_link_that_finds_the_ports_used_up_is_made_all_the_same_and_is_a_fallback() {
+    on("tcp", Memory::Host, "tcp/lo", Path::Direct, Fence::CutsOff, |link| {
+        let port = ClosedPort::reserve();
+        let spec = (link.configure)(Spec::new(&models::attention(4), "tp1")).set("streams", 2);
+        let specs = [spec.clone().set("ports", port.address.port()), spec];
+        let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+        Traffic::default().run(Workflow::ContextFirst, &mut context, &mut generation);
+        let fallback = context.run(&disagg_tests::Command::Look)[0].links[0].fallback.clone();
+        assert!(fallback.unwrap().contains("ucx listens on other ports"));
+        context.stop();
+        generation.stop();
+    });
 }
 
 #[test]

@@ -103,6 +103,8 @@ pub struct LinkOffer {
     pub direct: bool,
     /// The largest ring that it wants.
     pub ring: RingShape,
+    /// Its transfer timeout, if it has one. A link may stand still for the shorter of the two.
+    pub timeout_ms: Option<u64>,
 }
 
 /// One step in trying a transport.

@@ -48,13 +48,18 @@ pub(super) struct Outbox {
 }
 
 impl Connection {
-    /// Exchanges preambles and challenges. Gives ours, and then theirs.
-    pub async fn open(mut stream: TcpStream) -> Result<(Self, Challenge, Challenge)> {
+    /// Exchanges preambles on a stream that we have dialled, and then [opens](Self::open) it.
+    pub async fn open_dialled(mut stream: TcpStream) -> Result<(Self, Challenge, Challenge)> {
         let mut theirs = [0; Preamble::BYTES];
         stream.set_nodelay(true).map_err(lost)?;
         stream.write_all(&Preamble::OURS.to_bytes()).await.map_err(lost)?;
         stream.read_exact(&mut theirs).await.map_err(lost)?;
         Preamble::OURS.agree(theirs)?;
+        Self::open(stream).await
+    }
+
+    /// Exchanges challenges on a stream that is past its preambles. Gives ours, and then theirs.
+    pub async fn open(stream: TcpStream) -> Result<(Self, Challenge, Challenge)> {
         let (local_ip, peer_ip) =
             (stream.local_addr().map_err(lost)?.ip(), stream.peer_addr().map_err(lost)?.ip());
         let (reader, writer) = stream.into_split();

@@ -1,17 +1,21 @@
 //! Opens a control connection: versions, the secret, greetings, and then a link.
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use disagg_core::session::{Direction, Pairing};
-use disagg_core::topology::{InstanceId, RankId};
+use disagg_core::topology::{InstanceId, Member, RankId};
 use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Mailbox;
-use disagg_transport::Relay;
+use disagg_transport::{Relay, sockets};
 use tokio::net::TcpStream;
 
 use super::Driver;
-use super::connection::{Connection, lost};
+use super::connection::Connection;
 use super::link::End;
-use super::negotiation::{Made, negotiate};
+use super::negotiation::{Made, exchange_offers, negotiate};
+use crate::settings::address;
 
 /// A connection whose handshake has ended, in a refusal or not.
 pub(super) struct Established {
@@ -19,11 +23,33 @@ pub(super) struct Established {
     pub pairing: Pairing,
     /// With the driver's side of its relay.
     pub end: Option<(End, Relay)>,
+    /// The shorter of the two ends'.
+    pub transfer_timeout: Duration,
 }
 
 pub(super) async fn discover(driver: &Driver, endpoint: &str) -> Result<Greeting> {
-    let discovering = async { Ok(greet(driver, endpoint, &Hello::Discover).await?.1) };
+    let discovering = async {
+        let (connection, theirs) = greet(driver, endpoint, &Hello::Discover).await?;
+        check_roster(&connection, &theirs)?;
+        Ok(theirs)
+    };
     driver.backoff.run(endpoint, within_deadline(driver, discovering)).await
+}
+
+/// The loopback address of a rank on another host would lead us to ourselves, or to a neighbour.
+fn check_roster(connection: &Connection, theirs: &Greeting) -> Result<()> {
+    let is_here =
+        connection.peer_ip.to_canonical().is_loopback() || connection.peer_ip == connection.local_ip;
+    for rank in (0..).map(RankId) {
+        let Some(Member { endpoint, .. }) = theirs.roster.member(rank) else { break };
+        ensure!(
+            is_here || !address::is_loopback(endpoint),
+            Invalid,
+            "its rank {rank} advertises {endpoint}, which only its own host can dial; set its bind or advertise to that \
+             host's address"
+        );
+    }
+    Ok(())
 }
 
 pub(super) async fn dial(
@@ -43,9 +69,10 @@ pub(super) async fn dial(
     driver.backoff.run(endpoint, within_deadline(driver, dialling)).await
 }
 
-/// Learns who has dialled; `None` if it only wanted our greeting.
+/// Learns who has dialled; `None` if it only wanted our greeting, or is a data connection and has gone to its link.
 pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(Connection, Greeting)>> {
     within_deadline(driver, async {
+        let Some(stream) = driver.entrance.sort(stream).await? else { return Ok(None) };
         let (mut connection, listener, dialler) = Connection::open(stream).await?;
         let transcript = Transcript { dialler, listener, address: &driver.greeting.member()?.endpoint };
         let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
@@ -71,8 +98,7 @@ pub(super) async fn answer(
 
 async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
     driver.settings.allowed_endpoints.check(endpoint)?;
-    let (mut connection, dialler, listener) =
-        Connection::open(TcpStream::connect(endpoint).await.map_err(lost)?).await?;
+    let (mut connection, dialler, listener) = Connection::open_dialled(connect(endpoint).await?).await?;
     let transcript = Transcript { dialler, listener, address: endpoint };
     connection.outbox.send(&transcript.open(&driver.secrets));
     let answer: Result<Proof> = connection.receive().await?;
@@ -82,6 +108,27 @@ async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connec
     Ok((connection, theirs))
 }
 
+/// Tries each address of `endpoint` in turn.
+async fn connect(endpoint: &str) -> Result<TcpStream> {
+    let addresses = tokio::net::lookup_host(endpoint).await;
+    let mut connected = Err(error!(PeerLost, "its name has no address"));
+    for address in addresses.map_err(|cause| error!(PeerLost, "its name does not resolve: {cause}"))? {
+        connected = connect_to(address).await;
+        if connected.is_ok() {
+            break;
+        }
+    }
+    connected
+}
+
+async fn connect_to(address: SocketAddr) -> Result<TcpStream> {
+    address::check_destination(address)?;
+    let hint = if address.ip().is_loopback() { "; a rank on another host must set bind" } else { "" };
+    sockets::connect(address)
+        .await
+        .map_err(|cause| error!(PeerLost, "cannot connect to {address}: {cause}{hint}"))
+}
+
 async fn pair(
     driver: &Driver,
     mut connection: Connection,
@@ -89,8 +136,11 @@ async fn pair(
     theirs: &Greeting,
 ) -> Result<Established> {
     let (mut pairing, mut end) = (Pairing::new(direction, &driver.greeting, theirs)?, None);
+    let mut transfer_timeout = driver.settings.transfer_timeout;
     if pairing.needs_link() {
-        match negotiate(driver, &mut connection, direction).await? {
+        let offers = exchange_offers(driver, &mut connection).await?;
+        transfer_timeout = offers.transfer_timeout();
+        match negotiate(driver, &mut connection, direction, offers).await? {
             Ok(Made { end: made, facts, bridge }) => {
                 facts
                     .fallback
@@ -112,7 +162,7 @@ async fn pair(
         Ok(link) => tracing::debug!("connected to {} over {} {}", pairing.name, link.transport, link.lanes),
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
-    Ok(Established { connection, pairing, end })
+    Ok(Established { connection, pairing, end, transfer_timeout })
 }
 
 async fn within_deadline<T>(driver: &Driver, handshake: impl Future<Output = Result<T>>) -> Result<T> {

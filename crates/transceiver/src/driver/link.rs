@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use disagg_transport::pipeline::{Control, Receiver, Resources, Sender};
+use disagg_core::Error;
+use disagg_transport::pipeline::{Control, Position, Receiver, Resources, Sender};
 use disagg_transport::{Inlet, Outlet, Profile};
 
 /// Our end of a new link.
@@ -39,6 +40,29 @@ impl Link {
     /// Stops the readers now. The future resolves once the sender cannot reach our pages.
     pub fn fence(&self) -> Option<impl Future<Output = ()> + use<>> {
         if let Self::In(receiver) = self { Some(receiver.fence()) } else { None }
+    }
+
+    pub fn position(&self) -> Option<Position> {
+        match self {
+            Self::None => None,
+            Self::Out(sender) => sender.position(),
+            Self::In(receiver) => receiver.position(),
+        }
+    }
+
+    pub fn probe(&self) {
+        if let Self::Out(sender) = self {
+            sender.probe();
+        }
+    }
+
+    /// Resolves once the transport knows that the link is broken.
+    pub async fn broken(&self) -> Error {
+        match self {
+            Self::None => std::future::pending().await,
+            Self::Out(sender) => sender.broken().await,
+            Self::In(receiver) => receiver.broken().await,
+        }
     }
 
     pub fn sender(&self) -> Option<&Sender> {

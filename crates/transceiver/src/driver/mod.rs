@@ -15,6 +15,7 @@ mod meters;
 mod negotiation;
 mod peer;
 mod signals;
+mod watchdog;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Halt, Node, Result, error};
 use disagg_transport::Transport;
+use disagg_transport::entrance::{self, Entrance};
 use disagg_transport::pipeline::Resources;
 use event_listener::{Event, Listener};
 use parking_lot::Mutex;
@@ -54,6 +56,7 @@ pub(crate) struct Driver {
     pub meters: Meters,
     secrets: Secrets,
     backoff: Backoff,
+    entrance: Arc<Entrance>,
     /// Tells the task that keeps the gauges that they are out of date.
     pub recount: Notify,
     /// Bounds the threads that compute checksums.
@@ -96,6 +99,8 @@ impl Driver {
         control: Handle,
         listener: std::net::TcpListener,
     ) -> Result<Arc<Self>> {
+        let _runtime = control.enter();
+        let listener = entrance::Listener::new(listener)?;
         let node = Node::new(greeting.clone(), settings.limits());
         let driver = Arc::new(Self {
             meters: Meters::new(&greeting.member()?.endpoint),
@@ -103,13 +108,14 @@ impl Driver {
             busy: Busy::new(settings.spin_on(resources.engine.device())).into(),
             secrets: settings.read_secrets()?,
             backoff: Backoff::default(),
+            entrance: listener.entrance().clone(),
             recount: Notify::new(),
             digesters: Semaphore::new(settings.ring().streams as usize),
             settings,
             news: Event::new(),
             transports,
             resources,
-            control,
+            control: control.clone(),
             state: Mutex::new(State {
                 node,
                 peers: HashMap::new(),
@@ -122,9 +128,6 @@ impl Driver {
             stopping: Halt::default(),
             sockets: AtomicUsize::new(0),
         });
-        let _runtime = driver.control.enter();
-        let listener = tokio::net::TcpListener::from_std(listener)
-            .map_err(|cause| error!(Device, "cannot listen: {cause}"))?;
         signals::start(driver.clone());
         tokio::spawn(listener::accept(driver.clone(), listener, driver.open_socket()));
         tokio::spawn(driver.clone().keep_time());
@@ -133,7 +136,6 @@ impl Driver {
         tokio::spawn(
             async move { polled.busy.keep_runtime_polling(|| polled.resources.engine.poll()).await },
         );
-        drop(_runtime);
         Ok(driver)
     }
 

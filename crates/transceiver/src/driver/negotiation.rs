@@ -21,28 +21,49 @@ pub(super) struct Made {
     pub bridge: Relay,
 }
 
+/// What the two ends can do.
+pub(super) struct Offers {
+    ours: LinkOffer,
+    theirs: LinkOffer,
+}
+
+impl Offers {
+    /// The shorter of the two ends'.
+    pub fn transfer_timeout(&self) -> Duration {
+        let timeouts = [self.ours.timeout_ms, self.theirs.timeout_ms];
+        timeouts.into_iter().flatten().min().map_or(Duration::MAX, Duration::from_millis)
+    }
+}
+
+pub(super) async fn exchange_offers(driver: &Driver, connection: &mut Connection) -> Result<Offers> {
+    let settings = &driver.settings;
+    let ours = LinkOffer {
+        transports: driver.transports.iter().map(|transport| transport.name().into()).collect(),
+        named: !settings.transports.is_empty(),
+        strict: settings.strict,
+        on_gpu: driver.resources.engine.device().is_gpu(),
+        direct: !settings.force_staging,
+        ring: settings.ring(),
+        timeout_ms: settings.transfer_timeout.as_millis().try_into().ok(),
+    };
+    connection.outbox.send(&ours);
+    Ok(Offers { ours, theirs: connection.receive().await? })
+}
+
 /// The outer result is the connection's. The inner one is the link's, and fails at both ends or neither.
 pub(super) async fn negotiate(
     driver: &Driver,
     connection: &mut Connection,
     direction: Direction,
+    Offers { ours, theirs }: Offers,
 ) -> Result<Result<Made>> {
-    let (device, settings) = (driver.resources.engine.device(), &driver.settings);
-    let ours = LinkOffer {
-        transports: driver.transports.iter().map(|transport| transport.name().into()).collect(),
-        named: !settings.transports.is_empty(),
-        strict: settings.strict,
-        on_gpu: device.is_gpu(),
-        direct: !settings.force_staging,
-        ring: settings.ring(),
-    };
-    connection.outbox.send(&ours);
-    let theirs: LinkOffer = connection.receive().await?;
-
+    let device = driver.resources.engine.device();
+    let settings = &driver.settings;
     let mut setup = LinkSetup::new(driver.resources.pools.clone(), device, ours.ring.meet(theirs.ring)?);
     (setup.peer_on_gpu, setup.allow_direct) = (theirs.on_gpu, ours.direct && theirs.direct);
     (setup.local_ip, setup.peer_ip) = (connection.local_ip, connection.peer_ip);
     (setup.ports, setup.named) = (settings.ports.clone(), ours.named && theirs.named);
+    setup.entrance = Some(driver.entrance.clone());
     let (sender, receiver) = if direction == Direction::Send { (&ours, &theirs) } else { (&theirs, &ours) };
     let mut common: Vec<_> = driver
         .transports

@@ -15,7 +15,11 @@ use super::connection::{Connection, Outbox};
 use super::handshake::{self, Established};
 use super::link::Link;
 use super::meters::PeerMeters;
+use super::watchdog::Watchdog;
 use super::{CLOSING_TIMEOUT, Driver};
+
+/// A peer that leaves closes its link too, and its last messages may arrive a moment after we have seen that.
+const LAST_WORDS: Duration = Duration::from_millis(50);
 
 pub(super) struct Peer {
     pub outbox: Arc<Outbox>,
@@ -43,7 +47,7 @@ pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expe
 pub(super) async fn serve(
     driver: Arc<Driver>,
     id: PeerId,
-    Established { mut connection, pairing, end }: Established,
+    Established { mut connection, pairing, end, transfer_timeout }: Established,
 ) {
     let (socket, name, outbox) = (driver.open_socket(), pairing.name.clone(), connection.outbox.clone());
     let meters = Arc::new(driver.meters.peer(&pairing));
@@ -65,9 +69,15 @@ pub(super) async fn serve(
         state.peers.insert(id, peer.clone());
         state.node.on_connected(id, pairing);
     });
+    let watchdog = Watchdog::new(transfer_timeout);
     tokio::select! {
         () = peer.closing.wait() => {}
-        Err(error) = read(&driver, id, &peer.link, bridge, &mut connection) => control.fail(error),
+        Err(error) = read(&driver, id, &peer.link, bridge, &mut connection, &watchdog) => control.fail(error),
+        error = await_break(&driver, &peer.link) => control.fail(error),
+        error = watchdog.watch(|| peer.link.position(), || peer.link.probe()) => {
+            tracing::warn!("{}: {error}", control.name);
+            control.fail(error);
+        }
     }
     let fence = peer.link.fence();
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
@@ -77,6 +87,16 @@ pub(super) async fn serve(
     if let Some(fence) = fence {
         driver.resources.runtime.clone().spawn(await_fence(driver, id, fence));
     }
+}
+
+async fn await_break(driver: &Arc<Driver>, link: &Link) -> Error {
+    let error = link.broken().await;
+    // An idle receiver has nothing to hear, and its next request must find the link gone.
+    let is_idle_receiver = matches!(link, Link::In(_)) && driver.step(|node| node.census().receiving == 0);
+    if !is_idle_receiver {
+        tokio::time::sleep(LAST_WORDS).await;
+    }
+    error
 }
 
 /// A fence may never come, so the link is freed once no page waits for it.
@@ -97,6 +117,7 @@ async fn read(
     link: &Link,
     bridge: Option<Relay>,
     connection: &mut Connection,
+    watchdog: &Watchdog,
 ) -> Result<()> {
     let (mut batch, mut bridge) = (Vec::new(), bridge.unwrap_or_else(|| Relay::pair().0));
     loop {
@@ -108,6 +129,7 @@ async fn read(
             }
             message = connection.receive() => message.map(Some),
         };
+        watchdog.hear();
         while let Ok(Some(message)) = next {
             let handled = match (message, link) {
                 (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk),

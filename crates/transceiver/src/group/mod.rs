@@ -84,7 +84,9 @@ pub(crate) fn narrow(
     let (position, size) =
         (members.iter().take_while(|(other, _)| *other != rank).count() as u32, members.len() as u32);
     let leads = position == 0 && size > 1;
-    let listener = leads.then(|| GroupListener::bind(settings.bind, settings.ports.clone())).transpose();
+    let listener = leads
+        .then(|| GroupListener::new(disagg_transport::listen(settings.bind, settings.ports.clone())?))
+        .transpose();
     let port = listener
         .as_ref()
         .map(|listener| listener.as_ref().map(|listener| listener.address().port()))

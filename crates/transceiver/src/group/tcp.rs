@@ -2,8 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::ops::RangeInclusive;
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -12,11 +11,13 @@ use disagg_core::topology::MAX_RANKS;
 use disagg_core::wire::{Challenge, Preamble, Secrets, Transcript};
 use disagg_core::{ErrorKind, Result, ensure, error};
 use disagg_transport::Token;
+use disagg_transport::sockets::{connect_blocking, kept_from_children};
 use serde::Serialize;
 use serde_bytes::ByteBuf;
 
 use super::RankGroup;
 use super::frames::{Timed, after, left, lost, receive, receive_small, send};
+use crate::settings::address::check_destination;
 use crate::{Settings, interrupt};
 
 /// What a proof names in place of an address, which here comes from the operator and not from a request.
@@ -80,15 +81,23 @@ impl TcpGroup {
         if rank == 0 {
             return Self::listen(address)?.accept(size, settings);
         }
+        let address = resolve(address)?;
+        // Ranks on one host do meet at the wildcard address.
+        if address.port() == 0 || !address.ip().is_unspecified() {
+            check_destination(address)
+                .map_err(|error| error.context(format_args!("the group at {address}")))?;
+        }
         let settings = settings.clone().with_environment()?;
-        let (address, deadline, secrets) =
-            (resolve(address)?, after(settings.group_timeout), settings.read_secrets()?);
+        let deadline = after(settings.group_timeout);
+        let secrets = settings.read_secrets()?;
         let mut stream = loop {
             interrupt::check()?;
-            match TcpStream::connect_timeout(&address, left(deadline).min(CONNECT_TIMEOUT)) {
+            match connect_blocking(address, left(deadline).min(CONNECT_TIMEOUT)) {
                 Ok(stream) => break stream,
                 Err(cause) if Instant::now() >= deadline => {
-                    return Err(error!(Timeout, "rank 0 did not answer at {address}: {cause}"));
+                    let is_here = address.ip().is_unspecified() || address.ip().is_loopback();
+                    let hint = if is_here { "; that address leads to this host only" } else { "" };
+                    return Err(error!(Timeout, "rank 0 did not answer at {address}: {cause}{hint}"));
                 }
                 Err(_) => std::thread::sleep(RETRY_INTERVAL),
             }
@@ -108,7 +117,7 @@ impl TcpGroup {
     /// If the address is taken.
     pub fn listen(address: impl ToSocketAddrs) -> Result<GroupListener> {
         let address = resolve(address)?;
-        GroupListener::bind(address.ip(), address.port()..=address.port())
+        GroupListener::new(disagg_transport::listen(address.ip(), address.port()..=address.port())?)
     }
 
     fn exchange(
@@ -130,8 +139,7 @@ impl TcpGroup {
 }
 
 impl GroupListener {
-    pub(super) fn bind(ip: IpAddr, ports: RangeInclusive<u16>) -> Result<Self> {
-        let listener = disagg_transport::listen(ip, ports)?;
+    pub(super) fn new(listener: TcpListener) -> Result<Self> {
         Ok(Self { address: listener.local_addr().map_err(lost(0))?, listener })
     }
 
@@ -177,9 +185,10 @@ impl GroupListener {
             );
             interrupt::check()?;
             strangers.retain(|(_, thread)| !thread.is_finished());
-            let accepted = self.listener.accept().and_then(|(stream, _)| {
-                let (handle, introduced, secrets) =
-                    (stream.try_clone()?, introduced.clone(), secrets.clone());
+            let accepted = kept_from_children(|| Ok(self.listener.accept()?.0)).and_then(|stream| {
+                let handle = kept_from_children(|| stream.try_clone())?;
+                let introduced = introduced.clone();
+                let secrets = secrets.clone();
                 let thread =
                     std::thread::Builder::new().spawn(move || introduce(stream, &secrets, &introduced))?;
                 strangers.push_back((handle, thread));

@@ -1,5 +1,6 @@
 //! A transceiver's settings, from code, a TOML file and the environment.
 
+pub(crate) mod address;
 mod allow_list;
 mod values;
 
@@ -78,10 +79,9 @@ macro_rules! settings {
 settings! {
     /// The address to listen on. The default is loopback.
     bind: IpAddr = Ipv4Addr::LOCALHOST.into(), "bind";
-    /// The host name or address that peers dial. The default is `bind`.
+    /// The host name or address that peers dial. The default is `bind`. One that cannot lead to `bind` is refused.
     advertise: Option<String> = None, "advertise";
-    /// The ports to listen on, as `7400-7499`: one for each rank, and one more while a `tcp` link is being
-    /// made. The default, 0, takes any.
+    /// The ports to listen on, as `7400-7499`. Each rank takes the first that is free. The default, 0, takes any.
     ports: RangeInclusive<u16> = 0..=0, "ports";
     /// The cluster secret, or two while it is being rotated, with a comma between. Listening beyond loopback needs one.
     secrets: Secrets = Secrets::default(), "secrets";
@@ -220,11 +220,7 @@ impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
         let bind = self.bind;
         self.secrets_on(bind)?;
-        ensure!(
-            !bind.is_unspecified() || self.advertise.is_some(),
-            Invalid,
-            "peers cannot dial {bind}; set advertise"
-        );
+        address::check_published(bind, self.advertise.as_deref())?;
         ensure!(!self.ports.is_empty(), Invalid, "ports must start with the lower one");
         ensure!(
             self.aux_slots > 0 && self.max_sms != Some(0),

@@ -84,6 +84,26 @@ fn its_ports_are_on_loopback_and_in_the_range() {
 }
 
 #[test]
+fn a_link_makes_do_with_fewer_workers_before_it_leaves_the_range() {
+    alone(&[], || {
+        let inherited = listeners();
+        let Some(mut rig) = Rig::new("tcp") else { return };
+        rig.setups[0].ports = 0x7200..=0x7200;
+        rig.setups[1].ports = 0x7201..=0x7202;
+        let (outlet, inlet) = rig.connect().unwrap();
+        let found = listeners_but(&inherited);
+        assert!(
+            found.len() == 3 && found.iter().all(|address| address.starts_with("0100007F:72")),
+            "{found:?}"
+        );
+        assert!(outlet.profile().fallback.as_ref().unwrap().contains("fewer workers"));
+        assert_eq!(inlet.profile().fallback, None);
+        rig.wait(rig.write(&outlet)).unwrap().unwrap();
+        assert_eq!(count(rig.pool(), SENT), POOL_BYTES);
+    });
+}
+
+#[test]
 fn links_that_come_and_go_leave_nothing_behind() {
     let footprint = || {
         let maps = fs::read_to_string("/proc/self/maps").unwrap();

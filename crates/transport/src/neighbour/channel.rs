@@ -13,8 +13,9 @@ use rustix::net::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::{UnixListener, UnixSocket, UnixStream};
 
+use crate::sockets::{accept_with, kept_from_children};
 use crate::{Relay, Token, random_id};
 
 #[derive(Serialize, Deserialize)]
@@ -34,10 +35,11 @@ impl Channel {
     /// If the socket or the relay fails.
     pub async fn accept(relay: &Relay) -> Result<Self> {
         let (name, token) = (random_id()?, Token::random()?);
-        let listener = UnixListener::bind(address(name)).map_err(broken)?;
+        let listener = kept_from_children(|| UnixListener::bind(address(name))).map_err(broken)?;
         relay.send(&Invitation { name, token })?;
         loop {
-            let (mut stream, mut shown) = (listener.accept().await.map_err(broken)?.0, [0; 16]);
+            let mut stream = accept_with(|task| listener.poll_accept(task)).await.map_err(broken)?;
+            let mut shown = [0; 16];
             if is_same_user(&stream) && stream.read_exact(&mut shown).await.is_ok() && token.matches(shown) {
                 return Ok(Self(Arc::new(stream)));
             }
@@ -51,8 +53,8 @@ impl Channel {
     /// [`Mismatch`](disagg_core::ErrorKind::Mismatch) if it runs as another user.
     pub async fn dial(relay: &mut Relay) -> Result<Self> {
         let Invitation { name, token } = relay.receive().await?;
-        let stream = UnixStream::connect(address(name)).await;
-        let mut stream = stream.map_err(|cause| {
+        let socket = kept_from_children(UnixSocket::new_stream).map_err(broken)?;
+        let mut stream = socket.connect(address(name)).await.map_err(|cause| {
             error!(Unavailable, "the peer is on another host or in another network namespace ({cause})")
         })?;
         ensure!(is_same_user(&stream), Mismatch, "the peer runs as another user");

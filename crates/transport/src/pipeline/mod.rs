@@ -3,6 +3,7 @@
 //!
 //! Chunk notices and credits travel on the control connection, so every back end shares this one mechanism.
 
+mod operations;
 mod receiver;
 mod sender;
 mod staged;
@@ -16,6 +17,7 @@ use disagg_core::wire::{Chunk, Message};
 use disagg_memory::{CopyEngine, Region};
 use tokio::runtime::Handle;
 
+pub use operations::Position;
 pub use receiver::Receiver;
 pub use sender::Sender;
 

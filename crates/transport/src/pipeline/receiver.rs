@@ -6,12 +6,13 @@ use std::sync::Arc;
 use disagg_core::session::Placing;
 use disagg_core::staging::Credits;
 use disagg_core::wire::{Chunk, Message};
-use disagg_core::{Halt, Result, error};
+use disagg_core::{Error, Halt, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::{Control, Resources, Stage, timed};
+use super::operations::Operations;
+use super::{Control, Position, Resources, Stage, timed};
 use crate::{Carriage, Direct, Inlet, Payload};
 
 /// Receives chunks over one link. Dropping it stops its readers; chunks being placed still report.
@@ -26,6 +27,7 @@ struct Shared {
     resources: Resources,
     control: Arc<dyn Control>,
     credits: Mutex<Credits>,
+    operations: Operations,
     closed: Halt,
 }
 
@@ -34,7 +36,14 @@ impl Receiver {
     pub fn new(inlet: Box<dyn Inlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
         let shape = inlet.profile().staging.as_ref().map(|(ring, _)| ring.shape());
         let credits = Mutex::new(Credits::new(shape.map_or(0, |shape| shape.slots())));
-        let shared = Arc::new(Shared { inlet, resources, control, credits, closed: Halt::default() });
+        let shared = Arc::new(Shared {
+            inlet,
+            resources,
+            control,
+            credits,
+            operations: Operations::default(),
+            closed: Halt::default(),
+        });
         let stream = |_| {
             let (queue, chunks) = mpsc::unbounded_channel();
             shared.resources.runtime.spawn(shared.clone().read_stream(chunks));
@@ -69,6 +78,16 @@ impl Receiver {
         }
     }
 
+    /// How far the oldest chunk that is being received has come.
+    pub fn position(&self) -> Option<Position> {
+        self.shared.operations.oldest()
+    }
+
+    /// See [`Inlet::broken`].
+    pub async fn broken(&self) -> Error {
+        self.shared.inlet.broken().await
+    }
+
     /// Stops reading, and resolves once the sender cannot reach our pages.
     pub fn fence(&self) -> impl Future<Output = ()> + Send + use<> {
         self.shared.closed.set();
@@ -87,7 +106,7 @@ impl Shared {
     async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
         while let Some((chunk, buffer)) = chunks.recv().await.filter(|_| !self.closed.is_set()) {
             let mut placing = self.control.place(&chunk);
-            let payload = self.payload(&chunk, buffer, placing.as_ref());
+            let payload = Arc::new(self.payload(&chunk, buffer, placing.as_ref()));
             let received = self.receive(&chunk, &payload, &mut placing).await;
             match (received, placing) {
                 (Ok(true), Some(placing)) if !payload.is_in_place() => {
@@ -116,12 +135,18 @@ impl Shared {
     }
 
     /// Whether the chunk arrived. If its request ends meanwhile, the pages are given up at once.
-    async fn receive(&self, chunk: &Chunk, payload: &Payload, placing: &mut Option<Placing>) -> Result<bool> {
+    async fn receive(
+        &self,
+        chunk: &Chunk,
+        payload: &Arc<Payload>,
+        placing: &mut Option<Placing>,
+    ) -> Result<bool> {
         let mut receiving = pin!(async {
+            let receive = self.operations.track(Some(payload), self.inlet.receive(chunk.slot, payload));
             tokio::select! {
                 biased;
                 () = self.closed.wait() => Ok(false),
-                received = self.inlet.receive(chunk.slot, payload) => received.and_then(|()| payload.check_moved()).map(|()| true),
+                received = receive => received.and_then(|()| payload.check_moved()).map(|()| true),
             }
         });
         if let Some(Placing { halt, .. }) = placing.clone() {

@@ -7,11 +7,12 @@ use std::time::Instant;
 
 use disagg_core::planner::{Run, Side, View, walk};
 use disagg_core::session::{Delivery, Write};
-use disagg_core::{Halt, Result, error};
+use disagg_core::{Error, Halt, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
+use super::operations::Operations;
 use super::staged::Staged;
-use super::{Control, Resources, Stage};
+use super::{Control, Position, Resources, Stage};
 use crate::{Direct, Outlet};
 
 /// Bounds a batch of direct writes: its list of runs, and how long a halt waits.
@@ -25,6 +26,7 @@ pub struct Sender {
     outlet: Arc<Box<dyn Outlet>>,
     resources: Resources,
     control: Arc<dyn Control>,
+    operations: Arc<Operations>,
     staged: Option<Arc<Staged>>,
 }
 
@@ -32,11 +34,19 @@ impl Sender {
     /// Takes over `outlet`.
     pub fn new(outlet: Box<dyn Outlet>, resources: Resources, control: Arc<dyn Control>) -> Self {
         let outlet = Arc::new(outlet);
+        let operations = Arc::<Operations>::default();
         let staging = outlet.profile().staging.clone();
         let staged = staging.map(|(ring, carriage)| {
-            Staged::new(outlet.clone(), ring, carriage, resources.clone(), control.clone())
+            Staged::new(
+                outlet.clone(),
+                ring,
+                carriage,
+                resources.clone(),
+                control.clone(),
+                operations.clone(),
+            )
         });
-        Self { outlet, resources, control, staged }
+        Self { outlet, resources, control, operations, staged }
     }
 
     /// Starts a slice. `done` is called once, on any thread and perhaps before this returns, when its source
@@ -49,10 +59,12 @@ impl Sender {
             (Direct::Writes { from }, _, Some(destination), _)
                 if has_long_runs(&write.source, &destination, from) =>
             {
-                let (outlet, done) = (self.outlet.clone(), self.time_wire(done));
-                self.resources
-                    .runtime
-                    .spawn(async move { done(write_runs(&**outlet, &write, &destination).await) });
+                let outlet = self.outlet.clone();
+                let operations = self.operations.clone();
+                let done = self.time_wire(done);
+                self.resources.runtime.spawn(async move {
+                    done(write_runs(&**outlet, &operations, &write, &destination).await)
+                });
             }
             (.., Some(staged)) => staged.write(write, Box::new(done)),
             (.., None) => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
@@ -68,6 +80,24 @@ impl Sender {
             .as_ref()
             .ok_or_else(|| error!(Protocol, "it sent a credit on a link without a ring"))?
             .on_credit(slot)
+    }
+
+    /// How far the oldest send or write has come.
+    pub fn position(&self) -> Option<Position> {
+        self.operations.oldest()
+    }
+
+    /// Sends one byte on each stream that has been quiet since the last call. That keeps firewalls from forgetting a
+    /// library's connections, and finds a dead one before a request does.
+    pub fn probe(&self) {
+        if let Some(staged) = &self.staged {
+            staged.probe();
+        }
+    }
+
+    /// See [`Outlet::broken`].
+    pub async fn broken(&self) -> Error {
+        self.outlet.broken().await
     }
 
     fn time_wire<F: FnOnce(Result<Delivery>)>(&self, done: F) -> impl FnOnce(Result<Delivery>) + use<F> {
@@ -118,7 +148,12 @@ fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
 }
 
 /// Two batches are in flight, so that the link works while one is flushed. Neither is dropped half way.
-async fn write_runs(outlet: &dyn Outlet, write: &Write, destination: &View) -> Result<Delivery> {
+async fn write_runs(
+    outlet: &dyn Outlet,
+    operations: &Operations,
+    write: &Write,
+    destination: &View,
+) -> Result<Delivery> {
     let (len, next, failed) = (write.source.len(), AtomicU64::new(0), Halt::default());
     let take_batches = async || loop {
         let start = next.fetch_add(BATCH_BYTES, Ordering::Relaxed);
@@ -128,7 +163,7 @@ async fn write_runs(outlet: &dyn Outlet, write: &Write, destination: &View) -> R
             return Ok(Delivery::Halted);
         }
         let batch = runs(&write.source, destination, start..len.min(start + BATCH_BYTES));
-        outlet.write(&batch).await.inspect_err(|_| failed.set())?;
+        operations.track(None, outlet.write(&batch)).await.inspect_err(|_| failed.set())?;
     };
     let ends: (Result<_>, Result<_>) = tokio::join!(take_batches(), take_batches());
     Ok(if [ends.0?, ends.1?].contains(&Delivery::Halted) { Delivery::Halted } else { Delivery::Direct })

@@ -5,17 +5,23 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
+use disagg_core::planner::Area;
+use disagg_core::request::RequestId;
 use disagg_core::session::{Delivery, Write};
 use disagg_core::staging::{ChunkQueue, Credits};
-use disagg_core::wire::{Chunk, Message};
+use disagg_core::wire::{Chunk, Message, TransferId};
 use disagg_core::{Halt, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
+use super::operations::Operations;
 use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
 
 type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
+
+/// Sessions are numbered from 1, so the receiver finds no place for a chunk of this, and discards it.
+const PROBE: TransferId = TransferId { request: RequestId(0), nonce: None, attempt: 0, serial: 0 };
 
 pub(super) struct Staged {
     outlet: Arc<Box<dyn Outlet>>,
@@ -23,6 +29,7 @@ pub(super) struct Staged {
     carriage: Carriage,
     resources: Resources,
     control: Arc<dyn Control>,
+    operations: Arc<Operations>,
     /// Held from a chunk's notice to the end of its send, so that both go in one order.
     streams: Vec<tokio::sync::Mutex<()>>,
     state: Mutex<State>,
@@ -34,6 +41,8 @@ struct State {
     credits: Credits,
     /// The slots that a task of ours is filling or sending.
     busy: Vec<bool>,
+    /// The streams that have had a chunk since the last probe.
+    used: Vec<bool>,
     /// Since when chunks have waited for a slot.
     starved: Option<Instant>,
 }
@@ -46,6 +55,12 @@ struct Slice {
     unread: Mutex<Result<u64>>,
     done: Mutex<Option<Done>>,
     ended: Halt,
+}
+
+impl State {
+    fn is_free(&self, slot: u32) -> bool {
+        self.credits.is_free(slot) && !self.busy[slot as usize]
+    }
 }
 
 impl Slice {
@@ -74,12 +89,14 @@ impl Staged {
         carriage: Carriage,
         resources: Resources,
         control: Arc<dyn Control>,
+        operations: Arc<Operations>,
     ) -> Arc<Self> {
         let shape = ring.shape();
         let state = State {
             queue: ChunkQueue::default(),
             credits: Credits::new(shape.slots()),
             busy: vec![false; shape.slots() as usize],
+            used: vec![false; shape.streams as usize],
             starved: None,
         };
         let streams = (0..shape.streams).map(|_| Default::default()).collect();
@@ -89,6 +106,7 @@ impl Staged {
             carriage,
             resources,
             control,
+            operations,
             streams,
             state: Mutex::new(state),
             closed: Halt::default(),
@@ -128,29 +146,56 @@ impl Staged {
         Ok(())
     }
 
+    pub fn probe(self: &Arc<Self>) {
+        // An idle rank must not put work on the engine's GPU.
+        if self.ring.region().device().is_gpu() {
+            return;
+        }
+        let mut state = self.state.lock();
+        // The first slot of each stream has the stream's number.
+        for slot in 0..self.ring.shape().streams {
+            let was_used = std::mem::take(&mut state.used[slot as usize]);
+            if !was_used && state.is_free(slot) {
+                state.busy[slot as usize] = true;
+                let staged = self.clone();
+                self.resources
+                    .runtime
+                    .spawn(async move { staged.free_slot(slot, staged.send_probe(slot).await) });
+            }
+        }
+    }
+
     fn fill_slots(self: &Arc<Self>) {
         let shape = self.ring.shape();
         while !self.closed.is_set() {
             let mut state = self.state.lock();
-            let Some(slot) =
-                (0..shape.slots()).find(|&slot| state.credits.is_free(slot) && !state.busy[slot as usize])
-            else {
+            let Some(slot) = (0..shape.slots()).find(|&slot| state.is_free(slot)) else {
                 state.starved = state.starved.or_else(|| (!state.queue.is_empty()).then(Instant::now));
                 return;
             };
             state.starved.take().inspect(|since| self.control.spent(Stage::Credit, since.elapsed()));
             let Some((slice, range)) = state.queue.pop(shape.slot_bytes) else { return };
             state.busy[slot as usize] = true;
+            state.used[shape.stream_of(slot)] = true;
             drop(state);
             let staged = self.clone();
             self.resources.runtime.spawn(async move {
-                if let Err(error) = staged.move_chunk(slot, slice, range).await {
-                    staged.control.fail(error);
-                }
-                staged.state.lock().busy[slot as usize] = false;
-                staged.fill_slots();
+                staged.free_slot(slot, staged.move_chunk(slot, slice, range).await);
             });
         }
+    }
+
+    fn free_slot(self: &Arc<Self>, slot: u32, sent: Result<()>) {
+        if let Err(error) = sent {
+            self.control.fail(error);
+        }
+        self.state.lock().busy[slot as usize] = false;
+        self.fill_slots();
+    }
+
+    async fn send_probe(&self, slot: u32) -> Result<()> {
+        let chunk = Chunk { transfer: PROBE, area: Area::ALL, offset: 0, len: 1, slot };
+        self.send(chunk, &Payload::in_slot(self.ring.slot(slot, 1)?), &Halt::default()).await
     }
 
     async fn move_chunk(&self, slot: u32, slice: Arc<Slice>, range: Range<u64>) -> Result<()> {
@@ -202,7 +247,7 @@ impl Staged {
                 return Ok(());
             }
             self.state.lock().credits.lend(slot)?;
-            let sending = timed(&*self.control, Stage::Wire, self.outlet.send(slot, payload));
+            let sending = self.carry(chunk.transfer, slot, payload);
             if self.carriage == Carriage::OneSided {
                 sending.await.map(|()| self.control.send(Message::Chunk(chunk)))
             } else {
@@ -215,5 +260,16 @@ impl Staged {
             () = self.closed.wait() => Ok(()),
             sent = in_turn => sent,
         }
+    }
+
+    async fn carry(&self, transfer: TransferId, slot: u32, payload: &Payload) -> Result<()> {
+        let sending = async {
+            match self.carriage {
+                // The receiver watches these, since it sees each byte arrive. A socket takes them from us in bursts.
+                Carriage::InPlace { .. } => self.outlet.send(slot, payload).await,
+                _ => self.operations.track(None, self.outlet.send(slot, payload)).await,
+            }
+        };
+        if transfer == PROBE { sending.await } else { timed(&*self.control, Stage::Wire, sending).await }
     }
 }

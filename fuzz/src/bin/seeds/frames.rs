@@ -33,7 +33,15 @@ fn lone_frames() -> Vec<Vec<u8>> {
     let (challenge, error) = (Challenge { nonce: [1; 16] }, error!(Timeout, "late"));
     let transcript = Transcript { dialler: challenge, listener: challenge, address: "peer:1" };
     let transports = vec!["local".into(), "tcp".into()];
-    let offer = LinkOffer { transports, named: true, strict: false, on_gpu: false, direct: true, ring: RING };
+    let offer = LinkOffer {
+        transports,
+        named: true,
+        strict: false,
+        on_gpu: false,
+        direct: true,
+        ring: RING,
+        timeout_ms: Some(60_000),
+    };
     let vote = Vote { error: Some(error.clone()), delivered: Some(1), ..Vote::default() };
     vec![
         step(Step::Decode, &challenge),

@@ -1,0 +1,121 @@
+//! Data connections that die or are reset, while the control connection lives.
+
+use std::net::{SocketAddr, TcpStream};
+
+use disagg_testkit::present;
+use disagg_tests::Command::*;
+use disagg_tests::{Hosting, Instance, Part, Workflow, assert_error, concurrently};
+use disagg_transceiver::ErrorKind;
+use socket2::{SockFilter, SockRef};
+
+use super::Link;
+use super::scenarios::{SILENCE, TOKENS, carry_on, refill, spec, traffic};
+
+/// The program `return 0` of a socket's filter.
+const DROP_EVERYTHING: SockFilter = SockFilter::new(6, 0, 0, 0);
+
+/// Two ranks that have moved requests, and copies of the receiver's data sockets.
+struct Pair {
+    context: Instance,
+    generation: Instance,
+    data: Vec<TcpStream>,
+}
+
+impl Link<'_> {
+    /// For a link whose data goes over TCP.
+    pub(super) fn check_data_paths(&self) {
+        let scenarios: [(&str, fn(&Link)); 4] = [
+            ("dead in a request", a_dead_path_fails_its_request_returns_the_pages_and_is_replaced),
+            (
+                "one stream dead while idle",
+                one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it,
+            ),
+            ("reset while idle", a_reset_of_an_idle_link_fails_no_request),
+            ("reset in a request", a_reset_in_a_request_returns_the_pages),
+        ];
+        concurrently(scenarios, |(name, scenario)| self.run(name, || scenario(self)));
+    }
+}
+
+impl Pair {
+    /// Only the side that is named has a deadline short enough to pass.
+    fn start(link: &Link, impatient: Option<usize>) -> Option<Self> {
+        let mut specs = [spec(link, "tp1"), spec(link, "tp1")];
+        if let Some(side) = impatient {
+            specs[side] = specs[side].clone().set("transfer_timeout_ms", SILENCE.as_millis());
+        }
+        let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+        traffic().run(Workflow::ContextFirst, &mut context, &mut generation);
+        let endpoint: SocketAddr = context.params().ctx_info_endpoint.unwrap().parse().unwrap();
+        let mut data = present("pidfd", generation.ranks[0].connections())?;
+        // The control connection is the one to the rank's port on which the receiver sends, and so wants no delay.
+        data.retain(|socket| socket.peer_addr().ok() != Some(endpoint) || !socket.nodelay().unwrap());
+        assert!(data.len() >= 2, "{data:?}");
+        Some(Self { context, generation, data })
+    }
+
+    fn silence(&mut self, count: usize) {
+        for socket in self.data.drain(..).take(count) {
+            SockRef::from(&socket).attach_filter(&[DROP_EVERYTHING]).unwrap();
+        }
+    }
+
+    fn reset(&mut self) {
+        for socket in self.data.drain(..) {
+            rustix::net::connect_unspec(&socket).unwrap();
+        }
+    }
+
+    fn wait_until_closed(&mut self) {
+        for side in [&mut self.context, &mut self.generation] {
+            side.until(&Look, |view| view.links.is_empty());
+        }
+    }
+}
+
+fn a_dead_path_fails_its_request_returns_the_pages_and_is_replaced(link: &Link) {
+    concurrently([0, 1], |impatient| {
+        let Some(mut pair) = Pair::start(link, Some(impatient)) else { return };
+        pair.context.admit(&mut pair.generation, 1, TOKENS);
+        pair.context.run(&Prefill(1, Part::ALL));
+        pair.silence(usize::MAX);
+        pair.generation.run(&Receive(1));
+        let view = pair.generation.wait_for_error(GenerationStatus, 1).remove(0);
+        assert_error(view.error(1), ErrorKind::Timeout, &["context rank 0"]);
+        refill(&mut pair.generation);
+        pair.context.give_up(1);
+        pair.wait_until_closed();
+        carry_on(pair.context, pair.generation);
+    });
+}
+
+fn one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it(link: &Link) {
+    let Some(mut pair) = Pair::start(link, Some(0)) else { return };
+    pair.silence(1);
+    pair.wait_until_closed();
+    carry_on(pair.context, pair.generation);
+}
+
+fn a_reset_of_an_idle_link_fails_no_request(link: &Link) {
+    let Some(mut pair) = Pair::start(link, None) else { return };
+    pair.reset();
+    // libfabric says nothing of it, and dials again by itself.
+    if link.transport != "efa" {
+        pair.wait_until_closed();
+    }
+    carry_on(pair.context, pair.generation);
+}
+
+fn a_reset_in_a_request_returns_the_pages(link: &Link) {
+    let Some(mut pair) = Pair::start(link, Some(0)) else { return };
+    pair.context.admit(&mut pair.generation, 1, TOKENS);
+    pair.context.run(&Prefill(1, Part::FIRST_LAYER));
+    pair.generation.run(&Receive(1));
+    pair.generation.wait_for_first_bytes();
+    pair.data.iter().for_each(|socket| SockRef::from(socket).attach_filter(&[DROP_EVERYTHING]).unwrap());
+    pair.context.run(&Prefill(1, Part::OTHER_LAYERS));
+    pair.reset();
+    refill(&mut pair.generation);
+    pair.context.give_up(1);
+    carry_on(pair.context, pair.generation);
+}
