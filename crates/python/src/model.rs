@@ -1,5 +1,6 @@
 //! What a model caches, and which part of it a rank holds.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use disagg_transceiver::{self as rust, LifeCycle, Role, Split, Topology};
@@ -110,12 +111,19 @@ impl Model {
         Ok(Self(rust::load_model(path, dtype.parse()?)?))
     }
 
-    /// The same, with a name for its weights. Peers whose names differ refuse each other.
+    /// The same, with a name that replaces its fingerprints. Only a peer of the same `identity` is accepted.
     fn with_identity(&self, identity: &str) -> Self {
         Self(self.0.clone().with_identity(identity))
     }
 
-    /// The name of its weights; empty by default.
+    /// The same, with more named values that shape the cache's contents, such as digests of the weights.
+    ///
+    /// Two peers must agree on every fingerprint that both have. A model from a config has that config's already.
+    fn with_fingerprints(&self, fingerprints: BTreeMap<String, String>) -> Result<Self> {
+        Ok(Self(self.0.clone().with_fingerprints(fingerprints)?))
+    }
+
+    /// The name that it was given, or else a digest of its fingerprints. A model described by hand has neither.
     #[getter]
     fn identity(&self) -> &str {
         self.0.identity()

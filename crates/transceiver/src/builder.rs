@@ -1,5 +1,6 @@
 //! Starts a transceiver: its threads, its listener, and the roster of its instance.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Arc;
 
@@ -141,10 +142,16 @@ fn roster(introductions: Vec<Result<Introduction>>) -> Result<Roster> {
         .map(|(rank, ours)| ours.map_err(|error| error.context(format_args!("rank {rank}"))));
     let ranks = started.collect::<Result<Vec<_>>>()?;
     let Introduction { model, incarnation, .. } = &ranks[0];
+    // Two ranks can each match one without an identity and still differ, so each meets all earlier identities.
+    let mut identities = BTreeMap::new();
     for (rank, other) in ranks.iter().enumerate() {
-        model.check_same(&other.model, ["rank 0", &format!("rank {rank}")])?;
+        for &earlier in identities.values() {
+            let Introduction { model, .. } = &ranks[earlier];
+            model.check_same(&other.model, [&format!("rank {earlier}"), &format!("rank {rank}")])?;
+        }
+        identities.entry(other.model.identity()).or_insert(rank);
         ensure!(
-            *model == other.model,
+            model.layers() == other.model.layers() && model.buffers() == other.model.buffers(),
             Mismatch,
             "rank 0 and rank {rank} list the model's buffers differently"
         );

@@ -171,6 +171,8 @@ impl Description {
             self.table.groups.get(group).ok_or_else(|| error!(Invalid, "there is no layer group {group}"))?;
         let size =
             *self.region_bytes.get(region).ok_or_else(|| error!(Invalid, "there is no region {region}"))?;
+        let scale = placement.scale.unwrap_or(1.0);
+        ensure!(scale.is_finite(), Invalid, "its scale must be a finite number, not {scale}");
         let keeps_more = group.life == LifeCycle::Full && buffer.life != LifeCycle::PerRequest;
         ensure!(
             group.life == buffer.life || keeps_more,
@@ -257,7 +259,7 @@ mod tests {
     fn a_wrong_page_table_is_refused_with_the_buffers_name() {
         describe(|_| ()).unwrap();
         type Change = fn(&mut PageTable);
-        let cases: [(Change, &str); 10] = [
+        let cases: [(Change, &str); 11] = [
             (
                 |table| drop(table.placements.pop()),
                 "lists layer 0 value, which this rank holds but did not register",
@@ -269,6 +271,7 @@ mod tests {
             (|table| table.placements[0].strides.block = u64::MAX, "layer 0 key: it ends at byte"),
             (|table| table.placements[0].strides.head = 64, "overlaps"),
             (|table| table.placements[0].strides.sub_block = Some((0, 0)), "do not divide"),
+            (|table| table.placements[0].scale = Some(f32::NAN), "scale must be a finite number, not NaN"),
             (|table| table.placements[0].group = 1, "no layer group 1"),
             (|table| table.groups[0] = LayerGroup::per_request(4), "needs full attention"),
         ];

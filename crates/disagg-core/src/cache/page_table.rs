@@ -132,7 +132,7 @@ impl Placement {
         Self { opaque: true, ..self }
     }
 
-    /// Records the per-tensor scale, which the peer must share.
+    /// Records the per-tensor scale, which the peer must share. Giving none is giving 1.
     #[must_use]
     pub fn scale(self, scale: f32) -> Self {
         Self { scale: Some(scale), ..self }

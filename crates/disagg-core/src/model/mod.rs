@@ -3,8 +3,9 @@
 mod buffer;
 mod config;
 mod dtype;
+mod identity;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use buffer::{Buffer, LifeCycle, Role};
 pub use dtype::DType;
 
+use self::identity::Fingerprints;
 use crate::{Error, Result, ensure, error};
 
 const MAX_LAYERS: u32 = 4096;
@@ -27,14 +29,19 @@ const VALUES_PER_BLOCK_SCALE: u32 = 16;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
 pub struct Model {
-    identity: String,
+    /// Empty unless one was given.
+    #[serde(rename = "identity")]
+    name: String,
     layers: u32,
     /// Sorted by layer; within a layer, in the order given.
     buffers: Vec<Buffer>,
+    #[serde(skip_serializing_if = "Fingerprints::is_empty")]
+    fingerprints: Fingerprints,
 }
 
 impl Model {
-    /// A model of `layers` layers, some of which may cache nothing.
+    /// A model of `layers` layers, some of which may cache nothing. It has no [`identity`](Self::identity), so
+    /// peers compare only its shape.
     ///
     /// Buffers numbered from `layers` up belong to draft layers, which lie on the last pipeline stage.
     /// Each NVFP4 buffer gains its [block scales](Role::block_scale), unless they are listed.
@@ -74,7 +81,7 @@ impl Model {
             Invalid,
             "a layer caches at most {MAX_LAYER_BUFFERS} buffers"
         );
-        Ok(Self { identity: String::new(), layers, buffers })
+        Ok(Self { name: String::new(), layers, buffers, fingerprints: Fingerprints::default() })
     }
 
     /// A plain transformer: keys and values for every token of every layer.
@@ -90,18 +97,8 @@ impl Model {
     /// # Errors
     /// As for [`new`](Self::new).
     pub fn with_buffers(self, more: impl IntoIterator<Item = Buffer>) -> Result<Self> {
-        Ok(Self::new(self.layers, self.buffers.into_iter().chain(more))?.with_identity(self.identity))
-    }
-
-    /// Names the weights. Peers whose names differ refuse each other.
-    #[must_use]
-    pub fn with_identity(self, identity: impl Into<String>) -> Self {
-        Self { identity: identity.into(), ..self }
-    }
-
-    /// The name given to [`with_identity`](Self::with_identity); empty by default.
-    pub fn identity(&self) -> &str {
-        &self.identity
+        let buffers = Self::new(self.layers, self.buffers.into_iter().chain(more))?.buffers;
+        Ok(Self { buffers, ..self })
     }
 
     /// The layers that pipeline parallelism divides: all but the draft layers.
@@ -141,12 +138,6 @@ impl Model {
     #[doc(hidden)]
     pub fn check_same(&self, other: &Self, names: [&str; 2]) -> Result<()> {
         let [we, they] = names;
-        let (ours, theirs) = (&self.identity, &other.identity);
-        ensure!(
-            ours == theirs,
-            Mismatch,
-            "{we} has model identity {ours:?}, {they} has {theirs:?}; serve the same model"
-        );
         for (model, twin, we, they) in [(self, other, we, they), (other, self, they, we)] {
             for ours in model.shared() {
                 let theirs = twin.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
@@ -161,7 +152,7 @@ impl Model {
                 }
             }
         }
-        Ok(())
+        self.check_identity(other, names)
     }
 }
 
@@ -203,13 +194,17 @@ struct Unchecked {
     identity: String,
     layers: u32,
     buffers: Vec<Buffer>,
+    #[serde(default)]
+    fingerprints: BTreeMap<String, String>,
 }
 
 impl TryFrom<Unchecked> for Model {
     type Error = Error;
 
     fn try_from(model: Unchecked) -> Result<Self> {
-        Ok(Self::new(model.layers, model.buffers)?.with_identity(model.identity))
+        Self::new(model.layers, model.buffers)?
+            .with_identity(model.identity)
+            .with_fingerprints(model.fingerprints)
     }
 }
 

@@ -251,12 +251,15 @@ fn check_convertible(
     names: [&str; 2],
 ) -> Result<()> {
     let [sender, receiver] = names;
-    let [a, b] = [from, to].map(|placement| placement.scale.unwrap_or(1.0));
-    ensure!(
-        a == b,
-        Mismatch,
-        "the scale of {buffer} is {a} on {sender} and {b} on {receiver}; load the same scales"
-    );
+    // Values without a scale are read as they are, which is a scale of 1.
+    if from.scale.unwrap_or(1.0) != to.scale.unwrap_or(1.0) {
+        let [a, b] =
+            [from, to].map(|side| side.scale.map_or("not given".to_owned(), |scale| scale.to_string()));
+        return Err(error!(
+            Mismatch,
+            "the scale of {buffer} is {a} on {sender} and {b} on {receiver}; load and register the same scales"
+        ));
+    }
     let [a, b] = [from, to].map(|placement| if placement.opaque { "opaque" } else { "strided" });
     ensure!(
         a == b,

@@ -10,7 +10,7 @@ use crate::model::{DType, MAX_HEADS, MAX_LAYERS, Model};
 type Reader = fn(&Config, DType) -> Result<Model>;
 
 pub(super) struct Family {
-    model_type: &'static str,
+    pub model_type: &'static str,
     read: Reader,
     layers: u32,
     hidden_size: u32,
@@ -24,7 +24,7 @@ pub(super) struct Family {
 const NO: u32 = 0;
 
 #[rustfmt::skip]
-static FAMILIES: &[Family] = &[
+pub(super) static FAMILIES: &[Family] = &[
     //                                                      layers hidden heads kv head_dim window
     row("llama",               attention::full,             [32, 4096,  32, NO,  NO,    NO]),
     row("llama4_text",         attention::full,             [48, 5120,  40,  8, 128,    NO]),

@@ -2,6 +2,7 @@
 
 mod attention;
 mod family;
+mod fingerprints;
 mod latent;
 mod named;
 mod nesting;
@@ -29,6 +30,10 @@ impl Model {
     /// `num_hidden_layers` or `kv_lora_rank`, must be there, except in the `text_config` of a known
     /// multimodal type, which is saved as its difference from the defaults.
     ///
+    /// The keys that shape the cache's values become the model's [fingerprints](Self::with_fingerprints): its
+    /// family, rotary embedding, vocabulary, widths, norms, experts and quantisation. How the file spells them
+    /// does not count. A config cannot tell a fine-tune from its base, so add a fingerprint of the weights.
+    ///
     /// The text is UTF-8, or UTF-16 with a byte-order mark. Bare `Infinity` and `NaN` are allowed.
     ///
     /// # Errors
@@ -43,6 +48,9 @@ impl Model {
             MAX_FILE_BYTES >> 20
         );
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-        nesting::text_model(Section::parse(&text)?)?.model(dtype)
+        let top = Section::parse(&text)?;
+        let quantization = fingerprints::quantization(&top);
+        let config = nesting::text_model(top)?;
+        config.model(dtype)?.with_fingerprints(fingerprints::read(&config, quantization))
     }
 }

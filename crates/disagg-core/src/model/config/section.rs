@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 
 use jiter::{Jiter, JiterError, Peek};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{Error, Result, ensure, error};
 
@@ -102,6 +103,15 @@ impl<'a> Section<'a> {
         let Some(raw) = self.raw(key) else { return Ok(None) };
         ensure!(raw.len() <= MAX_VALUE_BYTES, Invalid, "{} exceeds {MAX_VALUE_BYTES} bytes", self.name(key));
         serde_json::from_str(raw).map_err(|_| self.wrong(key, format_args!("it must be {expected}")))
+    }
+
+    /// Whatever is written, even null. A value that is too long, or is not strict JSON, comes as its text.
+    pub fn value(&self, key: &str) -> Option<Value> {
+        let raw = self.values.get(key)?;
+        match self.get::<Value>(key, "JSON") {
+            Ok(value) => Some(value.unwrap_or_default()),
+            Err(_) => Some(Value::String(raw.chars().filter(|letter| !letter.is_whitespace()).collect())),
+        }
     }
 
     /// A whole number; `None` if it is absent or null.

@@ -1,6 +1,7 @@
 //! Small configs in, caches or refusals out.
 
 mod families;
+mod identity;
 mod refusals;
 mod released;
 
@@ -71,7 +72,7 @@ fn a_config_reads_the_same_however_it_was_saved() {
         small("llama", r#""limits": [-Infinity, Infinity, NaN]"#).into_bytes(),
         small("llama", r#""model_max_length": 1000000000000000019884624838656"#).into_bytes(),
     ] {
-        assert_eq!(read(&bytes), Model::attention(4, 8, 16, DType::Bf16), "{}", bytes.escape_ascii());
+        assert_eq!(read(&bytes).unwrap(), read(small("llama", "")).unwrap(), "{}", bytes.escape_ascii());
     }
 }
 
@@ -79,7 +80,7 @@ fn a_config_reads_the_same_however_it_was_saved() {
 fn the_callers_element_type_overrides_the_files() {
     let config = small("llama", r#""torch_dtype": "float32""#);
     assert_eq!(
-        Model::from_config_json(config.as_bytes(), DType::Fp8),
-        Model::attention(4, 8, 16, DType::Fp8)
+        Model::from_config_json(config.as_bytes(), DType::Fp8).unwrap().buffers(),
+        Model::attention(4, 8, 16, DType::Fp8).unwrap().buffers()
     );
 }

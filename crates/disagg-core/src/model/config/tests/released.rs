@@ -37,7 +37,7 @@ fn every_built_in_shape_has_its_models_size() {
 
 #[test]
 fn a_name_matches_in_any_case_and_a_wrong_one_lists_them_all() {
-    assert_eq!(Model::named("GPT2", DType::Fp16), Model::attention(12, 12, 64, DType::Fp16));
+    assert_eq!(Model::named("GPT2", DType::Fp16).unwrap(), Model::named("gpt2", DType::Fp16).unwrap());
     let error = Model::named("gpt-5", DType::Fp16).unwrap_err().to_string();
     assert!(Model::names().all(|name| error.contains(name)), "{error}");
 }
