@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import disagg
+from disagg import fingerprints
 
 CAPACITY_TOKENS = 4096
 ROLES = ("key", "value")
@@ -47,7 +48,10 @@ class PagedCache:
             for layer, pair in enumerate(self.pools)
             for role, tensor in zip(ROLES, pair, strict=True)
         ]
-        self.registered = disagg.KvCache(disagg.Model.attention(len(self.pools), heads, head_size, dtype), tensors)
+        # With these, a peer that has loaded another model of the same shape is refused.
+        loaded = fingerprints.of_config(config.to_dict()) | fingerprints.of_weights(model.named_parameters())
+        described = disagg.Model.attention(len(self.pools), heads, head_size, dtype).with_fingerprints(loaded)
+        self.registered = disagg.KvCache(described, tensors)
 
     def allocate(self, tokens: int) -> disagg.Pages:
         """One request runs at a time, and is released before the next, so all blocks are free."""

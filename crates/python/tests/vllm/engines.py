@@ -35,6 +35,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 HEADS, HEAD_SIZE, VOCABULARY, MAX_TOKENS = 6, 8, 1000, 256
 DEADLINE_SECONDS = 30
 WINDOW = 33
+DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 FULL, HYBRID = (None, None, None, None), (None, WINDOW, WINDOW, None, WINDOW, WINDOW)
 
 kv_cache_utils.init_none_hash(sha256)
@@ -89,6 +90,7 @@ class Engine:
         overlap=False,
         prefixes=True,
         module=None,
+        loaded=None,
         adjust=lambda config: None,
         **settings,
     ):
@@ -121,6 +123,7 @@ class Engine:
         config.cache_config.kv_cache_layout = layout
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         self._windows, self._tp = windows, tp
+        self._loaded = loaded or torch.nn.Module()
         layers = layers or [attention(window, tp, block_size) for window in windows]
         keys = {"get_attn_backend": lambda: SimpleNamespace(get_name=lambda: "FLASH_ATTN")} | (module or {})
         for layer in range(len(layers)):
@@ -158,6 +161,10 @@ class Engine:
         self.answers = {}
         """The `kv_transfer_params` of each finished request."""
 
+    def get_model(self):
+        """The connector asks this of the runner that registers the cache."""
+        return self._loaded
+
     def _register(self):
         place = threading.local()
 
@@ -168,18 +175,19 @@ class Engine:
         with mock.patch("disagg.vllm._worker._ranks", lambda _: place.ranks):
             on_ranks(len(self.workers), register)
 
-    def add(self, tokens, params=None, max_tokens=4, cache_salt=None, **sampling):
+    def add(self, tokens, params=None, max_tokens=4, cache_salt=None, adapter=None, **sampling):
         sampling = SamplingParams(
             max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}, **sampling
         )
         name = f"request-{next(self._names)}"
         request = Request(name, tokens, sampling, None, block_hasher=self._hasher, cache_salt=cache_salt)
+        request.lora_request = adapter
         self.scheduler.add_request(request)
         return request
 
-    def prefill(self, tokens, **keys):
+    def prefill(self, tokens, adapter=None, **keys):
         """Returns the answer's parameters. The workers hear of the offer only with the next step."""
-        request = self.add(tokens, {"do_remote_decode": True} | keys, max_tokens=1)
+        request = self.add(tokens, {"do_remote_decode": True} | keys, max_tokens=1, adapter=adapter)
         run(request.is_finished, self)
         return self.answers[request.request_id]
 

@@ -22,6 +22,8 @@ ENVIRONMENT = {
     **dict.fromkeys(["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "lo"),
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    # For /collective_rpc, which reloads weights.
+    "VLLM_SERVER_DEV_MODE": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
@@ -97,22 +99,40 @@ def proxy(folder, prefill, decode, *flags):
     return _process(folder / "proxy.log", arguments, {})
 
 
-def serve(folder, role, *flags):
+def serve(folder, role, *flags, model=MODEL, **keys):
     """Without a role the server has no connector."""
     _install_platform(folder)
-    arguments = f"""vllm.entrypoints.cli.main serve {MODEL} --host 127.0.0.1 --enforce-eager --dtype float32
+    arguments = f"""vllm.entrypoints.cli.main serve {model} --host 127.0.0.1 --enforce-eager --dtype float32
         --block-size {BLOCK_TOKENS} --max-model-len 1024 --kv-cache-memory-bytes {256 << 20}""".split()
     transfer = {
         "kv_connector": "DisaggConnector",
         "kv_connector_module_path": "disagg.vllm.connector",
         "kv_role": role,
         # Longer than any wait here, so that no lease can stand in for a message.
-        "kv_connector_extra_config": {"lease_ms": 3_600_000},
+        "kv_connector_extra_config": {"lease_ms": 3_600_000} | keys,
     }
     if role:
         arguments += ["--kv-transfer-config", json.dumps(transfer)]
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return _process(folder / f"{role or 'alone'}.log", [*arguments, *flags], ENVIRONMENT | {"PYTHONPATH": path})
+
+
+def copy_of_model(parent, file="model.safetensors", tuned=None):
+    """Writes the model into a folder of `parent`, or replaces it there. `tuned` names a tensor to change."""
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file, save_file
+
+    folder = parent / "copy"
+    folder.mkdir(exist_ok=True)
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(MODEL, name), folder / name)
+    weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    if tuned:
+        weights[tuned] = weights[tuned] * 1.05
+    (save_file if file.endswith(".safetensors") else torch.save)(weights, parent / file)
+    (parent / file).replace(folder / file)
+    return folder
 
 
 def _install_platform(folder):

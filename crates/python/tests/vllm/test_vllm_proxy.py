@@ -158,6 +158,13 @@ def test_an_answer_that_is_cut_short_does_not_look_whole(fleet):
     check_withdrawn(prefill, first)
 
 
+def test_a_body_whose_numbers_became_doubles_is_still_one_sequence(fleet):
+    front, prefill, decode = fleet
+    with closing(front.send(PATH, {"prompt": [1.0, 2.0], "n": 1.0})):
+        prefill.next().answer({"kv_transfer_params": OFFER})
+        assert decode.next().body["kv_transfer_params"] == OFFER
+
+
 @pytest.mark.parametrize("keys", [{"n": 2}, {"prompt": ["a", "b"]}, {"prompt": [[1], [2]]}, {"use_beam_search": True}])
 def test_a_request_of_several_sequences_goes_to_the_decoder_alone(fleet, keys):
     front, _, decode = fleet

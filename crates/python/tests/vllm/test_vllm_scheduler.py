@@ -1,16 +1,13 @@
 """The connector under vLLM's real scheduler, with real transceivers between the engines."""
 
-import json
-import logging
 import socket
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 from engines import (
+    DONE,
+    FAILED,
     FULL,
-    HEAD_SIZE,
-    HEADS,
     HYBRID,
     MAX_TOKENS,
     WINDOW,
@@ -24,55 +21,14 @@ from engines import (
 
 # isort: split
 import torch
-from vllm.config import ModelConfig
 from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.request import RequestStatus
 
 from disagg.vllm._layout import UnsupportedError
 
-DONE, FAILED, LOADING = (
-    RequestStatus.FINISHED_LENGTH_CAPPED,
-    RequestStatus.FINISHED_ERROR,
-    RequestStatus.WAITING_FOR_REMOTE_KVS,
-)
+LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 either_cache = pytest.mark.parametrize("windows", [FULL, HYBRID], ids=["full", "hybrid"])
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": 2 * HEADS * HEAD_SIZE,
-        "num_attention_heads": 2 * HEADS,
-        "num_key_value_heads": HEADS,
-        "num_hidden_layers": len(HYBRID),
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32", max_model_len=MAX_TOKENS)
-
-
-@pytest.fixture(params=["in turn", "overlapped"])
-def start(model, request):
-    with ExitStack() as engines:
-
-        def start(role, **keys):
-            engine = Engine(model, role, overlap=request.param == "overlapped", **keys)
-            engines.callback(engine.shutdown)
-            return engine
-
-        yield start
-
-
-@pytest.fixture
-def log(caplog):
-    # vLLM's loggers do not propagate.
-    logger = logging.getLogger("vllm.disagg")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 def hand_over(context, generation, tokens, **keys):

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
-from servers import BLOCK_TOKENS, proxy, serve, wait_for
+from servers import BLOCK_TOKENS, MODEL, copy_of_model, proxy, serve, wait_for
 
 if not os.environ.get("DISAGG_TEST_VLLM_KERNELS"):
     pytest.skip("DISAGG_TEST_VLLM_KERNELS names no CPU kernels; run scripts/check-vllm.sh", allow_module_level=True)
@@ -92,9 +92,10 @@ PREFILLS = {"tp1": [], "tp3": ["--tensor-parallel-size", "3"], "pp2": ["--pipeli
 
 @pytest.fixture(scope="module", params=PREFILLS)
 def fleet(request, tmp_path_factory, decode):
+    """The prefill has the decoder's weights under another path and name."""
     folder = tmp_path_factory.mktemp(request.param)
     with (
-        serve(folder, "kv_producer", *PREFILLS[request.param]) as prefill,
+        serve(folder, "kv_producer", *PREFILLS[request.param], model=copy_of_model(folder)) as prefill,
         proxy(folder, prefill.url, decode.url) as front,
     ):
         yield SimpleNamespace(prefill=prefill.ready(), decode=decode.ready(), proxy=front.ready())
@@ -179,14 +180,46 @@ def test_bad_parameters_fail_only_their_own_request(alone, fleet):
     wait_until_free(fleet)
 
 
-def test_the_text_differs_if_the_cache_does(alone, decode, tmp_path, salt):
-    """The same model with another rotary base fills the cache with other keys, which nothing can tell."""
-    rotary = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}})
+def test_a_fine_tune_under_the_same_name_is_refused_and_poisons_nothing(alone, decode, tmp_path, salt):
+    folder = copy_of_model(tmp_path, tuned="model.layers.3.self_attn.v_proj.weight")
     with (
-        serve(tmp_path, "kv_producer", "--hf-overrides", rotary) as prefill,
+        serve(tmp_path, "kv_producer", "--served-model-name", MODEL, model=folder) as prefill,
         proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
     ):
-        assert complete(front.ready(), PROMPTS[3], **salt).text != alone[PROMPTS[3]]
+        # What counts is what was loaded.
+        copy_of_model(tmp_path)
+        assert front.ready().call("/v1/completions", {"prompt": PROMPTS[3]} | GREEDY | salt)[0] == 500
+        assert "the loaded model.layers.*.self_attn.qkv_proj.weight is" in decode.log.read_text()
+        with counting(decode) as counts:
+            assert complete(decode, PROMPTS[3], **salt).text == alone[PROMPTS[3]]
+        assert counts["hit"] == 0
+        wait_until_free(SimpleNamespace(prefill=prefill, decode=decode))
+
+
+def test_another_load_format_passes_until_its_weights_are_reloaded(alone, decode, tmp_path, salt):
+    folder = copy_of_model(tmp_path, file="pytorch_model.bin")
+    with (
+        serve(tmp_path, "kv_producer", "--load-format", "pt", model=folder) as prefill,
+        proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
+    ):
+        with counting(decode) as counts:
+            assert complete(front.ready(), PROMPTS[3], **salt).text == alone[PROMPTS[3]]
+        assert counts["computed"] == 1
+        copy_of_model(tmp_path, file="pytorch_model.bin", tuned="model.layers.3.self_attn.v_proj.weight")
+        assert prefill.call("/collective_rpc", {"method": "reload_weights"})[0] == 200
+        assert front.call("/v1/completions", {"prompt": PROMPTS[4]} | GREEDY | salt)[0] == 500
+        assert "weights have changed since it started" in decode.log.read_text()
+
+
+def test_the_text_differs_if_the_cache_does(alone, tmp_path):
+    """Another rotary base fills the cache with other keys. Only an identity that overrides the check lets that pass."""
+    rotary = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}})
+    with (
+        serve(tmp_path, "kv_producer", "--hf-overrides", rotary, model_identity="same") as prefill,
+        serve(tmp_path, "kv_consumer", model_identity="same") as decode,
+        proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
+    ):
+        assert complete(front.ready(), PROMPTS[3]).text != alone[PROMPTS[3]]
 
 
 def test_a_model_with_several_cache_groups_gives_the_same_text(tmp_path):

@@ -67,8 +67,9 @@ def register(
     tensors: Mapping[str, torch.Tensor],
     blocks: int,
     tensor_parallel: tuple[int, int] = (0, 1),
+    fingerprints: dict[str, str] | None = None,
 ) -> tuple[KvCache, list[int]]:
-    """Makes a cache of this rank's `tensors`, among the `layers` of the whole model.
+    """Makes a cache of this rank's `tensors`, among the `layers` of the whole model. An `identity` may be empty.
 
     A tensor has the axes (kernel block, head, token, row), in any memory order, and room for `blocks` of the
     scheduler's blocks. Also returns which of vLLM's groups the cache's are, as a pipeline stage may lack some.
@@ -88,7 +89,7 @@ def register(
         )
         for layer, buffer in held.items()
     ]
-    model = Model(len(buffers), list(buffers.values())).with_identity(identity)
+    model = Model(len(buffers), list(buffers.values())).with_identity(identity).with_fingerprints(fingerprints or {})
     holding = Holding([buffer.layer for buffer in held.values()], heads=tensor_parallel)
     return KvCache(model, views, holding), groups
 

@@ -21,6 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from disagg import Error, InvalidError, RequestParams
 
+from ._adapters import Adapters
 from ._messages import Blocks, Cancel, Claim, Load, Offer, Order, Orders, Releases, Withdraw
 
 _log = init_logger("vllm.disagg")
@@ -42,6 +43,7 @@ class SchedulerSide:
 
     def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, role: KVTransferConfig) -> None:
         self._config, self._cache_config, self._role = config, cache_config, role
+        self._adapters = Adapters()
         self._orders: list[Order] = []
         self._prefilling: dict[str, RequestParams] = {}
         self._queued: set[str] = set()
@@ -59,7 +61,7 @@ class SchedulerSide:
             if keys.get("do_remote_prefill") and role.is_kv_consumer:
                 # Queued first, so that with bad parameters its load fails.
                 self._queued.add(request.request_id)
-                params = _parse(keys).with_tag(_tag(request, _movable_tokens(request)))
+                params = _parse(keys).with_tag(self._tag(request, _movable_tokens(request)))
                 self._orders.append(Claim(request.request_id, params.to_json()))
             elif keys.get("do_remote_decode") and role.is_kv_producer:
                 # 53 bits survive any JSON library.
@@ -106,7 +108,7 @@ class SchedulerSide:
         if params is None or request.status not in _PREFILLED:
             return None
         tokens = request.num_prompt_tokens
-        tagged = params.with_tag(_tag(request, tokens))
+        tagged = params.with_tag(self._tag(request, tokens))
         self._orders.append(Offer(name, tagged.to_json(), tokens, self._with_holes(blocks)))
         return {"do_remote_prefill": True, "disagg": params.to_dict()}
 
@@ -129,7 +131,8 @@ class SchedulerSide:
     def _begin_prefill(self, request: Request, id: int) -> None:
         if _movable_tokens(request) == 0:
             return
-        self._prefilling[request.request_id] = self.address.with_id(id)
+        # The answer leaves before the workers hear of the offer, so the nonce is drawn here.
+        self._prefilling[request.request_id] = self.address.with_id(id).with_nonce()
         assert request.prompt_token_ids and self._cache_config.hash_block_size
         # Prefill must stop short too, and not decode, or vLLM frees the oldest block in the last token's window.
         del request.prompt_token_ids[-1], request._all_token_ids[-1]
@@ -146,6 +149,14 @@ class SchedulerSide:
         for group in self.manager.coordinator.single_type_managers:
             first_whole = cdiv(group.get_num_skipped_tokens(tokens), group.block_size)
             group.num_cached_block[name] = max(group.num_cached_block[name], first_whole)
+
+    def _tag(self, request: Request, tokens: int) -> str:
+        """Each side hashes its own prompt, so that no caller can put one prompt's cache under another's prefix."""
+        adapter = request.lora_request and self._adapters.fingerprint(request.lora_request)
+        media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
+        digest = hashlib.sha256(ascii((adapter, request.cache_salt, media)).encode())
+        digest.update(array("i", request.all_token_ids[:tokens]))
+        return f"prompt {digest.hexdigest()}"
 
     def _with_holes(self, blocks: Sequence[list[int]]) -> Blocks:
         null = self.manager.block_pool.null_block.block_id
@@ -165,12 +176,3 @@ def _movable_tokens(request: Request) -> int:
     if request.resumable or request.skip_reading_external_kv or request.prompt_embeds is not None or ends_in_media:
         return 0
     return tokens
-
-
-def _tag(request: Request, tokens: int) -> str:
-    """Each side hashes its own prompt, so that no caller can put one prompt's cache under another's prefix."""
-    adapter = request.lora_request and request.lora_request.lora_name
-    media = [(item.identifier, item.mm_position.offset) for item in request.mm_features]
-    digest = hashlib.sha256(ascii((adapter, request.cache_salt, media)).encode())
-    digest.update(array("i", request.all_token_ids[:tokens]))
-    return f"prompt {digest.hexdigest()}"

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from vllm.config import VllmConfig
@@ -15,7 +16,9 @@ from disagg import (
     CancelledError,
     Error,
     Grant,
+    InvalidError,
     KvSlice,
+    MismatchError,
     Pages,
     RankGroup,
     RequestParams,
@@ -29,6 +32,7 @@ from disagg.torch import TorchGroup
 from ._layout import Layer, queued_work, register
 from ._messages import Address, Cancel, Claim, Load, Offer, Order, Releases, Withdraw
 from ._support import held_layers
+from ._weights import ADVICE, IDENTITY_KEY, Weights, loaded_model
 
 _log = init_logger("vllm.disagg")
 
@@ -36,8 +40,14 @@ _GATHER_SECONDS = 120
 
 
 class WorkerSide:
-    def __init__(self, transceiver: Transceiver, groups: list[int], device: torch.device) -> None:
-        self.transceiver, self._groups, self._device = transceiver, groups, device
+    def __init__(
+        self, transceiver: Transceiver, groups: list[int], device: torch.device, weights: Weights | None
+    ) -> None:
+        """There are no `weights` to watch if the operator vouches for them."""
+        self.transceiver = transceiver
+        self._groups = groups
+        self._device = device
+        self._weights = weights
         self._offers: dict[str, TxSession] = {}
         self._claims: dict[str, RxSession] = {}
         self._loads: dict[str, tuple[int, RxSession]] = {}
@@ -47,16 +57,24 @@ class WorkerSide:
 
     @classmethod
     def start(
-        cls, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor], settings: Settings
+        cls, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor], keys: dict[str, Any]
     ) -> "WorkerSide":
-        """Every worker of the engine must call this."""
+        """Every worker of the engine must call this, with the extra config's `keys`."""
+        settings = Settings(**{key: value for key, value in keys.items() if key != IDENTITY_KEY})
+        identity = keys.get(IDENTITY_KEY, "")
+        if not isinstance(identity, str):
+            raise InvalidError(f"`{IDENTITY_KEY}` must be a string, not {identity!r}")
         ranks, tensor_parallel = _ranks(config)
         held = held_layers(config, cache_config)
         gathered = ranks.all_gather(json.dumps([asdict(layer) for layer in held]).encode(), _GATHER_SECONDS)
         layers = {Layer(**layer) for of_rank in gathered for layer in json.loads(of_rank)}
-        identity = str(config.model_config.served_model_name)
-        cache, groups = register(identity, layers, tensors, cache_config.num_blocks, tensor_parallel)
-        return cls(Transceiver(cache, ranks, settings), groups, tensors[held[0].name].device)
+        weights = None if identity else Weights(loaded_model())
+        fingerprints = weights.fingerprints(config, ranks) if weights else {}
+        cache, groups = register(identity, layers, tensors, cache_config.num_blocks, tensor_parallel, fingerprints)
+        transceiver = Transceiver(cache, ranks, settings)
+        if ranks.rank == 0:
+            _log_start(transceiver.params().to_dict()["ctx_info_endpoint"], cache.model.identity)
+        return cls(transceiver, groups, tensors[held[0].name].device, weights)
 
     def address(self) -> Address:
         return Address(self.transceiver.params().to_json())
@@ -97,6 +115,7 @@ class WorkerSide:
             return
         self._offers[order.request] = session
         try:
+            self._check_weights()
             session.send(KvSlice(after=queued_work(self._device), last=True))
             session.finish()
         except Error as error:
@@ -117,9 +136,14 @@ class WorkerSide:
             return
         self._loads[order.request] = order.pin, session
         try:
+            self._check_weights()
             session.grant(Grant(self._pages(order), cached_tokens=order.cached_tokens, after=queued_work(self._device)))
         except Error as error:
             session.abort(error)
+
+    def _check_weights(self) -> None:
+        if self._weights and self._weights.have_changed():
+            raise MismatchError(f"this server's weights have changed since it started; restart it, or {ADVICE}")
 
     def _poll_offers(self) -> None:
         for request, session in list(self._offers.items()):
@@ -157,6 +181,15 @@ def _ranks(config: VllmConfig) -> tuple[RankGroup, tuple[int, int]]:
     tensor = get_tp_group()
     engine = get_world_group() if config.parallel_config.pipeline_parallel_size > 1 else tensor
     return TorchGroup(engine.cpu_group), (tensor.rank_in_group, tensor.world_size)
+
+
+def _log_start(endpoint: str, identity: str) -> None:
+    _log.info("The transceiver is at %s, with model identity %s", endpoint, identity)
+    if endpoint.startswith(("127.", "[::1]", "localhost:")):
+        _log.warning(
+            "Only servers on this host can exchange caches with this one. Between hosts or pods, set `bind` and "
+            "`secrets_file` in its kv_connector_extra_config."
+        )
 
 
 def _log_failure(request: str, verb: str, error: Error | None) -> None:

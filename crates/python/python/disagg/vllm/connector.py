@@ -20,7 +20,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from disagg import RequestParams, Settings
+from disagg import RequestParams
 
 from ._messages import Address, Orders, Releases
 from ._scheduler import SchedulerSide
@@ -29,7 +29,10 @@ from ._worker import WorkerSide
 
 
 class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
-    """Hands prompts' caches from a `kv_producer` to a `kv_consumer`. Its extra config holds `Settings`' keys."""
+    """Hands prompts' caches from a `kv_producer` to a `kv_consumer`.
+
+    Its extra config holds `Settings`' keys, and `model_identity`.
+    """
 
     _cache_hit_source = CacheHitSource.P2P
 
@@ -89,8 +92,8 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
     # In a worker
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        settings = Settings(**self._kv_transfer_config.kv_connector_extra_config)
-        self._worker = WorkerSide.start(self._vllm_config, self._kv_cache_config, kv_caches, settings)
+        keys = self._kv_transfer_config.kv_connector_extra_config
+        self._worker = WorkerSide.start(self._vllm_config, self._kv_cache_config, kv_caches, keys)
 
     def get_handshake_metadata(self) -> Address:
         return self._worker.address()

@@ -123,7 +123,7 @@ def _object(text: bytes) -> _Body | None:
 def _is_one_sequence(body: _Body) -> bool:
     """One prefill can be claimed once, and vLLM makes an engine request of each prompt, sample and beam."""
     prompt = body.get("prompt")
-    several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    several_prompts = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
     return body.get("n") in (None, 1) and not (several_prompts or body.get("use_beam_search"))
 
 
