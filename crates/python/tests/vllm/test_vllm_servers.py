@@ -197,7 +197,7 @@ def test_a_fine_tune_under_the_same_name_is_refused_and_poisons_nothing(alone, d
 
 
 def test_another_load_format_passes_until_its_weights_are_reloaded(alone, decode, tmp_path, salt):
-    folder = copy_of_model(tmp_path, file="pytorch_model.bin")
+    folder = copy_of_model(tmp_path, file="model.pt")
     with (
         serve(tmp_path, "kv_producer", "--load-format", "pt", model=folder) as prefill,
         proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
@@ -205,7 +205,7 @@ def test_another_load_format_passes_until_its_weights_are_reloaded(alone, decode
         with counting(decode) as counts:
             assert complete(front.ready(), PROMPTS[3], **salt).text == alone[PROMPTS[3]]
         assert counts["computed"] == 1
-        copy_of_model(tmp_path, file="pytorch_model.bin", tuned="model.layers.3.self_attn.v_proj.weight")
+        copy_of_model(tmp_path, file="model.pt", tuned="model.layers.3.self_attn.v_proj.weight")
         assert prefill.call("/collective_rpc", {"method": "reload_weights"})[0] == 200
         assert front.call("/v1/completions", {"prompt": PROMPTS[4]} | GREEDY | salt)[0] == 500
         assert "weights have changed since it started" in decode.log.read_text()
