@@ -31,6 +31,11 @@ fn a_wrong_key_or_value_stops_every_rank_and_is_named() {
     for (spec, kind, words) in [
         (spec().settings_file(file), ErrorKind::Invalid, ["disagg.toml", "leas_ms"]),
         (spec().variable("DISAGG_STREAMS", "many"), ErrorKind::Invalid, ["DISAGG_STREAMS", "many"]),
+        (
+            spec().variable("DISAGG_LEASE_S", "5"),
+            ErrorKind::Invalid,
+            ["DISAGG_LEASE_S is", "DISAGG_LEASE_MS"],
+        ),
         (spec().variable("DISAGG_TRANSPORTS", "pigeon"), ErrorKind::Unavailable, ["pigeon", "tcp"]),
     ] {
         Instance::refusals(spec, &Hosting::Processes)

@@ -3,6 +3,7 @@
 pub(crate) mod address;
 mod allow_list;
 mod values;
+mod variables;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
@@ -17,8 +18,8 @@ use disagg_memory::Device;
 
 pub use allow_list::AllowList;
 use values::{Value, as_text};
+use variables::Variable;
 
-const PREFIX: &str = "DISAGG_";
 const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Covers a router's hop, or a slow layer of prefill. On an H200's host it saved 50 µs after a 30 ms layer.
@@ -188,11 +189,11 @@ impl Settings {
         Self { reads_environment: false, ..self }
     }
 
-    /// Applies the `DISAGG_*` variables now, instead of at the start. An unknown one only warns, since Kubernetes
-    /// injects such names.
+    /// Applies the `DISAGG_*` variables now, instead of at the start.
     ///
     /// # Errors
-    /// Names the variable whose value is wrong.
+    /// Names the variable whose value is wrong, or whose name is nearly a setting's. One that is like no setting only
+    /// warns, and those that Kubernetes sets for a service are ignored.
     pub fn with_environment(self) -> Result<Self> {
         let variables = self.reads_environment.then(std::env::vars_os).into_iter().flatten();
         self.ignore_environment().with_variables(
@@ -202,16 +203,18 @@ impl Settings {
 
     fn with_variables(mut self, variables: impl IntoIterator<Item = [String; 2]>) -> Result<Self> {
         for [name, value] in variables {
-            match name.strip_prefix(PREFIX).map(str::to_ascii_lowercase) {
-                // Those of the Python package, and of the test kit.
-                Some(key) if key == "log" || key.starts_with("require_") || key.starts_with("test_") => {}
-                Some(key) if !Self::KEYS.contains(&key.as_str()) => {
-                    tracing::warn!("{name:?} is no setting, and is ignored")
+            // An empty variable counts as unset.
+            if value.is_empty() {
+                continue;
+            }
+            match variables::classify(&name, &value, Self::KEYS) {
+                Variable::Setting(key) => self.set(key, &value).map_err(|error| error.context(name))?,
+                Variable::Typo(key) => {
+                    let meant = variables::name_of(key);
+                    return Err(error!(Invalid, "{name} is no setting; rename it to {meant}, or unset it"));
                 }
-                Some(key) if !value.is_empty() => {
-                    self.set(&key, &value).map_err(|error| error.context(name))?
-                }
-                _ => {}
+                Variable::Unknown => tracing::warn!("{name:?} is no setting, and is ignored"),
+                Variable::Foreign => {}
             }
         }
         Ok(self)
@@ -317,7 +320,8 @@ mod tests {
         let errors = bad.map(|file| Settings::from_toml(file).unwrap_err());
         let variable =
             good.clone().with_variables([["DISAGG_SECRETS".into(), "hunter2".into()]]).unwrap_err();
-        let shown = format!("{good:?} {errors:?} {variable:?}");
+        let typo = good.clone().with_variables([["DISAGG_SECRET".into(), "hunter2".into()]]).unwrap_err();
+        let shown = format!("{good:?} {errors:?} {variable:?} {typo:?}");
         assert!(shown.contains("[2 hidden]") && !shown.contains("hunter2"), "{shown}");
     }
 
