@@ -1,26 +1,26 @@
-//! A forked child has none of the transceiver's threads, and shares its sockets with the parent.
+//! A forked child has none of the transceiver's threads, and may find their locks held for good.
 
-use disagg_transceiver::{Error, ErrorKind, Result};
+use disagg_transceiver::{Origin, Result};
 
-/// A value that a forked child can neither use nor drop, since either would speak for the parent.
+/// A value that a forked child can neither use nor drop, since either could hang or speak for the parent.
 pub struct Unforked<T> {
     value: Option<T>,
-    process: u32,
+    origin: Origin,
 }
 
 impl<T> Unforked<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Some(value), process: std::process::id() }
+        Self { value: Some(value), origin: Origin::here() }
     }
 
     pub fn get(&self) -> Result<&T> {
-        let forked =
-            || Error::new(ErrorKind::Invalid, "a transceiver does not survive a fork; start one here");
-        self.value.as_ref().filter(|_| self.process == std::process::id()).ok_or_else(forked)
+        self.origin.check()?;
+        Ok(self.value.as_ref().expect("only a drop takes the value"))
     }
 
+    /// For the owner's `Drop`.
     pub fn take(&mut self) -> Option<T> {
-        self.value.take_if(|_| self.process == std::process::id())
+        self.value.take_if(|_| !self.origin.is_inherited())
     }
 }
 

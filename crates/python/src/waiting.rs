@@ -16,6 +16,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::convert::{Result, invalid};
 use crate::session::Received;
+use crate::unforked::Unforked;
 
 /// Seldom enough that taking the GIL costs other threads nothing.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -57,7 +58,7 @@ pub fn seconds(seconds: f64) -> Result<Duration> {
 ///
 /// Giving up on it, by a timeout, Ctrl-C or a cancelled task, does not stop it.
 #[pyclass(module = "disagg", frozen)]
-pub struct Pending(Shared<BoxFuture<'static, rust::Result<Option<rust::Received>>>>);
+pub struct Pending(Unforked<Shared<BoxFuture<'static, rust::Result<Option<rust::Received>>>>>);
 
 impl Pending {
     pub fn new(future: impl Future<Output = rust::Result<()>> + Send + 'static) -> Self {
@@ -67,7 +68,7 @@ impl Pending {
     pub fn giving(
         future: impl Future<Output = rust::Result<Option<rust::Received>>> + Send + 'static,
     ) -> Self {
-        Self(future.boxed().shared())
+        Self(Unforked::new(future.boxed().shared()))
     }
 
     pub fn awaited(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
@@ -80,10 +81,12 @@ impl Pending {
     /// Blocks for it. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Option<Received>> {
-        let result = self.0.clone().now_or_never();
-        let result =
-            result.map_or_else(|| blocking(py, timeout, || rust::wait(self.0.clone())), |done| Ok(done?));
-        Ok(result?.map(Received))
+        let future = self.0.get()?;
+        let received = match future.clone().now_or_never() {
+            Some(done) => done?,
+            None => blocking(py, timeout, || rust::wait(future.clone()))?,
+        };
+        Ok(received.map(Received))
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -103,7 +106,7 @@ impl Pending {
 /// Tells an event loop, through one descriptor, which of its waits have news.
 #[pyclass(module = "disagg", name = "_Doorbell", frozen)]
 pub struct Doorbell {
-    bell: Arc<Bell>,
+    bell: Unforked<Arc<Bell>>,
     /// A future wakes its waker only for as long as it lives.
     watched: Mutex<std::collections::HashMap<u64, Pending>>,
 }
@@ -127,19 +130,21 @@ impl Doorbell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let file = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { bell: Arc::new(Bell { file, rung: Mutex::default() }), watched: Mutex::default() })
+        let bell = Arc::new(Bell { file, rung: Mutex::default() });
+        Ok(Self { bell: Unforked::new(bell), watched: Mutex::default() })
     }
 
-    fn fileno(&self) -> i32 {
-        self.bell.file.as_raw_fd()
+    fn fileno(&self) -> Result<i32> {
+        Ok(self.bell.get()?.file.as_raw_fd())
     }
 
     /// Whether `pending` has happened. If not, the bell rings with `key` when it may have.
-    fn watch(&self, pending: &Pending, key: u64) -> bool {
-        let (mut future, waker) = (pending.0.clone(), Waker::from(Arc::new(Ringer(self.bell.clone(), key))));
+    fn watch(&self, pending: &Pending, key: u64) -> Result<bool> {
+        let mut future = pending.0.get()?.clone();
+        let waker = Waker::from(Arc::new(Ringer(self.bell.get()?.clone(), key)));
         let has_happened = future.poll_unpin(&mut Context::from_waker(&waker)).is_ready();
-        let _earlier = self.watched.lock().insert(key, Pending(future));
-        has_happened
+        let _earlier = self.watched.lock().insert(key, Pending(Unforked::new(future)));
+        Ok(has_happened)
     }
 
     fn forget(&self, key: u64) {
@@ -147,8 +152,9 @@ impl Doorbell {
     }
 
     /// The keys that it has rung with since the last call.
-    fn answer(&self) -> Vec<u64> {
-        let _ = rustix::io::read(&self.bell.file, &mut [0; 8]);
-        std::mem::take(&mut self.bell.rung.lock())
+    fn answer(&self) -> Result<Vec<u64>> {
+        let bell = self.bell.get()?;
+        let _ = rustix::io::read(&bell.file, &mut [0; 8]);
+        Ok(std::mem::take(&mut bell.rung.lock()))
     }
 }

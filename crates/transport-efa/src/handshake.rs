@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
 use disagg_transport::neighbour::{Channel, Farewell, Watch};
-use disagg_transport::{Carriage, LinkSetup, Profile, Relay, blocking};
+use disagg_transport::{Carriage, LinkSetup, Profile, Relay, blocking, drop_aside};
 use serde::{Deserialize, Serialize};
 
 use crate::Efa;
@@ -82,7 +82,7 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
             Ok(offers) => (opened?, offers),
             Err(error) => {
                 failures.push(error);
-                tokio::task::spawn_blocking(|| drop(opened));
+                drop_aside(opened);
                 continue;
             }
         };

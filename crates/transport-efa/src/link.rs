@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use disagg_core::{Error, Halt, Result, error};
-use disagg_transport::Relay;
 use disagg_transport::native::{Next, Progress};
 use disagg_transport::neighbour::Farewell;
+use disagg_transport::{Relay, drop_aside};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
@@ -177,8 +177,7 @@ impl State {
             stepped.unwrap_or_else(|error| {
                 state.end(error);
                 // Closing waits for a card's outstanding work, and deregisters memory.
-                let role = role.take();
-                tokio::task::spawn_blocking(|| drop(role));
+                drop_aside(role.take());
                 Next::Stop
             })
         })

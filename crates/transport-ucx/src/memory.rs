@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use disagg_core::planner::Address;
 use disagg_core::{ErrorKind, Result, ensure, error};
+use disagg_memory::process::freed_aside;
 use disagg_memory::{Device, Region};
 use serde::{Deserialize, Serialize};
-use tokio::runtime;
 
 use crate::context::Context;
 use crate::sys::{self, Handle};
@@ -67,21 +67,7 @@ impl Drop for Registration {
 
 /// Plain memory for a ring. Freeing a GPU's waits for all of its work, so that is left to a thread that may block.
 pub fn allocate(device: Device, len: u64) -> Result<Region> {
-    struct FreedAside(Option<Region>, runtime::Handle);
-    impl Drop for FreedAside {
-        fn drop(&mut self) {
-            let region = self.0.take();
-            self.1.spawn_blocking(|| drop(region));
-        }
-    }
-    let region = Region::allocate_plain(device, len)?;
-    if !device.is_gpu() {
-        return Ok(region);
-    }
-    // SAFETY: the range is that of `region`, which the owner holds.
-    unsafe {
-        Region::from_raw(device, region.as_ptr(), len, FreedAside(Some(region), runtime::Handle::current()))
-    }
+    freed_aside(Region::allocate_plain(device, len)?)
 }
 
 pub fn memory_type(region: &Region) -> u32 {

@@ -19,6 +19,12 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     result.await.map_err(|_| error!(Device, "the thread that was making a link panicked"))?
 }
 
+/// Drops `value` on a thread that may block, or here if none can be started. Closing an endpoint, or unmapping
+/// memory, can wait for a device.
+pub fn drop_aside(value: impl Send + 'static) {
+    let _ = beside_runtime("disagg-free", || drop(value));
+}
+
 /// `work` can reach the caller's runtime, if it has one.
 fn beside_runtime(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let runtime = Handle::try_current().ok();

@@ -23,7 +23,7 @@ pub mod sockets;
 mod token;
 
 pub use async_trait::async_trait;
-pub use blocking::blocking;
+pub use blocking::{blocking, drop_aside};
 pub use disagg_core::planner::{Address, Run};
 pub use disagg_core::staging::RingShape;
 pub use first_of::first_of;

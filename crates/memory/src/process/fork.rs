@@ -22,6 +22,12 @@ static FORKED_AMID_WORK: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Copy, Debug)]
 pub struct Origin(u32);
 
+impl Default for Origin {
+    fn default() -> Self {
+        Self::here()
+    }
+}
+
 impl Origin {
     /// This process.
     pub fn here() -> Self {

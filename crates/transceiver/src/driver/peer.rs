@@ -8,8 +8,8 @@ use disagg_core::session::{Direction, PeerId, Placing, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Chunk, Message, ToReceiver};
 use disagg_core::{Error, Halt, Node, Result};
-use disagg_transport::Relay;
 use disagg_transport::pipeline::{Control, Stage};
+use disagg_transport::{Relay, drop_aside};
 
 use super::connection::{Connection, Outbox};
 use super::handshake::{self, Established};
@@ -83,7 +83,7 @@ pub(super) async fn serve(
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
     // This stops our chunks and closes the socket, which a sender must see before it lets go of our pages.
     // Unmapping a pool or a ring can wait on the device, so it is kept off the thread that sends the heartbeats.
-    tokio::task::spawn_blocking(move || drop((connection, peer, socket)));
+    drop_aside((connection, peer, socket));
     if let Some(fence) = fence {
         driver.resources.runtime.clone().spawn(await_fence(driver, id, fence));
     }

@@ -2,6 +2,7 @@
 
 use disagg_core::session::{SessionState, Status};
 use disagg_core::{Result, error};
+use disagg_memory::process::Origin;
 use event_listener::Event;
 use parking_lot::Mutex;
 
@@ -12,6 +13,8 @@ pub(crate) struct Watch {
     /// Most waiters want only the end, and are spared the wake-ups on the way.
     progressed: Event,
     settled: Event,
+    /// In a forked child, the locks above may be held for good, and no news can come.
+    origin: Origin,
 }
 
 impl Watch {
@@ -32,19 +35,27 @@ impl Watch {
     }
 
     pub(super) fn status(&self) -> Status {
+        if let Err(error) = self.origin.check() {
+            let mut status = Status::default();
+            status.state = SessionState::Error;
+            status.error = Some(error);
+            return status;
+        }
         self.status.lock().0.clone()
     }
 
     pub(super) fn has_outcome(&self) -> bool {
-        self.status.lock().0.state.is_final()
+        self.origin.is_inherited() || self.status.lock().0.state.is_final()
     }
 
     pub(super) fn forget_pages(&self) {
-        let _received = self.status.lock().0.received.take();
+        if !self.origin.is_inherited() {
+            let _received = self.status.lock().0.received.take();
+        }
     }
 
     pub(super) fn is_released(&self) -> bool {
-        self.status.lock().0.released
+        !self.origin.is_inherited() && self.status.lock().0.released
     }
 
     pub async fn reached(&self, state: SessionState) -> Result<()> {
@@ -58,6 +69,7 @@ impl Watch {
     }
 
     async fn until(&self, event: &Event, ready: impl Fn(&Status) -> Option<Result<()>>) -> Result<()> {
+        self.origin.check()?;
         loop {
             let news = event.listen();
             match &*self.status.lock() {

@@ -126,7 +126,8 @@ impl Sender {
         self.resources.engine.submit(job, move |copied| {
             // If the link has gone, this unmaps, which can wait on the device. The thread may be the heartbeats'.
             if let Some(outlet) = Arc::into_inner(outlet) {
-                runtime.spawn_blocking(move || drop(outlet));
+                let _runtime = runtime.enter();
+                crate::drop_aside(outlet);
             }
             done(
                 copied.map(|copied| if copied == Copied::All { Delivery::Direct } else { Delivery::Halted }),
