@@ -18,7 +18,7 @@ pub use crate::fork::kept_from_children;
 /// Common firewalls forget a connection that has been quiet for 4 minutes.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
-/// So a connection outlasts an outage of 90 s, which is more than a request waits by default.
+/// At that interval a connection outlasts an outage of 90 s, which is more than a request waits by default.
 const KEEPALIVE_PROBES: u32 = 9;
 /// All the streams of many links may come at once, and one that finds no room waits a second to try again.
 const BACKLOG: i32 = 4096;
@@ -105,8 +105,9 @@ fn open(address: SocketAddr, flags: SocketFlags) -> io::Result<OwnedFd> {
     let socket =
         kept_from_children(|| Ok(rustix::net::socket_with(family, SocketType::STREAM, flags, None)?))?;
     sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
-    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+    // An operator who has made the system's times shorter still knows of a firewall that needs it.
+    sockopt::set_tcp_keepidle(&socket, sockopt::tcp_keepidle(&socket)?.min(KEEPALIVE_IDLE))?;
+    sockopt::set_tcp_keepintvl(&socket, sockopt::tcp_keepintvl(&socket)?.min(KEEPALIVE_INTERVAL))?;
     sockopt::set_tcp_keepcnt(&socket, KEEPALIVE_PROBES)?;
     Ok(socket)
 }
