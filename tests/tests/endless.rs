@@ -3,8 +3,8 @@
 use std::iter::repeat;
 
 use disagg_transceiver::{
-    AllowList, Buffer, BufferTensor, DType, Holding, KvCache, KvCacheManager, Model, Pages, Result, Role,
-    Secrets, Topology, Transceiver,
+    AllowList, Buffer, BufferTensor, DType, Holding, KvCache, KvCacheManager, Model, PageTable, Pages,
+    Result, Role, Secrets, Topology, Transceiver,
 };
 
 /// One byte for each token.
@@ -60,6 +60,16 @@ fn endless_tensors_secrets_and_allowed_endpoints_are_refused() {
     assert_refused(Secrets::new(repeat([7; 16])), "at most two");
     assert_refused(AllowList::new(repeat("127.0.0.1")), "at most 65536 entries");
     AllowList::new(std::iter::repeat_n("127.0.0.1", 65_536)).unwrap();
+}
+
+#[test]
+fn an_endless_page_table_is_refused() {
+    let cache = cache(&tiny(), 4, 8).unwrap();
+    let PageTable { groups, placements, .. } = cache.description().table().clone();
+    let register = |table| KvCache::new(&tiny(), Holding::whole(&tiny()), table, cache.regions().to_vec());
+    assert_refused(register(PageTable::new(repeat(groups[0]), placements.clone())), "at most 256");
+    assert_refused(register(PageTable::new(groups.clone(), repeat(placements[0].clone()))), "twice");
+    register(PageTable::new(groups, placements)).unwrap();
 }
 
 #[test]

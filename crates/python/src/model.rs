@@ -7,7 +7,7 @@ use disagg_transceiver::{self as rust, LifeCycle, Role, Split, Topology};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
-use crate::convert::{Result, invalid, to_range};
+use crate::convert::{List, Result, invalid, to_range};
 
 /// One cached buffer of one layer: `values` elements for each token and head.
 ///
@@ -89,8 +89,8 @@ pub struct Model(pub rust::Model);
 #[pymethods]
 impl Model {
     #[new]
-    fn new(layers: u32, buffers: Vec<Buffer>) -> Result<Self> {
-        Ok(Self(rust::Model::new(layers, buffers.into_iter().map(|buffer| buffer.0))?))
+    fn new(layers: u32, buffers: List<Buffer>) -> Result<Self> {
+        Ok(Self(rust::Model::new(layers, buffers.0.into_iter().map(|buffer| buffer.0))?))
     }
 
     /// A plain transformer, with a "key" and a "value" buffer in every layer.
@@ -161,17 +161,16 @@ impl Holding {
     #[new]
     #[pyo3(signature = (layers, *, heads=(0, 1), state=None, blocks=(0, 1), dp_rank=0))]
     fn new(
-        layers: &Bound<'_, PyAny>,
+        layers: List<u32>,
         heads: (u32, u32),
         state: Option<(u32, u32)>,
         blocks: (u32, u32),
         dp_rank: u32,
     ) -> Result<Self> {
-        let layers = layers.try_iter()?.map(|layer| layer?.extract()).collect::<PyResult<Vec<u32>>>()?;
         let [heads, state, blocks] =
             [heads, state.unwrap_or(heads), blocks].map(|(index, of)| Split { index, of });
         let holding =
-            rust::Holding::layers(layers).split_heads(heads).split_state(state).split_blocks(blocks);
+            rust::Holding::layers(layers.0).split_heads(heads).split_state(state).split_blocks(blocks);
         holding.check()?;
         Ok(Self(holding.in_dp_group(dp_rank)))
     }

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{LifeCycle, Role};
 
+/// More groups or placements than a cache accepts. An iterator may be endless, so it is cut here.
+const TOO_MANY: usize = 1 << 16;
+
 /// Where each buffer that a rank holds lies in its memory regions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -20,7 +23,10 @@ impl PageTable {
         groups: impl IntoIterator<Item = LayerGroup>,
         placements: impl IntoIterator<Item = Placement>,
     ) -> Self {
-        Self { groups: groups.into_iter().collect(), placements: placements.into_iter().collect() }
+        Self {
+            groups: groups.into_iter().take(TOO_MANY).collect(),
+            placements: placements.into_iter().take(TOO_MANY).collect(),
+        }
     }
 }
 

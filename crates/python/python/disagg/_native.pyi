@@ -182,6 +182,7 @@ class KvSlice:
         layers: range | int | None = None,
         pages: Pages | None = None,
         after: After | None = None,
+        ready: bool = False,
         last: bool = False,
     ) -> Self: ...
 
@@ -194,6 +195,7 @@ class Grant:
         prompt_tokens: int | None = None,
         cached_tokens: int = 0,
         after: After | None = None,
+        ready: bool = False,
     ) -> Self: ...
 
 @final
