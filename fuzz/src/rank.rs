@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use disagg_core::cache::{Description, Pages};
+use disagg_core::cache::{Description, Occupancy, Pages};
 use disagg_core::planner::View;
 use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
 use disagg_core::session::{
@@ -43,7 +43,7 @@ pub struct Rank {
 impl Rank {
     /// Opens two requests. The second has no slice or grant until the [engine](Self::run_engine) gives it.
     pub fn new(direction: Direction, ours: Greeting, theirs: Greeting, direct: bool) -> Self {
-        let node = Node::new(ours.clone(), LIMITS);
+        let node = Node::new(ours.clone(), Occupancy::of_description(ours.cache.clone()).unwrap(), LIMITS);
         let (peer, peers, sessions, engine_turns, now, outbox, successes) = Default::default();
         let mut rank = Self {
             node,

@@ -114,7 +114,7 @@ pub struct View {
     pub failed: Vec<u64>,
     /// As cancelled.
     pub cancelled: Vec<u64>,
-    /// As released.
+    /// Those whose pages were handed back, by a status or by `cancel_request`.
     pub released: Vec<u64>,
     /// What the last `cancel_request` returned.
     pub cancel_freed: bool,

@@ -81,7 +81,10 @@ impl Scheduler {
             }
             Command::Cancel(id) => {
                 self.history.cancel_freed =
-                    self.open.get(&id).is_none_or(|open| face.cancel_request(&open.request))
+                    self.open.get(&id).is_some_and(|open| face.cancel_request(&open.request));
+                if self.history.cancel_freed {
+                    self.history.released.push(id);
+                }
             }
             Command::Evict(endpoint) => {
                 ensure!(face.transceiver().evict(&endpoint), Other, "nothing to evict")

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use disagg_core::agreement::Ballot;
+use disagg_core::agreement::{Subject, Vote};
 use disagg_core::planner::{Area, Plan, Routing, Side, Wanted, checksum, walk};
 use disagg_core::topology::RankId;
 use disagg_core::wire::{
@@ -87,7 +87,8 @@ fn messages_are_read_and_written_as_before() {
     };
     assert_eq!(claim.grant.as_ref().unwrap().blocks[..], [[None, Some(5), Some(257)]]);
     assert!(messages::<Error>(WIRE, "error").iter().all(|error| error.kind() != ErrorKind::Other));
-    messages::<Ballot>(WIRE, "ballot");
+    messages::<Subject>(WIRE, "subject");
+    messages::<Vote>(WIRE, "vote");
     let mut frame = Vec::new();
     wire::encode(&Message::Credit(3), &mut frame).unwrap();
     assert_eq!(frame, b"\x09\0\0\0\x81\xa6credit\x03");

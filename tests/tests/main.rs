@@ -6,6 +6,7 @@ mod face;
 mod failures;
 mod fallbacks;
 mod golden;
+mod guards;
 mod links;
 mod matrix;
 mod memory;

@@ -7,7 +7,7 @@ use disagg_tests::{
     ClosedPort, Engine, Hosting, Instance, Log, Part, Spec, Traffic, Workflow, assert_error, eventually,
     models, within,
 };
-use disagg_transceiver::{Awaited, DType, ErrorKind, RequestParams};
+use disagg_transceiver::{Awaited, DType, ErrorKind, KvSlice, RequestParams, SessionState};
 use metrics_exporter_prometheus::PrometheusBuilder;
 
 const TOKENS: u32 = 30;
@@ -52,7 +52,7 @@ fn the_metrics_count_bytes_stages_failures_leases_and_pages() {
     let tx = context.transceiver().send(&params, &context.prefill(2, TOKENS).pages).unwrap();
     let _rx = generation.transceiver().receive(&params, generation.allocate(2, TOKENS).pages).unwrap();
     within(tx.ready()).unwrap();
-    tx.send(disagg_transceiver::KvSlice::all()).unwrap();
+    tx.send(KvSlice::all()).unwrap();
     tx.cancel();
     expect("stage_seconds_sum", &sender, &["producer"], |seconds| seconds > 0.0);
     expect("failures_total", &receiver, &["cancelled"], |count| count == 1.0);
@@ -62,30 +62,45 @@ fn the_metrics_count_bytes_stages_failures_leases_and_pages() {
     expect("failures_total", &impatient_sender, &["missing"], |count| count == 1.0);
 }
 
+/// Waits until both sides have gone without progress for longer than `stuck_after_ms`.
+fn wait_out(sides: [&Engine; 2], awaited: [Awaited; 2]) {
+    for (side, awaits) in sides.into_iter().zip(awaited) {
+        eventually(|| match &side.transceiver().snapshot().requests[..] {
+            [request] if request.awaits == awaits && request.waited > Duration::from_millis(50) => Ok(()),
+            requests => Err(requests.to_vec()),
+        });
+    }
+}
+
 #[test]
-fn the_health_check_fails_while_a_request_is_stuck_and_says_on_what() {
+fn the_health_check_passes_while_a_request_queues_and_fails_once_it_is_stuck() {
     let [context, generation] = [(); 2].map(|()| Engine::alone(&spec().set("stuck_after_ms", 50), None));
-    let transceiver = context.transceiver();
-    transceiver.health().unwrap();
-    let tx = context.offer(7, TOKENS);
-    let rx = generation.transceiver().claim(tx.params()).unwrap();
-    let snapshot = eventually(|| {
-        let snapshot = transceiver.snapshot();
-        let request = &snapshot.requests[0];
-        (request.awaits == Awaited::Grant && request.waited > Duration::from_millis(50))
-            .then(|| snapshot.clone())
-            .ok_or(snapshot.requests)
-    });
-    assert_error(
-        &transceiver.health().unwrap_err(),
-        ErrorKind::Timeout,
-        &["sending request 7", "a grant of pages: generation rank 0"],
-    );
-    let json = serde_json::to_value(snapshot).unwrap();
+    let sides = [&context, &generation];
+    let assert_healthy = || sides.iter().for_each(|side| side.transceiver().health().unwrap());
+    let params = context.transceiver().params().with_id(7).generation_first();
+    let tx = context.transceiver().send(&params, &context.prefill(7, TOKENS).pages).unwrap();
+    let rx = generation.transceiver().claim(&params).unwrap();
+    wait_out(sides, [Awaited::Grant; 2]);
+    assert_healthy();
+    let json = serde_json::to_value(context.transceiver().snapshot()).unwrap();
     assert_eq!([&json["requests"][0]["awaits"], &json["peers"][0]["link"]["transport"]], ["grant", "local"]);
+
     rx.grant(generation.allocate(7, TOKENS).pages).unwrap();
+    wait_out(sides, [Awaited::Producer, Awaited::Sender]);
+    assert_healthy();
+
+    tx.send(KvSlice::layer(0)).unwrap();
+    within(rx.reached(SessionState::Transferring)).unwrap();
+    eventually(|| context.transceiver().health().err().ok_or("healthy"));
+    wait_out(sides, [Awaited::Producer, Awaited::Sender]);
+    let [sending, receiving] = sides.map(|side| side.transceiver().health().unwrap_err());
+    assert_error(&sending, ErrorKind::Timeout, &["sending request 7", "prefill: generation rank 0"]);
+    assert_error(&receiving, ErrorKind::Timeout, &["receiving request 7", "the sender: context rank 0"]);
+
+    tx.send(KvSlice::all().layers(1..4)).unwrap();
+    tx.finish(disagg_tests::aux(7));
     within(rx).and_then(|_| within(tx.released())).unwrap();
-    transceiver.health().unwrap();
+    assert_healthy();
 }
 
 #[test]

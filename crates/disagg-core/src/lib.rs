@@ -10,7 +10,9 @@
 pub mod agreement;
 pub mod cache;
 mod error;
+mod guarded;
 mod halt;
+mod hash;
 pub mod model;
 mod node;
 pub mod planner;

@@ -13,6 +13,7 @@ use crate::waiting::blocking;
 /// A `Transceiver` behind the calls of TensorRT-LLM's, for one thread at a time.
 ///
 /// **Only a status's `released`, or `cancel_request` returning true, lets an engine reuse a request's pages.**
+/// Only one of the two happens, and only once.
 /// Every rank of the group must make the *collective* calls in the same order.
 #[pyclass(module = "disagg", frozen)]
 pub struct KvCacheTransceiver {
@@ -124,7 +125,8 @@ impl KvCacheTransceiver {
         Ok(self.lock()?.has_inflight_transfer(&request.0))
     }
 
-    /// Cancels a request on both sides. Returns whether this rank's pages are free; if not, wait for its release.
+    /// Cancels a request on both sides. True hands this rank's pages back, and no status then lists them as released.
+    /// False means that they are still in use, or have been handed back before.
     fn cancel_request(&self, py: Python<'_>, request: &Request) -> Result<bool> {
         self.block(py, |face| Ok(face.cancel_request(&request.0)))
     }
@@ -200,7 +202,8 @@ impl Request {
     }
 }
 
-/// What has happened since the last status call. A request is listed once under its outcome, and once as released.
+/// What has happened since the last status call. A request is listed once under its outcome, and once as released,
+/// unless `cancel_request` has returned true for it. An id that several requests share is listed when it holds for all.
 #[pyclass(module = "disagg", frozen)]
 pub struct TransferStatus(rust::TransferStatus);
 

@@ -181,6 +181,14 @@ impl Holding {
         Ok(Self(topology.parse::<Topology>()?.rank(rank).holding(&model.0)?))
     }
 
+    /// The same, but with every block of `layers`, although context parallelism deals out those of the others, as
+    /// with a draft model's. They need layer groups of their own.
+    fn keep_whole(&self, layers: List<u32>) -> Result<Self> {
+        let holding = self.0.clone().keep_whole(layers.0);
+        holding.check()?;
+        Ok(Self(holding))
+    }
+
     /// The heads of `buffer` that it holds; none if it lacks the layer.
     fn heads<'py>(&self, py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<'py, PyRange>> {
         to_range(py, self.0.heads(&buffer.0))

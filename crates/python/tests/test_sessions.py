@@ -141,6 +141,10 @@ def test_the_snapshot_says_what_a_stuck_request_waits_for():
     tx.ready().wait(PATIENCE)
     with pytest.raises(TimeoutError):
         rx.wait(0.01)
+    context.transceiver.health()  # Its prefill has not begun, so it merely queues.
+    tx.send(disagg.KvSlice(layers=0))
+    with pytest.raises(TimeoutError):
+        rx.wait(0.2)
     snapshot = json.loads(json.dumps(context.transceiver.snapshot()))
     assert snapshot["census"]["pinned_pages"] == 2 and snapshot["peers"][0]["link"]["path"] == "mapped"
     assert len(snapshot["requests"]) == 1

@@ -249,14 +249,14 @@ impl<'a> Held<'a> {
         rank.held().map(move |(buffer, placement, group)| Self { rank, buffer, placement, group })
     }
 
-    /// The ordinals of the prompt that fall to this rank, each with its page.
+    /// The ordinals of the prompt that fall to this rank or have a page there, each with its page.
     fn blocks(self, request: &Request) -> impl Iterator<Item = (u32, Option<u32>)> {
         let tokens = if self.buffer.life == LifeCycle::PerRequest { 1 } else { request.wanted.prompt_tokens };
-        let split = self.rank.holding().blocks(self.buffer.life);
+        let split = self.rank.holding().blocks_of(self.buffer);
         let list = request.pages.blocks().get(self.placement.group);
         (0..tokens.div_ceil(self.group.block_tokens))
-            .filter(move |ordinal| ordinal % split.of == split.index)
             .map(move |ordinal| (ordinal, list.and_then(|list| *list.get(ordinal as usize)?)))
+            .filter(move |(ordinal, page)| ordinal % split.of == split.index || page.is_some())
     }
 
     fn tokens(self, ordinal: u32) -> Range<u32> {

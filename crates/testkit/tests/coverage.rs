@@ -21,6 +21,10 @@ fn has_cp(side: &Instance) -> bool {
     side.ranks[0].holding().blocks(LifeCycle::Full).of > 1
 }
 
+fn keeps_a_layer_whole(rank: &std::sync::Arc<Description>) -> bool {
+    rank.held().any(|(buffer, ..)| rank.holding().blocks_of(buffer) != rank.holding().blocks(buffer.life))
+}
+
 fn block_sizes(side: &Instance) -> BTreeSet<u32> {
     let groups = side.ranks.iter().flat_map(|rank| &rank.table().groups);
     groups.filter(|group| group.life != LifeCycle::PerRequest).map(|group| group.block_tokens).collect()
@@ -75,6 +79,7 @@ fn of_topology(side: &Instance) -> Kinds {
         ("uneven PP", side.ranks.iter().any(|rank| layers(rank) != layers(&side.ranks[0]))),
         ("attention DP", side.ranks.iter().any(|rank| rank.holding().dp_rank() > 0)),
         ("CP", has_cp(side)),
+        ("a layer that CP keeps whole", has_cp(side) && side.ranks.iter().any(keeps_a_layer_whole)),
     ]
 }
 

@@ -101,7 +101,15 @@ impl TransceiverBuilder {
             checksums: settings.checksums,
         };
         let group = group::narrow(self.group, &greeting.roster, &settings)?;
-        let driver = Driver::start(greeting, settings, transports, resources, control, listener)?;
+        let driver = Driver::start(
+            greeting,
+            self.cache.occupancy.clone(),
+            settings,
+            transports,
+            resources,
+            control,
+            listener,
+        )?;
         Ok(Transceiver::new(driver, group, runtimes))
     }
 

@@ -80,10 +80,12 @@ impl Transceiver {
     /// For a liveness probe.
     ///
     /// # Errors
-    /// If a request has made no progress for longer than the `stuck_after` setting. It says what that waits for.
+    /// If the instance's ranks can no longer agree. Or if a request that is not merely [queued](OpenRequest::queued)
+    /// has made no progress for longer than the `stuck_after` setting; the error says what that waits for.
     pub fn health(&self) -> Result<()> {
+        self.check_group()?;
         let mut stuck: Vec<_> = self.driver.step(|node| node.open_requests().collect());
-        stuck.retain(|request| request.waited > self.settings().stuck_after);
+        stuck.retain(|request| !request.queued && request.waited > self.settings().stuck_after);
         let longest = stuck.iter().max_by_key(|request| request.waited);
         longest.map_or(Ok(()), |request| Err(error!(Timeout, "{request}; stuck requests: {}", stuck.len())))
     }

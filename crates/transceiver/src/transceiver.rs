@@ -1,12 +1,12 @@
 //! One rank's transceiver: where sessions begin.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, RequestParams};
 use disagg_core::session::{AfterDelivery, Direction, Origin, SessionState};
 use disagg_core::topology::RankId;
-use disagg_core::{Census, Result};
+use disagg_core::{Census, Error, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
@@ -20,6 +20,8 @@ use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder
 pub struct Transceiver {
     pub(crate) driver: Arc<Driver>,
     pub(crate) group: Mutex<Box<dyn RankGroup>>,
+    /// Why a round of the group failed. The ranks are out of step from then on.
+    pub(crate) group_failure: OnceLock<Error>,
     origin: Origin,
     runtimes: Mutex<Option<Runtimes>>,
 }
@@ -32,7 +34,13 @@ impl Transceiver {
 
     pub(crate) fn new(driver: Arc<Driver>, group: Box<dyn RankGroup>, runtimes: Runtimes) -> Self {
         let origin = Origin::of(&driver.greeting);
-        Self { driver, origin, group: Mutex::new(group), runtimes: Mutex::new(Some(runtimes)) }
+        Self {
+            driver,
+            group_failure: OnceLock::new(),
+            origin,
+            group: Mutex::new(group),
+            runtimes: Mutex::new(Some(runtimes)),
+        }
     }
 
     /// Parameters that name this instance as the context side, and no request yet. They are the same on all
@@ -177,6 +185,13 @@ impl Transceiver {
         self.check_endpoint(params)?;
         Session::open(&self.driver, Direction::Receive, params.clone(), |node| node.decline(params))
             .map(RxSession)
+    }
+
+    pub(crate) fn check_group(&self) -> Result<()> {
+        match self.group_failure.get() {
+            Some(error) => Err(error.clone().context("the rank group is broken; restart the instance")),
+            None => Ok(()),
+        }
     }
 
     fn check_endpoint(&self, params: &RequestParams) -> Result<()> {

@@ -38,7 +38,7 @@ fn a_failure_or_cancel_on_one_rank_is_known_to_all_while_another_is_still_being_
 
         sim.release();
         generation.wait_for_release(GenerationStatus, 1);
-        assert!(generation.run(&Cancel(1)).iter().all(|view| view.cancel_freed));
+        assert!(generation.run(&Cancel(1)).iter().all(|view| !view.cancel_freed));
         assert_listed(&generation.run(&GenerationStatus(None)), [&[], failed, cancelled, &[1]]);
         context.give_up(1);
         assert_listed(&context.run(&ContextStatus(None)), [&[], failed, cancelled, &[1]]);

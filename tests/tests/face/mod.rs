@@ -1,6 +1,8 @@
 //! The blocking calls, and the agreement between ranks that lies under them.
 
 mod agreement;
+mod namesakes;
+mod release;
 mod retries;
 mod scheduling;
 mod synchronous;

@@ -84,7 +84,7 @@ fn an_id_cannot_be_opened_again_until_its_release_has_been_listed() {
     let early = Request::context(params.clone().next_attempt(), TOKENS).unwrap();
     let refusal = context.face.respond_and_send_async(&early, context.manager.allocate(TOKENS).unwrap());
     assert_error(&refusal.unwrap_err(), ErrorKind::Duplicate, &["has not been listed"]);
-    assert_eq!(context.face.check_context_transfer_status(Some(0)).unwrap().released, ONE);
+    assert_eq!(context.face.check_context_transfer_status(Some(0)).unwrap().cancelled, ONE);
     prefill_to_the_end(&mut context, &generation, params.next_attempt());
 }
 
@@ -92,15 +92,15 @@ fn an_id_cannot_be_opened_again_until_its_release_has_been_listed() {
 fn a_rank_that_comes_late_to_a_released_request_neither_sends_it_nor_lists_it_again() {
     concurrently(engines(&spec("pp2"), None).into_iter().enumerate(), |(rank, mut engine)| {
         let request = Request::context(engine.face.get_disaggregated_params().with_id(1), TOKENS).unwrap();
-        if rank == 0 {
-            engine.face.cancel_request(&request);
-        }
-        assert_eq!(engine.face.check_context_transfer_status(Some(0)).unwrap().released, ONE);
+        let was_freed = rank == 0 && engine.face.cancel_request(&request);
+        let status = engine.face.check_context_transfer_status(Some(0)).unwrap();
+        assert_eq!(status.released.len() + usize::from(was_freed), 1);
         let refusal = engine.face.respond_and_send_async(&request, engine.manager.allocate(TOKENS).unwrap());
         assert_eq!(
             (refusal.unwrap_err().kind(), request.state()),
             (ErrorKind::Cancelled, RequestState::Cancelled)
         );
+        assert!(!engine.face.cancel_request(&request));
         assert_eq!(engine.face.check_context_transfer_status(Some(0)).unwrap(), Default::default());
         assert_eq!(engine.transceiver().census(), Default::default());
     });

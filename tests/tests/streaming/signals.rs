@@ -1,5 +1,7 @@
 //! Slices and grants that wait for a signal.
 
+use std::sync::Arc;
+
 use disagg_core::error;
 use disagg_core::planner::Area;
 use disagg_testkit::oracle::{MARKER, STALE};
@@ -74,7 +76,8 @@ fn one_progress_word_serves_a_changing_batch() {
     for step in 0..6_u32 {
         let chunks = open.iter().filter_map(|(joins, source, _, tx, _)| {
             let start = step.checked_sub(*joins)? * CHUNK;
-            (start < source.pages.tokens()).then_some((source, tx, start..start + CHUNK))
+            let end = source.pages.tokens().min(start + CHUNK);
+            (start < end).then_some((source, tx, start..end))
         });
         let (batch, before) = (Vec::from_iter(chunks), word.value());
         for (_, tx, tokens) in &batch {
@@ -152,4 +155,41 @@ fn a_signal_that_fails_or_never_fires_strands_no_page() {
         generation.wait_until_idle();
     }
     generation.check(&[]).unwrap();
+}
+
+struct Panics {
+    when_asked: bool,
+}
+
+impl Signal for Panics {
+    fn fired(&self) -> Result<bool> {
+        assert!(!self.when_asked, "a bug in the engine's signal");
+        Ok(true)
+    }
+}
+
+impl Drop for Panics {
+    fn drop(&mut self) {
+        assert!(self.when_asked, "a bug in the engine's destructor");
+    }
+}
+
+#[test]
+fn a_panic_in_a_signal_or_a_pin_harms_no_other_request() {
+    let [context, generation] = start("local");
+    let offer = |id, signal: Arc<dyn Signal>| {
+        let pages = context.prefill(id, 30).pages.pinned_by(Panics { when_asked: false });
+        let tx = context.transceiver().send(&context.transceiver().params().with_id(id), &pages).unwrap();
+        tx.send(KvSlice::all().after(signal)).unwrap();
+        tx.finish(aux(id));
+        tx
+    };
+    let failed = offer(1, Arc::new(Panics { when_asked: true }));
+    assert_error(&within(&failed).unwrap_err(), ErrorKind::Invalid, &["signal panicked"]);
+    for id in [2, 3] {
+        let tx = offer(id, Arc::new(Panics { when_asked: false }));
+        generation.fetch(tx.params(), 30);
+        within(tx.released()).unwrap();
+    }
+    context.wait_until_idle();
 }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::paging::GroupPaging;
 use super::{LayerGroup, PageTable, Placement};
 use crate::model::{Buffer, LifeCycle, Model, Role};
-use crate::topology::{Holding, Member};
+use crate::topology::{Holding, Member, Split};
 use crate::{Error, Result, ensure, error};
 
 const MAX_GROUPS: usize = 256;
@@ -27,7 +28,7 @@ pub struct Description {
     #[serde(skip)]
     index: BTreeMap<(u32, Role), usize>,
     #[serde(skip)]
-    pagings: BTreeSet<(usize, LifeCycle)>,
+    pagings: Vec<GroupPaging>,
 }
 
 impl Description {
@@ -50,11 +51,15 @@ impl Description {
             "a region has at most 64 TiB"
         );
         let mut description =
-            Self { model, holding, table, region_bytes, index: BTreeMap::new(), pagings: BTreeSet::new() };
+            Self { model, holding, table, region_bytes, index: BTreeMap::new(), pagings: Vec::new() };
         description.check_groups()?;
         description.index = description.check_placements()?;
-        let shared = description.held().filter(|(buffer, ..)| !buffer.one_sided);
-        description.pagings = shared.map(|(buffer, placement, _)| (placement.group, buffer.life)).collect();
+        description.pagings = description.find_pagings()?;
+        ensure!(
+            description.dealt_block_sizes().min() == description.dealt_block_sizes().max(),
+            Invalid,
+            "context parallelism needs one block size in all layer groups that it deals out"
+        );
         Ok(description)
     }
 
@@ -97,21 +102,48 @@ impl Description {
         Member {
             endpoint,
             holding: self.holding.clone(),
-            block_tokens: self.block_sizes().next().unwrap_or(1),
+            block_tokens: self.dealt_block_sizes().next().unwrap_or(1),
         }
     }
 
-    /// The distinct groups and life cycles of the buffers that are transferred.
-    pub(crate) fn pagings(&self) -> &BTreeSet<(usize, LifeCycle)> {
-        &self.pagings
+    /// The blocks of a layer group that fall to this rank under context parallelism.
+    #[doc(hidden)]
+    pub fn group_blocks(&self, group: usize) -> Split {
+        self.pagings.get(group).map_or(Split::WHOLE, |paging| paging.split)
     }
 
-    fn block_sizes(&self) -> impl Iterator<Item = u32> {
-        self.table
-            .groups
-            .iter()
-            .filter(|group| group.life != LifeCycle::PerRequest)
-            .map(|group| group.block_tokens)
+    /// Each layer group's number and paging.
+    pub(crate) fn pagings(&self) -> impl Iterator<Item = (usize, &GroupPaging)> {
+        self.pagings.iter().enumerate()
+    }
+
+    /// The block sizes of the layer groups that context parallelism deals out.
+    fn dealt_block_sizes(&self) -> impl Iterator<Item = u32> {
+        self.pagings.iter().filter(|paging| paging.split != Split::WHOLE).map(|paging| paging.block_tokens)
+    }
+
+    fn find_pagings(&self) -> Result<Vec<GroupPaging>> {
+        let paging = |group: &LayerGroup| GroupPaging {
+            block_tokens: group.block_tokens,
+            split: self.holding.blocks(group.life),
+            lives: Vec::new(),
+        };
+        let mut pagings: Vec<_> = self.table.groups.iter().map(paging).collect();
+        let mut splits = BTreeMap::new();
+        let mut lives = BTreeSet::new();
+        for (buffer, &Placement { group, .. }, _) in self.held() {
+            let split = self.holding.blocks_of(buffer);
+            ensure!(
+                *splits.entry(group).or_insert(split) == split,
+                Invalid,
+                "layer group {group} mixes layers that are kept whole with layers that are dealt out, at {buffer}"
+            );
+            pagings[group].split = split;
+            if !buffer.one_sided && lives.insert((group, buffer.life)) {
+                pagings[group].lives.push(buffer.life);
+            }
+        }
+        Ok(pagings)
     }
 
     fn check_groups(&self) -> Result<()> {
@@ -124,12 +156,6 @@ impl Description {
                 "layer group {index} needs 1 to {most} tokens in a block, not {block_tokens}"
             );
         }
-        let uniform = self.block_sizes().min() == self.block_sizes().max();
-        ensure!(
-            uniform || self.holding.blocks(LifeCycle::Full).of == 1,
-            Invalid,
-            "context parallelism needs one block size in all layer groups"
-        );
         Ok(())
     }
 

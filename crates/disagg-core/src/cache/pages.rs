@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::PageTable;
+use crate::guarded::Guarded;
 use crate::{Result, ensure};
 
 /// Block ids by ordinal: entry `n` holds tokens from `n × block size` on. `None` is a hole.
@@ -64,13 +65,13 @@ impl Pages {
     /// threads, so it must be brief, and must not call the transceiver.
     #[must_use]
     pub fn pinned_by(mut self, pin: impl Any + Send + Sync) -> Self {
-        self.pins.push(Arc::new(pin));
+        self.pins.push(Arc::new(Guarded::new(pin)));
         self
     }
 
     /// The first pin that is a `T`.
     pub fn pin<T: Any>(&self) -> Option<&T> {
-        self.pins.iter().find_map(|pin| pin.downcast_ref())
+        self.pins.iter().find_map(|pin| pin.downcast_ref::<Guarded<T>>()?.get())
     }
 
     /// How many tokens the pages are for.

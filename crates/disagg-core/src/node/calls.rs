@@ -21,7 +21,7 @@ impl Node {
         let id = self.admit(params, !self.sending.has(params.key()?))?;
         self.sending.check_unused(id.key(), params.attempt)?;
         let offer = Offer::new(params, self.sending.origin.nonce(id.request, params), after_delivery);
-        let source = Source::new(pages, self.greeting.cache.table())?;
+        let source = Source::new(id.request, pages, &self.occupancy)?;
         Ok(self.sending.open(id, offer, source, &mut self.effects))
     }
 
@@ -41,9 +41,8 @@ impl Node {
     /// # Errors
     /// If the slice is malformed. The session goes on as if it had not been given.
     pub fn push_slice(&mut self, id: SessionId, slice: KvSlice) -> Result<()> {
-        let table = self.greeting.cache.table();
         self.sending
-            .with(id, &mut self.effects, |session, effects| session.push(slice, table, effects))
+            .with(id, &mut self.effects, |session, effects| session.push(slice, effects))
             .unwrap_or(Ok(()))
     }
 
@@ -92,9 +91,8 @@ impl Node {
     /// # Errors
     /// If the grant is wrong, or the second. The claim stands.
     pub fn grant(&mut self, id: SessionId, grant: Grant) -> Result<()> {
-        self.check_grant(&grant)?;
         self.receiving
-            .with(id, &mut self.effects, |session, effects| session.grant(grant, effects))
+            .with(id, &mut self.effects, |session, effects| session.grant(grant, &self.occupancy, effects))
             .unwrap_or(Ok(()))
     }
 
@@ -150,16 +148,11 @@ impl Node {
         grant: Option<Grant>,
     ) -> Result<SessionId> {
         let endpoint = endpoint_of(params)?;
-        grant.iter().try_for_each(|grant| self.check_grant(grant))?;
-        self.receiving.open(id, params, grant, &mut self.effects)?;
+        self.receiving.open(id, params, grant, &self.occupancy, &mut self.effects)?;
         if self.directory.look_up(endpoint, &mut self.effects) {
             self.route(id, Ok(()));
         }
         Ok(id)
-    }
-
-    fn check_grant(&self, grant: &Grant) -> Result<()> {
-        grant.wanted.check_pages(&self.greeting.cache, grant.pages.blocks())
     }
 }
 

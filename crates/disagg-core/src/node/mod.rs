@@ -16,6 +16,7 @@ mod tests;
 mod warmups;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use directory::Directory;
@@ -25,6 +26,7 @@ use sending::Sending;
 pub use survey::Census;
 use warmups::Warmups;
 
+use crate::cache::Occupancy;
 use crate::request::RequestKey;
 use crate::session::{Action, Effects, Limits, Origin, SessionId, Time};
 use crate::wire::Greeting;
@@ -36,7 +38,10 @@ const TIMER_STEP: Duration = Duration::from_millis(5);
 /// The sessions and peers of one rank.
 pub struct Node {
     greeting: Greeting,
+    occupancy: Arc<Occupancy>,
     effects: Effects,
+    /// How far the driver's clock has run ahead of ours, which stops while the rank is paused.
+    paused: Duration,
     peers: Peers,
     directory: Directory,
     sending: Sending,
@@ -65,12 +70,14 @@ impl Phase {
 }
 
 impl Node {
-    /// A rank that introduces itself with `greeting`.
-    pub fn new(greeting: Greeting, limits: Limits) -> Self {
+    /// A rank that introduces itself with `greeting`, and whose cache has this `occupancy`.
+    pub fn new(greeting: Greeting, occupancy: Arc<Occupancy>, limits: Limits) -> Self {
         let origin = Origin::of(&greeting);
         Self {
             greeting,
+            occupancy,
             effects: Effects::new(limits),
+            paused: Duration::ZERO,
             peers: Peers::default(),
             directory: Directory::default(),
             sending: Sending::new(origin),
@@ -82,8 +89,13 @@ impl Node {
     }
 
     /// Sets the time of the next input.
+    ///
+    /// A rank whose heartbeats are long overdue was paused, and could hear nobody. That time counts for no deadline.
     pub fn at(&mut self, now: Time) -> &mut Self {
-        self.effects.now = now;
+        let now = now.saturating_sub(self.paused);
+        let latest = self.peers.paused_after(&self.effects).unwrap_or(now);
+        self.paused += now.saturating_sub(latest);
+        self.effects.now = now.min(latest);
         self
     }
 
@@ -100,7 +112,8 @@ impl Node {
 
     /// When [`on_time`](Self::on_time) is next due. It may be early, and then nothing happens.
     pub fn deadline(&self) -> Option<Time> {
-        self.sending.deadline().into_iter().chain(self.peers.deadline()).min()
+        let due = self.sending.deadline().into_iter().chain(self.peers.deadline()).min()?;
+        Some(due + self.paused)
     }
 
     fn next_id(&mut self, key: RequestKey) -> SessionId {

@@ -103,6 +103,11 @@ impl Peers {
         self.next_beat
     }
 
+    /// A rank that has not sent its next heartbeats by then is not running.
+    pub fn paused_after(&self, effects: &Effects) -> Option<Time> {
+        Some(self.next_beat? + interval(effects) / 2)
+    }
+
     /// Sends the heartbeats that are due, and gives the peers that have been silent too long.
     pub fn on_time(&mut self, effects: &mut Effects) -> Vec<(PeerId, Error)> {
         let mut silent = Vec::new();

@@ -1,8 +1,10 @@
 //! A rank's receiving sessions.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::keys;
+use crate::cache::Occupancy;
 use crate::request::{Grant, RequestParams};
 use crate::session::{Effects, RxSession, SessionId};
 use crate::wire::TransferId;
@@ -26,6 +28,7 @@ impl Receiving {
         id: SessionId,
         params: &RequestParams,
         grant: Option<Grant>,
+        occupancy: &Arc<Occupancy>,
         effects: &mut Effects,
     ) -> Result<()> {
         let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
@@ -38,8 +41,12 @@ impl Receiving {
             "request {} is already being received",
             id.request
         );
-        let session = self.0.entry(id).or_insert(RxSession::new(id, params.clone(), effects.now));
-        grant.map_or(Ok(()), |grant| session.grant(grant, effects))
+        let mut session = RxSession::new(id, params.clone(), effects.now);
+        if let Some(grant) = grant {
+            session.grant(grant, occupancy, effects)?;
+        }
+        self.0.insert(id, session);
+        Ok(())
     }
 
     /// The sessions that wait to learn the ranks at `endpoint`.

@@ -2,6 +2,7 @@
 
 use rangemap::RangeInclusiveMap;
 
+use crate::hash::stable_hash;
 use crate::request::RequestKey;
 use crate::{Result, error};
 
@@ -39,9 +40,8 @@ impl SpentIds {
 
 /// A chosen nonce is scrambled first, since it may be a counter, as the id may.
 fn number(key: RequestKey) -> u64 {
-    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     match key.chosen_nonce {
-        Some(_) => BuildHasherDefault::<DefaultHasher>::new().hash_one(key),
+        Some(nonce) => stable_hash((key.id, nonce)),
         None => key.id.0,
     }
 }

@@ -38,7 +38,7 @@ fn node(greeting: &Greeting) -> Node {
     let long = Duration::from_secs(60);
     let limits =
         Limits { lease: long, transfer_timeout: long, peer_timeout: long, idle_timeout: long, aux_slots: 1 };
-    Node::new(greeting.clone(), limits)
+    Node::new(greeting.clone(), Occupancy::of_description(greeting.cache.clone()).unwrap(), limits)
 }
 
 fn params() -> RequestParams {
@@ -66,7 +66,11 @@ fn sender(slice: KvSlice, block_tokens: u32) -> Node {
     node.push_slice(id, slice).unwrap();
     node.finish(id, Aux::default());
     node.on_connected(peer, Pairing::new(Direction::Send, &ours, &greeting("tp1", block_tokens)).unwrap());
-    let grant = Some(Granted { wanted: Wanted::all(TOKENS), blocks: Arc::new([Vec::new()]) });
+    let grant = Some(Granted {
+        wanted: Wanted::all(TOKENS),
+        blocks: Arc::new([Vec::new()]),
+        whole_groups: Vec::new(),
+    });
     let claim =
         Claim { tag: None, prompt_hash: None, generation_first: false, probe: false, timeout_ms: 1, grant };
     node.on_message(peer, Message::ToSender(TRANSFER, ToSender::Claim(claim)));

@@ -7,6 +7,7 @@ use super::shape::{DESTINATION, Paging, SOURCE, Shape};
 use super::{Address, Area, Band, Pair, Side, Span, View, Wanted, walk};
 use crate::cache::{BlockList, Description, Placement};
 use crate::model::{Buffer, LifeCycle};
+use crate::topology::Split;
 use crate::{Error, Result, ensure, error};
 
 /// Over all bands of one request: 128 bands of a million tokens in blocks of 16.
@@ -59,6 +60,27 @@ impl Plan {
             plan.bands[band].bases[DESTINATION].push(destination_base);
         }
         Ok(plan)
+    }
+
+    /// Also moves the blocks that fall to the receiver's fellow context-parallel ranks, in these groups of its.
+    ///
+    /// # Errors
+    /// If the sender has only some of those blocks itself, since the ranks that have the rest may not be asked.
+    pub(crate) fn keep_whole(&mut self, groups: &[usize]) -> Result<()> {
+        for Template { shape, layers, .. } in &mut self.bands {
+            let [source, destination] = &mut shape.sides;
+            if groups.contains(&destination.group) {
+                ensure!(
+                    source.held == Split::WHOLE,
+                    Invalid,
+                    "the grant has pages for the other context-parallel ranks' blocks of layer {}, which the context \
+                     side deals out too; make them holes, or declare the layer with the holding's keep_whole",
+                    layers[0]
+                );
+                destination.held = Split::WHOLE;
+            }
+        }
+        Ok(())
     }
 
     /// Whether the pair never moves a byte.
@@ -234,7 +256,7 @@ fn locate<'a>(
         group: placement.group,
         block_tokens: group.block_tokens,
         blocks: group.blocks,
-        held: rank.holding().blocks(buffer.life),
+        held: rank.holding().blocks_of(buffer),
         strides: placement.strides,
     };
     Ok((

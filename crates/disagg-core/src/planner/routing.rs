@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::model::{Buffer, LifeCycle, Model, Role};
+use crate::model::{Buffer, Model, Role};
 use crate::topology::{Member, RankId, Split};
 use crate::{Result, ensure};
 
@@ -175,7 +175,7 @@ fn holders(buffer: &Buffer, ranks: &Ranks) -> Vec<Holder> {
     let holder = |&(rank, member): &(RankId, &Member)| Holder {
         rank,
         heads: member.holding.heads(buffer),
-        stripe: Stripe::of(member, buffer.life),
+        stripe: Stripe::of(member, buffer),
     };
     ranks.iter().map(holder).filter(|holder| !holder.heads.is_empty()).collect()
 }
@@ -213,8 +213,8 @@ struct Stripe {
 }
 
 impl Stripe {
-    fn of(member: &Member, life: LifeCycle) -> Self {
-        let split = member.holding.blocks(life);
+    fn of(member: &Member, buffer: &Buffer) -> Self {
+        let split = member.holding.blocks_of(buffer);
         Self { split, tokens: if split.of == 1 { 1 } else { member.block_tokens.into() } }
     }
 

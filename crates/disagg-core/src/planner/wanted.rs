@@ -4,9 +4,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{BlockList, Description, LayerGroup};
 use crate::model::LifeCycle;
-use crate::{Result, ensure, error};
+use crate::{Result, ensure};
 
 /// The longest prompt.
 const MAX_TOKENS: u32 = 1 << 24;
@@ -65,30 +64,6 @@ impl Wanted {
             Invalid,
             "{cached_tokens} cached tokens are more than the prompt's {prompt_tokens}"
         );
-        Ok(())
-    }
-
-    /// Checks that `lists` give each wanted block of `rank` a page of its own.
-    pub(crate) fn check_pages(self, rank: &Description, lists: &[BlockList]) -> Result<()> {
-        self.check()?;
-        rank.table().check_blocks(lists)?;
-        for &(group, life) in rank.pagings() {
-            let split = rank.holding().blocks(life);
-            let LayerGroup { block_tokens, blocks, .. } = rank.table().groups[group];
-            let mut granted = vec![0_u64; blocks.div_ceil(64) as usize];
-            for ordinal in self.ordinals(life, block_tokens).filter(|&at| split.takes(at)) {
-                let id = lists[group].get(ordinal as usize).copied().flatten();
-                let id = id.ok_or_else(|| {
-                    error!(
-                        Invalid,
-                        "block {ordinal} of layer group {group} is wanted, but no page was granted for it"
-                    )
-                })?;
-                let (word, bit) = (&mut granted[id as usize / 64], 1 << (id % 64));
-                ensure!(*word & bit == 0, Invalid, "page {id} of layer group {group} was granted twice");
-                *word |= bit;
-            }
-        }
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Signal;
 use crate::cache::Pages;
+use crate::guarded::Guarded;
 use crate::planner::Wanted;
 
 /// Pages to receive into, and the tokens wanted in them.
@@ -44,7 +45,7 @@ impl Grant {
     /// Without one, GPU memory is granted after all the work that is queued on that GPU at the call, on any stream.
     #[must_use]
     pub fn after(self, signal: impl Signal) -> Self {
-        Self { after: Some(Arc::new(signal)), ..self }
+        Self { after: Some(Arc::new(Guarded::new(signal))), ..self }
     }
 
     /// Says that nothing queued uses the pages, so that it need not wait for a GPU's work. A signal still holds it.

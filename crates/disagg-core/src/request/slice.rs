@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::cache::Pages;
+use crate::guarded::Guarded;
 use crate::planner::Area;
 
 /// Tells when work on a device has finished, without waiting for it: a CUDA event, say.
@@ -12,7 +13,7 @@ pub trait Signal: Send + Sync + 'static {
     /// Whether the work is done. It is asked again and again, from one of the transceiver's threads.
     ///
     /// # Errors
-    /// An error fails the request that waits for it.
+    /// An error, or a panic, fails the request that waits for it.
     fn fired(&self) -> Result<bool>;
 }
 
@@ -82,7 +83,7 @@ impl KvSlice {
     /// stream. Host memory must be in place already.
     #[must_use]
     pub fn after(self, signal: impl Signal) -> Self {
-        Self { after: Some(Arc::new(signal)), ..self }
+        Self { after: Some(Arc::new(Guarded::new(signal))), ..self }
     }
 
     /// Says that its bytes are in place, so that it need not wait for a GPU's queued work. A signal still holds it.

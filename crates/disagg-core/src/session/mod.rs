@@ -10,11 +10,13 @@ mod pairing;
 mod rx;
 mod rx_checks;
 mod rx_leg;
+mod rx_pages;
 mod status;
 mod tx;
 mod tx_ending;
 mod tx_leg;
 mod tx_offer;
+mod tx_pages;
 mod tx_source;
 mod waiting;
 

@@ -44,7 +44,7 @@ impl LinkFacts {
 }
 
 /// One peer, as the sessions see it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Pairing {
     /// What errors call the peer.
     pub name: String,
@@ -109,6 +109,15 @@ impl Pairing {
     /// The peer's cache.
     pub fn cache(&self) -> &Description {
         &self.cache
+    }
+
+    /// The same for one request, whose grant wants every block of `whole_groups`.
+    pub(crate) fn for_grant(self: &Arc<Self>, whole_groups: &[usize]) -> Result<Arc<Self>> {
+        let mut pairing = self.clone();
+        if !whole_groups.is_empty() {
+            Arc::make_mut(&mut pairing).plan.keep_whole(whole_groups)?;
+        }
+        Ok(pairing)
     }
 
     pub(crate) fn direct_path(&self) -> Option<Path> {

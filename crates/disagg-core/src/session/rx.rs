@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::rx_leg::{RxLeg, Told};
+use super::rx_pages::GrantedPages;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
     Action, Awaited, Digest, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
     SessionId, SessionState, Status, Time, Wait,
 };
+use crate::cache::Occupancy;
 use crate::request::{Aux, Grant, RequestParams};
 use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
@@ -25,6 +27,8 @@ pub(crate) struct RxSession {
     group: Option<u32>,
     failed_groups: BTreeMap<u32, Error>,
     grant: Option<Grant>,
+    /// It comes and goes with the grant.
+    held: Option<GrantedPages>,
     grant_is_ready: bool,
     aux: Option<Aux>,
     chunks_being_placed: u32,
@@ -50,6 +54,7 @@ impl RxSession {
             group: None,
             failed_groups: BTreeMap::new(),
             grant: None,
+            held: None,
             grant_is_ready: false,
             aux: None,
             chunks_being_placed: 0,
@@ -77,11 +82,17 @@ impl RxSession {
     }
 
     /// After the outcome a grant is dropped unused.
-    pub fn grant(&mut self, mut grant: Grant, effects: &mut Effects) -> Result<()> {
+    pub fn grant(
+        &mut self,
+        mut grant: Grant,
+        occupancy: &Arc<Occupancy>,
+        effects: &mut Effects,
+    ) -> Result<()> {
         if self.status.state.is_final() {
             return Ok(());
         }
         ensure!(self.grant.is_none(), Invalid, "request {} was granted pages twice", self.id.request);
+        self.held = Some(GrantedPages::hold(self.id.request, &grant, occupancy)?);
         match grant.after.take() {
             Some(signal) => effects.act(Action::Watch(Wait::Grant(self.id), signal, self.halt.clone())),
             None => self.grant_is_ready = true,
@@ -208,7 +219,7 @@ impl RxSession {
 
     /// Does all that the last input made possible. Every input is followed by this.
     pub fn settle(&mut self, effects: &mut Effects) {
-        if let Err(error) = self.check_size() {
+        if let Err(error) = self.fit_plans() {
             self.fail(&error);
         }
         // Twice, since a grant that wants nothing of its sender can complete the request as it goes out.
@@ -219,6 +230,7 @@ impl RxSession {
         self.begin_checks(effects);
         self.waiting.turn(self.awaits().0, effects.now);
         if self.status.state.is_final() && !self.is_reachable() && !self.status.released {
+            self.held = None;
             let pages = self.grant.take().map(|grant| grant.pages);
             self.status.received = pages.zip(self.aux.take()).filter(|_| self.status.error.is_none());
             self.status.released = true;
@@ -262,8 +274,21 @@ impl RxSession {
         let peer = leg.and_then(|leg| Some(leg.pairing.as_ref()?.name.clone()));
         let peer =
             peer.or_else(|| self.params.ctx_info_endpoint.clone().filter(|_| awaits == Awaited::Connection));
-        let (id, waited) = (self.id.request, now.saturating_sub(self.waiting.since));
-        OpenRequest { id, direction: Direction::Receive, state: self.status.state, awaits, peer, waited }
+        let queued = match awaits {
+            Awaited::Grant | Awaited::Offer => true,
+            // The sender's deadline ends a first slice that does not arrive.
+            Awaited::Sender => self.status.bytes == 0,
+            _ => false,
+        };
+        OpenRequest {
+            id: self.id.request,
+            direction: Direction::Receive,
+            state: self.status.state,
+            awaits,
+            peer,
+            waited: now.saturating_sub(self.waiting.since),
+            queued,
+        }
     }
 
     fn awaits(&self) -> (Awaited, Option<&RxLeg>) {
@@ -287,12 +312,17 @@ impl RxSession {
         self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checks.is_computing())
     }
 
-    /// Checks the grant against the plan of each sender that has not had it yet.
-    fn check_size(&self) -> Result<()> {
-        let Some(grant) = &self.grant else { return Ok(()) };
-        let mut pairings =
-            self.legs().filter(|leg| leg.told < Told::Grant).filter_map(|leg| leg.pairing.as_ref());
-        pairings.try_for_each(|pairing| pairing.plan.check_size(grant.wanted))
+    /// Fits the plan of each sender that has not had the grant yet to it.
+    fn fit_plans(&mut self) -> Result<()> {
+        let (Some(grant), Some(held), Some(legs)) = (&self.grant, &self.held, &mut self.legs) else {
+            return Ok(());
+        };
+        for pairing in legs.values_mut().filter(|leg| leg.told < Told::Grant).flat_map(|leg| &mut leg.pairing)
+        {
+            *pairing = pairing.for_grant(&held.whole_groups)?;
+            pairing.plan.check_size(grant.wanted)?;
+        }
+        Ok(())
     }
 
     fn begin_checks(&mut self, effects: &mut Effects) {
@@ -331,8 +361,11 @@ impl RxSession {
                     generation_first: self.params.is_generation_first(),
                     probe: self.group.is_none(),
                     timeout_ms: effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX),
-                    grant: grant
-                        .map(|grant| Granted { wanted: grant.wanted, blocks: grant.pages.shared_blocks() }),
+                    grant: grant.zip(self.held.as_ref()).map(|(grant, held)| Granted {
+                        wanted: grant.wanted,
+                        blocks: grant.pages.shared_blocks(),
+                        whole_groups: held.whole_groups.clone(),
+                    }),
                 })
             };
             let (told, message) = match (&self.status.error, grant) {
@@ -393,6 +426,7 @@ impl Drop for RxSession {
     fn drop(&mut self) {
         if self.is_reachable() {
             std::mem::forget(self.grant.take());
+            std::mem::forget(self.held.take());
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{
     Action, AfterDelivery, Awaited, Delivery, Digest, Direction, Effects, Ending, Note, Offer, OpenRequest,
     Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
 };
-use crate::cache::{PageTable, Pages};
+use crate::cache::Pages;
 use crate::request::{Aux, KvSlice, RequestParams};
 use crate::topology::MAX_RANKS;
 use crate::wire::{ToReceiver, ToSender, TransferId};
@@ -89,9 +89,9 @@ impl TxSession {
     }
 
     /// After the end a slice is dropped: the outcome says why, or that nobody needs it.
-    pub fn push(&mut self, slice: KvSlice, table: &PageTable, effects: &mut Effects) -> Result<()> {
+    pub fn push(&mut self, slice: KvSlice, effects: &mut Effects) -> Result<()> {
         let Some(source) = self.source.as_mut().filter(|_| self.end.is_none()) else { return Ok(()) };
-        if let (Some(number), Some(signal)) = (source.push(&slice, table)?, slice.after) {
+        if let (Some(number), Some(signal)) = (source.push(&slice)?, slice.after) {
             effects.act(Action::Watch(Wait::Slice(self.id, number), signal, self.signals.clone()));
         }
         self.renew_lease(effects);
@@ -288,8 +288,20 @@ impl TxSession {
             _ if self.status.state.is_final() => (Awaited::Retry, None, self.lease_start(effects)),
             _ => (Awaited::Claim, None, self.lease_start(effects)),
         };
-        let (id, waited) = (self.id.request, effects.now.saturating_sub(since));
-        OpenRequest { id, direction: Direction::Send, state: self.status.state, awaits, peer, waited }
+        let queued = match awaits {
+            Awaited::Offer | Awaited::Claim | Awaited::Retry | Awaited::Grant => true,
+            Awaited::Producer | Awaited::Confirmation => !self.source.as_ref().is_some_and(Source::has_begun),
+            _ => false,
+        };
+        OpenRequest {
+            id: self.id.request,
+            direction: Direction::Send,
+            state: self.status.state,
+            awaits,
+            peer,
+            waited: effects.now.saturating_sub(since),
+            queued,
+        }
     }
 
     /// Whether the session has nothing left to do or to remember.

@@ -107,6 +107,9 @@ impl TxLeg {
             return Ok(());
         }
         self.pairing.link.as_ref().map_err(Error::clone)?;
+        if let Some(grant) = &claim.grant {
+            self.pairing = self.pairing.for_grant(&grant.whole_groups)?;
+        }
         self.claim = Some(claim);
         Ok(())
     }

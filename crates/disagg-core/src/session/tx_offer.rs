@@ -3,8 +3,7 @@
 //! An id alone does not prove that a claim is for this very prompt. A nonce or a hash of the prompt does. A claim
 //! with neither is *bare*, and is served only while nothing suggests that two prompts have its id.
 
-use sha2::{Digest, Sha256};
-
+use crate::hash::stable_hash;
 use crate::request::{Nonce, NonceSource, RequestId, RequestParams};
 use crate::wire::{Claim, Greeting, TransferId};
 use crate::{Error, Result, ensure, error};
@@ -27,10 +26,7 @@ pub struct Origin(u64);
 impl Origin {
     /// That of the rank with this greeting.
     pub fn of(rank: &Greeting) -> Self {
-        let mut hash = Sha256::new();
-        hash.update(rank.roster.instance().0.to_le_bytes());
-        hash.update(rank.cache.holding().dp_rank().to_le_bytes());
-        Self(hash.finalize()[..8].iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+        Self(stable_hash((rank.roster.instance(), rank.cache.holding().dp_rank())))
     }
 
     /// The nonce with which an offer under `params` is answered.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::coverage::{Coverage, join};
-use crate::cache::{PageTable, Pages};
+use super::tx_pages::SourcePages;
+use crate::cache::{Occupancy, Pages};
 use crate::planner::{Area, Wanted};
-use crate::request::{Aux, KvSlice};
+use crate::request::{Aux, KvSlice, RequestId};
 use crate::{Result, ensure};
 
 const MAX_SLICES: usize = 1 << 20;
@@ -20,6 +21,8 @@ struct Slice {
 pub(crate) struct Source {
     pub(super) aux: Option<Aux>,
     pub(super) coverage: Coverage,
+    /// It is dropped before the pages, whose pins may hand them to the next request.
+    held: SourcePages,
     pages: Pages,
     slices: Vec<Slice>,
     closed: bool,
@@ -28,15 +31,28 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn new(pages: Pages, table: &PageTable) -> Result<Self> {
+    pub fn new(request: RequestId, pages: Pages, occupancy: &Arc<Occupancy>) -> Result<Self> {
         Wanted::all(pages.tokens()).check()?;
+        let mut held = SourcePages::new(request, pages.tokens(), occupancy);
         if !pages.blocks().is_empty() {
-            table.check_blocks(pages.blocks())?;
+            held.add(&pages, &(0..pages.tokens()))?;
         }
-        let (coverage, slices, pinned) = Default::default();
-        let mut source = Self { aux: None, coverage, pages: pages.clone(), slices, closed: false, pinned };
+        let mut source = Self {
+            aux: None,
+            coverage: Coverage::default(),
+            pages: pages.clone(),
+            held,
+            slices: Vec::new(),
+            closed: false,
+            pinned: Vec::new(),
+        };
         source.pin(&pages);
         Ok(source)
+    }
+
+    /// Whether prefill has offered anything.
+    pub(super) fn has_begun(&self) -> bool {
+        self.closed || !self.slices.is_empty()
     }
 
     pub(super) fn pinned_pages(&self) -> usize {
@@ -53,7 +69,8 @@ impl Source {
 
     /// Whether `pages` could hold another prompt of the same length.
     pub(super) fn has_lookalike_in(&self, pages: &Pages) -> bool {
-        let is_same = !pages.blocks().is_empty() && pages.blocks() == self.pages.blocks();
+        let has_pages = pages.blocks().iter().flatten().any(Option::is_some);
+        let is_same = has_pages && pages.blocks() == self.pages.blocks();
         pages.tokens() == self.prompt_tokens() && !is_same
     }
 
@@ -62,7 +79,7 @@ impl Source {
     }
 
     /// Adds a slice, and gives its number unless it is empty.
-    pub(super) fn push(&mut self, slice: &KvSlice, table: &PageTable) -> Result<Option<usize>> {
+    pub(super) fn push(&mut self, slice: &KvSlice) -> Result<Option<usize>> {
         ensure!(!self.closed, Invalid, "a slice cannot follow the last one");
         ensure!(self.slices.len() < MAX_SLICES, Exhausted, "a request has at most {MAX_SLICES} slices");
         let mut area = slice.area.clone();
@@ -79,7 +96,6 @@ impl Source {
         let mut number = None;
         if !area.is_empty() {
             let pages = slice.pages.as_ref().unwrap_or(&self.pages);
-            table.check_blocks(pages.blocks())?;
             let Area { tokens, layers } = &area;
             let from_here_on = Area { tokens: tokens.start..u32::MAX, layers: layers.clone() };
             ensure!(
@@ -87,6 +103,7 @@ impl Source {
                 Invalid,
                 "a slice of tokens {tokens:?} repeats or precedes an earlier one; send each layer's tokens once, in order"
             );
+            self.held.add(pages, tokens)?;
             self.coverage.add(area.clone())?;
             number = Some(self.slices.len());
             self.slices.push(Slice { area, pages: pages.clone(), ready: slice.after.is_none() });

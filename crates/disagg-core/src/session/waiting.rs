@@ -77,6 +77,8 @@ pub struct OpenRequest {
     pub peer: Option<String>,
     /// For how long it has made no progress.
     pub waited: Duration,
+    /// Whether it only waits for its turn in an engine: for pages, or for its prefill to begin.
+    pub queued: bool,
 }
 
 impl fmt::Display for OpenRequest {

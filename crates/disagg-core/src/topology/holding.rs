@@ -91,6 +91,8 @@ pub struct Holding {
     state_heads: Heads,
     blocks: Split,
     dp_rank: u32,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    whole_layers: BTreeSet<u32>,
 }
 
 impl Holding {
@@ -108,7 +110,14 @@ impl Holding {
             layers.extend(0..=MAX_NAMED_LAYERS);
         }
         let all = Heads::Split(Split::WHOLE);
-        Self { layers, heads: all.clone(), state_heads: all, blocks: Split::WHOLE, dp_rank: 0 }
+        Self {
+            layers,
+            heads: all.clone(),
+            state_heads: all,
+            blocks: Split::WHOLE,
+            dp_rank: 0,
+            whole_layers: BTreeSet::new(),
+        }
     }
 
     /// Keeps one part of each buffer's heads.
@@ -136,6 +145,13 @@ impl Holding {
         Self { blocks: split, ..self }
     }
 
+    /// Keeps every block of `layers`, although context parallelism deals out those of the others, as with a draft
+    /// model's. They need layer groups of their own.
+    #[must_use]
+    pub fn keep_whole(self, layers: impl IntoIterator<Item = u32>) -> Self {
+        Self { whole_layers: Self::layers(layers).layers, ..self }
+    }
+
     /// Puts the rank in an attention-DP group. Each request lives in one group.
     #[must_use]
     pub fn in_dp_group(self, dp_rank: u32) -> Self {
@@ -151,9 +167,14 @@ impl Holding {
         }
     }
 
-    /// The block ordinals that this rank holds of buffers with this life cycle.
+    /// The block ordinals that this rank holds of buffers with this life cycle, unless it keeps their layer whole.
     pub fn blocks(&self, life: LifeCycle) -> Split {
         if life == LifeCycle::PerRequest { Split::WHOLE } else { self.blocks }
+    }
+
+    /// The block ordinals of `buffer` that this rank holds.
+    pub fn blocks_of(&self, buffer: &Buffer) -> Split {
+        if self.whole_layers.contains(&buffer.layer) { Split::WHOLE } else { self.blocks(buffer.life) }
     }
 
     /// The rank's attention-DP group; 0 without attention DP.
@@ -172,7 +193,11 @@ impl Holding {
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         let most = MAX_NAMED_LAYERS as usize;
-        ensure!(self.layers.len() <= most, Invalid, "a holding names at most {most} layers");
+        ensure!(
+            self.layers.len().max(self.whole_layers.len()) <= most,
+            Invalid,
+            "a holding names at most {most} layers"
+        );
         let valid = self.heads.is_valid() && self.state_heads.is_valid() && self.blocks.is_valid();
         ensure!(valid, Invalid, "a rank's share of heads or blocks is empty or out of range");
         Ok(())

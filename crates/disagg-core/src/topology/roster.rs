@@ -26,7 +26,7 @@ pub struct Member {
     pub endpoint: String,
     /// Its part of the model.
     pub holding: Holding,
-    /// The tokens in a block, which decides its share of them under context parallelism.
+    /// The tokens in a block that context parallelism deals out, which decides its share of them; otherwise 1.
     pub block_tokens: u32,
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::{BlockList, Description, check_block_count};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, Nonce, RequestId, RequestKey, check_tag};
-use crate::{Error, Result};
+use crate::{Error, Result, ensure};
 
 /// One try, by one generation rank, at receiving one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -88,9 +88,10 @@ impl Claim {
     pub(crate) fn check(&self, receiver: &Description) -> Result<()> {
         check_tag(self.tag.as_deref())?;
         check_tag(self.prompt_hash.as_deref())?;
-        self.grant.iter().try_for_each(|grant| {
-            grant.wanted.check().and_then(|()| receiver.table().check_blocks(&grant.blocks))
-        })
+        let Some(grant) = &self.grant else { return Ok(()) };
+        ensure!(grant.whole_groups.len() <= grant.blocks.len(), Invalid, "it names more groups than it has");
+        grant.wanted.check()?;
+        receiver.table().check_blocks(&grant.blocks)
     }
 }
 
@@ -102,6 +103,9 @@ pub struct Granted {
     /// The receiver's block ids, by its layer groups.
     #[serde(with = "packed_ids")]
     pub blocks: Arc<[BlockList]>,
+    /// Those groups of which it wants every block, although context parallelism deals it only some.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub whole_groups: Vec<usize>,
 }
 
 /// Each list as little-endian 32-bit ids, all ones for a hole: one value to parse instead of thousands.

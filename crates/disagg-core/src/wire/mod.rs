@@ -115,7 +115,7 @@ mod tests {
         let over = MAX_LEN + 1;
         let (empty, bytes) = ([0_u8; 0], ByteBuf::from(vec![1; over]));
         let member = json!(["", [[], {"split": [0, 1]}, {"split": [0, 1]}, [0, 1], 0], 1]);
-        let votes = std::collections::BTreeMap::from_iter((0..over).map(|request| (request, empty)));
+        let votes = std::collections::BTreeMap::from_iter((0..over).map(|request| ((request, 0), empty)));
         for refusal in [
             refusal::<Granted>(((1, 0), vec![empty; over])),
             refusal::<Aux>([vec![0; over]]),

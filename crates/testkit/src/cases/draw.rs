@@ -110,7 +110,9 @@ fn holdings(rng: &mut Rng, model: &Model) -> Vec<Holding> {
             .cp(pick(rng, &[1, 1, 1, 1, 2, 3]))
             .pp_stages(stages.windows(2).map(|stage| stage[1] - stage[0]));
         if topology.size() <= MAX_RANKS {
-            return topology.ranks().map(|rank| rank.holding(model).expect("a valid topology")).collect();
+            let holdings = topology.ranks().map(|rank| rank.holding(model).expect("a valid topology"));
+            let whole = one_in(rng, 3).then(|| rng.u32(..layers));
+            return holdings.map(|holding| holding.keep_whole(whole)).collect();
         }
     }
 }

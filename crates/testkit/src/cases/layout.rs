@@ -77,11 +77,13 @@ impl Layout {
         for buffer in model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty()) {
             let folded = self.windows_in_full && buffer.life != LifeCycle::PerRequest;
             let life = if folded { LifeCycle::Full } else { buffer.life };
-            let pools = groups.entry((life, buffer.layer as usize % self.block_tokens.len())).or_default();
+            let pools = groups
+                .entry((life, holding.blocks_of(buffer), buffer.layer as usize % self.block_tokens.len()))
+                .or_default();
             pools.entry(buffer.layer % self.regions).or_default().push(buffer);
         }
         let (mut table, mut region_bytes, mut regions) = (PageTable::default(), Vec::new(), BTreeMap::new());
-        for ((life, turn), pools) in groups {
+        for ((life, _, turn), pools) in groups {
             let group = if life == LifeCycle::PerRequest {
                 LayerGroup::per_request(prompts.len() as u32 + 1)
             } else {

@@ -24,7 +24,7 @@ impl FreePages {
         needs: impl Fn(LifeCycle, u32, u32) -> bool,
     ) -> Pages {
         let lists = rank.table().groups.iter().zip(&mut self.0).enumerate().map(|(index, (group, free))| {
-            let (size, split) = (group.block_tokens, rank.holding().blocks(group.life));
+            let (size, split) = (group.block_tokens, rank.group_blocks(index));
             let blocks = if group.life == LifeCycle::PerRequest { 1 } else { prompt.div_ceil(size) };
             let lives: Vec<_> = rank
                 .held()
@@ -33,9 +33,10 @@ impl FreePages {
                 .collect();
             let page = |ordinal: u32| {
                 let mut tokens = ordinal * size..(ordinal + 1) * size;
-                let needed = ordinal % split.of == split.index
-                    && tokens.any(|token| lives.iter().any(|&life| needs(life, size, token)));
-                if needed || rng.bool() { free.pop() } else { None }
+                let needed = tokens.any(|token| lives.iter().any(|&life| needs(life, size, token)));
+                // A page for a needed block of another context-parallel rank would ask for that block.
+                let has_page = if needed { ordinal % split.of == split.index } else { rng.bool() };
+                if has_page { free.pop() } else { None }
             };
             (0..blocks).map(page).collect::<BlockList>()
         });

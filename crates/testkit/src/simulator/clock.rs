@@ -110,6 +110,10 @@ impl Clock {
         self.due.values().all(|event| event.label.step == Step::Timer)
     }
 
+    pub fn has_due(&self, step: Step) -> bool {
+        self.due.values().any(|event| event.label.step == step)
+    }
+
     pub fn note(&mut self, label: Label, detail: String) {
         self.trace.push_back((self.now, label, detail));
     }

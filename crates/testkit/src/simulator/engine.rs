@@ -9,6 +9,7 @@ use disagg_core::session::{AfterDelivery, Direction, SessionId, Status, Wait};
 use disagg_core::{Error, Halt, Node, Result, error};
 
 use super::memory::Pin;
+use super::mistakes::Slip;
 use super::{Instance, Label, Rank, Step, World};
 use crate::oracle;
 
@@ -22,6 +23,9 @@ pub struct Request {
     pub params: RequestParams,
     /// The prompt's length, and the prefix that the receiver has.
     pub wanted: Wanted,
+    /// Decides its cache and its aux. It is the id, unless that is used for several prompts.
+    pub prompt: u64,
+    pub(super) slip: Option<Slip>,
 }
 
 impl Request {
@@ -30,7 +34,7 @@ impl Request {
         let mut params = RequestParams::default().with_id(id);
         params.ctx_info_endpoint = Some(format!("127.0.0.1:{}", context.first_port));
         params.ctx_dp_rank = Some(0);
-        Self { params, wanted }
+        Self { params, wanted, prompt: id, slip: None }
     }
 
     /// The same request, for another try.
@@ -44,7 +48,7 @@ impl Request {
     }
 
     pub(super) fn aux(&self) -> Aux {
-        Aux::first_token(self.id().0 as u32).with_user(self.id().0.to_le_bytes())
+        Aux::first_token(self.prompt as u32).with_user(self.prompt.to_le_bytes())
     }
 }
 
@@ -76,6 +80,8 @@ pub(super) struct Account {
     pub rank: Rank,
     pub part: Direction,
     pub request: Request,
+    /// Stands for the weights that its rank has loaded, on which the cache depends too.
+    pub weights: u64,
     /// `None` if the node refused it.
     pub id: Option<SessionId>,
     pub status: Status,
@@ -87,7 +93,10 @@ pub(super) struct Account {
 
 impl Account {
     pub fn content(&self) -> Option<oracle::Request> {
-        Some(oracle::Request::new(self.request.id().0, self.pages.clone()?).wanting(self.request.wanted))
+        Some(
+            oracle::Request::new(self.request.prompt ^ self.weights, self.pages.clone()?)
+                .wanting(self.request.wanted),
+        )
     }
 }
 
@@ -128,6 +137,16 @@ impl World {
         let flag = Flag::default();
         self.push(session, slice(area).after(flag.clone()));
         Gate { session, area: Some(area.clone()), flag }
+    }
+
+    /// Pushes a slice that ends after the prompt, and checks that no token of it is dropped in silence.
+    pub fn prefill_too_much(&mut self, session: Session) {
+        let end = self.accounts[session.0].request.wanted.prompt_tokens;
+        let pushed = self.call(session, |node, id| node.push_slice(id, KvSlice::chunk(end..end + 1)));
+        assert!(
+            pushed.is_err() || self.status(session).state.is_final(),
+            "a token beyond the prompt was taken"
+        );
     }
 
     /// Says that no slice follows, ahead of the aux.
@@ -246,8 +265,17 @@ impl World {
     }
 
     fn new_account(&mut self, rank: Rank, part: Direction, request: &Request) -> Session {
-        let (request, status) = (request.clone(), Status::default());
-        self.accounts.push(Account { rank, part, request, id: None, status, pages: None, busy: false });
+        let identity = self.processes[rank.0].greeting.cache.model().identity();
+        self.accounts.push(Account {
+            rank,
+            part,
+            request: request.clone(),
+            weights: (identity.len() as u64) << 32,
+            id: None,
+            status: Status::default(),
+            pages: None,
+            busy: false,
+        });
         Session(self.accounts.len() - 1)
     }
 
@@ -292,11 +320,17 @@ impl World {
         let (wanted, part) = (account.request.wanted, account.part);
         let needs =
             |life, size, token| part == Direction::Send || oracle::is_wanted(life, wanted, size, token);
-        let lists = self.processes[account.rank.0].memory.allocate(session, wanted.prompt_tokens, needs);
-        let pages =
-            Pages::new(wanted.prompt_tokens, lists.ok_or_else(|| error!(Exhausted, "the pool is full"))?);
-        assert!(account.pages.replace(pages.clone()).is_none(), "{session:?} has pages already");
-        Ok(pages.pinned_by(Pin(session, self.unpinned.clone())))
+        let slip = account.request.slip;
+        let every_block = slip == Some(Slip::EveryBlock) && part == Direction::Receive;
+        let memory = &mut self.processes[account.rank.0].memory;
+        let lists = memory.allocate(session, wanted.prompt_tokens, every_block, needs);
+        let mut lists = lists.ok_or_else(|| error!(Exhausted, "the pool is full"))?;
+        let own = Pages::new(wanted.prompt_tokens, lists.clone());
+        assert!(account.pages.replace(own).is_none(), "{session:?} has pages already");
+        if slip == Some(Slip::TakenPage) {
+            self.slip_in_a_taken_page(session, &mut lists);
+        }
+        Ok(Pages::new(wanted.prompt_tokens, lists).pinned_by(Pin(session, self.unpinned.clone())))
     }
 }
 

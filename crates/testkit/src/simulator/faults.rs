@@ -1,5 +1,7 @@
 //! What can happen to a rank or to a connection.
 
+use std::time::Duration;
+
 use disagg_core::Node;
 
 use super::network::{Connection, RECEIVER, SENDER, State};
@@ -20,6 +22,14 @@ impl World {
             process.life = Life::Running;
             self.clock.requeue(std::mem::take(&mut process.parked));
         }
+    }
+
+    /// Freezes all ranks at once for a while, as pausing their host would.
+    pub fn pause_all(&mut self, pause: Duration) {
+        let ranks = (0..self.processes.len()).map(Rank);
+        ranks.clone().for_each(|rank| self.stall(rank));
+        self.run_for(pause);
+        ranks.for_each(|rank| self.resume(rank));
     }
 
     /// Kills a rank. Its sockets close at once, and its copies run on for a moment.

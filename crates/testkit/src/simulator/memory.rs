@@ -43,14 +43,17 @@ impl Memory {
         Self { cache, images, owners, free }
     }
 
-    /// A page for each block in which `needs(life cycle, block size, token)`, if there are enough.
+    /// A page for each block in which `needs(life cycle, block size, token)`, if there are enough. Unless
+    /// `every_block`, those of the other context-parallel ranks are left out.
     pub fn allocate(
         &mut self,
         owner: Session,
         prompt: u32,
+        every_block: bool,
         needs: impl Fn(LifeCycle, u32, u32) -> bool,
     ) -> Option<Vec<BlockList>> {
-        let needed: Vec<_> = (0..self.free.len()).map(|group| self.needed(group, prompt, &needs)).collect();
+        let needed: Vec<_> =
+            (0..self.free.len()).map(|group| self.needed(group, prompt, every_block, &needs)).collect();
         let fits = |(needed, free): (&Vec<bool>, &Vec<u32>)| {
             needed.iter().filter(|needed| **needed).count() <= free.len()
         };
@@ -101,14 +104,21 @@ impl Memory {
         each_run(view, range, |region, bytes, at| self.images[region][bytes].copy_from_slice(&packed[at]));
     }
 
-    fn needed(&self, index: usize, prompt: u32, needs: impl Fn(LifeCycle, u32, u32) -> bool) -> Vec<bool> {
+    pub fn needed(
+        &self,
+        index: usize,
+        prompt: u32,
+        every_block: bool,
+        needs: impl Fn(LifeCycle, u32, u32) -> bool,
+    ) -> Vec<bool> {
         let group = self.cache.table().groups[index];
-        let (size, split) = (group.block_tokens, self.cache.holding().blocks(group.life));
+        let (size, split) = (group.block_tokens, self.cache.group_blocks(index));
         let held = self.cache.held().filter(|(buffer, place, _)| place.group == index && !buffer.one_sided);
         let lives: Vec<_> = held.map(|(buffer, ..)| buffer.life).collect();
         let is_needed = |ordinal: u32| {
             let mut tokens = ordinal * size..(ordinal + 1) * size;
-            split.takes(ordinal) && tokens.any(|token| lives.iter().any(|&life| needs(life, size, token)))
+            (every_block || split.takes(ordinal))
+                && tokens.any(|token| lives.iter().any(|&life| needs(life, size, token)))
         };
         let blocks = if group.life == LifeCycle::PerRequest { 1 } else { prompt.div_ceil(size) };
         (0..blocks).map(is_needed).collect()

@@ -10,6 +10,7 @@ mod engine;
 mod faults;
 mod links;
 mod memory;
+mod mistakes;
 mod network;
 mod schedule;
 mod script;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::Node;
+use disagg_core::cache::Occupancy;
 use disagg_core::session::{Action, Limits, Note, PeerId, SessionId, Time};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::Greeting;
@@ -173,10 +175,11 @@ impl World {
                 cache: cache.clone(),
                 checksums: self.conditions.checksums,
             };
+            let occupancy = Occupancy::of_description(cache.clone()).expect("buffers that share no bytes");
             let rank = Rank(self.processes.len());
             self.addresses.insert(greeting.member().expect("a listed rank").endpoint.clone(), rank);
             self.processes.push(Process {
-                node: Node::new(greeting.clone(), self.conditions.limits),
+                node: Node::new(greeting.clone(), occupancy, self.conditions.limits),
                 greeting,
                 memory: Memory::new(cache.clone(), &mut self.rng),
                 life: Life::Running,

@@ -28,6 +28,8 @@ pub struct Traffic {
     pub bytes: u64,
     /// Leases that have run out.
     pub expired_leases: usize,
+    /// Calls that were refused for a page that another session used.
+    pub refused_pages: usize,
 }
 
 pub(super) struct Connection {

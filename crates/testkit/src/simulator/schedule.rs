@@ -7,6 +7,7 @@ use disagg_core::session::{Direction, Limits, SessionState};
 use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
 
+use super::mistakes::{Naming, Slip, with_other_weights};
 use super::script::Script;
 use super::{Conditions, Instance, Label, Life, Link, Rank, Request, Session, Step, World};
 use crate::cases::{Case, Transfer};
@@ -29,6 +30,10 @@ pub struct Tally {
     pub cancelled: u64,
     /// Pages that stayed in quarantine for as long as a rank was stalled.
     pub quarantined_pages: u64,
+    /// Calls that were refused for a page that another session used.
+    pub refused_pages: u64,
+    /// Sessions that succeeded although another prompt had had their id.
+    pub reused_ids: u64,
 }
 
 impl AddAssign for Tally {
@@ -39,10 +44,13 @@ impl AddAssign for Tally {
         self.corrupt += other.corrupt;
         self.cancelled += other.cancelled;
         self.quarantined_pages += other.quarantined_pages;
+        self.refused_pages += other.refused_pages;
+        self.reused_ids += other.reused_ids;
     }
 }
 
-/// Runs the schedule of one seed. One in four has no faults, and then every request must succeed.
+/// Runs the schedule of one seed. One in four has no faults, and then every request must succeed, until its
+/// routers clash on an id.
 ///
 /// # Panics
 /// If a promise is broken.
@@ -54,9 +62,19 @@ pub fn run_schedule(seed: u64) -> Tally {
     for _ in 0..rng.u32(..3) {
         instances.push(world.start(if rng.bool() { &case.context } else { &case.generation }));
     }
-    let mut router = Router { world, instances, faulty, last_id: 0 };
+    if faulty && world.chance(10) {
+        instances.push(world.start(&with_other_weights(&case.generation)));
+    }
+    let naming = Naming::ALL[rng.usize(..Naming::ALL.len())];
+    let mut router = Router { world, instances, faulty, naming, last_prompt: 0, last_offer: None };
     for _ in 0..rng.u32(1..=3) {
         router.wave(&case.transfers);
+    }
+    if !faulty {
+        router.check_all_succeeded();
+        let rival = router.world.start(&case.generation);
+        let Router { world, instances, last_prompt, .. } = &mut router;
+        world.clash_on_an_id(*last_prompt + 1, &instances[0], [&instances[1], &rival]);
     }
     router.end()
 }
@@ -88,7 +106,16 @@ struct Router {
     /// Any of them may be the context side of one request and the generation side of another.
     instances: Vec<Instance>,
     faulty: bool,
-    last_id: u64,
+    naming: Naming,
+    last_prompt: u64,
+    last_offer: Option<LastOffer>,
+}
+
+struct LastOffer {
+    context: usize,
+    /// It changes when the instance restarts.
+    first_rank: Rank,
+    request: Request,
 }
 
 impl Router {
@@ -96,6 +123,12 @@ impl Router {
     fn wave(&mut self, shapes: &[Transfer]) {
         let requests: Vec<_> = shapes.iter().map(|shape| self.launch(shape)).collect();
         if !self.faulty {
+            let until = self.world.up_to(40 * MS);
+            self.world.run_for(until);
+            // A handshake has a deadline of the driver's, which a pause does not stop.
+            if self.world.chance(30) && !self.world.clock.has_due(Step::Handshake) {
+                self.world.pause_all(2 * self.world.conditions.limits.peer_timeout);
+            }
             return self.world.settle();
         }
         for _ in 0..self.world.rng.u32(1..=6) {
@@ -104,7 +137,8 @@ impl Router {
             self.fault();
         }
         for (context, mut request) in requests {
-            while request.params.attempt < 2 && self.world.chance(50) {
+            let last_attempt = request.params.attempt + 2;
+            while request.params.attempt < last_attempt && self.world.chance(50) {
                 let pause = self.world.up_to(10 * MS);
                 self.world.run_for(pause);
                 self.give_up(&request);
@@ -117,21 +151,54 @@ impl Router {
         }
     }
 
+    /// Gives the context instance, and the request as its receivers know it.
     fn launch(&mut self, shape: &Transfer) -> (usize, Request) {
-        self.last_id += 1;
-        let context = if self.world.chance(60) { 0 } else { self.world.rng.usize(..self.instances.len()) };
-        let mut request = Request::new(self.last_id, &self.instances[context], shape.wanted);
+        let (context, mut request) = self.next_request(shape);
         let (dp_rank, senders) = self.some_group(context);
         request.params.ctx_dp_rank = self.world.chance(60).then_some(dp_rank);
-        if self.world.chance(40) {
+        if self.naming != Naming::Answers && self.world.chance(40) {
             request.params = request.params.generation_first();
         }
+        request.params = self.naming.mark(&request);
+        let first_rank = self.instances[context].ranks[0];
+        self.last_offer = Some(LastOffer { context, first_rank, request: request.clone() });
+        request.slip = self.some_slip();
         let start = self.world.up_to(10 * MS);
-        for rank in senders {
+        for &rank in &senders {
             Script::new(&mut self.world, rank, &request, start, self.faulty).send(shape);
         }
+        if self.naming == Naming::Answers {
+            request = self.world.answered(senders[0], &request);
+        }
+        request.slip = self.some_slip();
         self.launch_receivers(context, &request);
         (context, request)
+    }
+
+    /// A new prompt and its context instance. Now and then it gets the id of the last.
+    fn next_request(&mut self, shape: &Transfer) -> (usize, Request) {
+        self.last_prompt += 1;
+        let reuses_id = self.faulty && self.naming != Naming::IdAlone && self.world.chance(40);
+        let Some(last) = self.last_offer.take().filter(|_| reuses_id) else {
+            let context =
+                if self.world.chance(60) { 0 } else { self.world.rng.usize(..self.instances.len()) };
+            return (context, Request::new(self.last_prompt, &self.instances[context], shape.wanted));
+        };
+        let context = &self.instances[last.context];
+        let mut request = Request::new(last.request.id().0, context, shape.wanted);
+        request.prompt = self.last_prompt;
+        if self.naming == Naming::Answers && context.ranks[0] == last.first_rank {
+            request.params.attempt = last.request.params.attempt + 1;
+        }
+        (last.context, request)
+    }
+
+    fn some_slip(&mut self) -> Option<Slip> {
+        match self.world.rng.u32(..12) {
+            0 if self.faulty => Some(Slip::TakenPage),
+            1 if self.faulty => Some(Slip::EveryBlock),
+            _ => None,
+        }
     }
 
     fn launch_receivers(&mut self, context: usize, request: &Request) {
@@ -230,6 +297,17 @@ impl Router {
         self.world.sever_connection(index, &told);
     }
 
+    fn check_all_succeeded(&self) {
+        for account in &self.world.accounts {
+            let status = &account.status;
+            assert!(
+                status.state == SessionState::FullyTransferred,
+                "without a fault, {:?} is {status:?}",
+                account.id
+            );
+        }
+    }
+
     fn end(self) -> Tally {
         let (mut world, mut tally) = (self.world, Tally::default());
         world.settle();
@@ -253,15 +331,11 @@ impl Router {
             }
             assert_eq!(world.pages_in_use(rank), 0, "{rank:?} keeps pages, though nobody is stalled");
         }
+        tally.refused_pages = world.traffic.refused_pages as u64;
         for account in &world.accounts {
             let state = account.status.state;
             let completed = state == SessionState::FullyTransferred;
-            assert!(
-                self.faulty || completed,
-                "without a fault, {:?} ended as {:?}",
-                account.id,
-                account.status
-            );
+            tally.reused_ids += u64::from(completed && account.request.prompt != account.request.id().0);
             tally.completed += u64::from(completed);
             tally.retried += u64::from(completed && account.request.params.attempt > 0);
             tally.failed += u64::from(state == SessionState::Error);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use disagg_core::{ErrorKind, Result, error};
 
+use super::mistakes::Slip;
 use super::{Gate, Label, Rank, Request, Session, Step, World};
 use crate::cases::Transfer;
 
@@ -36,6 +37,9 @@ impl<'a> Script<'a> {
             true => self.open("offer and keep", World::offer_and_keep),
             false => self.open("offer", World::offer),
         }
+        if self.faulty && self.world.chance(10) {
+            self.then("prefill too much", World::prefill_too_much);
+        }
         for area in shape.slices.clone() {
             if self.world.chance(50) {
                 self.then("prefill", move |world, session| world.prefill(session, &area));
@@ -57,7 +61,7 @@ impl<'a> Script<'a> {
             let (rank, request) = (self.rank, self.request.clone());
             self.later("connect ahead", move |world| world.connect_ahead(rank, &request));
         }
-        if self.world.chance(40) {
+        if self.world.chance(40) || self.request.slip == Some(Slip::TakenPage) {
             return self.open("receive", World::receive);
         }
         self.open("claim", World::claim);
@@ -74,6 +78,9 @@ impl<'a> Script<'a> {
         let (rank, request, session) = (self.rank, self.request.clone(), self.session.clone());
         self.later(name, move |world| match open(world, rank, &request) {
             Ok(opened) => session.set(Some(opened)),
+            Err(error) if error.kind() == ErrorKind::Invalid && request.slip == Some(Slip::TakenPage) => {
+                world.traffic.refused_pages += 1;
+            }
             Err(error) => assert!(
                 matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Duplicate | ErrorKind::Shutdown),
                 "{name} was refused: {error}"

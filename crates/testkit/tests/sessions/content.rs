@@ -27,6 +27,7 @@ fn the_sides_meet_by_the_context_sides_id_whatever_else_they_call_the_request() 
     let tx = scene.send(&scene.request(0xaa))[0];
     let mut request = scene.request(0xbb);
     request.params.ctx_request_id = Some(RequestId(0xaa));
+    request.prompt = 0xaa;
     let rx = scene.receive(&request)[0];
     scene.pause();
     scene.assert_complete([tx, rx]);

@@ -140,3 +140,34 @@ fn groups_that_do_not_have_the_request_keep_nothing() {
     scene.assert_complete([sent, received].concat());
     scene.assert_nothing_is_kept();
 }
+
+#[test]
+fn a_pause_of_both_ends_is_not_silence_but_a_pause_of_one_is() {
+    let mut scene = Scene::one_to_one(Link::Staged);
+    let hold = scene.hold(Step::Piece);
+    let (tx, rx) = scene.run(&scene.request(1));
+    scene.world.pause_all(100 * SECOND);
+    scene.pause();
+    scene.release(hold);
+    scene.assert_complete([tx, rx]);
+
+    let waiting = scene.receive(&scene.request(2))[0];
+    scene.world.stall(scene.sender);
+    scene.world.run_for(11 * SECOND);
+    scene.assert_failed(waiting, ErrorKind::PeerLost, &["silent"]);
+}
+
+#[test]
+fn a_request_ends_with_its_sixty_fourth_failed_attempt() {
+    let mut scene = Scene::one_to_one(Link::Staged);
+    let mut request = scene.request(1);
+    let tx = scene.send(&request)[0];
+    for _ in 0..64 {
+        assert!(!scene.is_released(tx));
+        let claim = scene.world.claim(scene.receiver, &request).unwrap();
+        scene.world.abort(claim, &error!(Timeout, "the router gave up"));
+        scene.pause();
+        request = request.next_attempt();
+    }
+    assert!(scene.is_released(tx));
+}

@@ -8,7 +8,7 @@ use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
 use disagg_core::session::AfterDelivery;
 use disagg_core::{Census, ErrorKind, Result, ensure, error};
 
-use super::ledger::{Entry, Ledger};
+use super::ledger::Ledger;
 use super::rounds::{count_outcomes, rounds};
 use super::{Request, RequestState, TransferStatus};
 use crate::{RxSession, Transceiver, TxSession};
@@ -16,11 +16,12 @@ use crate::{RxSession, Transceiver, TxSession};
 /// A [`Transceiver`] behind the blocking calls of TensorRT-LLM's transceiver.
 ///
 /// **Only [`TransferStatus::released`], or [`cancel_request`](Self::cancel_request) returning true, lets an
-/// engine reuse a request's pages.** "Failed" does not.
+/// engine reuse a request's pages.** Only one of the two happens, and only once. "Failed" does not free them.
 ///
 /// The calls marked *collective* agree over the instance's [`RankGroup`](crate::RankGroup): every rank must
 /// make them in the same order. They fail, rather than hang, if a rank makes another call or stays away for
-/// the group timeout; after that only `cancel_request` can say that pages are free. Under attention DP each
+/// the group timeout. A rank that has gone or stayed away breaks the group for good: every open request fails, so does
+/// [`health`](Transceiver::health), and only `cancel_request` can still hand pages back. Under attention DP each
 /// group agrees by itself, over connections of its own, and need not keep in step with the others.
 ///
 /// Dropping it cancels its requests, and shuts the transceiver down unless that is shared.
@@ -76,8 +77,9 @@ impl KvCacheTransceiver {
         &mut self,
         requests: impl IntoIterator<Item = &'a Request>,
     ) -> Result<()> {
+        self.transceiver.check_group()?;
         for request in requests {
-            let is_new = request.state() == RequestState::ContextInit && !self.sends.tracks(request);
+            let is_new = request.state() == RequestState::ContextInit && self.sends.entry(request).is_none();
             if is_new
                 && request.params().schedule_style == ScheduleStyle::GenerationFirst
                 && self.open_send(request).is_ok()
@@ -98,10 +100,14 @@ impl KvCacheTransceiver {
         let state = request.state();
         let takes_slices = matches!(state, RequestState::ContextInit | RequestState::ContextWaitScheduler);
         ensure!(takes_slices, Invalid, "request {} is in state {state:?}, and takes no slice", request.id());
-        if !self.sends.tracks(request) {
+        if self.sends.entry(request).is_none() {
+            self.transceiver.check_group().inspect_err(|error| request.fail(error))?;
             self.open_send(request)?;
         }
-        let (slice, Some(session)) = (slice.into(), self.sends.session(request)) else { return Ok(()) };
+        let Some(session) = self.sends.entry(request).and_then(|entry| entry.session.as_ref()) else {
+            return Ok(());
+        };
+        let slice = slice.into();
         let is_last = slice.is_last();
         session.send(slice)?;
         if is_last {
@@ -133,12 +139,11 @@ impl KvCacheTransceiver {
     /// [`has_inflight_transfer`]: Self::has_inflight_transfer
     pub fn request_and_receive_sync(&mut self, request: &Request, grant: impl Into<Grant>) -> Result<()> {
         let opened = self.open_receive(request, grant.into());
-        let is_ours = self.receives.tracks(request)
+        let is_ours = self.receives.entry(request).is_some()
             && opened.as_ref().err().is_none_or(|error| error.kind() != ErrorKind::Duplicate);
-        let before = self.receives.unread.clone();
         let waited = self.wait_for(request, opened);
         if is_ours {
-            self.receives.unread.forget(request.id(), &before);
+            self.receives.forget_news(request);
         }
         waited.and_then(|()| request.error().map_or(Ok(()), Err))
     }
@@ -159,7 +164,7 @@ impl KvCacheTransceiver {
         at_least_request_num: Option<usize>,
     ) -> Result<TransferStatus> {
         self.context_rounds("check_context_transfer_status", at_least_request_num)?;
-        Ok(std::mem::take(&mut self.sends.unread))
+        Ok(self.sends.take_status())
     }
 
     /// *Collective.* What has become of the requests being received. It waits as
@@ -171,30 +176,28 @@ impl KvCacheTransceiver {
         &mut self,
         at_least_request_num: Option<usize>,
     ) -> Result<TransferStatus> {
-        count_outcomes(
-            &self.transceiver,
-            &mut self.receives,
-            "check_gen_transfer_status",
-            at_least_request_num,
-            |_| true,
-        )?;
-        Ok(std::mem::take(&mut self.receives.unread))
+        let call = "check_gen_transfer_status";
+        count_outcomes(&self.transceiver, &mut self.receives, call, at_least_request_num, |_| true)
+            .inspect_err(|_| self.fail_all_if_alone())?;
+        Ok(self.receives.take_status())
     }
 
     /// Whether every request being received has been released.
     pub fn check_gen_transfer_complete(&self) -> bool {
-        self.receives.entries.is_empty()
+        !self.receives.has_any_in_flight()
     }
 
     /// Whether the request has begun and has not been released.
     pub fn has_inflight_transfer(&self, request: &Request) -> bool {
-        self.sends.tracks(request) || self.receives.tracks(request)
+        self.sends.is_in_flight(request) || self.receives.is_in_flight(request)
     }
 
     /// Cancels a request on both sides, even one that has not begun here. The other ranks learn of it in the
     /// next status call.
     ///
-    /// Returns whether this rank's pages are free to reuse. If not, ask again, or wait for its release.
+    /// Returns true if this call hands this rank's pages back to the engine; no status then lists them as released.
+    /// False means that they are still in use, so ask again or wait for their release; or that they have been handed
+    /// back before.
     pub fn cancel_request(&mut self, request: &Request) -> bool {
         let error = error!(Cancelled, "request {} was cancelled", request.id());
         // Opening it is what tells the other side, which would otherwise wait out a lease.
@@ -206,7 +209,8 @@ impl KvCacheTransceiver {
             }
             _ => Ok(()),
         };
-        self.sends.cancel(request, &error) & self.receives.cancel(request, &error)
+        let is_free = self.sends.cancel(request, &error) & self.receives.cancel(request, &error);
+        is_free && request.hand_back_pages()
     }
 
     /// As [`Transceiver::shutdown`].
@@ -215,20 +219,25 @@ impl KvCacheTransceiver {
     }
 
     fn open_send(&mut self, request: &Request) -> Result<()> {
-        self.sends.open(request, || {
-            let mut record = request.record();
+        let params = request.params();
+        let pages = Pages::unallocated(request.record().prompt_tokens);
+        let opened = self.sends.open(request, || {
             let is_alone = self.transceiver.group.lock().size() == 1;
             let after_delivery = if is_alone { AfterDelivery::Release } else { AfterDelivery::KeepForRetry };
-            let pages = Pages::unallocated(record.prompt_tokens);
-            let session = self.transceiver.open_send(&record.params, &pages, after_delivery)?;
-            record.params = session.params().clone();
+            let session = self.transceiver.open_send(&params, &pages, after_delivery)?;
+            request.record().params = session.params().clone();
             Ok(session)
-        })
+        });
+        if opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate) {
+            self.transceiver.driver.step(|node| node.note_second_offer(&params, &pages));
+        }
+        opened
     }
 
     fn open_receive(&mut self, request: &Request, grant: Grant) -> Result<()> {
         let is_new = request.state() == RequestState::GenerationInit;
         ensure!(is_new, Duplicate, "request {} has been asked for already", request.id());
+        self.transceiver.check_group().inspect_err(|error| request.fail(error))?;
         self.receives.open(request, || self.transceiver.receive(&request.params(), grant))?;
         request.record().state = RequestState::GenerationTransInProgress;
         Ok(())
@@ -239,25 +248,31 @@ impl KvCacheTransceiver {
         count_outcomes(&self.transceiver, &mut self.sends, call, at_least, |error| {
             error.kind() == ErrorKind::Cancelled
         })
+        .inspect_err(|_| self.fail_all_if_alone())
+    }
+
+    /// Without the other ranks no request can be decoded, so none may keep its pages for that.
+    fn fail_all_if_alone(&mut self) {
+        if let Err(error) = self.transceiver.check_group() {
+            self.sends.fail_all(&error);
+            self.receives.fail_all(&error);
+        }
     }
 
     /// Takes part in the rounds even if this rank could not open the request, since the others may have.
     fn wait_for(&mut self, request: &Request, opened: Result<()>) -> Result<()> {
         let is_duplicate = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate);
         let (mut failed_at, patience) = (None, self.transceiver.settings().status_wait);
-        fn entry<'a>(ledger: &'a Ledger<RxSession>, request: &Request) -> Option<&'a Entry<RxSession>> {
-            ledger.entries.get(&request.id())
-        }
-        let satisfied = |ledger: &Ledger<RxSession>| match entry(ledger, request).filter(|_| !is_duplicate) {
-            Some(entry) if entry.outcome_is_listed => {
+        let satisfied = |ledger: &Ledger<RxSession>| match ledger.entry(request).filter(|_| !is_duplicate) {
+            Some(entry) if entry.has_agreed_outcome => {
                 failed_at.get_or_insert_with(Instant::now).elapsed() >= patience
             }
             Some(entry) => !entry.awaited,
             None => true,
         };
         let has_news = |ledger: &Ledger<RxSession>| {
-            entry(ledger, request).is_none_or(|entry| {
-                entry.vote().released || (entry.vote().error.is_some() && !entry.outcome_is_listed)
+            ledger.entry(request).is_none_or(|entry| {
+                entry.vote().released || (entry.vote().error.is_some() && !entry.has_agreed_outcome)
             })
         };
         let agreed = rounds(
@@ -267,8 +282,9 @@ impl KvCacheTransceiver {
             |_| true,
             satisfied,
             has_news,
-        );
-        if !is_duplicate && entry(&self.receives, request).is_some_and(|entry| !entry.outcome_is_listed) {
+        )
+        .inspect_err(|_| self.fail_all_if_alone());
+        if !is_duplicate && self.receives.entry(request).is_some_and(|entry| !entry.has_agreed_outcome) {
             let alone = || error!(Invalid, "not every rank is receiving request {}", request.id());
             self.receives.cancel(request, &agreed.clone().err().unwrap_or_else(alone));
         }

@@ -3,167 +3,96 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Deref;
 
-use disagg_core::agreement::{Ballot, Vote};
-use disagg_core::request::RequestId;
+use disagg_core::agreement::{Ballot, Subject, Vote};
+use disagg_core::request::{Nonce, RequestParams};
 use disagg_core::{Error, ErrorKind, Result, error};
 
-use super::{Request, RequestState};
+use super::entry::Entry;
+use super::news::{Event, News};
+use super::{Request, RequestState, TransferStatus};
 use crate::Session;
 
 const REMEMBERED_FAILURES: usize = 4096;
 
-/// What has happened since the last status call. All ranks of an attention-DP group get the same.
-///
-/// A request is listed once under its outcome, and once, then or later, under `released`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TransferStatus {
-    /// Those that succeeded on every rank.
-    pub completed: Vec<RequestId>,
-    /// Those that failed on some rank. Unlike in TensorRT-LLM, this does **not** free their pages.
-    pub failed: Vec<RequestId>,
-    /// Those that either side cancelled.
-    pub cancelled: Vec<RequestId>,
-    /// Those whose pages nothing can reach on any rank. Only these pages may be reused.
-    pub released: Vec<RequestId>,
-}
-
-impl TransferStatus {
-    pub(super) fn outcomes(&self) -> usize {
-        self.completed.len() + self.failed.len() + self.cancelled.len()
-    }
-
-    /// Takes out what has been said of `id` since `before`.
-    pub(super) fn forget(&mut self, id: RequestId, before: &Self) {
-        for (list, kept) in [
-            (&mut self.completed, before.completed.len()),
-            (&mut self.failed, before.failed.len()),
-            (&mut self.cancelled, before.cancelled.len()),
-            (&mut self.released, before.released.len()),
-        ] {
-            list.extract_if(kept.., |listed| *listed == id).for_each(drop);
-        }
-    }
-}
-
-pub(super) struct Entry<S> {
-    /// `None` for a request that failed on another rank before this one heard of it.
-    pub request: Option<Request>,
-    pub session: Option<S>,
-    /// A failure that the session does not know of: it could not be opened, or had already completed.
-    pub error: Option<Error>,
-    pub outcome_is_listed: bool,
-    /// Whether waiting for its outcome can help: it cannot while some rank has more to offer.
-    pub awaited: bool,
-    is_let_go: bool,
-}
-
 pub(super) struct Ledger<S> {
-    pub entries: BTreeMap<RequestId, Entry<S>>,
-    pub unread: TransferStatus,
+    pub entries: BTreeMap<Subject, Entry<S>>,
+    unread: Vec<News>,
     /// The latest failures that have been released, alike on all ranks. A rank that comes to such a request
     /// only now must not open it: its pages have been declared free.
-    failures: VecDeque<(RequestId, u32, Error)>,
+    failures: VecDeque<Failure>,
+    /// Whether the group is broken. No round will remove an entry then, so each ends with its own release.
+    is_alone: bool,
+}
+
+struct Failure {
+    subject: Subject,
+    attempt: u32,
+    nonce: Option<Nonce>,
+    error: Error,
+    /// Whether this rank's engine had brought the request. If not, the release was that of the one still to come.
+    was_brought: bool,
+}
+
+impl Failure {
+    fn is_of(&self, subject: Subject, params: &RequestParams) -> bool {
+        // A context instance that has restarted may count from 1 again, but answers with other nonces.
+        let is_another_offer = self.nonce.zip(params.nonce).is_some_and(|(failed, given)| failed != given);
+        self.subject == subject && params.attempt <= self.attempt && !is_another_offer
+    }
 }
 
 impl<S> Default for Ledger<S> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), unread: TransferStatus::default(), failures: VecDeque::new() }
-    }
-}
-
-impl<S: Deref<Target = Session>> Entry<S> {
-    pub fn new(request: Option<Request>, session: Result<S>) -> Self {
-        let (session, error) =
-            session.map_or_else(|error| (None, Some(error)), |session| (Some(session), None));
-        Self { request, session, error, outcome_is_listed: false, awaited: true, is_let_go: false }
-    }
-
-    pub fn vote(&self) -> Vote {
-        let own = self.session.as_ref().map(|session| Vote::from(&session.status()));
-        let own = own.unwrap_or(Vote { released: true, ..Vote::default() });
-        let state = self.request.as_ref().map(Request::state);
-        let under_way = matches!(
-            state,
-            Some(RequestState::ContextTransInProgress | RequestState::GenerationTransInProgress)
-        );
-        // A rank with nothing to send can be done before its engine has offered everything.
-        let completed = own.completed && (under_way || self.outcome_is_listed);
-        let attempt = self.request.as_ref().map_or(0, |request| request.record().params.attempt);
-        Vote { attempt, under_way, completed, error: self.error.clone().or(own.error), ..own }
-    }
-
-    fn complete(&self) {
-        let (Some(request), Some(session)) = (&self.request, &self.session) else { return };
-        let (mut record, status) = (request.record(), session.status());
-        (record.state, record.path) = (RequestState::ContextComplete, status.path);
-        if let Some((_, aux)) = status.received {
-            (record.state, record.aux) = (RequestState::GenerationTransComplete, aux);
-        }
-    }
-
-    fn fail(&mut self, error: &Error) {
-        self.request.iter().for_each(|request| request.fail(error));
-        self.error = Some(error.clone());
+        Self { entries: BTreeMap::new(), unread: Vec::new(), failures: VecDeque::new(), is_alone: false }
     }
 }
 
 impl<S: Deref<Target = Session>> Ledger<S> {
-    /// Whether this very request is open, rather than another with its id.
-    pub fn tracks(&self, request: &Request) -> bool {
-        self.entries
-            .get(&request.id())
-            .and_then(|entry| entry.request.as_ref())
-            .is_some_and(|ours| ours.is(request))
+    /// The entry of this very request, rather than of another with its id.
+    pub fn entry(&self, request: &Request) -> Option<&Entry<S>> {
+        let entry = self.entries.get(&request.subject())?;
+        entry.request.as_ref()?.is(request).then_some(entry)
     }
 
-    pub fn session(&self, request: &Request) -> Option<&S> {
-        self.entries.get(&request.id())?.session.as_ref()
+    pub fn is_in_flight(&self, request: &Request) -> bool {
+        self.entry(request).is_some_and(|entry| self.holds_pages(entry))
     }
 
-    /// A request that cannot be opened is entered all the same, so that the other ranks hear of it.
+    pub fn has_any_in_flight(&self) -> bool {
+        self.entries.values().any(|entry| self.holds_pages(entry))
+    }
+
+    /// A request that cannot be opened is entered all the same, so that the other ranks hear of it. A duplicate is
+    /// not, since that would be news of the request that it repeats.
     pub fn open(&mut self, request: &Request, open: impl FnOnce() -> Result<S>) -> Result<()> {
-        let (id, attempt) = (request.id(), request.record().params.attempt);
-        let failure = self.failures.iter().find(|(failed, up_to, _)| *failed == id && attempt <= *up_to);
-        let duplicate =
-            || Err(error!(Duplicate, "request {id} is open, or its release has not been listed yet"));
-        let result = match (self.entries.get(&id), failure) {
-            (Some(Entry { request: None, error: Some(error), .. }), _) => Err(error.clone()),
-            (Some(_), _) => duplicate(),
-            (None, Some((.., error))) => {
-                Err(error.clone().context(format_args!("attempt {attempt} has already ended")))
-            }
-            // That release would be read as this request's.
-            (None, None) if self.unread.released.contains(&id) => duplicate(),
-            (None, None) => {
-                let entry = self.entries.entry(id).or_insert(Entry::new(Some(request.clone()), open()));
-                entry.error.clone().map_or(Ok(()), Err)
-            }
-        };
-        result.inspect_err(|error| request.fail(error))
+        self.enter(request, open).inspect_err(|error| request.fail(error))
     }
 
-    /// Returns whether this rank's pages are free.
+    /// Ends a request on this rank. Returns whether its pages are free here.
     pub fn cancel(&mut self, request: &Request, error: &Error) -> bool {
-        let is_ours = self.tracks(request);
-        let Some(entry) = self.entries.get_mut(&request.id()).filter(|_| is_ours) else { return true };
-        entry.session.iter().for_each(|session| session.abort(error));
-        if entry.outcome_is_listed {
-            // The outcome stands, but the other ranks must hear that no retry is to be waited for.
-            entry.error = Some(error.clone());
-        } else {
-            entry.fail(error);
+        let is_ours = self.entry(request).is_some();
+        let Some(entry) = self.entries.get_mut(&request.subject()).filter(|_| is_ours) else { return true };
+        let is_free = entry.stop(error);
+        entry.may_be_asked_again = !is_free;
+        if is_free && self.is_alone {
+            self.entries.remove(&request.subject());
         }
-        entry.vote().released
+        is_free
+    }
+
+    /// The group is broken, so nothing that is open can be agreed on any more.
+    pub fn fail_all(&mut self, error: &Error) {
+        self.is_alone = true;
+        self.entries.retain(|_, entry| !entry.stop(error));
     }
 
     pub fn ballot(&self) -> Ballot {
-        self.entries.iter().map(|(id, entry)| (*id, entry.vote())).collect()
+        self.entries.iter().map(|(subject, entry)| (*subject, entry.vote())).collect()
     }
 
-    /// How many outcomes this rank has that are not listed yet, and whether it awaits no others.
+    /// How many outcomes this rank has that are not agreed yet, and whether it awaits no others.
     pub fn local_outcomes(&self) -> (usize, bool) {
-        let open = self.entries.values().filter(|entry| !entry.outcome_is_listed);
+        let open = self.entries.values().filter(|entry| !entry.has_agreed_outcome);
         open.fold((0, true), |(ended, all), entry| match entry.vote() {
             Vote { completed: true, .. } | Vote { error: Some(_), .. } => (ended + 1, all),
             vote => (ended, all && !(vote.under_way && entry.awaited)),
@@ -171,26 +100,40 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     }
 
     pub fn awaits_any(&self) -> bool {
-        self.entries.values().any(|entry| entry.awaited && !entry.outcome_is_listed)
+        self.entries.values().any(|entry| entry.awaited && !entry.has_agreed_outcome)
+    }
+
+    /// How many outcomes a status would list now.
+    pub fn unread_outcomes(&self) -> usize {
+        self.unread.iter().filter(|news| news.event != Event::Released && is_due(news, &self.entries)).count()
+    }
+
+    pub fn take_status(&mut self) -> TransferStatus {
+        for entry in self.entries.values_mut() {
+            entry.may_be_asked_again = false;
+        }
+        self.unread.extract_if(.., |news| is_due(news, &self.entries)).collect()
+    }
+
+    /// Keeps what has been agreed of a request so far out of the next status.
+    pub fn forget_news(&mut self, request: &Request) {
+        self.unread.retain(|news| news.subject != request.subject());
     }
 
     /// `stops` says whether an agreed error ends this rank's session too.
     /// Returns whether that let go of pages, which only another round can list.
     pub fn apply(&mut self, agreed: Ballot, stops: impl Fn(&Error) -> bool) -> bool {
         let mut let_go = false;
-        for (id, vote) in agreed {
-            let entry = match &vote.error {
-                Some(error) => {
-                    Some(self.entries.entry(id).or_insert_with(|| Entry::new(None, Err(error.clone()))))
-                }
-                None => self.entries.get_mut(&id),
-            };
-            let Some(entry) = entry else { continue };
+        for (subject, vote) in agreed {
+            if let Some(error) = &vote.error {
+                self.entries.entry(subject).or_insert_with(|| Entry::new(None, Err(error.clone())));
+            }
+            let Some(entry) = self.entries.get_mut(&subject) else { continue };
             entry.awaited = vote.under_way;
             // A request that fails before its last slice takes no more, so a retry would find nothing whole.
-            let is_unfinished = !entry.outcome_is_listed && !vote.under_way;
-            if let (Some(error), Some(session)) =
-                (vote.error.as_ref().filter(|error| stops(error) || is_unfinished), &entry.session)
+            let is_unfinished = !entry.has_agreed_outcome && !vote.under_way;
+            if let (Some(error), Some(session)) = (&vote.error, &entry.session)
+                && (stops(error) || is_unfinished)
             {
                 session.abort(error);
             }
@@ -199,40 +142,93 @@ impl<S: Deref<Target = Session>> Ledger<S> {
                 entry.session.iter().for_each(|session| session.cancel());
                 let_go = true;
             }
-            if !entry.outcome_is_listed {
-                let list = match &vote.error {
-                    Some(error) => {
-                        entry.fail(error);
-                        if error.kind() == ErrorKind::Cancelled {
-                            &mut self.unread.cancelled
-                        } else {
-                            &mut self.unread.failed
-                        }
-                    }
-                    None if vote.completed => {
-                        entry.complete();
-                        &mut self.unread.completed
-                    }
-                    None => {
-                        let held = entry
-                            .request
-                            .iter()
-                            .filter(|request| request.state() == RequestState::ContextWaitScheduler);
-                        held.filter(|_| vote.ready)
-                            .for_each(|request| request.record().state = RequestState::ContextInit);
-                        continue;
-                    }
-                };
-                list.push(id);
-                entry.outcome_is_listed = true;
+            if !entry.has_agreed_outcome {
+                let Some(event) = take_outcome(entry, &vote) else { continue };
+                self.unread.push(News { subject, event, request: None });
             }
             if vote.released {
-                self.entries.remove(&id);
-                self.unread.released.push(id);
-                self.failures.extend(vote.error.map(|error| (id, vote.attempt, error)));
-                self.failures.drain(..self.failures.len().saturating_sub(REMEMBERED_FAILURES));
+                self.release(subject, vote);
             }
         }
         let_go
     }
+
+    fn enter(&mut self, request: &Request, open: impl FnOnce() -> Result<S>) -> Result<()> {
+        let subject = request.subject();
+        let params = request.params();
+        let attempt = params.attempt;
+        let duplicate =
+            || error!(Duplicate, "request {} is open, or its release has not been listed yet", subject.id);
+        if let Some(entry) = self.entries.get_mut(&subject) {
+            let (None, Some(error)) = (&entry.request, &entry.error) else { return Err(duplicate()) };
+            entry.request = Some(request.clone());
+            return Err(error.clone());
+        }
+        if let Some(failure) = self.failures.iter_mut().find(|failure| failure.is_of(subject, &params)) {
+            if !std::mem::replace(&mut failure.was_brought, true) {
+                request.hand_back_pages();
+            }
+            return Err(failure.error.clone().context(format_args!("attempt {attempt} has already ended")));
+        }
+        // That release would be read as this request's.
+        if self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released) {
+            return Err(duplicate());
+        }
+        let entry = Entry::new(Some(request.clone()), open());
+        let error = entry.error.clone();
+        if error.as_ref().is_none_or(|error| error.kind() != ErrorKind::Duplicate) {
+            self.entries.insert(subject, entry);
+        }
+        error.map_or(Ok(()), Err)
+    }
+
+    fn release(&mut self, subject: Subject, vote: Vote) {
+        let request = self.entries.remove(&subject).and_then(|entry| entry.request);
+        if let Some(error) = vote.error {
+            if self.failures.len() == REMEMBERED_FAILURES {
+                self.failures.pop_front();
+            }
+            self.failures.push_back(Failure {
+                subject,
+                attempt: vote.attempt,
+                nonce: vote.nonce,
+                error,
+                was_brought: request.is_some(),
+            });
+        }
+        self.unread.push(News { subject, event: Event::Released, request });
+    }
+
+    fn holds_pages(&self, entry: &Entry<S>) -> bool {
+        !self.is_alone || !entry.is_released()
+    }
+}
+
+/// Moves a request to the state that the ranks have agreed on, and gives its outcome if that is one.
+fn take_outcome<S: Deref<Target = Session>>(entry: &mut Entry<S>, vote: &Vote) -> Option<Event> {
+    let event = match &vote.error {
+        Some(error) => {
+            entry.fail(error);
+            if error.kind() == ErrorKind::Cancelled { Event::Cancelled } else { Event::Failed }
+        }
+        None if vote.completed => {
+            entry.complete();
+            Event::Completed
+        }
+        None => {
+            let mut record = entry.request.as_ref()?.record();
+            if vote.ready && record.state == RequestState::ContextWaitScheduler {
+                record.state = RequestState::ContextInit;
+            }
+            return None;
+        }
+    };
+    entry.has_agreed_outcome = true;
+    Some(event)
+}
+
+/// A status lists bare ids, so news waits while it could be taken for news of another request with its id.
+fn is_due<S>(news: &News, entries: &BTreeMap<Subject, Entry<S>>) -> bool {
+    let mut namesakes = entries.range(news.subject.namesakes());
+    namesakes.all(|(_, entry)| news.event != Event::Released && entry.has_agreed_outcome)
 }

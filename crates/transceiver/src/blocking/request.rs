@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use disagg_core::agreement::Subject;
 use disagg_core::request::{Aux, RequestId, RequestParams};
 use disagg_core::session::Path;
 use disagg_core::{Error, ErrorKind, Result};
@@ -38,7 +39,7 @@ pub enum RequestState {
 /// Unlike a session, it is not cancelled by being dropped: call `cancel_request`.
 #[derive(Clone, Debug)]
 pub struct Request {
-    id: RequestId,
+    subject: Subject,
     record: Arc<Mutex<Record>>,
 }
 
@@ -50,6 +51,8 @@ pub(super) struct Record {
     pub aux: Aux,
     pub error: Option<Error>,
     pub path: Option<Path>,
+    /// Whether the engine has been told that its pages are free.
+    is_handed_back: bool,
 }
 
 impl Request {
@@ -58,7 +61,7 @@ impl Request {
     /// # Errors
     /// If `params` have no id.
     pub fn context(params: RequestParams, prompt_tokens: u32) -> Result<Self> {
-        Self::new(params, prompt_tokens, RequestState::ContextInit)
+        Ok(Self::new(Subject::sent(&params)?, params, prompt_tokens, RequestState::ContextInit))
     }
 
     /// A request to receive and decode.
@@ -66,13 +69,12 @@ impl Request {
     /// # Errors
     /// If `params` have no id.
     pub fn generation(params: RequestParams) -> Result<Self> {
-        Self::new(params, 0, RequestState::GenerationInit)
+        Ok(Self::new(Subject::received(&params)?, params, 0, RequestState::GenerationInit))
     }
 
-    fn new(params: RequestParams, prompt_tokens: u32, state: RequestState) -> Result<Self> {
-        let id = params.id()?;
-        Ok(Self {
-            id,
+    fn new(subject: Subject, params: RequestParams, prompt_tokens: u32, state: RequestState) -> Self {
+        Self {
+            subject,
             record: Arc::new(Mutex::new(Record {
                 params,
                 prompt_tokens,
@@ -80,13 +82,14 @@ impl Request {
                 aux: Aux::default(),
                 error: None,
                 path: None,
+                is_handed_back: false,
             })),
-        })
+        }
     }
 
     /// The id by which a [`TransferStatus`](crate::TransferStatus) lists it.
     pub fn id(&self) -> RequestId {
-        self.id
+        self.subject.id
     }
 
     /// Where it stands, as all ranks have agreed.
@@ -117,6 +120,15 @@ impl Request {
     /// The way that this rank's bytes took, once the request is complete; `None` if it had none to move.
     pub fn path(&self) -> Option<Path> {
         self.record().path
+    }
+
+    pub(super) fn subject(&self) -> Subject {
+        self.subject
+    }
+
+    /// True only the first time, since an engine frees the pages whenever it is told that they are free.
+    pub(super) fn hand_back_pages(&self) -> bool {
+        !std::mem::replace(&mut self.record().is_handed_back, true)
     }
 
     pub(super) fn record(&self) -> MutexGuard<'_, Record> {

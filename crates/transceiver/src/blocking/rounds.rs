@@ -33,13 +33,13 @@ pub(super) fn count_outcomes<S: Deref<Target = Session>>(
     let wanted = at_least.unwrap_or(usize::MAX);
     ledger.entries.values_mut().for_each(|entry| entry.awaited = true);
     let satisfied = |ledger: &Ledger<S>| {
-        ledger.unread.outcomes() >= wanted
+        ledger.unread_outcomes() >= wanted
             || !ledger.awaits_any()
             || deadline.is_some_and(|deadline| Instant::now() >= deadline)
     };
     let has_news = |ledger: &Ledger<S>| {
         let (ended, awaits_no_other) = ledger.local_outcomes();
-        awaits_no_other || ledger.unread.outcomes() + ended >= wanted
+        awaits_no_other || ledger.unread_outcomes() + ended >= wanted
     };
     rounds(transceiver, ledger, call, stops, satisfied, has_news)
 }
@@ -55,6 +55,7 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
     has_news: impl Fn(&Ledger<S>) -> bool,
 ) -> Result<()> {
     let (driver, mut group) = (&transceiver.driver, transceiver.group.lock());
+    transceiver.check_group()?;
     loop {
         let satisfied = satisfied(ledger);
         if !satisfied {
@@ -62,15 +63,16 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
             driver.wait_until(ROUND_INTERVAL, || has_news(ledger));
         }
         let ours = Round { call: call.into(), ballot: ledger.ballot(), satisfied };
-        let all = group::gather(&mut **group, ours, driver.settings.group_timeout)?;
+        let all = group::gather(&mut **group, ours, driver.settings.group_timeout)
+            .inspect_err(|error| _ = transceiver.group_failure.set(error.clone()))?;
         // Every rank finds the same fault, so all leave their calls together.
         for (rank, round) in all.iter().enumerate() {
             let (led, call) = (&all[0].call, &round.call);
             ensure!(led == call, Invalid, "rank 0 called {led} while rank {rank} called {call}");
         }
         let done = all.iter().all(|round| round.satisfied);
-        let let_go =
-            ledger.apply(agree(&all.into_iter().map(|round| round.ballot).collect::<Vec<_>>()), stops);
+        let ballots: Vec<_> = all.into_iter().map(|round| round.ballot).collect();
+        let let_go = ledger.apply(agree(&ballots, &ballots[group.rank() as usize]), stops);
         if done && !let_go {
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use disagg_core::cache::Description;
 use disagg_core::model::{LifeCycle, Model};
 use disagg_core::planner::Wanted;
-use disagg_core::topology::{Holding, Rank};
+use disagg_core::topology::{Holding, Rank, Split};
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
 
@@ -110,7 +110,7 @@ impl CacheBuilder {
             .iter()
             .map(|&bytes| Region::allocate(self.device, bytes))
             .collect::<Result<_>>()?;
-        Ok(KvCacheManager::new(KvCache { description: description.into(), regions }, pool_group_of))
+        Ok(KvCacheManager::new(KvCache::described(description, regions, true)?, pool_group_of))
     }
 
     fn arrange(&self) -> Result<(Description, Vec<usize>)> {
@@ -124,13 +124,13 @@ impl CacheBuilder {
         if self.tokens_are_per_request {
             Wanted::all(self.tokens).check()?;
         }
-        let blocks = |life| match life {
+        let blocks = |life, split: Split| match life {
             LifeCycle::PerRequest => self.requests.into(),
             _ if self.tokens_are_per_request => {
-                let live = live_ordinals(life, block_tokens, holding.blocks(life), self.tokens, self.tokens);
+                let live = live_ordinals(life, block_tokens, split, self.tokens, self.tokens);
                 live.filter(|live| *live).count().max(1) as u64 * u64::from(self.requests)
             }
-            _ => self.tokens.div_ceil(block_tokens).div_ceil(holding.blocks(life).of.max(1)).into(),
+            _ => self.tokens.div_ceil(block_tokens).div_ceil(split.of.max(1)).into(),
         };
         let Pools { table, region_bytes, pool_group_of } =
             arrange(&self.model, &holding, self.layout, block_tokens, blocks)?;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use disagg_core::cache::{LayerGroup, PageTable, Placement, Strides};
 use disagg_core::model::{Buffer, LifeCycle, Model};
-use disagg_core::topology::Holding;
+use disagg_core::topology::{Holding, Split};
 use disagg_core::{Error, Result, error};
 
 /// How a [`KvCacheManager`](crate::KvCacheManager) arranges its memory.
@@ -72,33 +72,41 @@ pub(super) struct Pools {
     pub pool_group_of: Vec<usize>,
 }
 
+/// Buffers that share a request's block list.
+struct Group<'a> {
+    life: LifeCycle,
+    split: Split,
+    pools: Vec<Pool<'a>>,
+}
+
 /// Buffers of one size that share a slot.
 struct Pool<'a> {
     buffer_bytes: u64,
     buffers: Vec<&'a Buffer>,
 }
 
-/// `blocks` says how many blocks a layer group of a given life cycle needs.
+/// `blocks` says how many blocks a layer group needs, given its life cycle and the rank's share of them.
 pub(super) fn arrange(
     model: &Model,
     holding: &Holding,
     layout: Layout,
     block_tokens: u32,
-    blocks: impl Fn(LifeCycle) -> u64,
+    blocks: impl Fn(LifeCycle, Split) -> u64,
 ) -> Result<Pools> {
     let tokens_of = |life| if life == LifeCycle::PerRequest { 1 } else { block_tokens };
     let groups = layer_groups(model, holding, layout, tokens_of);
 
     // Layer groups whose slots have the same sizes share their pools, so that either can use what is free.
-    let slot_sizes = |group: usize| groups[group].1.iter().map(Pool::slot_bytes).collect::<Vec<_>>();
+    let slot_sizes = |group: usize| groups[group].pools.iter().map(Pool::slot_bytes).collect::<Vec<_>>();
     let first_alike =
         |group| (0..group).find(|&other| layout.coalesces() && slot_sizes(other) == slot_sizes(group));
     let pool_group_of: Vec<_> = (0..groups.len()).map(|group| first_alike(group).unwrap_or(group)).collect();
 
     let (mut table, mut region_bytes, mut first_regions) = (PageTable::default(), Vec::new(), Vec::new());
-    for (group, (life, pools)) in groups.iter().enumerate() {
+    for (group, Group { life, pools, .. }) in groups.iter().enumerate() {
         let sharers = groups.iter().zip(&pool_group_of).filter(|(_, owner)| **owner == pool_group_of[group]);
-        let slots = sharers.fold(0, |sum: u64, ((life, _), _)| sum.saturating_add(blocks(*life)));
+        let slots =
+            sharers.fold(0, |sum: u64, (sharer, _)| sum.saturating_add(blocks(sharer.life, sharer.split)));
         let slots = u32::try_from(slots)
             .map_err(|_| error!(Invalid, "{slots} blocks are more than a pool can number"))?;
         first_regions.push(region_bytes.len());
@@ -127,28 +135,30 @@ pub(super) fn arrange(
     Ok(Pools { table, region_bytes, pool_group_of })
 }
 
-/// One group for each life cycle, in order of first appearance, with its pools from the largest slot down.
+/// One group for each life cycle and share of the blocks, in order of first appearance, with its pools from the largest slot down.
 fn layer_groups<'a>(
     model: &'a Model,
     holding: &Holding,
     layout: Layout,
     tokens_of: impl Fn(LifeCycle) -> u32,
-) -> Vec<(LifeCycle, Vec<Pool<'a>>)> {
-    let mut groups: Vec<(LifeCycle, Vec<Pool>)> = Vec::new();
+) -> Vec<Group<'a>> {
+    let mut groups: Vec<Group> = Vec::new();
     for buffer in model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty()) {
-        let group = groups.iter().position(|(life, _)| *life == buffer.life).unwrap_or_else(|| {
-            groups.push((buffer.life, Vec::new()));
+        let split = holding.blocks_of(buffer);
+        let fits = |group: &Group| group.life == buffer.life && group.split == split;
+        let group = groups.iter().position(fits).unwrap_or_else(|| {
+            groups.push(Group { life: buffer.life, split, pools: Vec::new() });
             groups.len() - 1
         });
         let buffer_bytes = (buffer.row_bytes() * holding.heads(buffer).len() as u64)
             .saturating_mul(tokens_of(buffer.life).into());
-        let pools = &mut groups[group].1;
+        let pools = &mut groups[group].pools;
         match pools.iter_mut().find(|pool| layout.coalesces() && pool.buffer_bytes == buffer_bytes) {
             Some(pool) => pool.buffers.push(buffer),
             None => pools.push(Pool { buffer_bytes, buffers: vec![buffer] }),
         }
     }
-    groups.iter_mut().for_each(|(_, pools)| pools.sort_by_key(|pool| Reverse(pool.slot_bytes())));
+    groups.iter_mut().for_each(|group| group.pools.sort_by_key(|pool| Reverse(pool.slot_bytes())));
     groups
 }
 
@@ -172,7 +182,7 @@ mod tests {
         let buffers = (0..layers).flat_map(|layer| {
             Buffer::attention(layer, 4, 128, DType::Nvfp4).map(|buffer| buffer.life(life(layer)))
         });
-        arrange(&Model::new(layers, buffers).unwrap(), &Holding::layers(0..layers), Layout::V2, 32, |_| 5)
+        arrange(&Model::new(layers, buffers).unwrap(), &Holding::layers(0..layers), Layout::V2, 32, |_, _| 5)
             .unwrap()
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use disagg_core::cache::{LayerGroup, Pages};
+use disagg_core::cache::{LayerGroup, Pages, Provenance};
 use disagg_core::model::{LifeCycle, Model};
 use disagg_core::planner::Wanted;
 use disagg_core::topology::Split;
@@ -54,6 +54,7 @@ impl KvCacheManager {
     }
 
     /// As [`allocate`](Self::allocate), but sharing the whole blocks of the first `cached_tokens` of `prefix`.
+    /// A grant of them must [skip](crate::Grant::cached_tokens) that prefix.
     ///
     /// # Errors
     /// As for [`advance`](Self::advance), or if `prefix` lacks one of those blocks.
@@ -115,17 +116,17 @@ impl KvCacheManager {
                     }),
                 }
             };
-            let live = live_ordinals(
-                group.life,
-                group.block_tokens,
-                rank.holding().blocks(group.life),
-                history,
-                tokens,
-            );
+            let live =
+                live_ordinals(group.life, group.block_tokens, rank.group_blocks(index), history, tokens);
             needs.push((0..).zip(live).map(need).collect::<Result<_>>()?);
         }
         let pin = self.allocator.pin(&needs)?;
-        Ok(Pages::new(tokens, pin.lists.clone()).pinned_by(pin))
+        let inherited = parent.pin().map_or(0, |parent: &Provenance| parent.shared_prefix);
+        let provenance = Provenance {
+            cache: self.cache.occupancy.clone(),
+            shared_prefix: cached_tokens.unwrap_or(inherited),
+        };
+        Ok(Pages::new(tokens, pin.lists.clone()).pinned_by(pin).pinned_by(provenance))
     }
 }
 

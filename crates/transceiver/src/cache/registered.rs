@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use disagg_core::cache::{Description, PageTable, Pages, Placement};
+use disagg_core::cache::{Description, Occupancy, PageTable, Pages, Placement};
 use disagg_core::model::{Buffer, Model, Role};
 use disagg_core::topology::Holding;
 use disagg_core::{Result, ensure, error};
@@ -18,20 +18,33 @@ const MAX_READ_BYTES: u64 = 256 << 20;
 pub struct KvCache {
     pub(crate) description: Arc<Description>,
     pub(crate) regions: Arc<[Region]>,
+    pub(crate) occupancy: Arc<Occupancy>,
 }
 
 impl KvCache {
     /// Registers memory that the engine allocated: `table` says where in `regions` each buffer lies.
     ///
     /// # Errors
-    /// Names a buffer that this rank holds and the table lacks or misplaces; or if the regions are on
-    /// different devices.
+    /// Names a buffer that this rank holds and the table lacks or misplaces, or two that share bytes; or if the
+    /// regions are on different devices. Layer groups may draw on one pool.
     pub fn new(model: &Model, holding: Holding, table: PageTable, regions: Vec<Region>) -> Result<Self> {
         let one_device = regions.windows(2).all(|pair| pair[0].device() == pair[1].device());
         ensure!(one_device, Invalid, "all regions of a cache must be on one device");
         let description =
             Description::new(model.clone(), holding, table, regions.iter().map(Region::len).collect())?;
-        Ok(Self { description: Arc::new(description), regions: regions.into() })
+        Self::described(description, regions, false)
+    }
+
+    pub(super) fn described(
+        description: Description,
+        regions: Vec<Region>,
+        is_managed: bool,
+    ) -> Result<Self> {
+        let description = Arc::new(description);
+        let starts: Vec<_> = regions.iter().map(|region| region.as_ptr().addr() as u64).collect();
+        let occupancy = Occupancy::new(description.clone(), &starts)?;
+        let occupancy = if is_managed { occupancy.with_allocator() } else { occupancy };
+        Ok(Self { description, regions: regions.into(), occupancy: Arc::new(occupancy) })
     }
 
     /// The model, this rank's holding and its page table.

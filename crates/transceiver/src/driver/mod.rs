@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use disagg_core::cache::Occupancy;
 use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Halt, Node, Result, error};
@@ -93,6 +94,7 @@ struct Errands {
 impl Driver {
     pub fn start(
         greeting: Greeting,
+        occupancy: Arc<Occupancy>,
         settings: Settings,
         transports: Vec<Arc<dyn Transport>>,
         resources: Resources,
@@ -101,7 +103,7 @@ impl Driver {
     ) -> Result<Arc<Self>> {
         let _runtime = control.enter();
         let listener = entrance::Listener::new(listener)?;
-        let node = Node::new(greeting.clone(), settings.limits());
+        let node = Node::new(greeting.clone(), occupancy, settings.limits());
         let driver = Arc::new(Self {
             meters: Meters::new(&greeting.member()?.endpoint),
             greeting,

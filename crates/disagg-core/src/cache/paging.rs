@@ -1,0 +1,36 @@
+//! How a layer group cuts a request into blocks.
+
+use super::{Page, Pages};
+use crate::model::LifeCycle;
+use crate::planner::Wanted;
+use crate::topology::Split;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct GroupPaging {
+    pub block_tokens: u32,
+    /// The blocks that fall to this rank under context parallelism.
+    pub split: Split,
+    /// The distinct life cycles of its buffers that are transferred.
+    pub lives: Vec<LifeCycle>,
+}
+
+impl GroupPaging {
+    /// The blocks that have a wanted token, in order, whichever rank they fall to.
+    pub fn ordinals(&self, wanted: Wanted) -> Vec<u32> {
+        let mut ordinals: Vec<_> =
+            self.lives.iter().flat_map(|&life| wanted.ordinals(life, self.block_tokens)).collect();
+        if self.lives.len() > 1 {
+            ordinals.sort_unstable();
+            ordinals.dedup();
+        }
+        ordinals
+    }
+}
+
+impl Pages {
+    /// The page of one block, unless that is a hole.
+    pub(crate) fn page(&self, group: usize, ordinal: u32) -> Option<Page> {
+        let id = (*self.blocks().get(group)?.get(ordinal as usize)?)?;
+        Some(Page { group: group as u32, id })
+    }
+}
