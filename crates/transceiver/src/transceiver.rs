@@ -83,7 +83,7 @@ impl Transceiver {
     /// # Errors
     /// As for [`claim`](Self::claim) and [`RxSession::grant`]. The pages were not offered to anyone then.
     pub fn receive(&self, params: &RequestParams, grant: impl Into<Grant>) -> Result<RxSession> {
-        self.open_receive(params, Some(grant.into()))
+        self.open_receive(params, Some(self.driver.time_grant(grant.into())?))
     }
 
     /// Claims a request without pages, which keeps its lease alive for as long as it queues here.
