@@ -1,7 +1,7 @@
 //! Starts a transceiver: its threads, its listener, and the roster of its instance.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 
 use disagg_core::model::Model;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::group::{self, Alone};
+use crate::settings::address::{self, Host};
 use crate::threads::{Runtimes, no_thread};
 use crate::{KvCache, RankGroup, Settings, Transceiver};
 
@@ -42,6 +43,7 @@ struct Parts {
 #[derive(Clone, Serialize, Deserialize)]
 struct Introduction {
     member: Member,
+    host: Option<Host>,
     model: Model,
     /// Rank 0's becomes the instance's.
     incarnation: InstanceId,
@@ -100,7 +102,7 @@ impl TransceiverBuilder {
             cache: self.cache.description.clone(),
             checksums: settings.checksums,
         };
-        let group = group::narrow(self.group, &greeting.roster, &settings)?;
+        let group = group::narrow(self.group, &greeting.roster, &listener, &settings)?;
         let driver = Driver::start(
             greeting,
             self.cache.occupancy.clone(),
@@ -119,14 +121,7 @@ impl TransceiverBuilder {
         let transports = crate::transport::choose(&self.transports, &settings, self.cache.device())?;
         let listener = disagg_transport::listen(settings.bind, settings.ports.clone())?;
         let port = listener.local_addr().map_err(|cause| error!(Device, "cannot listen: {cause}"))?.port();
-        let endpoint = match settings.advertise.as_ref().map(|host| (host, host.parse::<IpAddr>())) {
-            None => SocketAddr::new(settings.bind, port).to_string(),
-            Some((_, Ok(ip))) => SocketAddr::new(ip, port).to_string(),
-            Some((host, Err(_))) if host.contains(':') => {
-                return Err(error!(Invalid, "advertise is a host without a port, not {host:?}"));
-            }
-            Some((host, Err(_))) => format!("{host}:{port}"),
-        };
+        let endpoint = address::endpoint(settings.bind, settings.advertise.as_deref(), port);
         let mut options = EngineOptions::default();
         (options.threads, options.max_sms) = (settings.copy_threads, settings.max_sms);
         let engine = Arc::new(CopyEngine::new(self.cache.device(), options)?);
@@ -135,6 +130,7 @@ impl TransceiverBuilder {
         let runtime = runtimes.start("disagg-chunks", settings.ring().streams)?;
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
+            host: Host::here(),
             model: self.cache.description().model().clone(),
             incarnation: InstanceId(random_id()?),
         };
@@ -164,6 +160,7 @@ fn roster(introductions: Vec<Result<Introduction>>) -> Result<Roster> {
             "rank 0 and rank {rank} list the model's buffers differently"
         );
     }
+    address::check_instance(&Vec::from_iter(ranks.iter().map(|rank| (&rank.member, rank.host.as_ref()))))?;
     let roster = Roster::new(*incarnation, ranks.iter().map(|rank| rank.member.clone()).collect())?;
     for group in roster.dp_ranks().into_iter().map(|dp_rank| roster.group(dp_rank)) {
         Routing::new(model, &group, &group[..1])

@@ -7,10 +7,10 @@ use disagg_core::wire::Preamble;
 use disagg_testkit::present;
 use disagg_tests::Command::*;
 use disagg_tests::{
-    ClosedPort, Engine, Hosting, Instance, Job, Network, Spec, Traffic, Workflow, assert_error, concurrently,
-    models, within,
+    ChannelGroup, ClosedPort, Engine, Hosting, Instance, Job, Network, Spec, Traffic, Workflow, assert_error,
+    concurrently, models, within,
 };
-use disagg_transceiver::{ErrorKind, Settings, TcpGroup};
+use disagg_transceiver::{ErrorKind, Settings, TcpGroup, Transceiver};
 
 fn spec(topology: &str) -> Spec {
     Spec::new(&models::attention(4), topology).over("tcp").set("streams", 4)
@@ -22,6 +22,18 @@ fn one_port_serves_many_tcp_links_that_are_made_at_once() {
     let context = Engine::alone(&spec("tp1").set("ports", port.address.port()), None);
     let peers = [(); 8].map(|()| Engine::alone(&spec("tp1"), None));
     concurrently((1..).zip(&peers), |(id, peer)| peer.fetch(context.offer(id, 16).params(), 16));
+}
+
+#[test]
+fn the_leader_of_an_attention_dp_group_needs_no_second_port() {
+    let spec = spec("dp2pp2");
+    let ports = [(); 4].map(|()| ClosedPort::reserve());
+    concurrently(ChannelGroup::mesh(4).into_iter().zip(0..), |(group, rank)| {
+        let port = ports[rank as usize].address.port();
+        let settings = spec.settings().unwrap().ports(port..=port);
+        let (_, cache) = spec.cache(rank).unwrap();
+        Transceiver::builder(&cache).group(group).settings(settings).start_blocking().unwrap()
+    });
 }
 
 #[test]
@@ -68,6 +80,50 @@ fn a_dial_that_cannot_work_fails_at_once_and_names_its_address() {
 fn a_group_that_nobody_could_find_is_refused_at_once() {
     let error = TcpGroup::join("127.0.0.1:0", 1, 2, &Settings::default()).unwrap_err();
     assert_error(&error, ErrorKind::Invalid, &["127.0.0.1:0", "port 0"]);
+}
+
+/// Starts the ranks of `topology`, each on a host of `network` and with an address to bind, and says how each fared.
+fn start_on_hosts(
+    network: &Network,
+    topology: &str,
+    places: &[(usize, String)],
+) -> Vec<Result<Transceiver, String>> {
+    let spec = spec(topology).set("allow_unauthenticated", true);
+    let ranks = ChannelGroup::mesh(places.len()).into_iter().zip(0..).zip(places);
+    concurrently(ranks, |((group, rank), (host, bind))| {
+        network.move_thread_to(*host);
+        let settings = spec.clone().set("bind", bind).settings().unwrap();
+        let (_, cache) = spec.cache(rank).unwrap();
+        let started = Transceiver::builder(&cache).group(group).settings(settings).start_blocking();
+        started.map_err(|error| error.to_string())
+    })
+}
+
+#[test]
+fn ranks_on_several_hosts_may_all_keep_to_loopback_as_a_generation_instance_does_but_not_only_some() {
+    let Some(network) = present("netns", Network::new()) else { return };
+    let loopback = |host| (host, "127.0.0.1".to_string());
+    let public = |host| (host, network.address(host));
+    for (topology, places, refusal) in [
+        ("tp2", vec![public(0), public(1)], None),
+        ("tp2", vec![loopback(0), loopback(1)], None),
+        ("tp2", vec![public(0), loopback(0)], None),
+        ("tp2", vec![public(0), loopback(1)], Some("rank 1 advertises 127.0.0.1:")),
+        ("dp2tp2", vec![loopback(0), loopback(0), loopback(1), loopback(1)], None),
+        (
+            "dp2tp2",
+            vec![loopback(0), loopback(1), loopback(1), loopback(1)],
+            Some("rank 0 advertises 127.0.0.1:"),
+        ),
+    ] {
+        for started in start_on_hosts(&network, topology, &places) {
+            match (started, refusal) {
+                (Ok(_), None) => {}
+                (Err(error), Some(refusal)) if error.contains(refusal) => {}
+                (started, _) => panic!("{topology} on {places:?}: {started:?}"),
+            }
+        }
+    }
 }
 
 #[test]

@@ -3,10 +3,12 @@
 mod frames;
 mod tcp;
 
+use std::net::TcpListener;
 use std::time::Duration;
 
 use disagg_core::topology::{Member, RankId, Roster};
-use disagg_core::{Result, ensure, wire};
+use disagg_core::{Result, ensure, error, wire};
+use disagg_transport::sockets::kept_from_children;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -70,34 +72,44 @@ pub(crate) fn gather<T: Serialize + DeserializeOwned>(
 }
 
 /// The ranks that share this one's requests, and so must agree on them: the instance, or under attention DP
-/// its own group there. Every rank of the instance must call it.
+/// its own group there. Every rank of the instance must call it, before it serves its `listener`.
 pub(crate) fn narrow(
     mut instance: Box<dyn RankGroup>,
     roster: &Roster,
+    listener: &TcpListener,
     settings: &Settings,
 ) -> Result<Box<dyn RankGroup>> {
     if roster.dp_ranks().len() == 1 {
         return Ok(instance);
     }
-    let (rank, timeout) = (RankId(instance.rank()), settings.group_timeout);
+    let rank = RankId(instance.rank());
     let members = roster.group(roster.member(rank).map_or(0, |member| member.holding.dp_rank()));
-    let (position, size) =
-        (members.iter().take_while(|(other, _)| *other != rank).count() as u32, members.len() as u32);
-    let leads = position == 0 && size > 1;
-    let listener = leads
-        .then(|| GroupListener::new(disagg_transport::listen(settings.bind, settings.ports.clone())?))
-        .transpose();
-    let port = listener
-        .as_ref()
-        .map(|listener| listener.as_ref().map(|listener| listener.address().port()))
-        .map_err(Clone::clone);
-    let ports = gather(&mut *instance, port, timeout)?.into_iter().collect::<Result<Vec<_>>>()?;
-    let (leader, Member { endpoint, .. }) = members[0];
-    Ok(match (listener?, ports[leader.0 as usize], endpoint.rsplit_once(':')) {
-        (Some(listener), ..) => Box::new(listener.accept(size, settings)?),
-        (None, Some(port), Some((host, _))) => {
-            Box::new(TcpGroup::join(format!("{host}:{port}"), position, size, settings)?)
-        }
-        _ => Box::new(Alone),
-    })
+    let group = form(rank, &members, listener, settings);
+    // No rank may give out the instance's address while a leader would still take a peer for one of its ranks.
+    let outcome = group.as_ref().map(drop).map_err(Clone::clone);
+    let outcomes = gather(&mut *instance, outcome, settings.group_timeout);
+    let group = group?;
+    outcomes?.into_iter().collect::<Result<()>>()?;
+    Ok(group)
+}
+
+/// The `members` meet at the first one's own port, so that no rank needs a second.
+fn form(
+    rank: RankId,
+    members: &[(RankId, &Member)],
+    listener: &TcpListener,
+    settings: &Settings,
+) -> Result<Box<dyn RankGroup>> {
+    let position = members.iter().take_while(|(other, _)| *other != rank).count() as u32;
+    let size = members.len() as u32;
+    if size == 1 {
+        return Ok(Box::new(Alone));
+    }
+    if position > 0 {
+        let (_, leader) = members[0];
+        return Ok(Box::new(TcpGroup::join(&leader.endpoint, position, size, settings)?));
+    }
+    let listener = kept_from_children(|| listener.try_clone())
+        .map_err(|cause| error!(Exhausted, "cannot listen for the group: {cause}"))?;
+    Ok(Box::new(GroupListener::new(listener)?.accept(size, settings)?))
 }

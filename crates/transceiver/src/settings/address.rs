@@ -2,8 +2,27 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::os::unix::fs::MetadataExt;
 
+use disagg_core::topology::Member;
 use disagg_core::{Result, ensure, error};
+use serde::{Deserialize, Serialize};
+
+/// Tells apart the places where loopback means something else: hosts, and network namespaces on one host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Host {
+    boot: String,
+    namespace: u64,
+}
+
+impl Host {
+    /// This thread's, unless there is no `/proc` to say.
+    pub fn here() -> Option<Self> {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
+        Some(Self { boot, namespace })
+    }
+}
 
 /// Checks that peers can reach a listener on `bind` by dialling `advertise`. It blocks to resolve a name.
 pub(super) fn check_published(bind: IpAddr, advertise: Option<&str>) -> Result<()> {
@@ -100,6 +119,42 @@ fn is_broadcast(ip: Ipv4Addr) -> bool {
     };
     let is_denied = point_at(false).is_err_and(|cause| cause.kind() == ErrorKind::PermissionDenied);
     ip.is_broadcast() || (is_denied && point_at(true).is_ok())
+}
+
+/// Checks the loopback addresses of an instance whose ranks are on these hosts.
+///
+/// Nobody dials a generation instance, so it may span hosts and keep to loopback on all. But an address beyond loopback
+/// shows that the instance is to be dialled, and the ranks of an attention-DP group dial their first.
+pub(crate) fn check_instance(ranks: &[(&Member, Option<&Host>)]) -> Result<()> {
+    let group = |member: &Member| member.holding.dp_rank();
+    let has_groups = ranks.iter().any(|(member, _)| group(member) != group(ranks[0].0));
+    for (rank, &(member, host)) in ranks.iter().enumerate() {
+        if !is_loopback(&member.endpoint) {
+            continue;
+        }
+        let leads = has_groups && ranks[..rank].iter().all(|(earlier, _)| group(earlier) != group(member));
+        for (other_rank, &(other, other_host)) in ranks.iter().enumerate() {
+            let is_elsewhere = host.is_some() && other_host.is_some() && host != other_host;
+            let dials_it = leads && group(other) == group(member);
+            ensure!(
+                !is_elsewhere || (is_loopback(&other.endpoint) && !dials_it),
+                Invalid,
+                "rank {rank} advertises {}, which only its own host can dial, but rank {other_rank} is on another; set \
+                 bind on every rank to its host's address",
+                member.endpoint
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The `host:port` that a rank publishes.
+pub(crate) fn endpoint(bind: IpAddr, advertise: Option<&str>, port: u16) -> String {
+    match advertise {
+        None => SocketAddr::new(bind, port).to_string(),
+        Some(host) if host.contains(':') => format!("[{host}]:{port}"),
+        Some(host) => format!("{host}:{port}"),
+    }
 }
 
 /// Whether an endpoint leads every host to itself.
