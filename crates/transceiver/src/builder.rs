@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::driver::Driver;
 use crate::group::{self, Alone};
-use crate::settings::address::{self, Host};
+use crate::settings::address::{self, Host, Hosts};
 use crate::threads::{Runtimes, no_thread};
 use crate::{KvCache, RankGroup, Settings, Transceiver};
 
@@ -94,8 +94,11 @@ impl TransceiverBuilder {
             parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
         let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
         let all = group::gather(&mut *self.group, ours, timeout);
-        let Parts { settings, transports, resources, runtimes, control, listener, .. } = parts?;
-        let roster = Arc::new(roster(all?)?);
+        let Parts { settings, transports, resources, runtimes, control, listener, introduction } = parts?;
+        let all = all?;
+        let first_rank = all[0].as_ref().ok().and_then(|first| first.host.clone());
+        let hosts = Hosts { own: introduction.host, first_rank };
+        let roster = Arc::new(roster(all)?);
         let greeting = Greeting {
             roster,
             rank: RankId(self.group.rank()),
@@ -112,7 +115,7 @@ impl TransceiverBuilder {
             control,
             listener,
         )?;
-        Ok(Transceiver::new(driver, group, runtimes))
+        Ok(Transceiver::new(driver, group, hosts, runtimes))
     }
 
     fn prepare(&self) -> Result<Parts> {

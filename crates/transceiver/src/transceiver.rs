@@ -10,6 +10,7 @@ use disagg_core::{Census, Error, Result};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
+use crate::settings::address::Hosts;
 use crate::threads::Runtimes;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
 
@@ -23,6 +24,7 @@ pub struct Transceiver {
     /// Why a round of the group failed. The ranks are out of step from then on.
     pub(crate) group_failure: OnceLock<Error>,
     origin: Origin,
+    hosts: Hosts,
     runtimes: Mutex<Option<Runtimes>>,
 }
 
@@ -32,12 +34,18 @@ impl Transceiver {
         TransceiverBuilder::new(cache.as_ref().clone())
     }
 
-    pub(crate) fn new(driver: Arc<Driver>, group: Box<dyn RankGroup>, runtimes: Runtimes) -> Self {
+    pub(crate) fn new(
+        driver: Arc<Driver>,
+        group: Box<dyn RankGroup>,
+        hosts: Hosts,
+        runtimes: Runtimes,
+    ) -> Self {
         let origin = Origin::of(&driver.greeting);
         Self {
             driver,
             group_failure: OnceLock::new(),
             origin,
+            hosts,
             group: Mutex::new(group),
             runtimes: Mutex::new(Some(runtimes)),
         }
@@ -49,6 +57,8 @@ impl Transceiver {
         let (roster, mut params) = (&self.driver.greeting.roster, RequestParams::default());
         let groups = roster.dp_ranks();
         params.ctx_info_endpoint = roster.member(RankId(0)).map(|member| member.endpoint.clone());
+        params.ctx_host =
+            params.ctx_info_endpoint.as_ref().and_then(|endpoint| self.hosts.of_endpoint(endpoint));
         params.ctx_dp_rank = groups.first().copied().filter(|_| groups.len() == 1);
         params
     }
@@ -164,7 +174,9 @@ impl Transceiver {
     ) -> Result<TxSession> {
         let mut answer = params.clone();
         answer.ctx_request_id = Some(params.id()?);
-        answer.ctx_info_endpoint = self.params().ctx_info_endpoint;
+        let own = self.params();
+        answer.ctx_info_endpoint = own.ctx_info_endpoint;
+        answer.ctx_host = own.ctx_host;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
         answer.nonce = Some(self.origin.nonce(params.id()?, params));
         Session::open(&self.driver, Direction::Send, answer, |node| {
@@ -195,6 +207,7 @@ impl Transceiver {
     }
 
     fn check_endpoint(&self, params: &RequestParams) -> Result<()> {
+        self.hosts.check(params)?;
         params
             .ctx_info_endpoint
             .iter()

@@ -10,7 +10,7 @@ use disagg_tests::{
     ChannelGroup, ClosedPort, Engine, Hosting, Instance, Job, Network, Spec, Traffic, Workflow, assert_error,
     concurrently, models, within,
 };
-use disagg_transceiver::{ErrorKind, Settings, TcpGroup, Transceiver};
+use disagg_transceiver::{ErrorKind, RequestParams, Settings, TcpGroup, Transceiver};
 
 fn spec(topology: &str) -> Spec {
     Spec::new(&models::attention(4), topology).over("tcp").set("streams", 4)
@@ -124,6 +124,26 @@ fn ranks_on_several_hosts_may_all_keep_to_loopback_as_a_generation_instance_does
             }
         }
     }
+}
+
+#[test]
+fn another_hosts_loopback_is_refused_at_the_call_though_a_neighbour_listens_there() {
+    let Some(network) = present("netns", Network::new()) else { return };
+    let engines = concurrently([(0, 7400), (0, 0), (1, 7400), (1, 0)], |(host, port)| {
+        network.move_thread_to(host);
+        Engine::alone(&spec("tp1").set("ports", port), None)
+    });
+    let [context, beside_it, neighbour, elsewhere] = &engines[..] else { unreachable!() };
+    let tx = context.offer(1, 16);
+    let generation_first = context.transceiver().params().with_id(2).generation_first();
+    for params in [tx.params(), &generation_first] {
+        let params = RequestParams::from_json(&params.to_json()).unwrap();
+        for generation in [neighbour, elsewhere] {
+            let error = generation.transceiver().claim(&params).unwrap_err();
+            assert_error(&error, ErrorKind::Invalid, &["127.0.0.1:7400", "another host"]);
+        }
+    }
+    beside_it.fetch(tx.params(), 16);
 }
 
 #[test]

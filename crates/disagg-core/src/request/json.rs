@@ -31,6 +31,8 @@ pub(super) struct Json {
     nonce: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_hash: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ctx_host: Option<String>,
     /// An id's digits, if a double cannot hold it.
     #[serde(skip_serializing_if = "Option::is_none")]
     disagg_request_id_text: Option<String>,
@@ -58,6 +60,7 @@ impl From<RequestParams> for Json {
             tag: params.tag,
             nonce: params.nonce.map(|nonce| nonce.to_string()),
             prompt_hash: params.prompt_hash,
+            ctx_host: params.ctx_host,
             disagg_request_id_text: text(params.disagg_request_id),
             ctx_request_id_text: text(params.ctx_request_id),
         }
@@ -80,6 +83,7 @@ impl TryFrom<Json> for RequestParams {
             tag: json.tag,
             nonce: json.nonce.map(|text| text.parse()).transpose()?,
             prompt_hash: json.prompt_hash,
+            ctx_host: json.ctx_host,
         };
         params.check()?;
         Ok(params)

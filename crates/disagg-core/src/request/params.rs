@@ -69,6 +69,9 @@ pub struct RequestParams {
     pub ctx_dp_rank: Option<u32>,
     /// The `host:port` that the context instance advertises.
     pub ctx_info_endpoint: Option<String>,
+    /// Where that endpoint is, if it is a loopback address. A rank elsewhere would dial itself or its neighbour.
+    #[doc(hidden)]
+    pub ctx_host: Option<String>,
     /// Which side is called first.
     pub schedule_style: ScheduleStyle,
     /// Counts the tries at receiving this request.
@@ -175,6 +178,11 @@ impl RequestParams {
     pub(crate) fn check(&self) -> Result<()> {
         check_tag(self.tag.as_deref())?;
         check_tag(self.prompt_hash.as_deref())?;
+        ensure!(
+            self.ctx_host.as_ref().is_none_or(|host| host.len() <= MAX_TEXT_BYTES),
+            Invalid,
+            "ctx_host has at most 1 KiB"
+        );
         self.ctx_info_endpoint.as_deref().map_or(Ok(()), check_endpoint)
     }
 }

@@ -4,23 +4,50 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 
+use disagg_core::request::RequestParams;
 use disagg_core::topology::Member;
 use disagg_core::{Result, ensure, error};
 use serde::{Deserialize, Serialize};
 
 /// Tells apart the places where loopback means something else: hosts, and network namespaces on one host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Host {
-    boot: String,
-    namespace: u64,
-}
+pub(crate) struct Host(String);
 
 impl Host {
     /// This thread's, unless there is no `/proc` to say.
     pub fn here() -> Option<Self> {
         let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
         let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino();
-        Some(Self { boot, namespace })
+        Some(Self(format!("{boot:.8}-{namespace:x}")))
+    }
+}
+
+/// Where a rank is, and where the rank is whose endpoint its instance gives out.
+pub(crate) struct Hosts {
+    pub own: Option<Host>,
+    pub first_rank: Option<Host>,
+}
+
+impl Hosts {
+    /// The `ctx_host` that goes with the instance's `endpoint`.
+    pub fn of_endpoint(&self, endpoint: &str) -> Option<String> {
+        self.first_rank.clone().filter(|_| is_loopback(endpoint)).map(|host| host.0)
+    }
+
+    /// Refuses parameters that name another host's loopback.
+    pub fn check(&self, params: &RequestParams) -> Result<()> {
+        let (Some(endpoint), Some(theirs), Some(own)) =
+            (&params.ctx_info_endpoint, &params.ctx_host, &self.own)
+        else {
+            return Ok(());
+        };
+        ensure!(
+            *theirs == own.0 || !is_loopback(endpoint),
+            Invalid,
+            "the context instance advertises {endpoint}, but is on another host or in another network namespace; set \
+             its bind to its host's address"
+        );
+        Ok(())
     }
 }
 
