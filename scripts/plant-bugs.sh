@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Shows that the simulator can fail: plants one bug at a time in a copy of the tree, and expects a failing seed.
+# Shows that the simulator can fail: plants bugs in a copy of the tree, and expects a failing seed for each.
+# All go into one build, in which a variable chooses the bug that is live.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export CARGO_TARGET_DIR
@@ -10,32 +11,56 @@ mkdir -p "$copy"
 git ls-files -z | xargs -0 cp --parents -t "$copy"
 cd "$copy"
 
+core=crates/disagg-core/src
+cat >>$core/lib.rs <<'END'
+static PLANTED: std::sync::LazyLock<String> =
+    std::sync::LazyLock::new(|| std::env::var("PLANTED").unwrap_or_default());
+END
+
+bugs=()
+# plant NAME FILE RIGHT WRONG [BEFORE] swaps an expression: the first that follows BEFORE.
 plant() {
-    local name=$1 file=crates/disagg-core/src/$2 right=$3 wrong=$4 source
+    local name=$1 file=$core/$2 right=$3 wrong=$4 before=${5:-} source
     source=$(<"$file")
-    [[ $source == *"$right"* ]] || { echo "$file no longer has: $right" && exit 1; }
-    echo "${source/"$right"/"$wrong"}" >"$file"
-    log=$(DISAGG_TEST_SCHEDULES=5000 cargo test --locked -p disagg-testkit --test schedules no_schedule 2>&1) || true
-    seed=$(grep -om1 'DISAGG_TEST_SEED=[0-9]*' <<<"$log") || { echo "$log" && echo "not caught: $name" && exit 1; }
-    echo "caught $name, at $seed: $(grep -A1 -m1 'panicked at' <<<"$log" | tail -n 1)"
-    echo "$source" >"$file"
+    [[ $source == *"$before$right"* ]] || { echo "$file no longer has: $before$right" && exit 1; }
+    echo "${source/"$before$right"/"$before(if *crate::PLANTED == \"$name\" { $wrong } else { $right })"}" >"$file"
+    bugs+=("$name")
 }
 
-plant "a release before the sender is quiet" session/rx.rs 'leg.exposed || leg.checks' 'leg.checks'
-plant "a repeated message that counts twice" session/rx_leg.rs 'area.is_empty() || self.covered.touches(&area)' 'area.is_empty()'
-plant "a lease that never ends" session/tx.rs '.then_some(self.lease_end)' '.then_some(self.lease_end + Time::from_secs(1 << 20))'
-plant "a checksum that is not compared" session/rx_checks.rs 'cells.position(' 'cells.by_ref().take(0).position('
+plant "a release before the sender is quiet" session/rx.rs 'leg.exposed' 'false' 'self.legs().any(|leg| '
+plant "a repeated message that counts twice" session/rx_leg.rs 'self.covered.touches(&area)' 'false'
+plant "a lease that never ends" session/tx.rs 'self.lease_end' 'self.lease_end + Time::from_secs(1 << 20)' 'then_some('
+plant "a checksum that is not compared" session/rx_checks.rs 'found.get(cell) != Some(&u32::from_le_bytes(*sum))' 'false'
+plant "a pause that counts as silence" node/mod.rs 'self.peers.paused_after(&self.effects)' 'None'
 
 # Each guard against a router's or an engine's mistake, taken out.
-plant "an id that is offered again" node/spent.rs 'if attempt <= spent' 'if attempt <= spent && false'
-plant "an answer from before a restart" session/tx_offer.rs 'origin == self.0 ^ request.0,' 'origin == origin,'
-plant "an earlier offer's nonce" session/tx_offer.rs 'nonce_fits &&' '(nonce_fits || true) &&'
+plant "another model's cache" model/mod.rs 'self.check_identity(other, names)' 'Ok(())'
+plant "an id that is offered again" node/spent.rs 'attempt <= spent' 'false'
+plant "an answer from before a restart" session/tx_offer.rs 'self.0' '0' 'origin: '
+plant "an answer from before a restart" session/tx_offer.rs 'self.0' '0' 'origin == '
+plant "an earlier offer's nonce" session/tx_offer.rs 'nonce == self.nonce' 'true'
 plant "a claim for an earlier attempt" session/tx_offer.rs 'transfer.attempt >= self.attempt()' 'true'
+plant "a router's nonce that is ignored" request/params.rs 'Some(Nonce(NonceSource::Chosen(number)))' 'None'
 plant "another prompt's hash" session/tx_offer.rs '&claim.prompt_hash' '&self.params.prompt_hash'
-plant "rival claims" session/tx.rs 'if self.taken_attempts.contains(&attempt.number)' 'if false'
-plant "a second offer that goes unnoticed" session/tx_offer.rs 'if self.is_contested &&' 'if false &&'
-plant "a grant of a page in use" cache/occupancy.rs '|used| used != FREE' '|_| false'
-plant "a source that is being written" cache/occupancy.rs 'matches!(used, Use::Writer(_))' 'matches!(used, Use::Readers(u32::MAX))'
-plant "granted blocks that nobody writes" session/rx_pages.rs 'whole_groups.push(group);' ''
-plant "tokens beyond the prompt" session/tx_source.rs 'if area.tokens.end == Area::ALL.tokens.end' 'if area.tokens.end > prompt_tokens'
-plant "a pause that counts as silence" node/peers.rs 'Some(self.next_beat? + interval(effects) / 2)' 'Some(self.next_beat? + interval(effects) * 1000)'
+plant "rival claims" session/tx.rs 'self.taken_attempts.contains(&attempt.number)' 'false'
+plant "a second offer that goes unnoticed" session/tx_offer.rs 'self.is_contested' 'false' 'if '
+plant "a grant of a page in use" cache/occupancy.rs 'used != FREE' 'false'
+plant "a source that is being written" cache/occupancy.rs 'matches!(used, Use::Writer(_))' 'false'
+plant "granted blocks that nobody writes" session/rx_pages.rs 'whole_groups.push(group)' '()'
+plant "tokens beyond the prompt" session/tx_source.rs 'area.tokens.end == Area::ALL.tokens.end' 'area.tokens.end > prompt_tokens'
+
+program=$(cargo test --locked --test schedules --no-run 2>&1 | tee build.log | sed -n 's/^ *Executable .*(\(.*\))$/\1/p') ||
+    { cat build.log && exit 1; }
+export DISAGG_TEST_SCHEDULES=5000
+"$program" --quiet no_schedule || { echo "the schedules fail without a bug" && exit 1; }
+status=0
+while read -r name; do
+    log=$(PLANTED=$name "$program" no_schedule 2>&1) || true
+    if seed=$(grep -om1 'DISAGG_TEST_SEED=[0-9]*' <<<"$log"); then
+        echo "caught $name, at $seed: $(grep -A1 -m1 'panicked at' <<<"$log" | tail -n 1 | cut -c1-200)"
+    else
+        echo "not caught: $name"
+        status=1
+    fi
+done < <(printf '%s\n' "${bugs[@]}" | uniq)
+exit $status

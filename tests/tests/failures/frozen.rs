@@ -1,9 +1,11 @@
 //! Peers that stop in mid-transfer with their sockets open, and may yet go on.
 
+use std::time::Duration;
+
 use disagg_testkit::oracle::MARKER;
 use disagg_tests::Command::*;
 use disagg_tests::{
-    Hosting, Instance, Part, Spec, Traffic, Workflow, assert_error, concurrently, for_case, models,
+    Hosting, Instance, Part, Spec, Traffic, Worker, Workflow, assert_error, concurrently, for_case, models,
 };
 use disagg_transceiver::{ErrorKind, RequestState};
 
@@ -119,4 +121,46 @@ fn a_frozen_receiver_costs_the_sender_only_its_transfer_timeout() {
         context.stop();
         generation.stop();
     }
+}
+
+#[test]
+fn a_pause_of_every_rank_outlasts_no_deadline() {
+    let deadline = Duration::from_millis(SILENCE_MS.into());
+    let impatient = |topology| {
+        let spec = Spec::new(&models::wide(), topology);
+        spec.set("peer_timeout_ms", SILENCE_MS).set("lease_ms", SILENCE_MS)
+    };
+    let specs = [impatient("tp1"), impatient("tp2")];
+    let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+    context.admit(&mut generation, 1, 200);
+    generation.run(&Receive(1));
+    context.run(&Prefill(1, Part::FIRST_LAYER));
+    generation.wait_for_first_bytes();
+
+    let everyone = || context.ranks.iter().chain(&generation.ranks);
+    everyone().for_each(Worker::freeze);
+    std::thread::sleep(deadline * 3 / 2);
+    everyone().for_each(Worker::resume);
+    context.run(&Prefill(1, Part::OTHER_LAYERS));
+    assert!(generation.wait_for_release(GenerationStatus, 1).iter().all(|view| view.completed == [1]));
+    generation.run(&Verify);
+    context.wait_for_release(ContextStatus, 1);
+    context.stop();
+    generation.stop();
+}
+
+#[test]
+fn a_pause_in_the_middle_of_a_round_does_not_break_the_group() {
+    let spec = Spec::new(&models::wide(), "tp2").set("group_timeout_ms", SILENCE_MS);
+    let [mut instance] = Instance::start([spec], &Hosting::Processes);
+    instance.ranks[0].tell(&GenerationStatus(Some(0)));
+    // Nothing shows that it has begun to wait. If it has not, the test passes without proving anything new.
+    std::thread::sleep(Duration::from_millis(100));
+    instance.ranks.iter().for_each(Worker::freeze);
+    std::thread::sleep(Duration::from_millis(SILENCE_MS.into()));
+    instance.ranks.iter().for_each(Worker::resume);
+    std::thread::sleep(Duration::from_millis(100));
+    instance.ranks[1].run(&GenerationStatus(Some(0)));
+    instance.ranks[0].answer().unwrap();
+    instance.stop();
 }

@@ -106,3 +106,16 @@ fn an_instance_that_lacks_a_rank_does_not_start() {
             .unwrap_err();
     assert_error(&alone, ErrorKind::Timeout, &["rank 1 has not joined"]);
 }
+
+#[test]
+fn a_peer_of_the_first_wire_version_is_refused_with_what_to_upgrade() {
+    let generation = Engine::alone(&spec("tp1"), None);
+    let released = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut params = RequestParams::default().with_id(1);
+    params.ctx_info_endpoint = Some(released.local_addr().unwrap().to_string());
+    let session = generation.transceiver().claim(&params).unwrap();
+    let (mut stream, _) = released.accept().unwrap();
+    std::io::Write::write_all(&mut stream, b"disagg\r\n\x01\x00\x01\x00").unwrap();
+    let refusal = disagg_tests::within(session).unwrap_err();
+    assert_error(&refusal, ErrorKind::Mismatch, &["1 to 1 on the peer", "upgrade disagg on the peer"]);
+}

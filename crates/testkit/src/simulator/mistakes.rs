@@ -96,27 +96,39 @@ impl World {
         }
     }
 
-    /// Plays two routers that give one id to two prompts, with nothing else to tell them apart. It does so in the
-    /// orders in which the context side can know.
+    /// Plays two routers that give one id to two prompts, and choose no nonce. It does so in the orders in which the
+    /// context side can know.
     pub(super) fn clash_on_an_id(&mut self, id: u64, context: &Instance, generation: [&Instance; 2]) {
         let mut first = Request::new(id, context, Wanted::all(1));
         first.params = first.params.generation_first();
         let second = Request { prompt: !id, ..first.clone() };
         let offers = self.on_each(context, &first, Self::offer);
-        match self.rng.u32(..4) {
+        match self.rng.u32(..5) {
+            // Both receivers claim before prefill.
             0 => {
                 self.on_each(generation[0], &first, Self::receive);
                 self.run_for(MOMENT);
                 self.on_each(generation[1], &second, Self::receive);
                 self.run_for(MOMENT);
             }
+            // The second prompt is offered while the first is open.
             1 => {
                 self.on_each(context, &second, Self::send);
                 self.on_each(generation[1], &second, Self::receive);
             }
+            // The first prompt's answer outlives its instance.
+            2 => {
+                let answer = self.answered(context.group(0)[0], &first);
+                let restarted = self.restart(context);
+                self.run_for(MOMENT);
+                self.on_each(&restarted, &second, Self::send);
+                self.on_each(generation[0], &answer, Self::receive);
+                return self.settle();
+            }
+            // The first is cancelled, and its receiver comes after the second's offer.
             order => {
                 offers.iter().for_each(|&offer| self.cancel(offer));
-                let second = if order == 2 { second } else { second.next_attempt() };
+                let second = if order == 3 { second } else { second.next_attempt() };
                 self.on_each(context, &second, Self::send);
                 self.on_each(generation[0], &first, Self::receive);
             }

@@ -12,6 +12,8 @@ use crate::interrupt;
 
 /// Sockets refuse a timeout of zero.
 const SHORTEST_TIMEOUT: Duration = Duration::from_micros(1);
+/// The most that one read waits. One that returns later by as much again shows that this process was paused.
+const LONGEST_READ: Duration = Duration::from_millis(250);
 
 pub(super) fn send(
     stream: &mut TcpStream,
@@ -27,37 +29,50 @@ pub(super) fn send(
 pub(super) fn receive<T: DeserializeOwned>(
     stream: &mut TcpStream,
     rank: u32,
-    deadline: Instant,
+    deadline: &mut Instant,
 ) -> Result<T> {
     receive_at_most(wire::MAX_FRAME_BYTES, stream, rank, deadline)
 }
 
-pub(super) fn receive_small<T: DeserializeOwned>(stream: &mut TcpStream, deadline: Instant) -> Result<T> {
-    receive_at_most(wire::MAX_STRANGERS_FRAME_BYTES, stream, 0, deadline)
+pub(super) fn receive_small<T: DeserializeOwned>(stream: &mut TcpStream, mut deadline: Instant) -> Result<T> {
+    receive_at_most(wire::MAX_STRANGERS_FRAME_BYTES, stream, 0, &mut deadline)
 }
 
 fn receive_at_most<T: DeserializeOwned>(
     limit: usize,
     stream: &mut TcpStream,
     rank: u32,
-    deadline: Instant,
+    deadline: &mut Instant,
 ) -> Result<T> {
-    let (mut reader, mut header, mut body) = (Timed(stream, deadline), [0; wire::HEADER_BYTES], Vec::new());
+    let mut reader = Timed { stream, deadline };
+    let mut header = [0; wire::HEADER_BYTES];
+    let mut body = Vec::new();
     reader.read_exact(&mut header).map_err(lost(rank))?;
     reader.take(wire::frame_len(header, limit)? as u64).read_to_end(&mut body).map_err(lost(rank))?;
     wire::decode(&body)
 }
 
-/// Reads against one deadline, however the bytes trickle in.
-pub(super) struct Timed<'a>(pub &'a mut TcpStream, pub Instant);
+/// Reads against one deadline, however the bytes trickle in. A pause of this process moves the deadline, since the
+/// other ranks were probably paused too.
+pub(super) struct Timed<'a> {
+    pub stream: &'a mut TcpStream,
+    pub deadline: &'a mut Instant,
+}
 
 impl Read for Timed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
-            let pause = interrupt::check().map_err(io::Error::other)?.min(left(self.1));
-            self.0.set_read_timeout(Some(pause.max(SHORTEST_TIMEOUT)))?;
-            match self.0.read(buffer) {
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && Instant::now() < self.1 => {}
+            let until_check = interrupt::check().map_err(io::Error::other)?;
+            let wait = until_check.min(left(*self.deadline)).clamp(SHORTEST_TIMEOUT, LONGEST_READ);
+            self.stream.set_read_timeout(Some(wait))?;
+            let start = Instant::now();
+            let result = self.stream.read(buffer);
+            if start.elapsed() > wait + LONGEST_READ {
+                *self.deadline += start.elapsed();
+            }
+            match result {
+                Err(cause)
+                    if cause.kind() == io::ErrorKind::WouldBlock && Instant::now() < *self.deadline => {}
                 result => return result,
             }
         }

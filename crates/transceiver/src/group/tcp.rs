@@ -107,7 +107,7 @@ impl TcpGroup {
         send(&mut stream, 0, &transcript.open(&secrets), deadline)?;
         transcript.close(&secrets, &receive_small::<Result<_>>(&mut stream, deadline)??)?;
         send(&mut stream, 0, &(rank, size), deadline)?;
-        receive::<Result<()>>(&mut stream, 0, deadline + VERDICT_GRACE)??;
+        receive::<Result<()>>(&mut stream, 0, &mut (deadline + VERDICT_GRACE))??;
         Ok(Self { rank, size, streams: Ok(vec![stream]) })
     }
 
@@ -124,15 +124,15 @@ impl TcpGroup {
         rank: u32,
         streams: &mut [TcpStream],
         value: &[u8],
-        deadline: Instant,
+        mut deadline: Instant,
     ) -> Result<Vec<ByteBuf>> {
         if rank > 0 {
             // If rank 0 has given up, its reason is waiting to be read.
             let sent = send(&mut streams[0], 0, &serde_bytes::Bytes::new(value), deadline);
-            return receive::<Result<_>>(&mut streams[0], 0, deadline + VERDICT_GRACE)?
+            return receive::<Result<_>>(&mut streams[0], 0, &mut (deadline + VERDICT_GRACE))?
                 .and_then(|values| sent.map(|()| values));
         }
-        let others = (1..).zip(streams.iter_mut()).map(|(rank, stream)| receive(stream, rank, deadline));
+        let others = (1..).zip(streams.iter_mut()).map(|(rank, stream)| receive(stream, rank, &mut deadline));
         let values = std::iter::once(Ok(ByteBuf::from(value))).chain(others).collect();
         announce(streams.iter_mut(), &values).and(values)
     }
@@ -232,11 +232,11 @@ impl RankGroup for TcpGroup {
 }
 
 /// Exchanges preambles and challenges. Gives ours, and then theirs.
-fn challenge(stream: &mut TcpStream, deadline: Instant) -> Result<[Challenge; 2]> {
+fn challenge(stream: &mut TcpStream, mut deadline: Instant) -> Result<[Challenge; 2]> {
     let (mut preamble, ours) = ([0; Preamble::BYTES], Challenge { nonce: Token::random()?.bytes() });
     stream.set_nodelay(true).and_then(|()| stream.write_all(&Preamble::OURS.to_bytes())).map_err(lost(0))?;
     send(stream, 0, &ours, deadline)?;
-    Timed(stream, deadline).read_exact(&mut preamble).map_err(lost(0))?;
+    Timed { stream, deadline: &mut deadline }.read_exact(&mut preamble).map_err(lost(0))?;
     Preamble::OURS.agree(preamble)?;
     Ok([ours, receive_small(stream, deadline)?])
 }
