@@ -45,6 +45,7 @@ scaling() {
 model() {
     python3 benches/python/bindings.py ./disagg --memory gpu || status=1
     python3 benches/python/matmul.py || status=1
+    python3 benches/python/queued.py || status=1
 }
 
 all=(tests python soak sanitizer compare streaming scaling model)

@@ -86,11 +86,11 @@ pub fn blank(rank: &Description, byte: u8) -> Vec<Vec<u8>> {
     rank.region_bytes().iter().map(|&len| vec![byte; len as usize]).collect()
 }
 
-/// Images of `regions`.
+/// Images of `regions`, as they are now: waiting for a GPU would hide a copy that was reported before its end.
 pub fn read(regions: &[Region]) -> Vec<Vec<u8>> {
     let read = |region: &Region| {
         let mut image = vec![0; region.len() as usize];
-        region.read(0, &mut image).expect("reading a region");
+        region.clone().ready().read(0, &mut image).expect("reading a region");
         image
     };
     regions.iter().map(read).collect()

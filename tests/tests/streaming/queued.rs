@@ -1,5 +1,6 @@
 //! What says nothing of its time comes after the work that is queued on the GPU: slices, grants, reads and frees.
 
+use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -14,6 +15,22 @@ use super::gpu::{Bench, LAYERS};
 
 /// Far longer than any call that does not wait for it.
 const LONG: Duration = Duration::from_millis(500);
+
+/// Runs the calling test again in a process of its own, and gives the GPU only there. Another test's kernels would be
+/// queued work too, and its frees would hold up our launches.
+fn gpu_in_own_process() -> Option<Device> {
+    const IS_ALONE: &str = "DISAGG_TEST_ALONE";
+    let device = gpu()?;
+    if std::env::var_os(IS_ALONE).is_some() {
+        return Some(device);
+    }
+    let mut test = Command::new(std::env::current_exe().unwrap());
+    let output =
+        test.args(["--exact", std::thread::current().name().unwrap()]).env(IS_ALONE, "1").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && report.contains("1 passed"), "{report}");
+    None
+}
 
 /// Queues a long kernel and then a copy, by a handle that keeps neither region alive, as an engine's kernels do not.
 fn copy_late(stream: &CudaStream, from: &Region, to: &Region) -> CudaEvent {
@@ -36,7 +53,7 @@ fn first_byte(region: &Region) -> u8 {
 
 #[test]
 fn a_slice_with_no_signal_leaves_after_the_kernels_on_the_gpu() {
-    let Some(_) = gpu() else { return };
+    let Some(_) = gpu_in_own_process() else { return };
     for transport in ["local", "tcp"] {
         let bench = Bench::new(transport);
         let (tx, rx, destination) = bench.open(1, 80);
@@ -52,7 +69,7 @@ fn a_slice_with_no_signal_leaves_after_the_kernels_on_the_gpu() {
 
 #[test]
 fn a_grant_with_no_signal_waits_for_the_kernels_on_the_gpu() {
-    let Some(device) = gpu() else { return };
+    let Some(device) = gpu_in_own_process() else { return };
     for claims_first in [false, true] {
         let bench = Bench::new("local");
         bench.generation.fetch(bench.context.offer(1, 30).params(), 30);
@@ -80,7 +97,7 @@ fn a_grant_with_no_signal_waits_for_the_kernels_on_the_gpu() {
 
 #[test]
 fn what_is_ready_waits_for_no_kernel_on_the_gpu() {
-    let Some(_) = gpu() else { return };
+    let Some(_) = gpu_in_own_process() else { return };
     let bench = Bench::new("local");
     bench.generation.fetch(bench.context.offer(1, 30).params(), 30);
     let tx = bench.offer(2, 80);
@@ -97,7 +114,7 @@ fn what_is_ready_waits_for_no_kernel_on_the_gpu() {
 
 #[test]
 fn a_slice_with_no_signal_spoils_no_capture_on_the_gpu_even_on_the_same_thread() {
-    let Some(_) = gpu() else { return };
+    let Some(_) = gpu_in_own_process() else { return };
     let bench = Bench::new("local");
     let (tx, rx, destination) = bench.open(1, 80);
     (0..LAYERS).try_for_each(|layer| bench.queue_layer(layer)).unwrap();
@@ -114,7 +131,7 @@ fn a_slice_with_no_signal_spoils_no_capture_on_the_gpu_even_on_the_same_thread()
 
 #[test]
 fn reads_and_writes_come_after_the_kernels_on_the_gpu() {
-    let Some(device) = gpu() else { return };
+    let Some(device) = gpu_in_own_process() else { return };
     let stream = CudaStream::new(0).unwrap();
     let cache = KvCacheManager::builder(&models::wide()).device(device).capacity_tokens(32).build().unwrap();
     let pages = cache.allocate(32).unwrap();
@@ -143,7 +160,7 @@ fn reads_and_writes_come_after_the_kernels_on_the_gpu() {
 
 #[test]
 fn memory_that_is_dropped_outlives_the_kernels_on_the_gpu() {
-    let Some(device) = gpu() else { return };
+    let Some(device) = gpu_in_own_process() else { return };
     let stream = CudaStream::new(0).unwrap();
     for allocate in [Region::allocate, Region::allocate_plain] {
         let target = filled(device, 1 << 20, 0);
@@ -165,7 +182,7 @@ fn an_engines_memory_is_let_go_once_the_kernels_on_the_gpu_have_ended() {
             self.1.send(self.0.get().is_some_and(|event| event.fired() == Ok(true))).unwrap();
         }
     }
-    let Some(device) = gpu() else { return };
+    let Some(device) = gpu_in_own_process() else { return };
     let stream = CudaStream::new(0).unwrap();
     let memory = filled(device, 4096, 0);
     let last_use = Arc::default();
@@ -179,7 +196,7 @@ fn an_engines_memory_is_let_go_once_the_kernels_on_the_gpu_have_ended() {
 
 #[test]
 fn an_allocation_waits_for_dropped_memory_that_the_gpu_still_uses() {
-    let Some(device) = gpu() else { return };
+    let Some(device) = gpu_in_own_process() else { return };
     let stream = CudaStream::new(0).unwrap();
     let most = device.free_bytes().unwrap() / 5 * 3;
     let first = Region::allocate(device, most).unwrap();

@@ -59,7 +59,8 @@ pub fn check_and_wipe(
         }
     };
     let wrong = for_each_window(cache, requests, |pool, slots, bytes| {
-        pool.region.read(slots.start * pool.slot_bytes, bytes)?;
+        // Waiting for the GPU would hide a copy that was reported before its end.
+        pool.region.clone().ready().read(slots.start * pool.slot_bytes, bytes)?;
         let (mut expected, mut wrong) = (Vec::new(), None);
         for (slot, bytes) in slots.zip(bytes.chunks(pool.slot_bytes as usize)) {
             let mut was_granted = false;

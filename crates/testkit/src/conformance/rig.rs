@@ -35,7 +35,8 @@ pub(super) struct Rig {
 
 impl Rig {
     pub fn new(transport: Arc<dyn Transport>, allocator: Allocator) -> Self {
-        let region = |_| allocator.allocate(OFFSET, MAX_REGION_BYTES).expect("memory for a cache");
+        // The checks write pages in the midst of a stalled copy, which they must not wait for.
+        let region = |_| allocator.allocate(OFFSET, MAX_REGION_BYTES).expect("memory for a cache").ready();
         let [source, destination] = [(); 2].map(|()| (0..MAX_REGIONS).map(region).collect());
         let device = allocator.device();
         let engine = CopyEngine::new(device, EngineOptions::default()).expect("a copy engine").into();
