@@ -25,8 +25,8 @@ cargo fmt --manifest-path examples/candle/Cargo.toml --check
 PATH=$target/toolkit/bin:$PATH CUDA_COMPUTE_CAP=90 \
     cargo check --quiet --manifest-path examples/candle/Cargo.toml --target-dir "$target"
 
-echo "-- the oldest bindings, linked statically, and the newest (at ${SECONDS}s)"
-for features in cudarc/cuda-11040,cudarc/static-linking cudarc/cuda-13040,cudarc/dynamic-loading; do
+echo "-- the oldest bindings, linked, and the newest, loaded (at ${SECONDS}s)"
+for features in cudarc/cuda-11040,cudarc/dynamic-linking cudarc/cuda-13040,cudarc/dynamic-loading; do
     cargo check --quiet --locked -p disagg-memory --features "cuda,testing,$features"
 done
 
