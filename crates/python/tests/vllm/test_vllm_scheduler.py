@@ -339,7 +339,7 @@ def test_bad_parameters_fail_only_their_own_request(start, log):
             ([1], "must be an object"),
             ({}, "disagg_request_id"),
             (named, "ctx_info_endpoint"),
-            ({"disagg_request_id": -1}, "invalid value"),
+            ({"disagg_request_id": -1}, "must be a whole number"),
             ({"version": 99}, "version 99"),
             ({"tag": b"bytes"}, "bad kv_transfer_params"),
             ({"tag": "x" * (2 << 20)}, "1 MiB"),
