@@ -1,26 +1,26 @@
 //! A forked child has none of the transceiver's threads, and may find their locks held for good.
 
-use disagg_transceiver::{Origin, Result};
+use disagg_transceiver::{OwningProcess, Result};
 
 /// A value that a forked child can neither use nor drop, since either could hang or speak for the parent.
 pub struct Unforked<T> {
     value: Option<T>,
-    origin: Origin,
+    process: OwningProcess,
 }
 
 impl<T> Unforked<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Some(value), origin: Origin::here() }
+        Self { value: Some(value), process: OwningProcess::current() }
     }
 
     pub fn get(&self) -> Result<&T> {
-        self.origin.check()?;
+        self.process.check()?;
         Ok(self.value.as_ref().expect("only a drop takes the value"))
     }
 
     /// For the owner's `Drop`.
     pub fn take(&mut self) -> Option<T> {
-        self.value.take_if(|_| !self.origin.is_inherited())
+        self.value.take_if(|_| !self.process.is_inherited())
     }
 }
 

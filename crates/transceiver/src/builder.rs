@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use disagg_core::model::Model;
 use disagg_core::planner::Routing;
 use disagg_core::topology::{InstanceId, Member, RankId, Roster};
 use disagg_core::wire::Greeting;
 use disagg_core::{Result, ensure, error};
+use disagg_memory::process::{self, Activity, Threads, no_thread};
 use disagg_memory::{CopyEngine, EngineOptions};
 use disagg_transport::pipeline::Resources;
 use disagg_transport::{Transport, random_id};
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::driver::Driver;
 use crate::group::{self, Alone};
 use crate::settings::address::{self, Host, Hosts};
-use crate::threads::{Runtimes, no_thread};
+use crate::threads::start_runtime;
 use crate::{KvCache, RankGroup, Settings, Transceiver};
 
 /// Builds a [`Transceiver`].
@@ -32,9 +33,9 @@ pub struct TransceiverBuilder {
 /// What a rank needs before it can be listed.
 struct Parts {
     settings: Settings,
-    transports: Vec<Arc<dyn Transport>>,
+    transports: Weak<[Arc<dyn Transport>]>,
     resources: Resources,
-    runtimes: Runtimes,
+    threads: Threads,
     control: tokio::runtime::Handle,
     listener: TcpListener,
     introduction: Introduction,
@@ -87,14 +88,14 @@ impl TransceiverBuilder {
     ///
     /// # Errors
     /// If a setting is wrong, the device or the port cannot be had, or the ranks do not make up one whole
-    /// model. One rank's error is every rank's.
+    /// model. Also in a child that was forked while a transceiver ran. One rank's error is every rank's.
     pub fn start_blocking(mut self) -> Result<Transceiver> {
         let parts = self.prepare();
         let timeout =
             parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
         let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
         let all = group::gather(&mut *self.group, ours, timeout);
-        let Parts { settings, transports, resources, runtimes, control, listener, introduction } = parts?;
+        let Parts { settings, transports, resources, threads, control, listener, introduction } = parts?;
         let all = all?;
         let first_rank = all[0].as_ref().ok().and_then(|first| first.host.clone());
         let hosts = Hosts { own: introduction.host, first_rank };
@@ -115,10 +116,14 @@ impl TransceiverBuilder {
             control,
             listener,
         )?;
-        Ok(Transceiver::new(driver, group, hosts, runtimes))
+        let stopped = driver.clone();
+        threads.on_stop(move |_| stopped.stop_polling());
+        Ok(Transceiver::new(driver, group, hosts, threads))
     }
 
     fn prepare(&self) -> Result<Parts> {
+        let _activity = Activity::begin()?;
+        process::precede_exit_handlers();
         let settings = self.settings.clone().with_environment()?;
         settings.check()?;
         let transports = crate::transport::choose(&self.transports, &settings, self.cache.device())?;
@@ -127,10 +132,15 @@ impl TransceiverBuilder {
         let endpoint = address::endpoint(settings.bind, settings.advertise.as_deref(), port);
         let mut options = EngineOptions::default();
         (options.threads, options.max_sms) = (settings.copy_threads, settings.max_sms);
-        let engine = Arc::new(CopyEngine::new(self.cache.device(), options)?);
-        let mut runtimes = Runtimes::default();
-        let control = runtimes.start("disagg-control", 1)?;
-        let runtime = runtimes.start("disagg-chunks", settings.ring().streams)?;
+        let threads = Threads::new()?;
+        let owned = Arc::<[_]>::from(transports);
+        let transports = Arc::downgrade(&owned);
+        threads.on_stop(|_| drop(owned));
+        let engine = Arc::new(threads.adopt(|| CopyEngine::new(self.cache.device(), options))?);
+        let closed = engine.clone();
+        threads.on_stop(move |_| closed.close());
+        let runtime = start_runtime(&threads, "disagg-chunks", settings.ring().streams)?;
+        let control = start_runtime(&threads, "disagg-control", 1)?;
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
             host: Host::here(),
@@ -138,7 +148,9 @@ impl TransceiverBuilder {
             incarnation: InstanceId(random_id()?),
         };
         let resources = Resources { pools: self.cache.regions.clone(), engine, runtime };
-        Ok(Parts { settings, transports, resources, runtimes, control, listener, introduction })
+        // The libraries have started by now, and may have added exit handlers.
+        process::precede_exit_handlers();
+        Ok(Parts { settings, transports, resources, threads, control, listener, introduction })
     }
 }
 

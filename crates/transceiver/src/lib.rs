@@ -56,7 +56,7 @@ pub use disagg_core::topology::{Holding, Rank, Split, Topology};
 pub use disagg_core::wire::Secrets;
 pub use disagg_core::{Census, Error, ErrorKind, Remedy, Result};
 #[doc(hidden)]
-pub use disagg_memory::process::Origin;
+pub use disagg_memory::process::OwningProcess;
 #[cfg(feature = "cuda")]
 pub use disagg_memory::{CudaEvent, CudaStream};
 pub use disagg_memory::{Device, ProgressWord, Region};

@@ -1,56 +1,62 @@
-//! The threads that a transceiver owns.
+//! Starts a transceiver's tokio runtimes, and stops them with its other threads.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use disagg_core::error;
+use disagg_core::Result;
+use disagg_memory::process::{Threads, no_thread};
+use parking_lot::RwLock;
 use tokio::runtime::{Builder, Handle, Runtime};
 
-/// A link's library may take two seconds to give up on a silent peer.
-const STOP_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// A transceiver's tokio runtimes. They may be dropped anywhere, also inside the engine's own.
-///
-/// That waits for their tasks to be dropped. The process may exit next, and a C library crashes it if its exit
-/// handlers run while a task is still closing a link.
-#[derive(Default)]
-pub(crate) struct Runtimes(Vec<Runtime>);
-
-impl Runtimes {
-    pub fn start(&mut self, name: &str, threads: u32) -> disagg_core::Result<Handle> {
-        let runtime = Builder::new_multi_thread()
-            .worker_threads(threads as usize)
-            .thread_name(name)
-            .thread_keep_alive(Duration::from_secs(1))
-            .enable_all()
-            .build()
-            .map_err(no_thread)?;
-        Ok(self.0.push_mut(runtime).handle().clone())
-    }
+/// Starts a runtime that stops with `threads`. Its tasks have been dropped by then, and so its links are closed.
+pub(crate) fn start_runtime(threads: &Threads, name: &str, workers: u32) -> Result<Handle> {
+    // One more is for its blocking pool.
+    check_room_for(workers + 1)?;
+    let mut builder = Builder::new_multi_thread();
+    builder
+        .worker_threads(workers as usize)
+        .thread_name(name)
+        .thread_keep_alive(Duration::from_secs(1))
+        .on_thread_start(threads.enrolment())
+        .enable_all();
+    // Another thread may have taken the room since.
+    let built = catch_unwind(AssertUnwindSafe(|| builder.build()));
+    let runtime = built.map_err(|_| no_thread("the system refused"))?.map_err(no_thread)?;
+    let handle = runtime.handle().clone();
+    threads.on_stop(|deadline| stop(runtime, deadline));
+    Ok(handle)
 }
 
-impl Drop for Runtimes {
-    fn drop(&mut self) {
-        let deadline = Instant::now() + STOP_TIMEOUT;
-        let stop =
-            |runtime: Runtime| runtime.shutdown_timeout(deadline.saturating_duration_since(Instant::now()));
-        // tokio refuses to wait on a thread that belongs to a runtime.
-        thread::scope(|scope| {
-            let stopper = thread::Builder::new().spawn_scoped(scope, || self.0.drain(..).for_each(stop));
-            let _ = stopper.map(thread::ScopedJoinHandle::join);
-        });
-        // Any are left only if that thread could not start.
-        self.0.drain(..).for_each(Runtime::shutdown_background);
-    }
+/// tokio panics if it cannot start a worker, so we first try as many threads ourselves.
+fn check_room_for(count: u32) -> Result<()> {
+    let gate = RwLock::new(());
+    thread::scope(|scope| {
+        let closed = gate.write();
+        let start = |_| thread::Builder::new().spawn_scoped(scope, || drop(gate.read()));
+        let started = Vec::from_iter((0..count).map(start));
+        drop(closed);
+        for thread in started {
+            let _ = thread.map_err(no_thread)?.join();
+        }
+        Ok(())
+    })
 }
 
-pub(crate) fn no_thread(cause: std::io::Error) -> disagg_core::Error {
-    error!(Device, "cannot start a thread: {cause}")
+fn stop(runtime: Runtime, deadline: Instant) {
+    // tokio refuses to wait inside another runtime. We are in one only if no thread could be started for this.
+    if Handle::try_current().is_ok() {
+        runtime.shutdown_background();
+    } else {
+        runtime.shutdown_timeout(deadline.saturating_duration_since(Instant::now()));
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc;
+
+    use disagg_transport::drop_aside;
 
     use super::*;
 
@@ -64,26 +70,34 @@ mod tests {
     }
 
     #[test]
-    fn every_task_has_been_dropped_when_the_runtimes_have_even_inside_another_runtime() {
-        let (mut runtimes, (closed, news)) = (Runtimes::default(), mpsc::channel());
+    fn tasks_and_what_they_drop_aside_are_gone_when_the_threads_are_even_inside_another_runtime() {
+        let threads = Threads::new().unwrap();
+        let (closed, news) = mpsc::channel();
+        let (running, is_running) = mpsc::channel();
         for name in ["first", "second"] {
             let link = SlowToClose(closed.clone());
-            runtimes.start(name, 1).unwrap().spawn(async move {
+            let ring = SlowToClose(closed.clone());
+            let running = running.clone();
+            start_runtime(&threads, name, 1).unwrap().spawn(async move {
                 let _link = link;
+                drop_aside((SlowToClose(ring.0.clone()), SlowToClose(ring.0.clone()), ring));
+                running.send(()).unwrap();
                 std::future::pending::<()>().await
             });
+            is_running.recv().unwrap();
         }
-        Builder::new_current_thread().build().unwrap().block_on(async { drop(runtimes) });
-        assert_eq!(news.try_iter().count(), 2);
+        Builder::new_current_thread().build().unwrap().block_on(async { drop(threads) });
+        assert_eq!(news.try_iter().count(), 8);
     }
 
     #[test]
     fn a_thread_that_is_stuck_is_left_behind() {
-        let (mut runtimes, (stuck, news), (free, freed)) =
-            (Runtimes::default(), mpsc::channel(), mpsc::channel());
-        runtimes.start("stuck", 1).unwrap().spawn_blocking(move || (stuck.send(()), freed.recv()));
+        let threads = Threads::new().unwrap();
+        let (stuck, news) = mpsc::channel();
+        let (free, freed) = mpsc::channel();
+        start_runtime(&threads, "stuck", 1).unwrap().spawn_blocking(move || (stuck.send(()), freed.recv()));
         news.recv().unwrap();
-        drop(runtimes);
+        drop(threads);
         assert_eq!(free.send(()), Ok(()));
     }
 }

@@ -7,11 +7,11 @@ use disagg_core::request::{Grant, RequestParams};
 use disagg_core::session::{AfterDelivery, Direction, Origin, SessionState};
 use disagg_core::topology::RankId;
 use disagg_core::{Census, Error, Result};
+use disagg_memory::process::{self, Threads};
 use parking_lot::Mutex;
 
 use crate::driver::Driver;
 use crate::settings::address::Hosts;
-use crate::threads::Runtimes;
 use crate::{KvCache, RankGroup, RxSession, Session, Settings, TransceiverBuilder, TxSession};
 
 /// Sends and receives requests for one rank, both at once if need be.
@@ -25,7 +25,7 @@ pub struct Transceiver {
     pub(crate) group_failure: OnceLock<Error>,
     origin: Origin,
     hosts: Hosts,
-    runtimes: Mutex<Option<Runtimes>>,
+    threads: Mutex<Option<Threads>>,
 }
 
 impl Transceiver {
@@ -38,7 +38,7 @@ impl Transceiver {
         driver: Arc<Driver>,
         group: Box<dyn RankGroup>,
         hosts: Hosts,
-        runtimes: Runtimes,
+        threads: Threads,
     ) -> Self {
         let origin = Origin::of(&driver.greeting);
         Self {
@@ -47,7 +47,7 @@ impl Transceiver {
             origin,
             hosts,
             group: Mutex::new(group),
-            runtimes: Mutex::new(Some(runtimes)),
+            threads: Mutex::new(Some(threads)),
         }
     }
 
@@ -157,12 +157,17 @@ impl Transceiver {
     /// Fails what is open, waits up to the shutdown timeout for peers to let go of pages, and stops.
     ///
     /// Returns what was left. Pages still in quarantine are leaked, with their memory, rather than reused.
-    /// Calling it again does no harm. Call it, or drop the transceiver, before the process exits: a C library may
-    /// crash a process that exits while its links are open.
+    /// Calling it again does no harm. Its threads have ended when it returns, unless one is stuck in a library. In
+    /// a forked child it does nothing.
     pub fn shutdown(&self) -> Census {
-        let mut runtimes = self.runtimes.lock();
-        let census = if runtimes.is_some() { self.driver.shut_down() } else { self.census() };
-        *runtimes = None;
+        if self.driver.process.is_inherited() || process::is_exiting() {
+            // Its links are the parent's, or their libraries may be gone, so they must never be closed here.
+            std::mem::forget(self.driver.clone());
+            return self.census();
+        }
+        let mut threads = self.threads.lock();
+        let census = if threads.is_some() { self.driver.shut_down() } else { self.census() };
+        *threads = None;
         census
     }
 
@@ -200,6 +205,7 @@ impl Transceiver {
     }
 
     pub(crate) fn check_group(&self) -> Result<()> {
+        self.driver.process.check()?;
         match self.group_failure.get() {
             Some(error) => Err(error.clone().context("the rank group is broken; restart the instance")),
             None => Ok(()),

@@ -20,17 +20,17 @@ static FORKED_AMID_WORK: AtomicBool = AtomicBool::new(false);
 
 /// The process in which something was made. Asking costs no system call.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+pub struct OwningProcess(u32);
 
-impl Default for Origin {
+impl Default for OwningProcess {
     fn default() -> Self {
-        Self::here()
+        Self::current()
     }
 }
 
-impl Origin {
+impl OwningProcess {
     /// This process.
-    pub fn here() -> Self {
+    pub fn current() -> Self {
         watch();
         Self(DEPTH.load(Ordering::Relaxed))
     }

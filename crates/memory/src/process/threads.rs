@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use disagg_core::{Error, Result, error};
 use parking_lot::Mutex;
 
-use super::{Activity, Origin, check_not_forked_amid_work};
+use super::{Activity, OwningProcess, check_not_forked_amid_work};
 use crate::Region;
 
 /// A link's library may take two seconds to give up on a silent peer. An abort took 1.1 s with NCCL 2.28.
@@ -25,7 +25,7 @@ thread_local!(static MEMBERSHIP: RefCell<Option<Membership>> = const { RefCell::
 /// seconds is left behind.
 pub struct Threads {
     group: Arc<Group>,
-    origin: Origin,
+    process: OwningProcess,
 }
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Threads {
         let mut groups = GROUPS.lock();
         groups.retain(|other| other.strong_count() > 0);
         groups.push(Arc::downgrade(&group));
-        Ok(Self { group, origin: Origin::here() })
+        Ok(Self { group, process: OwningProcess::current() })
     }
 
     /// Runs `start`, and takes over the threads that it spawns.
@@ -82,7 +82,7 @@ impl Threads {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        if self.origin.is_inherited() {
+        if self.process.is_inherited() {
             return std::mem::forget(self.group.clone());
         }
         let _activity = Activity::new();

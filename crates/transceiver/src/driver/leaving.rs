@@ -33,13 +33,18 @@ impl Driver {
 
     /// Only a draining rank has news of every step.
     pub async fn idle(&self) {
-        loop {
+        while !self.process.is_inherited() {
             let news = self.news.listen();
             if self.state.lock().node.is_idle() {
                 return;
             }
             news.await;
         }
+    }
+
+    /// Ends the thread that polls signals.
+    pub fn stop_polling(&self) {
+        self.signals.close();
     }
 
     /// Fails what is open, waits a while for the peers to let go, and closes every socket.
@@ -62,7 +67,6 @@ impl Driver {
         self.wait_until(2 * CLOSING_TIMEOUT, || self.sockets.load(Ordering::Acquire) == 0);
         // A link is fenced only after its socket has closed.
         self.wait_until(CLOSING_TIMEOUT, || census().quarantined_pages == 0);
-        self.signals.close();
         let mut state = self.state.lock();
         state.sessions.drain().for_each(|(_, (watch, _))| watch.abandon());
         let census = state.node.census();

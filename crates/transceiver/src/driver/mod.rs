@@ -18,14 +18,16 @@ mod signals;
 mod watchdog;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use disagg_core::cache::Occupancy;
 use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Halt, Node, Result, error};
+use disagg_memory::process::{OwningProcess, no_thread};
 use disagg_transport::Transport;
 use disagg_transport::entrance::{self, Entrance};
 use disagg_transport::pipeline::Resources;
@@ -55,6 +57,9 @@ pub(crate) struct Driver {
     pub news: Event,
     pub busy: Arc<Busy>,
     pub meters: Meters,
+    /// In a forked child, any of our locks may be held for good.
+    pub process: OwningProcess,
+    occupancy: Arc<Occupancy>,
     secrets: Secrets,
     backoff: Backoff,
     entrance: Arc<Entrance>,
@@ -62,7 +67,8 @@ pub(crate) struct Driver {
     pub recount: Notify,
     /// Bounds the threads that compute checksums.
     digesters: Semaphore,
-    transports: Vec<Arc<dyn Transport>>,
+    /// They go with the threads, since whoever holds the driver last may drop it while the process exits.
+    transports: Weak<[Arc<dyn Transport>]>,
     resources: Resources,
     /// Serves the control connections. It is apart from the chunks' runtime so that they never delay it.
     control: Handle,
@@ -96,14 +102,14 @@ impl Driver {
         greeting: Greeting,
         occupancy: Arc<Occupancy>,
         settings: Settings,
-        transports: Vec<Arc<dyn Transport>>,
+        transports: Weak<[Arc<dyn Transport>]>,
         resources: Resources,
         control: Handle,
         listener: std::net::TcpListener,
     ) -> Result<Arc<Self>> {
         let _runtime = control.enter();
         let listener = entrance::Listener::new(listener)?;
-        let node = Node::new(greeting.clone(), occupancy, settings.limits());
+        let node = Node::new(greeting.clone(), occupancy.clone(), settings.limits());
         let driver = Arc::new(Self {
             meters: Meters::new(&greeting.member()?.endpoint),
             greeting,
@@ -115,15 +121,12 @@ impl Driver {
             digesters: Semaphore::new(settings.ring().streams as usize),
             settings,
             news: Event::new(),
+            occupancy,
+            process: OwningProcess::current(),
             transports,
             resources,
             control: control.clone(),
-            state: Mutex::new(State {
-                node,
-                peers: HashMap::new(),
-                sessions: HashMap::new(),
-                timer_at: None,
-            }),
+            state: Mutex::new(State::new(node)),
             epoch: Instant::now(),
             timer: Notify::new(),
             signals: Signals::default(),
@@ -152,6 +155,7 @@ impl Driver {
         trace: Option<Trace>,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
     ) -> Result<(SessionId, Arc<Watch>)> {
+        self.process.check()?;
         self.step_state(|state| {
             let id = open(&mut state.node)?;
             Ok((id, state.sessions.entry(id).or_insert((Arc::default(), trace)).0.clone()))
@@ -160,6 +164,9 @@ impl Driver {
 
     /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.
     pub fn wait_until(&self, timeout: Duration, mut done: impl FnMut() -> bool) {
+        if self.process.is_inherited() {
+            return;
+        }
         let deadline = Instant::now() + timeout;
         self.busy.spin_until(|| done() || Instant::now() >= deadline);
         loop {
@@ -171,6 +178,11 @@ impl Driver {
     }
 
     fn step_state<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
+        if self.process.is_inherited() {
+            // The requests are the parent's, so a forked child gets a node that has none and that reaches nobody.
+            let node = Node::new(self.greeting.clone(), self.occupancy.clone(), self.settings.limits());
+            return input(&mut State::new(node));
+        }
         let mut state = self.state.lock();
         let was_idle = state.node.is_idle();
         let was_open = state.sessions.len();
@@ -229,13 +241,20 @@ impl Driver {
     }
 
     async fn digest(self: Arc<Self>, digest: Digest) {
-        let (_turn, driver) = (self.digesters.acquire().await, self.clone());
+        let _turn = self.digesters.acquire().await;
+        let digest = Arc::new(digest);
+        let driver = self.clone();
+        let asked = digest.clone();
         let work = move || {
             let Resources { pools, engine, .. } = &driver.resources;
-            let sums = engine.checksums(pools, &digest.pages, &digest.halt);
-            driver.step(|node| node.on_digested(&digest, sums));
+            let sums = engine.checksums(pools, &asked.pages, &asked.halt);
+            driver.step(|node| node.on_digested(&asked, sums));
         };
-        let _ = tokio::task::spawn_blocking(work).await;
+        // The pool spares a request the start of a thread, but panics if it has none and cannot start one.
+        match catch_unwind(AssertUnwindSafe(|| tokio::task::spawn_blocking(work))) {
+            Ok(working) => _ = working.await,
+            Err(_) => self.step(|node| node.on_digested(&digest, Err(no_thread("the system refused")))),
+        }
     }
 
     async fn keep_gauges(self: Arc<Self>) {
@@ -262,6 +281,10 @@ impl Driver {
         }
     }
 
+    fn transports(&self) -> Arc<[Arc<dyn Transport>]> {
+        self.transports.upgrade().unwrap_or_default()
+    }
+
     fn open_socket(self: &Arc<Self>) -> OpenSocket {
         self.sockets.fetch_add(1, Ordering::Relaxed);
         OpenSocket(self.clone())
@@ -269,6 +292,10 @@ impl Driver {
 }
 
 impl State {
+    fn new(node: Node) -> Self {
+        Self { node, peers: HashMap::new(), sessions: HashMap::new(), timer_at: None }
+    }
+
     /// Messages and reports are recorded under the lock, which keeps each in the order that the node chose.
     fn take_errands(&mut self, meters: &Meters) -> Errands {
         let mut errands = Errands::default();

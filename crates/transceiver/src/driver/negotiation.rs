@@ -38,7 +38,7 @@ impl Offers {
 pub(super) async fn exchange_offers(driver: &Driver, connection: &mut Connection) -> Result<Offers> {
     let settings = &driver.settings;
     let ours = LinkOffer {
-        transports: driver.transports.iter().map(|transport| transport.name().into()).collect(),
+        transports: driver.transports().iter().map(|transport| transport.name().into()).collect(),
         named: !settings.transports.is_empty(),
         strict: settings.strict,
         on_gpu: driver.resources.engine.device().is_gpu(),
@@ -65,11 +65,9 @@ pub(super) async fn negotiate(
     (setup.ports, setup.named) = (settings.ports.clone(), ours.named && theirs.named);
     setup.entrance = Some(driver.entrance.clone());
     let (sender, receiver) = if direction == Direction::Send { (&ours, &theirs) } else { (&theirs, &ours) };
-    let mut common: Vec<_> = driver
-        .transports
-        .iter()
-        .filter(|ours| theirs.transports.iter().any(|name| name == ours.name()))
-        .collect();
+    let transports = driver.transports();
+    let mut common: Vec<_> =
+        transports.iter().filter(|ours| theirs.transports.iter().any(|name| name == ours.name())).collect();
     common.sort_by_key(|transport| receiver.transports.iter().position(|name| name == transport.name()));
     if common.is_empty() {
         return Ok(Err(error!(

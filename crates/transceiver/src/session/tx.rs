@@ -30,6 +30,7 @@ impl TxSession {
     /// # Errors
     /// If the slice repeats tokens, follows the last, or names pages that do not exist. The session goes on.
     pub fn send(&self, slice: KvSlice) -> Result<()> {
+        self.0.driver.process.check()?;
         let slice = self.0.driver.time_slice(slice)?;
         self.0
             .driver

@@ -2,7 +2,7 @@
 
 use disagg_core::session::{SessionState, Status};
 use disagg_core::{Result, error};
-use disagg_memory::process::Origin;
+use disagg_memory::process::OwningProcess;
 use event_listener::Event;
 use parking_lot::Mutex;
 
@@ -14,7 +14,7 @@ pub(crate) struct Watch {
     progressed: Event,
     settled: Event,
     /// In a forked child, the locks above may be held for good, and no news can come.
-    origin: Origin,
+    process: OwningProcess,
 }
 
 impl Watch {
@@ -35,7 +35,7 @@ impl Watch {
     }
 
     pub(super) fn status(&self) -> Status {
-        if let Err(error) = self.origin.check() {
+        if let Err(error) = self.process.check() {
             let mut status = Status::default();
             status.state = SessionState::Error;
             status.error = Some(error);
@@ -45,17 +45,17 @@ impl Watch {
     }
 
     pub(super) fn has_outcome(&self) -> bool {
-        self.origin.is_inherited() || self.status.lock().0.state.is_final()
+        self.process.is_inherited() || self.status.lock().0.state.is_final()
     }
 
     pub(super) fn forget_pages(&self) {
-        if !self.origin.is_inherited() {
+        if !self.process.is_inherited() {
             let _received = self.status.lock().0.received.take();
         }
     }
 
     pub(super) fn is_released(&self) -> bool {
-        !self.origin.is_inherited() && self.status.lock().0.released
+        !self.process.is_inherited() && self.status.lock().0.released
     }
 
     pub async fn reached(&self, state: SessionState) -> Result<()> {
@@ -69,7 +69,7 @@ impl Watch {
     }
 
     async fn until(&self, event: &Event, ready: impl Fn(&Status) -> Option<Result<()>>) -> Result<()> {
-        self.origin.check()?;
+        self.process.check()?;
         loop {
             let news = event.listen();
             match &*self.status.lock() {

@@ -6,13 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use disagg_core::{Error, Result, ensure, error};
-use disagg_memory::process::{self, Activity, Origin};
+use disagg_memory::process::{self, Activity, OwningProcess};
 use parking_lot::Mutex;
 
 use super::signals::undisturbed_by;
 
 /// The process that first loaded each library. A library's threads, locks and open devices do not survive a fork.
-static LOADED_IN: Mutex<BTreeMap<&str, Origin>> = Mutex::new(BTreeMap::new());
+static LOADED_IN: Mutex<BTreeMap<&str, OwningProcess>> = Mutex::new(BTreeMap::new());
 
 /// How to find a library, and what to tell a user who lacks it.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ impl Library {
             .map_err(|_| error!(Invalid, "the path of {} has a zero byte", name.file))?;
         let _activity = Activity::begin()?;
         ensure!(
-            !LOADED_IN.lock().get(name.file).is_some_and(|origin| origin.is_inherited()),
+            !LOADED_IN.lock().get(name.file).is_some_and(|process| process.is_inherited()),
             Invalid,
             "{} was loaded before this process was forked, and does not survive that; fork before the first \
              transceiver starts, or start a new program instead (in Python, multiprocessing's \"spawn\")",
@@ -65,7 +65,7 @@ impl Library {
         })?;
         LOADED_IN.lock().entry(name.file).or_insert_with(|| {
             process::precede_exit_handlers();
-            Origin::here()
+            OwningProcess::current()
         });
         Ok(library)
     }
