@@ -44,6 +44,7 @@ plant "a router's nonce that is ignored" request/params.rs 'Some(Nonce(NonceSour
 plant "another prompt's hash" session/tx_offer.rs '&claim.prompt_hash' '&self.params.prompt_hash'
 plant "rival claims" session/tx.rs 'self.taken_attempts.contains(&attempt.number)' 'false'
 plant "a second offer that goes unnoticed" session/tx_offer.rs 'self.is_contested' 'false' 'if '
+plant "an id that two attention-DP groups have" session/rx_probe.rs 'theirs == Some(attempt)' 'false'
 plant "a grant of a page in use" cache/occupancy.rs 'used != FREE' 'false'
 plant "a source that is being written" cache/occupancy.rs 'matches!(used, Use::Writer(_))' 'false'
 plant "granted blocks that nobody writes" session/rx_pages.rs 'whole_groups.push(group)' '()'

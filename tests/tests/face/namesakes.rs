@@ -82,3 +82,20 @@ fn a_failure_does_not_outlive_the_context_instance_that_had_its_id() {
     assert_error(&receive(stale).unwrap_err(), ErrorKind::Missing, &["restarted"]);
     receive(offer.params().clone()).unwrap();
 }
+
+#[test]
+fn requests_with_one_id_cannot_put_off_their_listing_for_ever() {
+    let mut context = Engine::alone(&spec("tp1").set("lease_ms", 1), None);
+    let params = context.face.get_disaggregated_params().with_id(1).generation_first();
+    let request = |nonce| Request::context(params.clone().with_nonce(nonce), TOKENS).unwrap();
+    let requests: Vec<_> = (0..64).map(request).collect();
+    context.face.prepare_context_requests(&requests).unwrap();
+    eventually(|| {
+        context.face.prepare_context_requests([]).unwrap();
+        requests.iter().all(|request| !context.face.has_inflight_transfer(request)).then_some(()).ok_or("open")
+    });
+    let newcomer = request(64);
+    context.face.prepare_context_requests([&newcomer]).unwrap();
+    assert_error(&newcomer.error().unwrap(), ErrorKind::Duplicate, &["64 requests with the id 1"]);
+    assert_eq!(context.face.check_context_transfer_status(Some(0)).unwrap().released.len(), 64);
+}

@@ -1,7 +1,7 @@
 //! A request's pages are handed back exactly once, also when the group is broken.
 
 use disagg_testkit::sim_transport::SimTransport;
-use disagg_tests::{Engine, assert_error, engines, eventually, for_case, within};
+use disagg_tests::{Engine, assert_error, concurrently, engines, eventually, for_case, within};
 use disagg_transceiver::{ErrorKind, Request, RequestId, RequestState};
 
 use super::spec;
@@ -93,4 +93,15 @@ fn the_survivor_of_a_group_gives_up_its_pages_and_fails_the_health_check() {
     let refusal = survivor.face.request_and_receive_async(&late, survivor.manager.allocate(TOKENS).unwrap());
     assert_error(&refusal.unwrap_err(), ErrorKind::PeerLost, &["group is broken"]);
     assert_eq!(survivor.used_pages(), 0);
+}
+
+#[test]
+fn a_rank_that_has_been_told_of_a_release_before_its_first_call_is_not_told_again() {
+    concurrently(engines(&spec("pp2"), None).into_iter().enumerate(), |(rank, mut engine)| {
+        let request = Request::context(engine.face.get_disaggregated_params().with_id(1), TOKENS).unwrap();
+        let early = rank == 0 && engine.face.cancel_request(&request);
+        let listed = engine.face.check_context_transfer_status(Some(0)).unwrap().released.len();
+        let late = engine.face.cancel_request(&request);
+        assert_eq!((early, listed, late), (rank == 0, rank, false));
+    });
 }

@@ -100,7 +100,8 @@ fn a_rank_that_comes_late_to_a_released_request_neither_sends_it_nor_lists_it_ag
             (refusal.unwrap_err().kind(), request.state()),
             (ErrorKind::Cancelled, RequestState::Cancelled)
         );
-        assert!(!engine.face.cancel_request(&request));
+        // The late rank's pages came after the listed release, so they have yet to be handed back.
+        assert_eq!(engine.face.cancel_request(&request), rank == 1);
         assert_eq!(engine.face.check_context_transfer_status(Some(0)).unwrap(), Default::default());
         assert_eq!(engine.transceiver().census(), Default::default());
     });

@@ -223,3 +223,26 @@ fn a_slice_must_lie_within_the_prompt() {
     session.finish(aux(0));
     assert_gets(&generation, session.params(), FIRST);
 }
+
+#[test]
+fn an_id_that_two_attention_dp_groups_have_had_is_served_only_under_a_higher_attempt() {
+    let groups = engines(&spec("dp2"), None);
+    let [generation] = ranks();
+    let params = one(&groups[0]).generation_first();
+    let both = [offer(&groups[0], &params, FIRST), offer(&groups[1], &params, SECOND)];
+    assert_error(&refusal(&generation, &params), ErrorKind::Duplicate, &["two attention-DP groups"]);
+    drop(both);
+
+    let params = params.with_id(2);
+    let first = offer(&groups[0], &params, FIRST);
+    assert_gets(&generation, &params, FIRST);
+    within(first.released()).unwrap();
+    let second = offer(&groups[1], &params, SECOND);
+    let retry = params.next_attempt();
+    assert_error(&refusal(&generation, &retry), ErrorKind::Duplicate, &["two attention-DP groups"]);
+    second.cancel();
+
+    let again = retry.next_attempt();
+    let _prefilled_again = offer(&groups[1], &again, FIRST);
+    assert_gets(&generation, &again, FIRST);
+}

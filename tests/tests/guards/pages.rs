@@ -168,3 +168,11 @@ fn a_prefix_that_the_manager_shares_must_be_skipped() {
     within(receive(Grant::new(pages.clone()).cached_tokens(16)).unwrap()).unwrap();
     generation.check(&[disagg_testkit::oracle::Request::new(1, pages)]).unwrap();
 }
+
+#[test]
+fn a_windows_ring_may_repeat_a_page_only_once_it_has_come_round() {
+    let rank = Engine::alone(&Spec::new(&models::windowed(&models::attention(1), &[16], 0), "tp1"), None);
+    // Tokens 5 to 19 are live.
+    assert_refused(send(&rank, 1, &Pages::new(20, [[3, 3, 4]])), &["given for blocks 0 and 1"]);
+    let _ring = send(&rank, 1, &Pages::new(20, [[3, 4, 3]])).unwrap();
+}

@@ -25,6 +25,17 @@ impl GroupPaging {
         }
         ordinals
     }
+
+    /// Whether two live blocks can lie in one page. They can in a window's ring of pages, where the newest block has
+    /// begun to replace the oldest.
+    pub fn may_share_a_page(&self, first: u32, second: u32) -> bool {
+        let apart = first.abs_diff(second) * self.block_tokens;
+        let earlier_start = first.min(second) * self.block_tokens;
+        self.lives.iter().all(|&life| match life {
+            LifeCycle::Window { tokens, sinks } => apart >= tokens - 1 && earlier_start >= sinks,
+            _ => false,
+        })
+    }
 }
 
 impl Pages {

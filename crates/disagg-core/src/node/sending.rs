@@ -113,6 +113,10 @@ impl Sending {
         let (is_claim, is_abandon) =
             (matches!(message, ToSender::Claim(_)), matches!(message, ToSender::Abandon(_)));
         let is_probe = matches!(&message, ToSender::Claim(claim) if claim.probe);
+        let is_bare = transfer.nonce.is_none() && matches!(&message, ToSender::Claim(claim) if claim.prompt_hash.is_none());
+        if is_probe && is_bare {
+            effects.tell_receiver(peer, transfer, ToReceiver::History(self.spent.attempt(id.key())));
+        }
         let admitted = self.admit(id, refusal, transfer, &message, effects);
         let result = admitted.and_then(|()| {
             let deliver = |session: &mut TxSession, effects: &mut Effects| {
@@ -124,7 +128,8 @@ impl Sending {
         let was_offered = self.sessions.get(&id.key()).is_some_and(TxSession::is_opened)
             || self.endings.get(&id.key()).is_some_and(|(_, ending)| ending.offered_attempt.is_some());
         if is_probe && was_offered && self.origin.check(transfer).is_ok() {
-            effects.tell_receiver(peer, transfer, ToReceiver::Offered);
+            let attempt = self.spent.attempt(id.key()).unwrap_or(0);
+            effects.tell_receiver(peer, transfer, ToReceiver::Offered(attempt));
         }
         if is_claim {
             effects.dismiss(peer, transfer, error);

@@ -6,22 +6,31 @@ use crate::hash::stable_hash;
 use crate::request::RequestKey;
 use crate::{Result, error};
 
-/// At least this many of the latest runs of consecutive ids are remembered, and at most twice as many. Ids that a
-/// counter gives make one run, so none of them is forgotten.
+/// At least this many of the latest runs of consecutive ids are remembered, and at most twice as many.
 const RUNS: usize = 1 << 17;
+/// Of older ids, those that a counter gave stay spent: this many or more, none further than `MAX_STRIDE` from the
+/// last. A rank sees only some of a counter's ids if it has fellow groups or instances. Random ids never lie so close.
+const COUNTED_IDS: u64 = 1024;
+const MAX_STRIDE: u64 = 1024;
 
 /// The highest attempt under which each id has been offered.
 #[derive(Default)]
 pub(super) struct SpentIds {
     recent: RangeInclusiveMap<u64, u32>,
     older: RangeInclusiveMap<u64, u32>,
+    /// The stretches of counters' ids that are older still, gaps included.
+    counted: RangeInclusiveMap<u64, u32>,
 }
 
 impl SpentIds {
-    pub fn check(&self, key: RequestKey, attempt: u32) -> Result<()> {
+    pub fn attempt(&self, key: RequestKey) -> Option<u32> {
         let number = number(key);
-        match self.recent.get(&number).or_else(|| self.older.get(&number)) {
-            Some(&spent) if attempt <= spent => Err(error!(
+        [&self.recent, &self.older, &self.counted].into_iter().find_map(|ids| ids.get(&number)).copied()
+    }
+
+    pub fn check(&self, key: RequestKey, attempt: u32) -> Result<()> {
+        match self.attempt(key) {
+            Some(spent) if attempt <= spent => Err(error!(
                 Duplicate,
                 "request {} has been offered before, under attempt {spent}; use a new id, a new nonce or a higher attempt",
                 key.id
@@ -32,9 +41,21 @@ impl SpentIds {
 
     pub fn spend(&mut self, key: RequestKey, attempt: u32) {
         if self.recent.len() >= RUNS {
+            self.keep_counted_ids();
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent.insert(number(key)..=number(key), attempt);
+        let number = number(key);
+        self.recent.insert(number..=number, attempt);
+    }
+
+    fn keep_counted_ids(&mut self) {
+        let runs: Vec<_> = self.older.iter().map(|(run, _)| run).collect();
+        for stretch in runs.chunk_by(|run, next| next.start() - run.end() <= MAX_STRIDE) {
+            let ids: u64 = stretch.iter().map(|run| run.end() - run.start() + 1).sum();
+            if ids >= COUNTED_IDS && self.counted.len() < RUNS {
+                self.counted.insert(*stretch[0].start()..=*stretch[stretch.len() - 1].end(), 0);
+            }
+        }
     }
 }
 
@@ -55,15 +76,22 @@ mod tests {
     }
 
     #[test]
-    fn a_counters_ids_are_never_forgotten_and_others_take_bounded_room() {
-        let mut spent = SpentIds::default();
-        let count = 3 * RUNS as u64;
-        (0..count).for_each(|id| spent.spend(key(id), 0));
-        assert!(spent.check(key(0), 0).is_err());
-        assert!(spent.check(key(0), 1).is_ok() && spent.check(key(count), 0).is_ok());
+    fn a_counters_ids_are_never_forgotten_even_if_this_rank_sees_only_some() {
+        for stride in [1, 7] {
+            let mut spent = SpentIds::default();
+            let count = 3 * RUNS as u64;
+            (0..count).for_each(|number| spent.spend(key(number * stride), 0));
+            assert!(spent.check(key(stride), 0).is_err());
+            assert!(spent.check(key(stride), 1).is_ok() && spent.check(key(count * stride), 0).is_ok());
+        }
+    }
 
-        (count..2 * count).for_each(|id| spent.spend(key(2 * id), 0));
-        assert!(spent.recent.len() + spent.older.len() <= 2 * RUNS);
-        assert!(spent.check(key(2 * (2 * count - RUNS as u64)), 0).is_err());
+    #[test]
+    fn random_ids_take_bounded_room_and_spend_no_other() {
+        let mut spent = SpentIds::default();
+        let random = |number: usize| key((number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33);
+        (0..3 * RUNS).for_each(|number| spent.spend(random(number), 0));
+        assert!(spent.recent.len() + spent.older.len() <= 2 * RUNS && spent.counted.is_empty());
+        assert!(spent.check(random(2 * RUNS), 0).is_err());
     }
 }

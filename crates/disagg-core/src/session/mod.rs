@@ -11,6 +11,7 @@ mod rx;
 mod rx_checks;
 mod rx_leg;
 mod rx_pages;
+mod rx_probe;
 mod status;
 mod tx;
 mod tx_ending;

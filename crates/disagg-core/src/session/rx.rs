@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::rx_leg::{RxLeg, Told};
 use super::rx_pages::GrantedPages;
+use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
@@ -25,7 +26,7 @@ pub(crate) struct RxSession {
     legs: Option<BTreeMap<PeerId, RxLeg>>,
     /// The attention-DP group that has the request, once that is known.
     group: Option<u32>,
-    failed_groups: BTreeMap<u32, Error>,
+    probe: Probe,
     grant: Option<Grant>,
     /// It comes and goes with the grant.
     held: Option<GrantedPages>,
@@ -52,7 +53,7 @@ impl RxSession {
             params,
             legs: None,
             group: None,
-            failed_groups: BTreeMap::new(),
+            probe: Probe::default(),
             grant: None,
             held: None,
             grant_is_ready: false,
@@ -154,7 +155,8 @@ impl RxSession {
         match message {
             ToReceiver::Quiet => leg.exposed = false,
             _ if ended => {}
-            ToReceiver::Offered => self.choose(group),
+            ToReceiver::Offered(attempt) => self.probe.on_offered(group, attempt),
+            ToReceiver::History(attempt) => self.probe.on_history(group, attempt),
             ToReceiver::Written(area) => {
                 let arrived = leg.on_written(area, grant()?.wanted)?;
                 self.count(peer, arrived, effects);
@@ -219,7 +221,7 @@ impl RxSession {
 
     /// Does all that the last input made possible. Every input is followed by this.
     pub fn settle(&mut self, effects: &mut Effects) {
-        if let Err(error) = self.fit_plans() {
+        if let Err(error) = self.choose_group().and_then(|()| self.fit_plans()) {
             self.fail(&error);
         }
         // Twice, since a grant that wants nothing of its sender can complete the request as it goes out.
@@ -390,17 +392,26 @@ impl RxSession {
     /// While several groups are being asked, the request fails only with the last of them.
     fn fail_leg(&mut self, peer: PeerId, error: &Error) {
         let Some(group) = self.leg(peer).map(|leg| leg.dp_rank) else { return };
-        self.failed_groups.entry(group).or_insert_with(|| error.clone());
-        let all_failed = || self.legs().all(|leg| self.failed_groups.contains_key(&leg.dp_rank));
+        self.probe.failures.entry(group).or_insert_with(|| error.clone());
+        let all_failed = || self.legs().all(|leg| self.probe.failures.contains_key(&leg.dp_rank));
         if self.group.map_or_else(all_failed, |chosen| chosen == group) {
-            self.fail(error);
+            // If one group has the request, its reason is the one that matters.
+            let error = self.choose_group().err().unwrap_or_else(|| error.clone());
+            self.fail(&error);
         }
     }
 
-    fn choose(&mut self, offering: u32) {
-        let group = *self.group.get_or_insert(offering);
-        if let Some(error) = self.failed_groups.get(&group).cloned() {
-            self.fail(&error);
+    fn choose_group(&mut self) -> Result<()> {
+        if self.group.is_some() || self.status.state.is_final() {
+            return Ok(());
+        }
+        // With a nonce or a hash of the prompt, the sender itself refuses the wrong request.
+        let is_bare = self.params.nonce.is_none() && self.params.prompt_hash.is_none();
+        let rivals = self.legs().filter(|_| is_bare).map(|leg| leg.dp_rank);
+        self.group = self.probe.choose(self.id.request, rivals)?;
+        match self.group.and_then(|group| self.probe.failures.get(&group)) {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
         }
     }
 

@@ -71,7 +71,7 @@ impl TxSession {
         }
         for leg in self.legs.values_mut() {
             if let Err(refusal) = offer.check_addressee(leg.transfer) {
-                leg.offer(effects);
+                leg.announce(&offer, effects);
                 leg.stop(Some(&refusal), effects);
             }
         }
@@ -237,8 +237,8 @@ impl TxSession {
         }
         let reason = end.clone().err().unwrap_or_else(already_transferred);
         for leg in self.legs.values_mut() {
-            if self.offer.is_some() {
-                leg.offer(effects);
+            if let Some(offer) = &self.offer {
+                leg.announce(offer, effects);
             }
             leg.stop(Some(&reason), effects);
         }

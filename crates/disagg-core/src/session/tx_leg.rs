@@ -119,7 +119,7 @@ impl TxLeg {
         let Some(claim) = self.claim.clone().filter(|_| !self.is_stopped() && !self.received) else {
             return Ok(());
         };
-        self.offer(effects);
+        self.announce(offer, effects);
         let name = &self.pairing.name;
         offer.check_claim(self.transfer, &claim, name)?;
         let Some(grant) = &claim.grant else { return Ok(()) };
@@ -172,10 +172,10 @@ impl TxLeg {
     }
 
     /// Tells a receiver that asked several groups that this one has the request.
-    pub fn offer(&mut self, effects: &mut Effects) {
+    pub fn announce(&mut self, offer: &Offer, effects: &mut Effects) {
         if self.claim.as_ref().is_some_and(|claim| claim.probe) && !std::mem::replace(&mut self.offered, true)
         {
-            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Offered);
+            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Offered(offer.attempt()));
         }
     }
 

@@ -55,8 +55,6 @@ impl SourcePages {
                 [LifeCycle::PerRequest] => 0..0,
                 _ => tokens.start / size..tokens.end.div_ceil(size),
             };
-            // A window may lie in a ring of pages, whose newest block has begun to replace its oldest.
-            let may_repeat = !paging.lives.contains(&LifeCycle::Full);
             let mut ordinals = paging.ordinals(Wanted::all(self.prompt_tokens));
             ordinals.retain(|ordinal| covered.contains(ordinal) && paging.split.takes(*ordinal));
             self.ordinals.reserve(ordinals.len());
@@ -67,7 +65,7 @@ impl SourcePages {
                     ordinal
                 });
                 ensure!(
-                    held == ordinal || may_repeat,
+                    held == ordinal || paging.may_share_a_page(held, ordinal),
                     Invalid,
                     "{page} is given for blocks {held} and {ordinal}"
                 );

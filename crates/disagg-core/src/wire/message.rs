@@ -142,8 +142,10 @@ mod packed_ids {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ToReceiver {
-    /// This group has the request.
-    Offered,
+    /// This group has the request, which was offered under this attempt.
+    Offered(u32),
+    /// Answers a probe that has only an id: the highest attempt under which this group has ever offered that.
+    History(Option<u32>),
     /// My bytes of this area are in your pages, and visible; or I have none there.
     Written(Area),
     /// The [checksums](crate::planner::checksum) of this area's cells, as little-endian 32-bit words.

@@ -103,7 +103,7 @@ impl World {
         first.params = first.params.generation_first();
         let second = Request { prompt: !id, ..first.clone() };
         let offers = self.on_each(context, &first, Self::offer);
-        match self.rng.u32(..5) {
+        match self.rng.u32(..6) {
             // Both receivers claim before prefill.
             0 => {
                 self.on_each(generation[0], &first, Self::receive);
@@ -124,6 +124,14 @@ impl World {
                 self.on_each(&restarted, &second, Self::send);
                 self.on_each(generation[0], &answer, Self::receive);
                 return self.settle();
+            }
+            // Another attention-DP group has the second prompt, and the receiver asks them all.
+            5 => {
+                for rank in context.group(1) {
+                    self.send(rank, &second).expect("room for a token");
+                }
+                first.params.ctx_dp_rank = None;
+                self.on_each(generation[0], &first, Self::receive);
             }
             // The first is cancelled, and its receiver comes after the second's offer.
             order => {

@@ -285,7 +285,8 @@ fn label(to: Rank, message: &Message) -> Label {
         Message::ToReceiver(transfer, message) => (
             transfer,
             match message {
-                ToReceiver::Offered => "offered",
+                ToReceiver::Offered(_) => "offered",
+                ToReceiver::History(_) => "history",
                 ToReceiver::Written(_) => "written",
                 ToReceiver::Checksums(..) => "checksums",
                 ToReceiver::Aux(_) => "aux",

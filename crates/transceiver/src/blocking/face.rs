@@ -131,7 +131,7 @@ impl KvCacheTransceiver {
     /// *Collective.* Receives a request, and ends with it `GenerationTransComplete` and its aux applied, or
     /// with an error, on all ranks alike. No status call lists it, unless a failure leaves its pages in
     /// quarantine for longer than the `status_wait` setting: then [`has_inflight_transfer`] stays true, and a
-    /// later status call lists the release.
+    /// later status call lists the release. After any other failure, `cancel_request` hands the pages back.
     ///
     /// # Errors
     /// Why it failed on some rank, or as for [`request_and_receive_async`](Self::request_and_receive_async).
@@ -200,6 +200,9 @@ impl KvCacheTransceiver {
     /// back before.
     pub fn cancel_request(&mut self, request: &Request) -> bool {
         let error = error!(Cancelled, "request {} was cancelled", request.id());
+        if self.sends.has_listed_release_of(request) || self.receives.has_listed_release_of(request) {
+            request.hand_back_pages();
+        }
         // Opening it is what tells the other side, which would otherwise wait out a lease.
         let _ = match request.state() {
             _ if self.has_inflight_transfer(request) => Ok(()),

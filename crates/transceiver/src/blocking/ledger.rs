@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use disagg_core::agreement::{Ballot, Subject, Vote};
 use disagg_core::request::{Nonce, RequestParams};
-use disagg_core::{Error, ErrorKind, Result, error};
+use disagg_core::{Error, ErrorKind, Result, ensure, error};
 
 use super::entry::Entry;
 use super::news::{Event, News};
@@ -13,6 +13,8 @@ use super::{Request, RequestState, TransferStatus};
 use crate::Session;
 
 const REMEMBERED_FAILURES: usize = 4096;
+/// Requests with one id are listed together, so an endless overlap of them would never be.
+const MAX_UNLISTED_NAMESAKES: usize = 64;
 
 pub(super) struct Ledger<S> {
     pub entries: BTreeMap<Subject, Entry<S>>,
@@ -29,8 +31,8 @@ struct Failure {
     attempt: u32,
     nonce: Option<Nonce>,
     error: Error,
-    /// Whether this rank's engine had brought the request. If not, the release was that of the one still to come.
-    was_brought: bool,
+    /// Whether its release was listed before this rank's engine had made any call for it.
+    is_unclaimed: bool,
 }
 
 impl Failure {
@@ -66,6 +68,15 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     /// not, since that would be news of the request that it repeats.
     pub fn open(&mut self, request: &Request, open: impl FnOnce() -> Result<S>) -> Result<()> {
         self.enter(request, open).inspect_err(|error| request.fail(error))
+    }
+
+    /// Whether a status has listed the release of a request that this rank's engine has not opened: it failed on
+    /// another rank first.
+    pub fn has_listed_release_of(&self, request: &Request) -> bool {
+        let subject = request.subject();
+        let params = request.params();
+        let is_unread = self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released);
+        !is_unread && self.failures.iter().any(|failure| failure.is_unclaimed && failure.is_of(subject, &params))
     }
 
     /// Ends a request on this rank. Returns whether its pages are free here.
@@ -158,15 +169,17 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         let params = request.params();
         let attempt = params.attempt;
         let duplicate =
-            || error!(Duplicate, "request {} is open, or its release has not been listed yet", subject.id);
+            || error!(Duplicate, "request {} is open, or its end has not been listed yet; make a status call first", subject.id);
         if let Some(entry) = self.entries.get_mut(&subject) {
             let (None, Some(error)) = (&entry.request, &entry.error) else { return Err(duplicate()) };
             entry.request = Some(request.clone());
             return Err(error.clone());
         }
         if let Some(failure) = self.failures.iter_mut().find(|failure| failure.is_of(subject, &params)) {
-            if !std::mem::replace(&mut failure.was_brought, true) {
-                request.hand_back_pages();
+            failure.is_unclaimed = false;
+            let is_anonymous = |news: &&mut News| news.subject == subject && news.request.is_none();
+            for news in self.unread.iter_mut().filter(is_anonymous) {
+                news.request = Some(request.clone());
             }
             return Err(failure.error.clone().context(format_args!("attempt {attempt} has already ended")));
         }
@@ -174,6 +187,13 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         if self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released) {
             return Err(duplicate());
         }
+        let unlisted = self.unread.iter().filter(|news| news.subject.id == subject.id && news.event == Event::Released);
+        ensure!(
+            unlisted.count() < MAX_UNLISTED_NAMESAKES,
+            Duplicate,
+            "{MAX_UNLISTED_NAMESAKES} requests with the id {} wait to be listed until none with it is open",
+            subject.id
+        );
         let entry = Entry::new(Some(request.clone()), open());
         let error = entry.error.clone();
         if error.as_ref().is_none_or(|error| error.kind() != ErrorKind::Duplicate) {
@@ -193,7 +213,7 @@ impl<S: Deref<Target = Session>> Ledger<S> {
                 attempt: vote.attempt,
                 nonce: vote.nonce,
                 error,
-                was_brought: request.is_some(),
+                is_unclaimed: request.is_none(),
             });
         }
         self.unread.push(News { subject, event: Event::Released, request });
