@@ -50,7 +50,9 @@ plant "a source that is being written" cache/occupancy.rs 'matches!(used, Use::W
 plant "granted blocks that nobody writes" session/rx_pages.rs 'whole_groups.push(group)' '()'
 plant "tokens beyond the prompt" session/tx_source.rs 'area.tokens.end == Area::ALL.tokens.end' 'area.tokens.end > prompt_tokens'
 
-program=$(cargo test --locked --test schedules --no-run 2>&1 | tee build.log | sed -n 's/^ *Executable .*(\(.*\))$/\1/p') ||
+# With a setting of its own, the copy's build does not take the place of the real one.
+apart=profile.dev.package.disagg-core.codegen-units=200
+program=$(cargo --config $apart test --locked --test schedules --no-run 2>&1 | tee build.log | sed -n 's/^ *Executable .*(\(.*\))$/\1/p') ||
     { cat build.log && exit 1; }
 export DISAGG_TEST_SCHEDULES=5000
 "$program" --quiet no_schedule || { echo "the schedules fail without a bug" && exit 1; }

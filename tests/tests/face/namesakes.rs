@@ -92,7 +92,11 @@ fn requests_with_one_id_cannot_put_off_their_listing_for_ever() {
     context.face.prepare_context_requests(&requests).unwrap();
     eventually(|| {
         context.face.prepare_context_requests([]).unwrap();
-        requests.iter().all(|request| !context.face.has_inflight_transfer(request)).then_some(()).ok_or("open")
+        requests
+            .iter()
+            .all(|request| !context.face.has_inflight_transfer(request))
+            .then_some(())
+            .ok_or("open")
     });
     let newcomer = request(64);
     context.face.prepare_context_requests([&newcomer]).unwrap();

@@ -113,7 +113,8 @@ impl Sending {
         let (is_claim, is_abandon) =
             (matches!(message, ToSender::Claim(_)), matches!(message, ToSender::Abandon(_)));
         let is_probe = matches!(&message, ToSender::Claim(claim) if claim.probe);
-        let is_bare = transfer.nonce.is_none() && matches!(&message, ToSender::Claim(claim) if claim.prompt_hash.is_none());
+        let is_bare = transfer.nonce.is_none()
+            && matches!(&message, ToSender::Claim(claim) if claim.prompt_hash.is_none());
         if is_probe && is_bare {
             effects.tell_receiver(peer, transfer, ToReceiver::History(self.spent.attempt(id.key())));
         }

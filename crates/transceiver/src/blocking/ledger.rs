@@ -75,8 +75,10 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     pub fn has_listed_release_of(&self, request: &Request) -> bool {
         let subject = request.subject();
         let params = request.params();
-        let is_unread = self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released);
-        !is_unread && self.failures.iter().any(|failure| failure.is_unclaimed && failure.is_of(subject, &params))
+        let is_unread =
+            self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released);
+        !is_unread
+            && self.failures.iter().any(|failure| failure.is_unclaimed && failure.is_of(subject, &params))
     }
 
     /// Ends a request on this rank. Returns whether its pages are free here.
@@ -168,8 +170,13 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         let subject = request.subject();
         let params = request.params();
         let attempt = params.attempt;
-        let duplicate =
-            || error!(Duplicate, "request {} is open, or its end has not been listed yet; make a status call first", subject.id);
+        let duplicate = || {
+            error!(
+                Duplicate,
+                "request {} is open, or its end has not been listed yet; make a status call first",
+                subject.id
+            )
+        };
         if let Some(entry) = self.entries.get_mut(&subject) {
             let (None, Some(error)) = (&entry.request, &entry.error) else { return Err(duplicate()) };
             entry.request = Some(request.clone());
@@ -187,7 +194,8 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         if self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released) {
             return Err(duplicate());
         }
-        let unlisted = self.unread.iter().filter(|news| news.subject.id == subject.id && news.event == Event::Released);
+        let unlisted =
+            self.unread.iter().filter(|news| news.subject.id == subject.id && news.event == Event::Released);
         ensure!(
             unlisted.count() < MAX_UNLISTED_NAMESAKES,
             Duplicate,
