@@ -18,15 +18,18 @@ fn a_failure_or_cancel_on_one_rank_is_known_to_all_while_another_is_still_being_
         generation.run(&Receive(1));
         context.ranks[0].run(&Prefill(1, Part::ALL));
         within(sim.holding());
+        // A cancel frees the pages at once only if it comes before their grant has left.
+        let mut freed_by_cancel = Vec::new();
         if cancels {
-            generation.ranks[1].run(&Cancel(1));
+            freed_by_cancel = generation.ranks[1].run(&Cancel(1)).released;
         } else {
             context.ranks[1].run(&Admit(Job { prompt_tokens: 31, ..job }));
             context.ranks[1].run(&Prefill(1, Part::ALL));
         }
         let [failed, cancelled]: [&[u64]; 2] = if cancels { [&[], &[1]] } else { [&[1], &[]] };
         let views = generation.run(&GenerationStatus(None));
-        assert_listed(&views, [&[], failed, cancelled, &[]]);
+        assert_listed(&views[..1], [&[], failed, cancelled, &[]]);
+        assert_listed(&views[1..], [&[], failed, cancelled, &freed_by_cancel]);
         let state = if cancels { RequestState::Cancelled } else { RequestState::TransError };
         assert!(
             views.iter().all(|view| view.is(1, state)
