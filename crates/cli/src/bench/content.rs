@@ -39,7 +39,7 @@ pub fn fill(cache: &KvCache, requests: &[(u64, Pages)]) -> Result<()> {
         for (slot, bytes) in slots.clone().zip(bytes.chunks_mut(pool.slot_bytes as usize)) {
             pool.for_each_row(slot, |_, _, _| true, |row| generate(row.seed, &mut bytes[row.bytes]));
         }
-        pool.region.write(slots.start * pool.slot_bytes, bytes).map(|()| None)
+        pool.region.clone().ready().write(slots.start * pool.slot_bytes, bytes).map(|()| None)
     });
     filled.map(drop)
 }
@@ -87,7 +87,7 @@ pub fn check_and_wipe(
 }
 
 pub fn wipe(cache: &KvCache) -> Result<()> {
-    cache.regions().iter().try_for_each(|region| region.fill(MARKER))
+    cache.regions().iter().try_for_each(|region| region.clone().ready().fill(MARKER))
 }
 
 /// One region, and who has each of its slots.
