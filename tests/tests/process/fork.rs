@@ -51,6 +51,7 @@ fn a_child_that_uses_and_drops_what_it_inherits_neither_hangs_nor_disturbs_its_p
             let params = pair.context.params().with_id(2);
             assert_refused(pair.context.send(&params, &pages));
             assert_refused(pair.context.health());
+            assert_refused(pair.prefill.allocate(10));
             assert_refused(pair.generation.claim(&params));
             assert_refused(disagg_transceiver::wait(pair.generation.connect(&params)));
             assert_refused(tx.send(KvSlice::all()));

@@ -97,8 +97,9 @@ fn whole(key: &str, number: &Number) -> Result<u64> {
     let double = number.as_f64().filter(|double| *double >= 0.0 && double.fract() == 0.0);
     let double =
         double.ok_or_else(|| error!(Invalid, "{key} must be a whole number from 0, not {number}"))?;
+    let is_exact = double < FIRST_INEXACT as f64;
     ensure!(
-        double < FIRST_INEXACT as f64,
+        is_exact,
         Invalid,
         "{key} has become the double {number}, which has lost its last digits; keep it below 2^53"
     );

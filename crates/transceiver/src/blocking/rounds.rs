@@ -54,8 +54,9 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
     mut satisfied: impl FnMut(&Ledger<S>) -> bool,
     has_news: impl Fn(&Ledger<S>) -> bool,
 ) -> Result<()> {
-    let (driver, mut group) = (&transceiver.driver, transceiver.group.lock());
     transceiver.check_group()?;
+    let driver = &transceiver.driver;
+    let mut group = transceiver.group.lock();
     loop {
         let satisfied = satisfied(ledger);
         if !satisfied {

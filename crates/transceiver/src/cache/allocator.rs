@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use disagg_core::cache::BlockList;
 use disagg_core::{Result, ensure};
-use parking_lot::Mutex;
+use disagg_memory::process::check_not_forked_amid_work;
+use parking_lot::{Mutex, MutexGuard};
 
 pub(super) struct Allocator {
     pool_group_of: Vec<usize>,
     pool_groups: Mutex<BTreeMap<usize, Slots>>,
+    total: usize,
 }
 
 struct Slots {
@@ -37,12 +39,20 @@ impl Allocator {
     pub fn new(pool_group_of: Vec<usize>, slots: impl Iterator<Item = u32>) -> Self {
         let slots =
             slots.map(|count| Slots { free: (0..count).rev().collect(), holders: vec![0; count as usize] });
-        Self { pool_groups: Mutex::new(pool_group_of.iter().copied().zip(slots).collect()), pool_group_of }
+        let pool_groups = BTreeMap::from_iter(pool_group_of.iter().copied().zip(slots));
+        let total = pool_groups.values().map(|slots| slots.holders.len()).sum();
+        Self { pool_groups: Mutex::new(pool_groups), pool_group_of, total }
+    }
+
+    /// A transceiver's threads return pages, so in a child that was forked beside them the lock may be held for good.
+    fn lock(&self) -> Result<MutexGuard<'_, BTreeMap<usize, Slots>>> {
+        check_not_forked_amid_work()?;
+        Ok(self.pool_groups.lock())
     }
 
     /// Takes all that is needed, or nothing.
     pub fn pin(self: &Arc<Self>, needs: &[Vec<Need>]) -> Result<Pin> {
-        let mut pool_groups = self.pool_groups.lock();
+        let mut pool_groups = self.lock()?;
         let mut lists = vec![Vec::new(); needs.len()];
         let groups_of = |pool_group: usize| {
             (0..needs.len()).filter(move |&group| self.pool_group_of[group] == pool_group)
@@ -69,15 +79,14 @@ impl Allocator {
 
     /// The slots that are free, and all slots.
     pub fn counts(&self) -> (usize, usize) {
-        self.pool_groups
-            .lock()
-            .values()
-            .fold((0, 0), |(free, all), slots| (free + slots.free.len(), all + slots.holders.len()))
+        let Ok(pool_groups) = self.lock() else { return (0, self.total) };
+        (pool_groups.values().map(|slots| slots.free.len()).sum(), self.total)
     }
 
     pub fn shuffle(&self, seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
-        self.pool_groups.lock().values_mut().for_each(|slots| random.shuffle(&mut slots.free));
+        let Ok(mut pool_groups) = self.lock() else { return };
+        pool_groups.values_mut().for_each(|slots| random.shuffle(&mut slots.free));
     }
 }
 
@@ -95,7 +104,7 @@ impl Slots {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let mut pool_groups = self.allocator.pool_groups.lock();
+        let Ok(mut pool_groups) = self.allocator.lock() else { return };
         for (list, pool_group) in self.lists.iter().zip(&self.allocator.pool_group_of) {
             let Some(slots) = pool_groups.get_mut(pool_group) else { continue };
             // In reverse, so that the next request gets neighbours in their order.

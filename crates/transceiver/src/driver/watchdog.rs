@@ -85,11 +85,12 @@ mod tests {
         let watchdog = Watchdog::new(TIMEOUT);
         let start = Instant::now();
         let beat = async {
-            while heartbeats {
-                watchdog.hear();
+            loop {
+                if heartbeats {
+                    watchdog.hear();
+                }
                 sleep(Duration::from_millis(500)).await;
             }
-            std::future::pending().await
         };
         tokio::select! {
             () = beat => None,
