@@ -2,6 +2,7 @@
 
 use std::net::{SocketAddr, TcpStream};
 
+use disagg_testkit::oracle::MARKER;
 use disagg_testkit::present;
 use disagg_tests::Command::*;
 use disagg_tests::{Hosting, Instance, Part, Workflow, assert_error, concurrently};
@@ -9,7 +10,7 @@ use disagg_transceiver::ErrorKind;
 use socket2::{SockFilter, SockRef};
 
 use super::Link;
-use super::scenarios::{SILENCE, TOKENS, carry_on, refill, spec, traffic};
+use super::scenarios::{SILENCE, Scenario, TOKENS, carry_on, refill, spec, traffic};
 
 /// The program `return 0` of a socket's filter.
 const DROP_EVERYTHING: SockFilter = SockFilter::new(6, 0, 0, 0);
@@ -24,7 +25,7 @@ struct Pair {
 impl Link<'_> {
     /// For a link whose data goes over TCP.
     pub(super) fn check_data_paths(&self) {
-        let scenarios: [(&str, fn(&Link)); 4] = [
+        let scenarios: [(&str, Scenario); 4] = [
             ("dead in a request", a_dead_path_fails_its_request_returns_the_pages_and_is_replaced),
             (
                 "one stream dead while idle",
@@ -46,6 +47,7 @@ impl Pair {
         }
         let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
         traffic().run(Workflow::ContextFirst, &mut context, &mut generation);
+        generation.run(&Wipe(MARKER));
         let endpoint: SocketAddr = context.params().ctx_info_endpoint.unwrap().parse().unwrap();
         let mut data = present("pidfd", generation.ranks[0].connections())?;
         // The control connection is the one to the rank's port on which the receiver sends, and so wants no delay.

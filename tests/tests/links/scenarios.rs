@@ -17,7 +17,7 @@ macro_rules! scenarios {
     ($($name:ident),*) => { &[$((stringify!($name), $name)),*] };
 }
 
-type Scenario = fn(&Link);
+pub type Scenario = fn(&Link);
 
 pub const ALL: &[(&str, Scenario)] = scenarios![
     every_workflow_verifies_with_long_runs_and_short,

@@ -71,6 +71,8 @@ pub(super) async fn serve(
     });
     let watchdog = Watchdog::new(transfer_timeout);
     tokio::select! {
+        // Messages are on a request's path, so they come before the watching.
+        biased;
         () = peer.closing.wait() => {}
         Err(error) = read(&driver, id, &peer.link, bridge, &mut connection, &watchdog) => control.fail(error),
         error = await_break(&driver, &peer.link) => control.fail(error),
