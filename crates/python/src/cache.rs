@@ -171,7 +171,7 @@ impl Pages {
         let mut room = rust::Pages::MAX_BLOCKS;
         let mut lists = Vec::new();
         for list in blocks.0 {
-            let list: BlockList = convert::items(&list, room)?;
+            let list: BlockList = convert::ordered_items(&list, room)?;
             room -= list.len();
             lists.push(list);
         }

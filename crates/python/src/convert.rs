@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use disagg_transceiver::{Device, Error, ErrorKind};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyRange, PyRangeMethods};
+use pyo3::types::{PyDict, PyFrozenSet, PyRange, PyRangeMethods, PySet};
 use serde::Serialize;
 
 pub type Result<T> = std::result::Result<T, Raised>;
@@ -88,8 +89,20 @@ impl<'py, T: FromPyObjectOwned<'py>, const MAX: usize> FromPyObject<'_, 'py> for
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        Ok(Self(items(&object, MAX)?))
+        Ok(Self(ordered_items(&object, MAX)?))
     }
+}
+
+/// [`items`] whose order matters. A mapping would give its keys, and a set any order.
+pub fn ordered_items<'py, T: FromPyObjectOwned<'py>>(
+    iterable: &Bound<'py, PyAny>,
+    most: usize,
+) -> Result<Vec<T>> {
+    let is_set = iterable.is_instance_of::<PySet>() || iterable.is_instance_of::<PyFrozenSet>();
+    if is_set || iterable.is_instance_of::<PyDict>() {
+        return Err(PyTypeError::new_err("expected a sequence, not a set or a dict").into());
+    }
+    items(iterable, most)
 }
 
 pub fn items<'py, T: FromPyObjectOwned<'py>>(iterable: &Bound<'py, PyAny>, most: usize) -> Result<Vec<T>> {

@@ -7,7 +7,7 @@ use disagg_transceiver::{self as rust, LifeCycle, Role, Split, Topology};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
-use crate::convert::{List, Result, invalid, to_range};
+use crate::convert::{self, List, Result, invalid, to_range};
 
 /// One cached buffer of one layer: `values` elements for each token and head.
 ///
@@ -148,6 +148,9 @@ impl Model {
     }
 }
 
+/// Beyond what a holding takes, so that its own check names the limit.
+const MAX_LAYER_NUMBERS: usize = 1 << 20;
+
 /// The part of a model that one rank holds. `Holding.of` computes the usual ones.
 ///
 /// Each pair is (this rank's part, the number of parts): of the `heads`, of the heads of per-request `state` where
@@ -161,7 +164,7 @@ impl Holding {
     #[new]
     #[pyo3(signature = (layers, *, heads=(0, 1), state=None, blocks=(0, 1), dp_rank=0))]
     fn new(
-        layers: List<u32>,
+        layers: &Bound<'_, PyAny>,
         heads: (u32, u32),
         state: Option<(u32, u32)>,
         blocks: (u32, u32),
@@ -169,8 +172,10 @@ impl Holding {
     ) -> Result<Self> {
         let [heads, state, blocks] =
             [heads, state.unwrap_or(heads), blocks].map(|(index, of)| Split { index, of });
-        let holding =
-            rust::Holding::layers(layers.0).split_heads(heads).split_state(state).split_blocks(blocks);
+        let holding = rust::Holding::layers(convert::items::<u32>(layers, MAX_LAYER_NUMBERS)?)
+            .split_heads(heads)
+            .split_state(state)
+            .split_blocks(blocks);
         holding.check()?;
         Ok(Self(holding.in_dp_group(dp_rank)))
     }
@@ -183,8 +188,8 @@ impl Holding {
 
     /// The same, but with every block of `layers`, although context parallelism deals out those of the others, as
     /// with a draft model's. They need layer groups of their own.
-    fn keep_whole(&self, layers: List<u32>) -> Result<Self> {
-        let holding = self.0.clone().keep_whole(layers.0);
+    fn keep_whole(&self, layers: &Bound<'_, PyAny>) -> Result<Self> {
+        let holding = self.0.clone().keep_whole(convert::items::<u32>(layers, MAX_LAYER_NUMBERS)?);
         holding.check()?;
         Ok(Self(holding))
     }

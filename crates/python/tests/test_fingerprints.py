@@ -95,6 +95,13 @@ def test_a_checkpoint_with_one_changed_tensor_differs(tmp_path, dtype, change):
     assert differing(before, of_checkpoint(save(tmp_path, tuned), torch.bfloat16)) == ["the checkpoint's layers.*.up"]
 
 
+@pytest.mark.parametrize("name", ["consolidated.safetensors", "weights-00001-of-00001.safetensors"])
+def test_a_checkpoint_needs_neither_an_index_nor_the_usual_name(tmp_path, name):
+    expected = of_checkpoint(save(tmp_path, weights()), torch.bfloat16)
+    (tmp_path / "model.safetensors").rename(tmp_path / name)
+    assert of_checkpoint(tmp_path, torch.bfloat16) == expected != {}
+
+
 def test_files_that_changed_after_the_load_give_no_fingerprints(tmp_path):
     an_hour_ago = time.time() - 3600
     save(tmp_path, weights())

@@ -89,3 +89,10 @@ def test_a_rank_can_keep_a_layer_whole_under_context_parallelism():
     blocks = cache.allocate(16).blocks
     held = [[block is not None for block in blocks[cache.group(layer, "key")]] for layer in (0, 2)]
     assert held == [[False, True, False, True], [True] * 4]
+
+
+def test_block_ids_need_an_order_but_layers_do_not():
+    for blocks in {0: 9, 1: 2}, {9, 2}:
+        with pytest.raises(TypeError, match="sequence"):
+            disagg.Pages(8, [blocks])
+    assert disagg.Holding({1, 0}) == disagg.Holding(range(2))

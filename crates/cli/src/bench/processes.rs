@@ -22,6 +22,8 @@ use crate::failed;
 const ROUND: Duration = Duration::from_millis(100);
 /// One failure makes others. This many quiet rounds are spent hearing them, to tell the cause from its effects.
 const AFTERMATH: u32 = 3;
+/// From the end of the measurements. A rank's own shutdown takes at most 11 s.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The libraries pick interfaces themselves. Ranks that meet on loopback stay there, unless the user says otherwise.
 const LOOPBACK: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
@@ -62,6 +64,7 @@ pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress
     }
 
     let (mut measured, mut errors, mut quiet) = (Measured::default(), Vec::new(), 0);
+    let mut measured_at = None;
     while quiet < AFTERMATH {
         let (deadline, mut news) = (Instant::now() + ROUND, Vec::new());
         while running > 0
@@ -69,9 +72,15 @@ pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress
         {
             running -= 1;
             news.extend(match event {
-                Event::Conducted(result) => result.map(|result| measured = result).err(),
+                Event::Conducted(result) => {
+                    measured_at = Some(Instant::now());
+                    result.map(|result| measured = result).err()
+                }
                 Event::Ended(index, said) => failure(&mut ranks.0[index], said, job, seats[index].rank),
             });
+        }
+        if running > 0 && measured_at.take_if(|end: &mut Instant| end.elapsed() > EXIT_TIMEOUT).is_some() {
+            news.push(failed(format!("{running} ranks had not exited {EXIT_TIMEOUT:?} after the run")));
         }
         let (all_running, all_news): (Vec<_>, Vec<_>) =
             crew.group.gather(&(running, news))?.into_iter().unzip();

@@ -29,6 +29,8 @@ const MODULES: usize = 1024;
 const LOADING_TIME: Duration = Duration::from_millis(20);
 /// A call that does not wait returns in microseconds.
 const TRIAL_TIME: Duration = Duration::from_millis(2);
+/// A call that does not wait can pass one trial, if its thread happens to be preempted.
+const TRIALS: usize = 3;
 
 pub(super) enum Barrier {
     Unloading(EmptyModules),
@@ -45,7 +47,7 @@ impl Barrier {
         let unloading = EmptyModules::new().map(Self::Unloading);
         for barrier in unloading.into_iter().chain([Self::Freeing]) {
             // SAFETY: the caller's promise.
-            if unsafe { barrier.passes_trial(stream, keep_busy) } == Ok(true) {
+            if (0..TRIALS).all(|_| unsafe { barrier.passes_trial(stream, keep_busy) } == Ok(true)) {
                 return barrier;
             }
         }

@@ -110,6 +110,8 @@ impl Gpu {
                 cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| Kernel(function))
             };
             let keep_busy = kernel(c"keep_busy")?;
+            // The thread that frees memory after queued work must stop before the driver's own exit handlers run.
+            crate::process::precede_exit_handlers();
             Ok(Self {
                 ordinal,
                 device,

@@ -161,6 +161,7 @@ calls_as_in_cudarc! {
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
 
     fn cuCtxGetCurrent(context: *mut CUcontext);
+    fn cuCtxSynchronize();
     fn cuCtxGetDevice(device: *mut CUdevice);
     fn cuCtxPushCurrent_v2(context: CUcontext);
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);

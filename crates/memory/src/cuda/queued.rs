@@ -12,6 +12,7 @@ use disagg_core::request::Signal;
 use parking_lot::{Condvar, Mutex};
 
 use super::context::Gpu;
+use super::driver::cu;
 use crate::process::spawn;
 
 /// A round that takes longer than this has found the GPU busy.
@@ -63,6 +64,13 @@ pub(crate) fn wait_for_queued_work(ordinal: u32) -> Result<()> {
     gpu.barrier.wait()
 }
 
+/// The barrier may be absent or out of memory. Spoiling a capture is then better than freeing memory under a kernel.
+fn wait_by_any_means(gpu: &'static Gpu) -> Result<()> {
+    let _current = gpu.enter()?;
+    // SAFETY: the call takes nothing, and the GPU is current.
+    gpu.barrier.wait().or_else(|_| unsafe { cu!(cuCtxSynchronize()) })
+}
+
 /// Tries `attempt` again if it fails while memory is waiting to be freed, which may be all that it lacks.
 pub(crate) fn retry_after_frees<T>(ordinal: u32, attempt: impl Fn() -> Result<T>) -> Result<T> {
     let rounds = &Gpu::get(ordinal)?.rounds;
@@ -98,7 +106,7 @@ impl Drop for Outliving {
         let Ok(round) = join_next_round(gpu, &mut state) else {
             // Without a thread of ours, only this one can wait.
             drop(state);
-            let _ = wait_for_queued_work(gpu.ordinal);
+            let _ = wait_by_any_means(gpu);
             return;
         };
         gpu.rounds.progressed.wait_while_until(&mut state, |_| round.0.get().is_none(), deadline);
@@ -131,8 +139,8 @@ fn run_rounds(gpu: &'static Gpu) {
         let owners = std::mem::take(&mut locked.owners);
         drop(locked);
 
-        // A GPU that has failed runs no kernels, so the owners go after an error too.
-        let _ = round.0.set(wait_for_queued_work(gpu.ordinal));
+        // If this fails too, the GPU has failed and runs no kernels, so the owners go all the same.
+        let _ = round.0.set(wait_by_any_means(gpu));
         let count = owners.len();
         // An engine's destructor must not end the thread on which every later slice depends.
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(owners)));

@@ -50,5 +50,6 @@ int cuStreamQuery(void) { return kernel_is_queued[current()] ? NOT_READY : 0; }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = 1 << 30; return current() == UNKNOWN_CODES ? UNKNOWN : 0; }
 int cuMemAlloc_v2(uint64_t *start) { *start = 4096; return 0; }
+int cuCtxSynchronize(void) { return drain(); }
 int cuMemFree_v2(void) { return current() == NOTHING_WAITS ? 0 : drain(); }
 int cuPointerGetAttributes(unsigned count, void *names, int **values) { *values[0] = 2; *values[1] = current(); return 0; }

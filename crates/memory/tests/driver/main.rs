@@ -122,15 +122,17 @@ fn waiting_goes_on_after_the_loaded_modules_have_run_out() {
 
 #[test]
 fn dropped_memory_is_let_go_after_the_queued_work_and_nobody_waits_for_that() {
-    let device = open(7);
-    let (owner, alive) = mpsc::channel::<()>();
-    // SAFETY: nothing reads or writes the fake's memory.
-    let region =
-        unsafe { Region::from_raw(device, std::ptr::without_provenance_mut(4096), 64, owner) }.unwrap();
-    let busy = Busy::on(7);
-    drop(region);
-    assert_eq!(alive.recv_timeout(A_WHILE), Err(mpsc::RecvTimeoutError::Timeout));
-    assert_eq!(device.check_room(1 << 20), Ok(()));
-    drop(busy);
-    assert_eq!(alive.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    for ordinal in [7, NOTHING_WAITS] {
+        let device = open(ordinal);
+        let (owner, alive) = mpsc::channel::<()>();
+        // SAFETY: nothing reads or writes the fake's memory.
+        let region =
+            unsafe { Region::from_raw(device, std::ptr::without_provenance_mut(4096), 64, owner) }.unwrap();
+        let busy = Busy::on(ordinal);
+        drop(region);
+        assert_eq!(alive.recv_timeout(A_WHILE), Err(mpsc::RecvTimeoutError::Timeout));
+        assert_eq!(device.check_room(1 << 20), Ok(()));
+        drop(busy);
+        assert_eq!(alive.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    }
 }

@@ -43,7 +43,6 @@ _CHUNK_VALUES = 1 << 22
 _ODD_MULTIPLIER = 0x2C1B3C6D
 
 _INDEX = "model.safetensors.index.json"
-_SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100 << 20
 _SAMPLE_RUNS = 4
 _RUN_VALUES = 1024
@@ -140,10 +139,18 @@ def _sum_of_hashes(weight: torch.Tensor) -> int:
 
 
 def _files(folder: Path) -> list[Path]:
+    """Mistral's models have consolidated files, beside the indexed ones or alone. An engine may load either."""
     if not (folder / _INDEX).exists():
-        return [folder / _SINGLE_FILE]
+        files = sorted(folder.glob("*.safetensors"))
+        if not files:
+            raise FileNotFoundError("it has no safetensors")
+        return files
     names = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
-    return [folder / name for name in sorted(set(names))]
+    indexed = {folder / name for name in names}
+    consolidated = set(folder.glob("consolidated*.safetensors"))
+    if consolidated and not any(file.exists() for file in indexed):
+        return sorted(consolidated)
+    return sorted(indexed | consolidated)
 
 
 def _last_change(folder: Path, files: list[Path]) -> float:

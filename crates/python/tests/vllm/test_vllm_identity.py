@@ -120,6 +120,14 @@ def test_quantised_weights_without_their_files_need_an_identity(start):
     start("kv_both", adjust=model_config(quantization="awq"), model_identity="prod")
 
 
+def test_experts_without_their_files_need_an_identity(start):
+    mixture = Loaded()
+    mixture.experts = torch.nn.Linear(8, 8).requires_grad_(False)
+    with pytest.raises(UnsupportedError, match="expert weights"):
+        start("kv_both", loaded=mixture)
+    start("kv_both", loaded=mixture, model_identity="prod")
+
+
 def test_an_adapter_counts_by_its_files_and_not_by_its_name(start, tmp_path):
     def adapter(name, folder, weights, number, alpha=8):
         (tmp_path / folder).mkdir(exist_ok=True)

@@ -23,8 +23,13 @@ IDENTITY_KEY = "model_identity"
 ADVICE = f"set one `{IDENTITY_KEY}` in the kv_connector_extra_config of all servers that have the same weights"
 
 # The load formats that read the safetensors in the model's folder.
-_FROM_FOLDER = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
-_CHECKPOINT_FILES = ("model.safetensors.index.json", "model.safetensors")
+_FROM_FOLDER = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
+_CHECKPOINT_FILES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "consolidated.safetensors.index.json",
+    "consolidated.safetensors",
+)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -46,13 +51,19 @@ class Weights:
         resident = [] if config.offload_config.prefetch.offload_group_size else self._plain
         loaded = fingerprints.of_weights(_parts(resident), ranks)
         stored = self._of_checkpoint(config, ranks)
-        mostly_unread = config.model_config.quantization is not None or len(resident) < len(self._plain)
+        is_offloaded = len(resident) < len(self._plain)
+        has_experts = any("expert" in name for name, _ in self._model.named_parameters())
+        mostly_unread = config.model_config.quantization is not None or is_offloaded or has_experts
         if mostly_unread and not stored and config.load_config.load_format != "dummy":
             raise UnsupportedError(
-                "quantised or offloaded weights unless their safetensors are in the model's folder, unchanged since "
-                f"the load; {ADVICE}"
+                "quantised, offloaded or expert weights unless their safetensors are in the model's folder, unchanged "
+                f"since the load; {ADVICE}"
             )
-        return _of_config(config) | loaded | stored
+        found = _of_config(config) | loaded | stored
+        if bool(loaded) != bool(stored):
+            # Peers compare what both have, so two that each have only the other source would compare no weight.
+            found["the only source of its weights' fingerprints"] = "the checkpoint" if stored else "memory"
+        return found
 
     def have_changed(self) -> bool:
         """It reads no device memory, so it can be asked in any step."""
