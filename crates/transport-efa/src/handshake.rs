@@ -156,7 +156,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn version_1_of_the_messages_still_holds() {
+    fn the_messages_are_as_the_golden_file_has_them() {
         let file = include_str!("../tests/golden/wire-v2.json");
         disagg_testkit::golden::messages::<Hello>(file, "hello");
         disagg_testkit::golden::messages::<Result<Vec<Offer>>>(file, "offers");

@@ -95,7 +95,7 @@ mod tests {
     }
 
     #[test]
-    fn version_1_of_the_messages_still_holds() {
+    fn the_messages_are_as_the_golden_file_has_them() {
         let file = include_str!("../tests/golden/wire-v2.json");
         disagg_testkit::golden::messages::<Invitation>(file, "invitation");
     }

@@ -131,7 +131,7 @@ async fn an_idle_endpoint_outlives_its_keys() {
 }
 
 #[test]
-fn version_1_of_the_messages_still_holds() {
+fn the_messages_are_as_the_golden_file_has_them() {
     let file = include_str!("../tests/golden/wire-v2.json");
     disagg_testkit::golden::messages::<crate::lanes::Lanes>(file, "lanes");
     disagg_testkit::golden::messages::<crate::memory::Key>(file, "key");

@@ -3,7 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use disagg_tests::{assert_error, within};
-use disagg_transceiver::{Error, ErrorKind, KvCacheTransceiver, KvSlice, SessionState, Settings};
+use disagg_transceiver::{
+    Error, ErrorKind, KvCacheManager, KvCacheTransceiver, KvSlice, SessionState, Settings, TcpGroup,
+};
 
 use crate::{Pair, alone, available, complete, die_if_stuck, over};
 
@@ -93,5 +95,20 @@ fn a_child_can_use_a_library_only_if_its_parent_has_not_loaded_it() {
             assert_refused(transfer(&named));
             transfer(&named.clone().transports(Vec::new())).unwrap();
         });
+    });
+}
+
+#[test]
+fn a_child_makes_its_own_manager_and_its_own_group() {
+    alone(&["auto"], &[], |_| {
+        let builder = KvCacheManager::builder(&disagg_tests::models::attention(1)).capacity_tokens(64);
+        let inherited = (builder.clone().build().unwrap(), TcpGroup::listen("127.0.0.1:0").unwrap());
+        let (manager, _) = in_child(inherited, |(manager, listener)| {
+            assert_error(&manager.allocate(1).unwrap_err(), ErrorKind::Invalid, &["after the fork"]);
+            let refusal = listener.accept(2, &Settings::default()).unwrap_err();
+            assert_error(&refusal, ErrorKind::Invalid, &["after the fork"]);
+            builder.build().unwrap().allocate(1).unwrap();
+        });
+        manager.allocate(1).unwrap();
     });
 }

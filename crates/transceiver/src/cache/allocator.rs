@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use disagg_core::cache::BlockList;
 use disagg_core::{Result, ensure};
-use disagg_memory::process::check_not_forked_amid_work;
+use disagg_memory::process::{OwningProcess, check_not_forked_amid_work};
 use parking_lot::{Mutex, MutexGuard};
 
 pub(super) struct Allocator {
     pool_group_of: Vec<usize>,
     pool_groups: Mutex<BTreeMap<usize, Slots>>,
     total: usize,
+    process: OwningProcess,
 }
 
 struct Slots {
@@ -41,12 +42,18 @@ impl Allocator {
             slots.map(|count| Slots { free: (0..count).rev().collect(), holders: vec![0; count as usize] });
         let pool_groups = BTreeMap::from_iter(pool_group_of.iter().copied().zip(slots));
         let total = pool_groups.values().map(|slots| slots.holders.len()).sum();
-        Self { pool_groups: Mutex::new(pool_groups), pool_group_of, total }
+        Self { pool_groups: Mutex::new(pool_groups), pool_group_of, total, process: OwningProcess::current() }
     }
 
     /// A transceiver's threads return pages, so in a child that was forked beside them the lock may be held for good.
     fn lock(&self) -> Result<MutexGuard<'_, BTreeMap<usize, Slots>>> {
         check_not_forked_amid_work()?;
+        // Parent and child would each deal out the same pages of the memory that they share.
+        ensure!(
+            !self.process.is_inherited(),
+            Invalid,
+            "this KvCacheManager is the parent's; make one after the fork"
+        );
         Ok(self.pool_groups.lock())
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use disagg_core::topology::MAX_RANKS;
 use disagg_core::wire::{Challenge, Preamble, Secrets, Transcript};
 use disagg_core::{ErrorKind, Result, ensure, error};
+use disagg_memory::process::OwningProcess;
 use disagg_transport::Token;
 use disagg_transport::sockets::{connect_blocking, kept_from_children};
 use serde::Serialize;
@@ -62,6 +63,7 @@ pub struct TcpGroup {
     size: u32,
     /// On rank 0, the streams of ranks 1 and up; elsewhere, the one to rank 0.
     streams: Result<Vec<TcpStream>>,
+    process: OwningProcess,
 }
 
 /// Rank 0 of a [`TcpGroup`] whose other ranks have yet to join. Dropping it closes the port.
@@ -69,6 +71,16 @@ pub struct TcpGroup {
 pub struct GroupListener {
     listener: TcpListener,
     address: SocketAddr,
+    process: OwningProcess,
+}
+
+fn check_not_inherited(process: OwningProcess) -> Result<()> {
+    ensure!(
+        !process.is_inherited(),
+        Invalid,
+        "a forked child has none of a group's sockets; make it after the fork"
+    );
+    Ok(())
 }
 
 impl TcpGroup {
@@ -108,7 +120,7 @@ impl TcpGroup {
         transcript.close(&secrets, &receive_small::<Result<_>>(&mut stream, deadline)??)?;
         send(&mut stream, 0, &(rank, size), deadline)?;
         receive::<Result<()>>(&mut stream, 0, &mut (deadline + VERDICT_GRACE))??;
-        Ok(Self { rank, size, streams: Ok(vec![stream]) })
+        Ok(Self { rank, size, streams: Ok(vec![stream]), process: OwningProcess::current() })
     }
 
     /// The first half of rank 0's [`join`](Self::join), for when it must pick a port and announce it.
@@ -140,7 +152,11 @@ impl TcpGroup {
 
 impl GroupListener {
     pub(super) fn new(listener: TcpListener) -> Result<Self> {
-        Ok(Self { address: listener.local_addr().map_err(lost(0))?, listener })
+        Ok(Self {
+            address: listener.local_addr().map_err(lost(0))?,
+            listener,
+            process: OwningProcess::current(),
+        })
     }
 
     /// Where the other ranks join.
@@ -153,6 +169,7 @@ impl GroupListener {
     /// # Errors
     /// As for [`TcpGroup::join`].
     pub fn accept(self, size: u32, settings: &Settings) -> Result<TcpGroup> {
+        check_not_inherited(self.process)?;
         ensure!((1..=MAX_RANKS).contains(&size), Invalid, "a group has 1 to {MAX_RANKS} ranks, not {size}");
         let settings = settings.clone().with_environment()?;
         let mut streams: Vec<_> = (1..size).map(|_| None).collect();
@@ -162,7 +179,12 @@ impl GroupListener {
             after(settings.group_timeout),
         );
         announce(streams.iter_mut().flatten(), &formed).and(formed)?;
-        Ok(TcpGroup { rank: 0, size, streams: Ok(streams.into_iter().flatten().collect()) })
+        Ok(TcpGroup {
+            rank: 0,
+            size,
+            streams: Ok(streams.into_iter().flatten().collect()),
+            process: self.process,
+        })
     }
 
     fn admit_all(
@@ -224,6 +246,7 @@ impl RankGroup for TcpGroup {
     }
 
     fn all_gather(&mut self, value: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        check_not_inherited(self.process)?;
         let streams = self.streams.as_mut().map_err(|error| error.clone())?;
         let values = Self::exchange(self.rank, streams, value, after(timeout))
             .inspect_err(|error| self.streams = Err(error.clone()))?;

@@ -91,7 +91,10 @@ fn check_name(bind: IpAddr, name: &str) -> Result<()> {
     let found = Vec::from_iter(
         (name, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip().to_canonical()),
     );
-    found.iter().try_for_each(|&ip| check_dialable(ip))?;
+    // A host's name often has link-local addresses too, and a peer tries each in turn.
+    if !found.iter().any(|&ip| check_dialable(ip).is_ok()) {
+        found.iter().try_for_each(|&ip| check_dialable(ip))?;
+    }
     let is_numeric = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
     ensure!(!is_numeric || !found.is_empty(), Invalid, "that is no IP address");
     // Peers may know a name that this host does not. And a host's own name often means loopback on that host alone.

@@ -211,7 +211,11 @@ impl Settings {
                 Variable::Setting(key) => self.set(key, &value).map_err(|error| error.context(name))?,
                 Variable::Typo(key) => {
                     let meant = variables::name_of(key);
-                    return Err(error!(Invalid, "{name} is no setting; rename it to {meant}, or unset it"));
+                    let unit = if key.ends_with("_ms") { " (its value is in milliseconds)" } else { "" };
+                    return Err(error!(
+                        Invalid,
+                        "{name} is no setting; rename it to {meant}, or unset it{unit}"
+                    ));
                 }
                 Variable::Unknown => tracing::warn!("{name:?} is no setting, and is ignored"),
                 Variable::Foreign => {}

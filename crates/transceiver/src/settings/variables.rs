@@ -8,7 +8,7 @@ const PREFIX: &str = "DISAGG_";
 const FILLERS: &[&str] = &[
     "ms", "millis", "us", "s", "sec", "secs", "seconds", "min", "minutes", "bytes", "size", "kb", "kib",
     "mb", "mib", "enable", "enabled", "use", "mode", "addr", "address", "path", "key", "range", "list",
-    "num",
+    "num", "verify", "require",
 ];
 
 /// What a variable is to a transceiver.
@@ -38,9 +38,13 @@ pub(super) fn classify(name: &str, value: &str, keys: &[&'static str]) -> Variab
     if has_another_use(meant) || describes_a_service(&name, value) {
         return Variable::Foreign;
     }
+    // Renamed to `secrets`, it would make the path itself the secret.
+    let meant = &meant.replace("secret_path", "secrets_file").replace("secrets_path", "secrets_file");
     let nearest = keys.iter().filter(|key| resembles(meant, key)).min_by_key(|key| edits(meant, key));
     match nearest {
         Some(key) => Variable::Typo(key),
+        // The test kit's, such as `DISAGG_REQUIRE_UCX`.
+        None if meant.starts_with("require_") => Variable::Foreign,
         None if suffix.is_some() => Variable::Unknown,
         None => Variable::Foreign,
     }
@@ -57,9 +61,7 @@ fn after_prefix(name: &str) -> Option<&str> {
 
 /// The project's own other variables, and two common words that are one letter from `bind`.
 fn has_another_use(suffix: &str) -> bool {
-    ["log", "wheel", "bin", "kind"].contains(&suffix)
-        || suffix.starts_with("require_")
-        || suffix.starts_with("test_")
+    ["log", "wheel", "bin", "kind"].contains(&suffix) || suffix.starts_with("test_")
 }
 
 /// Whether Kubernetes, or a Docker link, sets it for a service named `disagg` or `disagg-something`.
@@ -110,7 +112,8 @@ mod tests {
                 "DISAGG__CHECKSUMS DISAGGCHECKSUMS DISAGG-CHECKSUMS DISAGG_CHECKSUMS_ _DISAGG_CHECKSUMS",
             ),
             ("secrets", "DISAGG_SECRET DISAGG_SECRET_KEY"),
-            ("secrets_file", "DISAGG_SECRET_FILE DISAGG_SECRETS__FILE"),
+            ("secrets_file", "DISAGG_SECRET_FILE DISAGG_SECRETS__FILE DISAGG_SECRET_PATH"),
+            ("checksums", "DISAGG_VERIFY_CHECKSUMS DISAGG_REQUIRE_CHECKSUMS"),
             ("lease_ms", "DISAGG_LEASE DISAGG_LEASE_S DISAGG_LEASE_SECONDS"),
             ("peer_timeout_ms", "DISAGG_PEER_TIMEOUT DISAGG_PEER_TIMOUT_SECS"),
             ("transports", "DISAGG_TRANSPORT"),
