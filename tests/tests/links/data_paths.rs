@@ -31,7 +31,7 @@ impl Link<'_> {
                 "one stream dead while idle",
                 one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it,
             ),
-            ("reset while idle", a_reset_of_an_idle_link_fails_no_request),
+            ("reset while idle", a_reset_closes_an_idle_link),
             ("reset in a request", a_reset_in_a_request_returns_the_pages),
         ];
         concurrently(scenarios, |(name, scenario)| self.run(name, || scenario(self)));
@@ -98,13 +98,11 @@ fn one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it(link: &Lin
     carry_on(pair.context, pair.generation);
 }
 
-fn a_reset_of_an_idle_link_fails_no_request(link: &Link) {
+fn a_reset_closes_an_idle_link(link: &Link) {
     let Some(mut pair) = Pair::start(link, None) else { return };
     pair.reset();
-    // libfabric says nothing of it, and dials again by itself.
-    if link.transport != "efa" {
-        pair.wait_until_closed();
-    }
+    // libfabric says nothing of it until the next write, which here is a probe.
+    pair.wait_until_closed();
     carry_on(pair.context, pair.generation);
 }
 
