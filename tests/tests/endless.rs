@@ -1,6 +1,6 @@
 //! Inputs that are huge or endless get an error, and the largest that are allowed do not.
 
-use std::iter::repeat;
+use std::iter::{once, repeat};
 
 use disagg_transceiver::{
     AllowList, Buffer, BufferTensor, DType, Holding, KvCache, KvCacheManager, Model, PageTable, Pages,
@@ -46,10 +46,10 @@ fn endless_block_lists_are_refused() {
     let cache = cache(&tiny(), 4, 8).unwrap();
     let transceiver = Transceiver::builder(&cache).start_blocking().unwrap();
     let offer = |pages| transceiver.send(&transceiver.params().with_id(1), &pages);
-    assert_refused(offer(Pages::new(4, [0..u32::MAX])), "at most 8388608 entries");
+    assert_refused(offer(Pages::new(4, once(0..u32::MAX))), "at most 8388608 entries");
     assert_refused(offer(Pages::new(4, repeat(repeat(0)))), "block lists");
     assert_refused(offer(Pages::new(4, repeat(0..0))), "block lists");
-    assert_eq!(Pages::new(4, [0..1 << 23]).blocks()[0].len(), 1 << 23);
+    assert_eq!(Pages::new(4, once(0..1 << 23)).blocks()[0].len(), 1 << 23);
 }
 
 #[test]

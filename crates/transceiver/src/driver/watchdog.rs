@@ -62,8 +62,9 @@ impl Watchdog {
             if stalled >= limit {
                 return error!(
                     Timeout,
-                    "the link has stood still for {limit:?} while heartbeats came, and is closed; check the network \
-                     cards, and any firewall between the two"
+                    "the link has stood still for nearly {:?} while heartbeats came, and is closed; check the \
+                     network cards, and any firewall between the two",
+                    self.timeout
                 );
             }
         }
