@@ -1,5 +1,5 @@
-//! Whole requests between two transceivers in this process: a tiny one alone, a stream of them, and a short one
-//! behind a long one. They use the GPU if there is one, and the host.
+//! Whole requests between two transceivers in this process: a tiny one alone, a stream of them, a short one
+//! behind a long one, and both beside a busy model. They use the GPU if there is one, and the host.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use disagg_transceiver::{
-    Aux, DType, Device, Grant, KvCacheManager, KvSlice, Layout, Model, Result, RxSession, SessionState,
-    Settings, Transceiver, TxSession, wait,
+    Aux, CudaStream, DType, Device, Grant, KvCacheManager, KvSlice, Layout, Model, Result, RxSession,
+    SessionState, Settings, Signal, Transceiver, TxSession, wait,
 };
 
 /// 16 KiB of a tiny model; 16 MiB and 1 GiB of Llama-3.1-8B.
@@ -16,6 +16,9 @@ const TINY: u32 = 16;
 const SHORT: u32 = 128;
 const LONG: u32 = 8192;
 const AT_ONCE: usize = 64;
+/// A model's queued kernels: 180 ms in all.
+const KERNEL_TIME: Duration = Duration::from_micros(1400);
+const KERNELS: u32 = 128;
 
 struct Pair {
     caches: [KvCacheManager; 2],
@@ -72,6 +75,19 @@ impl Pair {
         let time = start.elapsed();
         ahead.iter().map(|(_, tx)| tx).chain([&tx]).try_for_each(TxSession::wait).map(|()| time)
     }
+
+    /// The same, while a model's kernels fill the GPU. They have ended by the time that it returns.
+    fn busy_latency(&self, tokens: u32, model: &CudaStream) -> Result<Duration> {
+        (0..KERNELS).try_for_each(|_| model.fill_gpu(KERNEL_TIME))?;
+        // The request must not meet the start of a kernel each time.
+        std::thread::sleep(KERNEL_TIME + KERNEL_TIME * (self.last_id.get() % 10) as u32 / 10);
+        let time = self.latency(tokens, None)?;
+        let end = model.record()?;
+        while !end.fired()? {
+            std::thread::sleep(KERNEL_TIME);
+        }
+        Ok(time)
+    }
 }
 
 fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result<()> {
@@ -93,6 +109,14 @@ fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result
     {
         group.sampling_mode(SamplingMode::Flat).sample_size(10).bench_function(name, |bencher| {
             let once = |_| pair.latency(tokens, ahead).expect("the requests arrive");
+            bencher.iter_custom(|count| (0..count).map(once).sum());
+        });
+    }
+    let Device::Cuda(ordinal) = device else { return Ok(()) };
+    let model = CudaStream::new(ordinal)?;
+    for (name, tokens) in [("long-beside-a-model", LONG), ("short-beside-a-model", SHORT)] {
+        group.bench_function(name, |bencher| {
+            let once = |_| pair.busy_latency(tokens, &model).expect("the requests arrive");
             bencher.iter_custom(|count| (0..count).map(once).sum());
         });
     }

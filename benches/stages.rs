@@ -4,6 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use criterion::{Criterion, Throughput};
 use disagg_core::Halt;
+use disagg_core::cache::Blocks;
 use disagg_core::planner::{Area, Plan, Routing, View, Wanted};
 use disagg_core::topology::RankId;
 use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
@@ -43,7 +44,8 @@ impl Pair {
     }
 
     fn views(&self) -> Result<[View; 2]> {
-        let (wanted, [source, destination]) = (Wanted::all(TOKENS), self.pages.each_ref().map(Pages::blocks));
+        let wanted = Wanted::all(TOKENS);
+        let [source, destination] = &self.pages.each_ref().map(Blocks::from);
         Ok([
             self.plan.source(wanted, &Area::ALL, source)?,
             self.plan.destination(wanted, &Area::ALL, destination)?,

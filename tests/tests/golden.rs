@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use disagg_core::agreement::{Subject, Vote};
+use disagg_core::cache::Blocks;
 use disagg_core::planner::{Area, Plan, Routing, Side, Wanted, checksum, walk};
 use disagg_core::topology::RankId;
 use disagg_core::wire::{
@@ -106,8 +107,9 @@ fn the_routing_and_the_packed_order_are_as_before() {
         let Some(pair) = routing.pair(from.rank, to.rank) else { continue };
         let plan = Plan::new(pair, &from.cache, &to.cache, ["", ""]).unwrap();
         let groups = from.cache.table().groups.iter();
-        let blocks =
-            Vec::from_iter(groups.map(|group| Vec::from_iter([2, 1, 0].map(|id| Some(id % group.blocks)))));
+        let blocks = Blocks::from_iter(
+            groups.map(|group| Vec::from_iter([2, 1, 0].map(|id| Some(id % group.blocks)))),
+        );
         let view = plan.source(Wanted::all(5), &Area::ALL, &blocks).unwrap();
         let (RankId(from), RankId(to)) = (from.rank, to.rank);
         write!(found, "{from} to {to}{}:", if pair.aux { ", with the aux" } else { "" }).unwrap();

@@ -11,6 +11,7 @@ mod links;
 mod matrix;
 mod memory;
 mod operations;
+mod priorities;
 mod processes;
 mod random;
 mod sessions;

@@ -17,6 +17,7 @@ pub mod model;
 mod node;
 pub mod planner;
 pub mod request;
+pub mod schedule;
 pub mod session;
 pub mod staging;
 pub mod topology;

@@ -1,11 +1,10 @@
-//! The bookkeeping of a staging ring: which slots have credit, and whose chunk goes next.
+//! The bookkeeping of a staging ring: which slots have credit, and which chunk goes into which.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::TransferId;
+use crate::schedule::{Piece, Schedule, Ticket};
 use crate::{Result, ensure};
 
 /// The size of a link's staging ring.
@@ -100,59 +99,95 @@ impl Credits {
     }
 }
 
-/// Slices that wait for slots. Transfers take turns chunk by chunk, so that a large one starves no small
-/// one; within a transfer, slices go in order.
+/// The sender's account of a ring, and the slices that wait for its slots.
+///
+/// A slot is given a chunk by [`next`](Self::next), and is free again after [`end`](Self::end). If the chunk was
+/// [announced](Self::announce) in between, the slot also waits for the receiver's [credit](Self::on_credit).
 #[derive(Debug)]
-pub struct ChunkQueue<T> {
-    turns: VecDeque<TransferId>,
-    slices: BTreeMap<TransferId, VecDeque<(T, Range<u64>)>>,
+pub struct SendingRing<T> {
+    shape: RingShape,
+    schedule: Schedule<T>,
+    credits: Credits,
+    /// The slots that the sender is filling or sending.
+    in_use: Vec<bool>,
+    /// The streams that have had a chunk since the last probe.
+    has_sent: Vec<bool>,
 }
 
-impl<T> Default for ChunkQueue<T> {
-    fn default() -> Self {
-        Self { turns: VecDeque::new(), slices: BTreeMap::new() }
-    }
-}
-
-impl<T: Clone> ChunkQueue<T> {
-    /// Queues a slice of `len` bytes.
-    pub fn push(&mut self, transfer: TransferId, slice: T, len: u64) {
-        let slices = self.slices.entry(transfer).or_default();
-        if slices.is_empty() {
-            self.turns.push_back(transfer);
+impl<T: Clone> SendingRing<T> {
+    /// All of its slots are free.
+    pub fn new(shape: RingShape) -> Self {
+        Self {
+            shape,
+            schedule: Schedule::default(),
+            credits: Credits::new(shape.slots()),
+            in_use: vec![false; shape.slots() as usize],
+            has_sent: vec![false; shape.streams as usize],
         }
-        slices.push_back((slice, 0..len));
     }
 
-    /// Whether no slice waits.
-    pub fn is_empty(&self) -> bool {
-        self.turns.is_empty()
-    }
-
-    /// The next chunk, of at most `most` bytes.
-    pub fn pop(&mut self, most: u64) -> Option<(T, Range<u64>)> {
-        let transfer = self.turns.pop_front()?;
-        let slices = self.slices.get_mut(&transfer)?;
-        let (slice, rest) = slices.pop_front()?;
-        let end = rest.end.min(rest.start + most);
-        if end < rest.end {
-            slices.push_front((slice.clone(), end..rest.end));
-        }
-        if slices.is_empty() {
-            self.slices.remove(&transfer);
-        } else {
-            self.turns.push_back(transfer);
-        }
-        Some((slice, rest.start..end))
+    /// Queues `range` of a slice, which must not be empty.
+    pub fn push(&mut self, ticket: Ticket, slice: T, range: Range<u64>) {
+        self.schedule.push(ticket, slice, range);
     }
 
     /// Takes out what is left of a transfer.
-    pub fn remove(&mut self, transfer: TransferId) -> Vec<T> {
-        let slices = self.slices.remove(&transfer).unwrap_or_default();
-        if !slices.is_empty() {
-            self.turns.retain(|other| *other != transfer);
+    pub fn remove(&mut self, ticket: Ticket) -> Vec<Piece<T>> {
+        self.schedule.remove(ticket)
+    }
+
+    /// Whether some slice waits for a slot.
+    pub fn has_waiting(&self) -> bool {
+        !self.schedule.is_empty()
+    }
+
+    /// A free slot, and the chunk whose turn it is.
+    #[allow(clippy::should_implement_trait)]
+    pub fn next(&mut self) -> Option<(u32, Piece<T>)> {
+        let slot = (0..self.shape.slots()).find(|&slot| self.is_free(slot))?;
+        let chunk = self.schedule.pop(self.shape.slot_bytes)?;
+        self.in_use[slot as usize] = true;
+        self.has_sent[self.shape.stream_of(slot)] = true;
+        Some((slot, chunk))
+    }
+
+    /// Takes a slot of each stream that has had no chunk since the last call.
+    pub fn slots_to_probe(&mut self) -> Vec<u32> {
+        let mut slots = Vec::new();
+        // The first slot of each stream has the stream's number.
+        for slot in 0..self.shape.streams {
+            let has_sent = std::mem::take(&mut self.has_sent[slot as usize]);
+            if !has_sent && self.is_free(slot) {
+                self.in_use[slot as usize] = true;
+                slots.push(slot);
+            }
         }
-        slices.into_iter().map(|(slice, _)| slice).collect()
+        slots
+    }
+
+    /// The receiver is about to hear of a slot's chunk.
+    ///
+    /// # Errors
+    /// If it still has the slot's last one.
+    pub fn announce(&mut self, slot: u32) -> Result<()> {
+        self.credits.lend(slot)
+    }
+
+    /// The sender is done with a slot that it was given.
+    pub fn end(&mut self, slot: u32) {
+        self.in_use[slot as usize] = false;
+    }
+
+    /// The receiver has emptied a slot.
+    ///
+    /// # Errors
+    /// If it held no chunk.
+    pub fn on_credit(&mut self, slot: u32) -> Result<()> {
+        self.credits.repay(slot)
+    }
+
+    fn is_free(&self, slot: u32) -> bool {
+        self.credits.is_free(slot) && !self.in_use[slot as usize]
     }
 }
 
@@ -160,29 +195,19 @@ impl<T: Clone> ChunkQueue<T> {
 mod tests {
     use super::*;
 
-    fn transfer(serial: u64) -> TransferId {
-        TransferId { request: serial.into(), attempt: 0, serial, nonce: None }
-    }
-
     #[test]
-    fn a_small_transfer_waits_for_one_chunk_of_a_large_one() {
-        let mut queue = ChunkQueue::default();
-        queue.push(transfer(1), "large", 25);
-        queue.push(transfer(1), "its next slice", 1);
-        queue.push(transfer(2), "small", 3);
-        queue.push(transfer(3), "cancelled", 3);
-        assert_eq!(queue.remove(transfer(3)), ["cancelled"]);
-        let order: Vec<_> = std::iter::from_fn(|| queue.pop(10)).collect();
-        assert_eq!(
-            order,
-            [
-                ("large", 0..10),
-                ("small", 0..3),
-                ("large", 10..20),
-                ("large", 20..25),
-                ("its next slice", 0..1)
-            ]
-        );
+    fn a_slot_is_used_again_only_after_both_its_send_and_its_credit() {
+        for credit_comes_first in [true, false] {
+            let mut ring = SendingRing::new(RingShape::new(1, 1, 64));
+            ring.push(Ticket::numbered(1), (), 0..100);
+            assert_eq!(ring.next(), Some((0, Piece { item: (), range: 0..64 })));
+            ring.announce(0).unwrap();
+            for is_credit in [credit_comes_first, !credit_comes_first] {
+                assert_eq!(ring.next(), None);
+                if is_credit { ring.on_credit(0).unwrap() } else { ring.end(0) }
+            }
+            assert_eq!(ring.next(), Some((0, Piece { item: (), range: 64..100 })));
+        }
     }
 
     #[test]

@@ -4,9 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use disagg_core::planner::{Side, View};
+use disagg_core::schedule::Ticket;
 use disagg_core::{Halt, Result, ensure, error};
 
-use crate::{Device, Region, cuda, host};
+use crate::{Device, Poller, Region, cuda, host};
+
+/// Indexes whatever a job has one of for each end.
+pub(crate) const FROM: usize = 0;
+pub(crate) const TO: usize = 1;
 
 /// One end of a copy.
 #[derive(Clone, Debug)]
@@ -61,6 +66,7 @@ pub struct CopyJob {
     pub(crate) to: End,
     pub(crate) range: Range<u64>,
     pub(crate) halt: Halt,
+    pub(crate) ticket: Ticket,
 }
 
 impl CopyJob {
@@ -77,7 +83,26 @@ impl CopyJob {
             _ => true,
         };
         ensure!(pair, Invalid, "the ends of a copy differ in shape");
-        Ok(Self { from, to, range, halt })
+        Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0) })
+    }
+
+    /// Says whose it is, and how urgent. Jobs without a ticket go in order, as those of one transfer.
+    #[must_use]
+    pub fn with_ticket(self, ticket: Ticket) -> Self {
+        Self { ticket, ..self }
+    }
+
+    /// Which end is packed, if one is.
+    pub(crate) fn packed_end(&self) -> Option<usize> {
+        [&self.from, &self.to].iter().position(|end| matches!(end, End::Packed(_)))
+    }
+
+    /// The same, if that end is in host memory.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn packed_on_host(&self) -> Option<usize> {
+        [&self.from, &self.to]
+            .iter()
+            .position(|end| matches!(end, End::Packed(region) if !region.device().is_gpu()))
     }
 
     /// The start of each region of both ends, as `device` addresses them.
@@ -97,9 +122,6 @@ pub enum Copied {
     Halted,
 }
 
-/// Called once, on any thread, when a copy has ended.
-pub(crate) type Done = Box<dyn FnOnce(Result<Copied>) + Send>;
-
 /// How much of the machine a [`CopyEngine`] may use.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -114,6 +136,8 @@ pub struct EngineOptions {
 pub struct CopyEngine {
     device: Device,
     engine: Engine,
+    /// The poller, if it is the engine's alone.
+    own_poller: Option<Poller>,
 }
 
 enum Engine {
@@ -127,13 +151,25 @@ impl CopyEngine {
     /// # Errors
     /// If the device is not there.
     pub fn new(device: Device, options: EngineOptions) -> Result<Self> {
+        let poller = Poller::start()?;
+        let mut engine = Self::polled_by(&poller, device, options).inspect_err(|_| poller.close())?;
+        engine.own_poller = Some(poller);
+        Ok(engine)
+    }
+
+    /// The same, where a rank's `poller` launches the GPU's copies and sees their ends.
+    ///
+    /// # Errors
+    /// If the device is not there.
+    pub fn polled_by(poller: &Poller, device: Device, options: EngineOptions) -> Result<Self> {
         let engine = match device {
             Device::Host => Engine::Host(host::Engine::new(options.threads)?),
-            Device::Cuda(ordinal) => {
-                Engine::Cuda(cuda::Engine::new(ordinal, options.max_sms)?, cuda::Checksummer::new(ordinal)?)
-            }
+            Device::Cuda(ordinal) => Engine::Cuda(
+                cuda::Engine::new(ordinal, options.max_sms, poller)?,
+                cuda::Checksummer::new(ordinal)?,
+            ),
         };
-        Ok(Self { device, engine })
+        Ok(Self { device, engine, own_poller: None })
     }
 
     /// Its device. Every region of a job must be [reachable](Region::reachable_from) from it.
@@ -151,17 +187,11 @@ impl CopyEngine {
 
     /// Has its threads end once the copies under way have, as dropping it does. Submit none afterwards.
     pub fn close(&self) {
-        match &self.engine {
-            Engine::Host(engine) => engine.close(),
-            Engine::Cuda(engine, _) => engine.close(),
+        if let Engine::Host(engine) = &self.engine {
+            engine.close();
         }
-    }
-
-    /// Looks once for copies that have ended, and calls their `done`. The engine's own thread does so too, but
-    /// a caller that is polling anyway need not wait for it to wake.
-    pub fn poll(&self) {
-        if let Engine::Cuda(engine, _) = &self.engine {
-            engine.poll();
+        if let Some(poller) = &self.own_poller {
+            poller.close();
         }
     }
 
@@ -191,5 +221,11 @@ impl CopyEngine {
         let (sender, receiver) = futures_channel::oneshot::channel();
         self.submit(job, move |result| drop(sender.send(result)));
         receiver.await.map_err(|_| error!(Device, "the copy engine has stopped"))?
+    }
+}
+
+impl Drop for CopyEngine {
+    fn drop(&mut self) {
+        self.close();
     }
 }

@@ -1,4 +1,5 @@
-//! Host and CUDA memory, its sharing between processes, and the two engines that copy planned bytes.
+//! Host and CUDA memory, its sharing between processes, the two engines that copy planned bytes, and
+//! the thread that polls.
 //!
 //! Nothing here knows of peers or sessions. Memory that a peer can write is never lent as a slice: a
 //! [`Region`] is read and written by copying.
@@ -12,10 +13,12 @@ mod cuda;
 mod device;
 mod host;
 mod mailbox;
+mod poller;
 pub mod process;
 mod progress;
 mod region;
 mod share;
+mod task;
 #[cfg(feature = "testing")]
 pub mod testing;
 
@@ -24,6 +27,7 @@ pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
 pub use cuda::{CudaEvent, CudaStream};
 pub use device::{Device, Entered};
 pub use mailbox::{MailReader, MailWriter, Mailbox};
+pub use poller::{Polled, Poller, Source, Turn};
 pub use progress::ProgressWord;
 pub use region::Region;
 pub use share::{Descriptor, Export};

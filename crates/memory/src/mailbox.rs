@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use disagg_core::{Result, ensure};
 
+use crate::poller::sleep;
 use crate::{Device, Region};
 
 const CAPACITY: u64 = 128 << 10;
@@ -77,11 +78,16 @@ impl MailWriter {
 
     /// Whether the reader has gone to sleep, so that the caller must wake it by other means. It says so once.
     pub fn must_wake(&self) -> bool {
-        self.0.word(READER_SLEEPS).swap(0, SeqCst) != 0
+        sleep::must_wake(self.0.word(READER_SLEEPS))
     }
 }
 
 impl MailReader {
+    /// Whether the peer's count has moved on from ours.
+    pub fn has_unread(&self) -> bool {
+        self.0.word(WRITTEN).load(SeqCst) != self.0.position
+    }
+
     /// Appends what has been written, and says whether there was any.
     ///
     /// # Errors
@@ -102,7 +108,7 @@ impl MailReader {
 
     /// Says whether it wants to be woken by the next write. After asking for that, read once more.
     pub fn set_sleeping(&self, sleeps: bool) {
-        self.0.word(READER_SLEEPS).store(sleeps.into(), SeqCst);
+        sleep::set_flag(self.0.word(READER_SLEEPS), sleeps);
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Region {
     /// For pinned host memory: the GPU that can reach it, and what to add to an address for that GPU.
     pinned: Option<(u32, u64)>,
     is_ready: bool,
+    /// Whether `device` has only mapped it, and its bytes are on a peer.
+    is_on_another_gpu: bool,
     _owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -103,7 +105,15 @@ impl Region {
         len: u64,
         owner: impl Any + Send + Sync,
     ) -> Self {
-        Self { address, len, device, pinned: None, is_ready: false, _owner: Arc::new(owner) }
+        Self {
+            address,
+            len,
+            device,
+            pinned: None,
+            is_ready: false,
+            is_on_another_gpu: false,
+            _owner: Arc::new(owner),
+        }
     }
 
     fn outliving_queued_work(self, ordinal: u32) -> Result<Self> {
@@ -115,6 +125,16 @@ impl Region {
     #[must_use]
     pub fn ready(self) -> Self {
         Self { is_ready: true, ..self }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn on_another_gpu(self) -> Self {
+        Self { is_on_another_gpu: true, ..self }
+    }
+
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) fn is_on_another_gpu(&self) -> bool {
+        self.is_on_another_gpu
     }
 
     /// Where it is.

@@ -73,6 +73,12 @@ impl RequestParams {
         Self(self.0.clone().with_prompt(&tokens.0))
     }
 
+    /// The same, moving before requests with a lower `priority`. The default is 0, and the generation side's counts
+    /// unless it is 0.
+    fn with_priority(&self, priority: i32) -> Self {
+        Self(self.0.clone().with_priority(priority))
+    }
+
     /// The same for a router that calls both sides at once.
     fn generation_first(&self) -> Self {
         Self(self.0.clone().generation_first())

@@ -180,7 +180,6 @@ fn cases_keep_within_their_stated_sizes() {
 
 #[test]
 fn a_seed_always_gives_the_same_case() {
-    let views =
-        || Vec::from_iter(Case::random(7).moves().into_iter().map(|step| (step.source, step.destination)));
-    assert_eq!(views(), views());
+    let moves = || format!("{:?}", Case::random(7).moves());
+    assert_eq!(moves(), moves());
 }

@@ -93,14 +93,18 @@ fn nominal_bytes_are_those_of_the_blocks_with_a_wanted_token() {
 }
 
 #[test]
-fn a_views_reach_is_the_end_of_its_last_run_in_each_region() {
+fn a_views_reach_covers_all_its_runs_and_lies_inside_its_regions() {
     cases::for_each(300, |case| {
-        for view in case.moves().iter().flat_map(|step| [&step.source, &step.destination]) {
-            let mut reach = vec![0; view.reach().len()];
-            for run in runs(Side::Pages(view), Side::Packed, 0..view.len()) {
-                reach[run.from.region] = reach[run.from.region].max(run.from.offset + run.len);
+        for step in case.moves() {
+            let sender = (&step.source, case.context.rank(step.sender));
+            let receiver = (&step.destination, case.generation.rank(step.receiver));
+            for (view, rank) in [sender, receiver] {
+                for run in runs(Side::Pages(view), Side::Packed, 0..view.len()) {
+                    assert!(run.from.offset + run.len <= view.reach()[run.from.region]);
+                }
+                assert!(view.reach().len() <= rank.region_bytes().len());
+                assert!(view.reach().iter().zip(rank.region_bytes()).all(|(reach, size)| reach <= size));
             }
-            assert_eq!(view.reach(), reach);
         }
     });
 }

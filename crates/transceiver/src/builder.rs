@@ -10,7 +10,7 @@ use disagg_core::topology::{InstanceId, Member, RankId, Roster};
 use disagg_core::wire::Greeting;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::process::{self, Activity, Threads, no_thread};
-use disagg_memory::{CopyEngine, EngineOptions};
+use disagg_memory::{CopyEngine, EngineOptions, Poller};
 use disagg_transport::pipeline::Resources;
 use disagg_transport::{Transport, random_id};
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,7 @@ struct Parts {
     resources: Resources,
     threads: Threads,
     control: tokio::runtime::Handle,
+    poller: Poller,
     listener: TcpListener,
     introduction: Introduction,
 }
@@ -95,7 +96,8 @@ impl TransceiverBuilder {
             parts.as_ref().map_or(Settings::default().group_timeout, |parts| parts.settings.group_timeout);
         let ours = parts.as_ref().map(|parts| parts.introduction.clone()).map_err(Clone::clone);
         let all = group::gather(&mut *self.group, ours, timeout);
-        let Parts { settings, transports, resources, threads, control, listener, introduction } = parts?;
+        let Parts { settings, transports, resources, threads, control, poller, listener, introduction } =
+            parts?;
         let all = all?;
         let first_rank = all[0].as_ref().ok().and_then(|first| first.host.clone());
         let hosts = Hosts { own: introduction.host, first_rank };
@@ -114,10 +116,11 @@ impl TransceiverBuilder {
             transports,
             resources,
             control,
+            poller,
             listener,
         )?;
         let stopped = driver.clone();
-        threads.on_stop(move |_| stopped.stop_polling());
+        threads.on_stop(move |_| stopped.forget_signals());
         Ok(Transceiver::new(driver, group, hosts, threads))
     }
 
@@ -136,7 +139,11 @@ impl TransceiverBuilder {
         let owned = Arc::<[_]>::from(transports);
         let transports = Arc::downgrade(&owned);
         threads.on_stop(|_| drop(owned));
-        let engine = Arc::new(threads.adopt(|| CopyEngine::new(self.cache.device(), options))?);
+        let poller = threads.adopt(Poller::start)?;
+        let closed = poller.clone();
+        threads.on_stop(move |_| closed.close());
+        let engine =
+            Arc::new(threads.adopt(|| CopyEngine::polled_by(&poller, self.cache.device(), options))?);
         let closed = engine.clone();
         threads.on_stop(move |_| closed.close());
         let runtime = start_runtime(&threads, "disagg-chunks", settings.ring().streams)?;
@@ -150,7 +157,7 @@ impl TransceiverBuilder {
         let resources = Resources { pools: self.cache.regions.clone(), engine, runtime };
         // The libraries have started by now, and may have added exit handlers.
         process::precede_exit_handlers();
-        Ok(Parts { settings, transports, resources, threads, control, listener, introduction })
+        Ok(Parts { settings, transports, resources, threads, control, poller, listener, introduction })
     }
 }
 

@@ -45,7 +45,14 @@ impl Relay {
     /// The same.
     #[doc(hidden)]
     pub fn send_bytes(&self, bytes: Vec<u8>) -> Result<()> {
-        self.outgoing.try_send(bytes).map_err(|_| error!(PeerLost, "the other end does not listen"))
+        forward(&self.outgoing, bytes)
+    }
+
+    /// The same, as a call that another thread can keep.
+    #[doc(hidden)]
+    pub fn forwarder(&self) -> impl Fn(Vec<u8>) -> Result<()> + Send + use<> {
+        let outgoing = self.outgoing.clone();
+        move |bytes| forward(&outgoing, bytes)
     }
 
     /// [`receive`](Self::receive), for whoever forwards a relay's messages. It is cancel-safe.
@@ -59,4 +66,8 @@ impl Relay {
     pub fn try_receive_bytes(&mut self) -> Option<Vec<u8>> {
         self.incoming.try_recv().ok()
     }
+}
+
+fn forward(outgoing: &mpsc::Sender<Vec<u8>>, bytes: Vec<u8>) -> Result<()> {
+    outgoing.try_send(bytes).map_err(|_| error!(PeerLost, "the other end does not listen"))
 }

@@ -22,6 +22,8 @@ pub struct Job {
     pub requests: u32,
     pub concurrency: u32,
     pub streaming: Option<Streaming>,
+    /// Whether a model keeps the context ranks' GPUs busy.
+    pub is_busy: bool,
     /// What befalls which pair after the requests.
     pub drill: Option<(Drill, Pair)>,
 }

@@ -13,6 +13,7 @@ mod growth;
 mod job;
 mod launcher;
 mod limit;
+mod model;
 mod prefill;
 mod processes;
 mod rank;
@@ -59,6 +60,9 @@ pub struct Arguments {
     /// Replay the streamed layers as one CUDA graph, instead of recording an event after each
     #[arg(long, requires = "layer_us")]
     cuda_graph: bool,
+    /// Keep each context rank's GPU full of a model's kernels, of 1.4 ms each, while the requests move
+    #[arg(long, conflicts_with = "layer_us")]
+    busy: bool,
     /// Be one of the ranks that torchrun, mpirun or srun has started, context ranks first. They meet at this
     /// address of rank 0's
     #[arg(long, value_name = "HOST:PORT")]
@@ -104,8 +108,8 @@ fn run_with(crew: &mut Crew, arguments: &Arguments) -> Result<()> {
 
 /// Settings may differ from host to host, but not the steps.
 fn check_same(crew: &mut Crew, job: &Job, sweep: bool) -> Result<()> {
-    let Job { shape, links, on_gpu, workflow, requests, concurrency, streaming, .. } = job;
-    let steps = (shape, &links.transport, on_gpu, workflow, requests, concurrency, streaming, sweep);
+    let Job { shape, links, on_gpu, workflow, requests, concurrency, streaming, is_busy, .. } = job;
+    let steps = (shape, &links.transport, on_gpu, workflow, requests, concurrency, streaming, is_busy, sweep);
     let ours = serde_json::to_string(&steps).map_err(failed)?;
     let is_same = crew.group.share(crew.leads().then(|| ours.clone()))? == ours;
     crew.agree(
@@ -125,6 +129,7 @@ pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
         requests: 0,
         concurrency: 1,
         streaming: None,
+        is_busy: false,
         drill: None,
     };
     let mut crew = Crew::alone(verbose);
@@ -143,11 +148,13 @@ impl Arguments {
                 "--layer-us streams one request at a time, so it cannot go with --concurrency",
             ));
         }
-        if self.cuda_graph && self.links.memory == Memory::Host {
-            return Err(invalid("--cuda-graph cannot go with --memory host"));
-        }
-        if self.cuda_graph {
-            Device::gpu_count()?;
+        for (flag, is_given) in [("--cuda-graph", self.cuda_graph), ("--busy", self.busy)] {
+            if is_given && self.links.memory == Memory::Host {
+                return Err(invalid(format!("{flag} cannot go with --memory host")));
+            }
+            if is_given {
+                Device::gpu_count()?;
+            }
         }
         let job = Job {
             shape,
@@ -160,6 +167,7 @@ impl Arguments {
                 layer_time: Duration::from_micros(micros),
                 graph: self.cuda_graph,
             }),
+            is_busy: self.busy,
             drill: None,
         };
         job.links.settings().and_then(|_| job.shape.bytes()).map(|_| job)

@@ -18,6 +18,7 @@ use super::content::{self, MARKER};
 use super::growth::Growth;
 use super::job::{Drill, Job, Timing, Wave, WaveKind, Workflow};
 use super::limit;
+use super::model::BusyModel;
 use super::prefill::Prefill;
 use super::seat::Seat;
 use super::site::{Endpoint, Site};
@@ -61,6 +62,7 @@ pub struct Rank {
     pub is_context: bool,
     pub cache: KvCacheManager,
     scratch: Region,
+    model: Option<BusyModel>,
     growth: Growth,
     pub face: KvCacheTransceiver,
     pub params: RequestParams,
@@ -87,8 +89,10 @@ impl Rank {
             _ => params.ctx_dp_rank = Some(0),
         }
         let scratch = Region::allocate(seat.device(), 1 << 20)?.ready();
+        let busy_gpu = seat.device().ordinal().filter(|_| job.is_busy && is_context);
         Ok(Self {
             scratch,
+            model: busy_gpu.map(BusyModel::new).transpose()?,
             growth: Growth::from_now(),
             job,
             world,
@@ -177,6 +181,13 @@ impl Rank {
         // GPU's switch away from the process that checked the last request, which ranks with GPUs of their own
         // never pay.
         self.scratch.fill(MARKER)?;
+        let Some(model) = self.model.take() else { return self.offer(requests, prefill) };
+        let timing = model.beside(|| self.offer(requests, prefill));
+        self.model = Some(model);
+        timing
+    }
+
+    fn offer(&mut self, requests: &[(u64, Pages)], prefill: Option<&Prefill>) -> Result<Timing> {
         let open = |(id, pages): &(u64, Pages)| {
             self.face.transceiver().send(&self.params.clone().with_id(*id), pages)
         };

@@ -96,7 +96,7 @@ impl Occupancy {
                 "the pages are from another KvCacheManager than this transceiver's cache"
             );
         }
-        self.cache.table().check_blocks(pages.blocks())
+        pages.lists.check(self.cache.table())
     }
 
     /// The pages of other layer groups that share bytes with `page`.

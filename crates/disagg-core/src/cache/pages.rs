@@ -4,22 +4,11 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use super::PageTable;
+use super::blocks::{BlockList, Blocks, MAX_BLOCKS};
 use crate::guarded::Guarded;
-use crate::{Result, ensure};
 
-/// Block ids by ordinal: entry `n` holds tokens from `n × block size` on. `None` is a hole.
-pub type BlockList = Vec<Option<u32>>;
-
-/// The most entries in all block lists of a request, holes included: half a frame.
-pub(crate) const MAX_BLOCKS: usize = 8 << 20;
 /// Far more than a page table has layer groups.
 const MAX_LISTS: usize = 1 << 16;
-
-pub(crate) fn check_block_count(count: usize) -> Result<()> {
-    ensure!(count <= MAX_BLOCKS, Invalid, "a request's block lists have at most {MAX_BLOCKS} entries");
-    Ok(())
-}
 
 /// The pages of one request on one rank.
 ///
@@ -28,7 +17,7 @@ pub(crate) fn check_block_count(count: usize) -> Result<()> {
 #[derive(Clone)]
 pub struct Pages {
     tokens: u32,
-    lists: Arc<[BlockList]>,
+    pub(crate) lists: Blocks,
     pins: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
@@ -58,7 +47,7 @@ impl Pages {
 
     /// No pages yet, for a prompt of `tokens` tokens whose slices will each bring their own.
     pub fn unallocated(tokens: u32) -> Self {
-        Self { tokens, lists: Arc::new([]), pins: Vec::new() }
+        Self { tokens, lists: Blocks::default(), pins: Vec::new() }
     }
 
     /// Also keeps `pin` until the last clone is dropped. Its `Drop` may run on any of the transceiver's
@@ -83,38 +72,16 @@ impl Pages {
     pub fn blocks(&self) -> &[BlockList] {
         &self.lists
     }
+}
 
-    pub(crate) fn shared_blocks(&self) -> Arc<[BlockList]> {
-        self.lists.clone()
+impl From<&Pages> for Blocks {
+    fn from(pages: &Pages) -> Self {
+        pages.lists.clone()
     }
 }
 
 impl fmt::Debug for Pages {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let blocks = self.lists.iter().flatten().flatten().count();
-        f.debug_struct("Pages").field("tokens", &self.tokens).field("blocks", &blocks).finish()
-    }
-}
-
-impl PageTable {
-    /// Checks that `lists` has one list per group, and only ids that exist.
-    ///
-    /// # Errors
-    /// Names the group and the id. All lists together have at most 2^23 entries.
-    #[doc(hidden)]
-    pub fn check_blocks(&self, lists: &[BlockList]) -> Result<()> {
-        let (given, groups) = (lists.len(), self.groups.len());
-        ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");
-        check_block_count(lists.iter().map(Vec::len).sum())?;
-        for (index, (list, group)) in lists.iter().zip(&self.groups).enumerate() {
-            let highest = list.iter().flatten().copied().max().unwrap_or(0);
-            ensure!(
-                highest < group.blocks,
-                Invalid,
-                "layer group {index} has {} blocks, so no block {highest}",
-                group.blocks
-            );
-        }
-        Ok(())
+        f.debug_struct("Pages").field("tokens", &self.tokens).field("blocks", &self.lists.pages()).finish()
     }
 }

@@ -1,5 +1,7 @@
 //! How a layer group cuts a request into blocks.
 
+use std::ops::Range;
+
 use super::{Page, Pages};
 use crate::model::LifeCycle;
 use crate::planner::Wanted;
@@ -17,8 +19,15 @@ pub(crate) struct GroupPaging {
 impl GroupPaging {
     /// The blocks that have a wanted token, in order, whichever rank they fall to.
     pub fn ordinals(&self, wanted: Wanted) -> Vec<u32> {
-        let mut ordinals: Vec<_> =
-            self.lives.iter().flat_map(|&life| wanted.ordinals(life, self.block_tokens)).collect();
+        self.ordinals_among(wanted, 0..u32::MAX)
+    }
+
+    /// Those of them that lie in `among`.
+    pub fn ordinals_among(&self, wanted: Wanted, among: Range<u32>) -> Vec<u32> {
+        let mut ordinals = Vec::new();
+        for range in self.lives.iter().flat_map(|&life| wanted.ordinal_ranges(life, self.block_tokens)) {
+            ordinals.extend(range.start.max(among.start)..range.end.min(among.end));
+        }
         if self.lives.len() > 1 {
             ordinals.sort_unstable();
             ordinals.dedup();

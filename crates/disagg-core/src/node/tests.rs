@@ -66,13 +66,17 @@ fn sender(slice: KvSlice, block_tokens: u32) -> Node {
     node.push_slice(id, slice).unwrap();
     node.finish(id, Aux::default());
     node.on_connected(peer, Pairing::new(Direction::Send, &ours, &greeting("tp1", block_tokens)).unwrap());
-    let grant = Some(Granted {
-        wanted: Wanted::all(TOKENS),
-        blocks: Arc::new([Vec::new()]),
-        whole_groups: Vec::new(),
-    });
-    let claim =
-        Claim { tag: None, prompt_hash: None, generation_first: false, probe: false, timeout_ms: 1, grant };
+    let grant =
+        Some(Granted { wanted: Wanted::all(TOKENS), blocks: [Vec::new()].into(), whole_groups: Vec::new() });
+    let claim = Claim {
+        tag: None,
+        prompt_hash: None,
+        generation_first: false,
+        probe: false,
+        priority: 0,
+        timeout_ms: 1,
+        grant,
+    };
     node.on_message(peer, Message::ToSender(TRANSFER, ToSender::Claim(claim)));
     node
 }

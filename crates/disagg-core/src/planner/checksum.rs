@@ -33,16 +33,17 @@ pub fn checksum(cell: &[u8], row_bytes: usize) -> u32 {
 impl View {
     /// How many cells it has.
     pub fn cell_count(&self) -> usize {
-        self.bands().iter().map(|band| band.spans.len() * band.bases.len()).sum()
+        self.bands().iter().map(|band| band.spans().len() * band.bases().len()).sum()
     }
 
     /// Each cell's part of the packed order, and the size of its rows.
     pub fn cells(&self) -> impl Iterator<Item = (Range<u64>, usize)> {
         self.bands().iter().flat_map(|band| {
-            band.spans.iter().flat_map(move |span| {
-                let start = band.packed.start + u64::from(span.tokens_before) * band.token_bytes();
+            band.spans().flat_map(move |number| {
+                let span = band.span(number);
+                let start = band.packed_start(&span);
                 let len = u64::from(span.tokens) * u64::from(band.heads) * band.row_bytes;
-                (0..band.bases.len() as u64)
+                (0..band.bases().len() as u64)
                     .map(move |at| (start + at * len..start + (at + 1) * len, band.row_bytes as usize))
             })
         })

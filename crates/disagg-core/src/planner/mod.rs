@@ -1,10 +1,11 @@
 //! From two ranks' holdings to strided copies.
 //!
 //! [`Routing`] decides once per pair of instances which rank sends which heads. A [`Plan`] turns one
-//! pair's share into a few bands, once per connection. A request adds its block lists to get a [`View`]
-//! of each side, and the copy engines [`walk`] those.
+//! pair's share into a few bands, once per connection, each with a [`Pattern`] of spans. A slice names a part of that,
+//! and the request's block lists, to get a [`View`] of each side. The copy engines [`walk`] those.
 
 mod checksum;
+mod pattern;
 mod plan;
 mod routing;
 mod shape;
@@ -14,9 +15,11 @@ mod wanted;
 
 pub(crate) use checksum::MAX_CELLS;
 pub use checksum::checksum;
+pub use pattern::{Cut, Pattern};
 pub use plan::Plan;
 pub(crate) use routing::Effort;
 pub use routing::{Pair, Routing};
+pub use shape::Paging;
 pub use view::{Address, Band, Span, View};
 pub use walk::{Run, Side, walk};
 pub use wanted::{Area, Wanted};

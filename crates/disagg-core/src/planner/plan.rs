@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 
 use super::shape::{DESTINATION, Paging, SOURCE, Shape};
-use super::{Address, Area, Band, Pair, Side, Span, View, Wanted, walk};
-use crate::cache::{BlockList, Description, Placement};
+use super::{Address, Area, Band, Pair, Pattern, Side, View, Wanted, walk};
+use crate::cache::{Blocks, Description, Placement};
 use crate::model::{Buffer, LifeCycle};
 use crate::topology::Split;
 use crate::{Error, Result, ensure, error};
@@ -16,16 +17,19 @@ const MAX_SPANS: u64 = 8 << 20;
 /// What one context rank copies to one generation rank, for any request.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    bands: Vec<Template>,
+    templates: Vec<Arc<Template>>,
+    /// For each side and region, where the last of its buffers ends.
+    reach: [Arc<[u64]>; 2],
 }
 
-/// A band before any request has given it tokens.
+/// A band before any request has given it tokens and blocks.
 #[derive(Clone, Debug)]
-struct Template {
-    shape: Shape,
+pub(super) struct Template {
+    pub shape: Shape,
+    pub pattern: Pattern,
     /// The layer of each buffer, ascending.
     layers: Vec<u32>,
-    bases: [Vec<Address>; 2],
+    pub bases: [Vec<Address>; 2],
 }
 
 impl Plan {
@@ -36,30 +40,35 @@ impl Plan {
     /// cannot be converted.
     pub fn new(pair: &Pair, sender: &Description, receiver: &Description, names: [&str; 2]) -> Result<Self> {
         sender.model().check_same(receiver.model(), names)?;
-        let mut plan = Self::default();
+        let mut templates = Vec::<Template>::new();
+        let mut effort = 0;
         for share in &pair.shares {
             let buffer = sender.model().buffers().get(share.buffer);
             let buffer =
                 buffer.ok_or_else(|| error!(Protocol, "{} routed a buffer that it lacks", names[SOURCE]))?;
-            let [from, to] = [sender, receiver].map(|rank| locate(rank, buffer, &share.heads));
-            let ((from, source, source_base), (to, destination, destination_base)) = (from?, to?);
-            check_convertible(buffer, [from, to], [source, destination], names)?;
+            let from = Located::find(sender, buffer, &share.heads)?;
+            let to = Located::find(receiver, buffer, &share.heads)?;
+            let sides = [from.paging, to.paging];
+            check_convertible(buffer, [from.placement, to.placement], sides, names)?;
             let shape = Shape {
                 life: buffer.life,
                 heads: share.heads.len() as u32,
                 row_bytes: buffer.row_bytes(),
-                opaque: from.opaque,
-                sides: [source, destination],
+                opaque: from.placement.opaque,
+                sides,
             };
-            let band = plan.bands.iter().position(|band| band.shape == shape).unwrap_or_else(|| {
-                plan.bands.push(Template { shape, layers: Vec::new(), bases: Default::default() });
-                plan.bands.len() - 1
-            });
-            plan.bands[band].layers.push(buffer.layer);
-            plan.bands[band].bases[SOURCE].push(source_base);
-            plan.bands[band].bases[DESTINATION].push(destination_base);
+            let index =
+                templates.iter().position(|template| template.shape == shape).unwrap_or(templates.len());
+            if index == templates.len() {
+                let pattern = Pattern::new(&sides, &mut effort)?;
+                templates.push(Template { shape, pattern, layers: Vec::new(), bases: Default::default() });
+            }
+            templates[index].layers.push(buffer.layer);
+            templates[index].bases[SOURCE].push(from.base);
+            templates[index].bases[DESTINATION].push(to.base);
         }
-        Ok(plan)
+        let reach = [SOURCE, DESTINATION].map(|side| reach(&templates, side));
+        Ok(Self { templates: templates.into_iter().map(Arc::new).collect(), reach })
     }
 
     /// Also moves the blocks that fall to the receiver's fellow context-parallel ranks, in these groups of its.
@@ -67,33 +76,37 @@ impl Plan {
     /// # Errors
     /// If the sender has only some of those blocks itself, since the ranks that have the rest may not be asked.
     pub(crate) fn keep_whole(&mut self, groups: &[usize]) -> Result<()> {
-        for Template { shape, layers, .. } in &mut self.bands {
-            let [source, destination] = &mut shape.sides;
-            if groups.contains(&destination.group) {
-                ensure!(
-                    source.held == Split::WHOLE,
-                    Invalid,
-                    "the grant has pages for the other context-parallel ranks' blocks of layer {}, which the context \
-                     side deals out too; make them holes, or declare the layer with the holding's keep_whole",
-                    layers[0]
-                );
-                destination.held = Split::WHOLE;
+        let mut effort = 0;
+        for template in &mut self.templates {
+            if !groups.contains(&template.shape.sides[DESTINATION].group) {
+                continue;
             }
+            ensure!(
+                template.shape.sides[SOURCE].held == Split::WHOLE,
+                Invalid,
+                "the grant has pages for the other context-parallel ranks' blocks of layer {}, which the context \
+                 side deals out too; make them holes, or declare the layer with the holding's keep_whole",
+                template.layers[0]
+            );
+            let template = Arc::make_mut(template);
+            template.shape.sides[DESTINATION].held = Split::WHOLE;
+            template.pattern = Pattern::new(&template.shape.sides, &mut effort)?;
         }
         Ok(())
     }
 
     /// Whether the pair never moves a byte.
     pub fn is_empty(&self) -> bool {
-        self.bands.is_empty()
+        self.templates.is_empty()
     }
 
     /// The bytes that `area` moves. Those of disjoint areas add up to those of their union.
     pub fn bytes(&self, wanted: Wanted, area: &Area) -> u64 {
-        let bytes = self.bands.iter().map(|band| {
-            let tokens = band.shape.tokens(wanted, area);
-            (tokens * u64::from(band.shape.heads))
-                .saturating_mul(band.buffers(area).len() as u64 * band.shape.row_bytes)
+        let bytes = self.templates.iter().map(|template| {
+            let Template { shape, pattern, .. } = &**template;
+            let tokens: u32 = shape.ranges(wanted, area).iter().map(|tokens| pattern.count(tokens)).sum();
+            let rows = u64::from(tokens) * u64::from(shape.heads);
+            rows.saturating_mul(template.buffers(area).len() as u64 * shape.row_bytes)
         });
         bytes.fold(0, u64::saturating_add)
     }
@@ -102,7 +115,7 @@ impl Plan {
     ///
     /// # Errors
     /// [`Missing`](crate::ErrorKind::Missing), with the layer and block, if a wanted block is a hole.
-    pub fn source(&self, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
+    pub fn source(&self, wanted: Wanted, area: &Area, blocks: &Blocks) -> Result<View> {
         self.view(SOURCE, wanted, area, blocks)
     }
 
@@ -110,33 +123,21 @@ impl Plan {
     ///
     /// # Errors
     /// As for [`source`](Self::source).
-    pub fn destination(&self, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
+    pub fn destination(&self, wanted: Wanted, area: &Area, blocks: &Blocks) -> Result<View> {
         self.view(DESTINATION, wanted, area, blocks)
     }
 
     /// The pair's share of the receiver's wanted blocks, counted whole: its bytes, and the contiguous runs
     /// that they make if no two blocks are adjacent.
     pub fn nominal_traffic(&self, wanted: Wanted) -> (u64, u64) {
-        let (mut bytes, mut fragments) = (0_u64, 0_u64);
-        for template in &self.bands {
-            let Shape { life, sides, .. } = &template.shape;
-            let block = sides[DESTINATION].block_tokens;
-            // Spans of one length have equally many runs, so each length is walked once.
-            let mut lengths = BTreeMap::<usize, u64>::new();
-            for ordinal in wanted.ordinals(*life, block) {
-                template
-                    .shape
-                    .cut(ordinal * block..(ordinal + 1) * block)
-                    .for_each(|span| *lengths.entry(span.tokens.len()).or_default() += 1);
-            }
-            for (tokens, count) in lengths {
+        let mut bytes = 0_u64;
+        let mut fragments = 0_u64;
+        for template in &self.templates {
+            for Alike { example, count } in template.spans_by_length(wanted) {
                 let [from, to] = [SOURCE, DESTINATION].map(|side| {
-                    let spans = vec![Span { offset: 0, tokens_before: 0, tokens: tokens as u32 }];
-                    let mut view = View::default();
-                    template
-                        .push_band(&mut view, side, 0..template.layers.len(), spans)
-                        .map(|()| view)
-                        .unwrap_or_default()
+                    let buffers = 0..template.layers.len();
+                    let band = Band::new(template, side, buffers, example.clone(), &Blocks::default(), 0);
+                    View { bands: band.into_iter().collect(), ..View::default() }
                 });
                 bytes = bytes.saturating_add(from.len().saturating_mul(count));
                 let _ = walk(Side::Pages(&from), Side::Pages(&to), 0..from.len(), |_| {
@@ -148,9 +149,12 @@ impl Plan {
         (bytes, fragments)
     }
 
-    /// Bounds the time and the memory of a request's views, which a peer's block sizes and strides multiply.
+    /// Bounds the time that a request's copies take, which a peer's block sizes and strides multiply.
     pub(crate) fn check_size(&self, wanted: Wanted) -> Result<()> {
-        let spans: u64 = self.bands.iter().map(|band| band.shape.cuts(wanted)).sum();
+        let spans_of = |Template { shape, pattern, .. }: &Template| {
+            shape.ranges(wanted, &Area::ALL).map(|tokens| pattern.spans(&tokens).len() as u64)
+        };
+        let spans: u64 = self.templates.iter().flat_map(|template| spans_of(template)).sum();
         ensure!(
             spans <= MAX_SPANS,
             Invalid,
@@ -166,14 +170,15 @@ impl Plan {
         wanted: Wanted,
         covered_to: impl Fn(u32, u32) -> Option<u32>,
     ) -> Option<Error> {
-        self.bands.iter().find_map(|Template { shape, layers, .. }| {
+        self.templates.iter().find_map(|template| {
+            let Template { shape, layers, .. } = &**template;
             layers.iter().find_map(|&layer| {
                 if shape.life == LifeCycle::PerRequest {
                     return covered_to(layer, wanted.prompt_tokens - 1).is_none().then(|| not_held(layer, 0));
                 }
                 let mut rest = Area::ALL;
                 loop {
-                    let token = shape.spans(wanted, &rest).next()?.tokens.start.max(rest.tokens.start);
+                    let token = template.spans(wanted, &rest).next()?.start.max(rest.tokens.start);
                     match covered_to(layer, token) {
                         Some(end) => rest.tokens.start = end,
                         None => return Some(not_held(layer, token / shape.sides[SOURCE].block_tokens)),
@@ -185,25 +190,43 @@ impl Plan {
 
     /// The layer and the receiver's block ordinal of one of the [cells](View::cells) of `area`.
     pub(crate) fn locate_cell(&self, wanted: Wanted, area: &Area, cell: usize) -> Option<(u32, u32)> {
-        let mut cells = self.bands.iter().flat_map(|band| {
-            let layers = &band.layers[band.buffers(area)];
-            let spans = band.shape.spans(wanted, area);
-            spans.flat_map(|span| layers.iter().map(move |&layer| (layer, span.places[DESTINATION].0)))
+        let mut cells = self.templates.iter().flat_map(|template| {
+            let layers = &template.layers[template.buffers(area)];
+            let block_tokens = template.shape.sides[DESTINATION].block_tokens;
+            let spans = template.spans(wanted, area);
+            spans.flat_map(move |span| layers.iter().map(move |&layer| (layer, span.start / block_tokens)))
         });
         cells.nth(cell)
     }
 
-    fn view(&self, side: usize, wanted: Wanted, area: &Area, blocks: &[BlockList]) -> Result<View> {
-        let mut view = View::default();
-        for template @ Template { shape, layers, .. } in &self.bands {
+    fn view(&self, side: usize, wanted: Wanted, area: &Area, blocks: &Blocks) -> Result<View> {
+        wanted.check()?;
+        let mut view = View { bands: Vec::new(), reach: self.reach[side].clone() };
+        for template in &self.templates {
             let buffers = template.buffers(area);
-            let Some(&layer) = layers[buffers.clone()].first() else { continue };
-            let list = blocks.get(shape.sides[side].group).map_or(&[][..], Vec::as_slice);
-            let spans = shape.locate(side, wanted, area, list).map_err(|ordinal| not_held(layer, ordinal))?;
-            template.push_band(&mut view, side, buffers, spans)?;
+            let Some(&layer) = template.layers[buffers.clone()].first() else { continue };
+            // The view's reach holds only for ids that exist.
+            let Paging { group, blocks: count, .. } = template.shape.sides[side];
+            blocks.check_ids(group, count)?;
+            for tokens in template.shape.ranges(wanted, area) {
+                if template.pattern.count(&tokens) == 0 {
+                    continue;
+                }
+                let band = Band::new(template, side, buffers.clone(), tokens, blocks, view.len())?;
+                if let Some(ordinal) = band.first_hole() {
+                    return Err(not_held(layer, ordinal));
+                }
+                view.bands.push(band);
+            }
         }
         Ok(view)
     }
+}
+
+/// Spans of one length, which have equally many runs.
+struct Alike {
+    example: Range<u32>,
+    count: u64,
 }
 
 impl Template {
@@ -212,58 +235,65 @@ impl Template {
         first..first.max(self.layers.partition_point(|&layer| layer < area.layers.end))
     }
 
-    /// Appends one side of these buffers and spans to `view`, unless they are empty.
-    fn push_band(&self, view: &mut View, side: usize, buffers: Range<usize>, spans: Vec<Span>) -> Result<()> {
-        let Some(tokens) = spans.last().map(|last| last.tokens_before + last.tokens) else { return Ok(()) };
-        let (strides, written) = (self.shape.sides[side].strides, self.shape.sides[DESTINATION].strides);
-        let mut band = Band {
-            packed: view.len()..view.len(),
-            heads: self.shape.heads,
-            row_bytes: self.shape.row_bytes,
-            // The receiver's order, since scattered writes cost more than scattered reads.
-            token_major: written.token > written.head,
-            head_stride: strides.head,
-            token_stride: strides.token,
-            bases: self.bases[side][buffers].to_vec(),
-            spans,
-        };
-        let end =
-            band.token_bytes().checked_mul(tokens.into()).and_then(|bytes| bytes.checked_add(view.len()));
-        band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
-        view.push(band);
-        Ok(())
+    /// The tokens of `area` that this pair moves, a span at a time.
+    fn spans(&self, wanted: Wanted, area: &Area) -> impl Iterator<Item = Range<u32>> {
+        self.shape.ranges(wanted, area).into_iter().flat_map(|tokens| self.pattern.split(tokens))
     }
+
+    /// The spans of the receiver's wanted blocks, taken whole.
+    fn spans_by_length(&self, wanted: Wanted) -> impl Iterator<Item = Alike> {
+        let block = self.shape.sides[DESTINATION].block_tokens;
+        let mut lengths = BTreeMap::new();
+        for ordinal in wanted.ordinals(self.shape.life, block) {
+            for span in self.pattern.split(ordinal * block..(ordinal + 1) * block) {
+                lengths.entry(span.len()).or_insert(Alike { example: span, count: 0 }).count += 1;
+            }
+        }
+        lengths.into_values()
+    }
+}
+
+fn reach(templates: &[Template], side: usize) -> Arc<[u64]> {
+    let mut reach = Vec::new();
+    for Template { shape, bases, .. } in templates {
+        for base in &bases[side] {
+            reach.resize(reach.len().max(base.region + 1), 0);
+            reach[base.region] = reach[base.region].max(base.offset + shape.reach(side));
+        }
+    }
+    reach.into()
 }
 
 fn not_held(layer: u32, ordinal: u32) -> Error {
     error!(Missing, "block {ordinal} of layer {layer} is wanted, but was not offered")
 }
 
-fn locate<'a>(
-    rank: &'a Description,
-    buffer: &Buffer,
-    heads: &Range<u32>,
-) -> Result<(&'a Placement, Paging, Address)> {
-    let held = rank.holding().heads(buffer);
-    let placement = rank
-        .placement(buffer.layer, &buffer.role)
-        .filter(|_| held.start <= heads.start && heads.end <= held.end);
-    let placement = placement.ok_or_else(|| {
-        error!(Protocol, "a rank does not hold the heads of {buffer} that its roster lists")
-    })?;
-    let group = rank.table().groups[placement.group];
-    let paging = Paging {
-        group: placement.group,
-        block_tokens: group.block_tokens,
-        blocks: group.blocks,
-        held: rank.holding().blocks_of(buffer),
-        strides: placement.strides,
-    };
-    Ok((
-        placement,
-        paging,
-        Address { region: placement.region, offset: placement.address(0, heads.start - held.start, 0) },
-    ))
+/// Where one rank keeps the heads of a buffer that move.
+struct Located<'a> {
+    placement: &'a Placement,
+    paging: Paging,
+    base: Address,
+}
+
+impl<'a> Located<'a> {
+    fn find(rank: &'a Description, buffer: &Buffer, heads: &Range<u32>) -> Result<Self> {
+        let held = rank.holding().heads(buffer);
+        let is_held = held.start <= heads.start && heads.end <= held.end;
+        let (Some(placement), true) = (rank.placement(buffer.layer, &buffer.role), is_held) else {
+            return Err(error!(Protocol, "a rank does not hold the heads of {buffer} that its roster lists"));
+        };
+        let group = rank.table().groups[placement.group];
+        let paging = Paging {
+            group: placement.group,
+            block_tokens: group.block_tokens,
+            blocks: group.blocks,
+            held: rank.holding().blocks_of(buffer),
+            strides: placement.strides,
+        };
+        let base =
+            Address { region: placement.region, offset: placement.address(0, heads.start - held.start, 0) };
+        Ok(Self { placement, paging, base })
+    }
 }
 
 fn check_convertible(

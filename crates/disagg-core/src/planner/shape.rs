@@ -1,8 +1,8 @@
-//! What the buffers of one band share, and how that cuts a request's tokens into spans.
+//! What the buffers of one band share, and which of a request's tokens they move.
 
 use std::ops::Range;
 
-use super::{Area, Span, Wanted};
+use super::{Area, Wanted};
 use crate::cache::Strides;
 use crate::model::LifeCycle;
 use crate::topology::Split;
@@ -21,106 +21,34 @@ pub(super) struct Shape {
 
 /// How one side pages a band.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Paging {
-    pub group: usize,
+pub struct Paging {
+    pub(super) group: usize,
+    /// The tokens in a block.
     pub block_tokens: u32,
-    pub blocks: u32,
-    pub held: Split,
+    pub(super) blocks: u32,
+    pub(super) held: Split,
+    /// The distances within each buffer.
     pub strides: Strides,
 }
 
-/// Tokens that lie together on both sides.
-pub(super) struct Cut {
-    pub tokens: Range<u32>,
-    /// For each side, the first token's block ordinal and its position in that block.
-    pub places: [(u32, u32); 2],
-}
-
 impl Paging {
-    /// The tokens over which the token stride holds.
+    /// The tokens over which the token stride holds: a sub-block's, or else a block's.
     pub fn unit(&self) -> u32 {
         self.strides.sub_block.map_or(self.block_tokens, |(tokens, _)| tokens)
-    }
-
-    /// The tokens from `position` in a block to the end of its unit.
-    fn room(&self, position: u32) -> u32 {
-        self.strides.sub_block.map_or(self.block_tokens - position, |(tokens, _)| tokens - position % tokens)
-    }
-
-    /// The place that is `tokens` further on, at most at the start of the next block.
-    fn advance(&self, (ordinal, position): (u32, u32), tokens: u32) -> (u32, u32) {
-        if position + tokens == self.block_tokens { (ordinal + 1, 0) } else { (ordinal, position + tokens) }
     }
 }
 
 impl Shape {
-    /// The tokens of `area` that this pair moves.
-    pub fn spans(&self, wanted: Wanted, area: &Area) -> impl Iterator<Item = Cut> {
-        self.ranges(wanted, area).into_iter().flat_map(|tokens| self.cut(tokens))
+    /// How far past a buffer's base one side's last block ends.
+    pub fn reach(&self, side: usize) -> u64 {
+        let Paging { block_tokens, blocks, strides, .. } = self.sides[side];
+        let last_block = u64::from(blocks - 1) * strides.block;
+        let last_head = u64::from(self.heads.saturating_sub(1)) * strides.head;
+        last_block + last_head + strides.token_offset(block_tokens - 1) + self.row_bytes
     }
 
-    /// Where those lie in one side's `blocks`, or the ordinal of the first block that it lacks.
-    pub fn locate(
-        &self,
-        side: usize,
-        wanted: Wanted,
-        area: &Area,
-        blocks: &[Option<u32>],
-    ) -> Result<Vec<Span>, u32> {
-        let (paging, mut spans, mut tokens_before) = (self.sides[side], Vec::new(), 0);
-        for range in self.ranges(wanted, area) {
-            spans.reserve(range.len().div_ceil(paging.unit() as usize).min(blocks.len()));
-            for Cut { tokens, places: [source, destination] } in self.cut(range) {
-                let ((ordinal, position), tokens) =
-                    (if side == SOURCE { source } else { destination }, tokens.end - tokens.start);
-                let block =
-                    blocks.get(ordinal as usize).copied().flatten().filter(|&block| block < paging.blocks);
-                let offset = u64::from(block.ok_or(ordinal)?) * paging.strides.block
-                    + paging.strides.token_offset(position);
-                spans.push(Span { offset, tokens_before, tokens });
-                tokens_before += tokens;
-            }
-        }
-        Ok(spans)
-    }
-
-    /// How many tokens of `area` this pair moves.
-    pub fn tokens(&self, wanted: Wanted, area: &Area) -> u64 {
-        match self.sides.iter().all(|side| side.held == Split::WHOLE) {
-            true => self.ranges(wanted, area).iter().map(|range| range.len() as u64).sum(),
-            false => self.spans(wanted, area).map(|span| span.tokens.len() as u64).sum(),
-        }
-    }
-
-    /// About how many spans the request is cut into, whether this pair holds them or not: at least half.
-    pub fn cuts(&self, wanted: Wanted) -> u64 {
-        let unit = self.sides[SOURCE].unit().min(self.sides[DESTINATION].unit());
-        self.ranges(wanted, &Area::ALL).iter().map(|range| (range.len() as u64).div_ceil(unit.into())).sum()
-    }
-
-    /// Those of `rest` that both sides hold, cut wherever either side's block ends. It counts its way through
-    /// the blocks, since dividing for each would be most of a request's planning time.
-    #[inline]
-    pub fn cut(&self, mut rest: Range<u32>) -> impl Iterator<Item = Cut> {
-        let [from, to] = self.sides;
-        let place = |side: &Paging| (rest.start / side.block_tokens, rest.start % side.block_tokens);
-        let (mut source, mut destination) = (place(&from), place(&to));
-        std::iter::from_fn(move || {
-            while !rest.is_empty() {
-                let len = (rest.end - rest.start).min(from.room(source.1)).min(to.room(destination.1));
-                let cut = Cut { tokens: rest.start..rest.start + len, places: [source, destination] };
-                let is_held = from.held.takes(source.0) && to.held.takes(destination.0);
-                rest.start += len;
-                (source, destination) = (from.advance(source, len), to.advance(destination, len));
-                if is_held {
-                    return Some(cut);
-                }
-            }
-            None
-        })
-    }
-
-    fn ranges(&self, wanted: Wanted, area: &Area) -> [Range<u32>; 2] {
+    /// The tokens of `area` that the receiver wants: its sinks, and then the rest.
+    pub fn ranges(&self, wanted: Wanted, area: &Area) -> [Range<u32>; 2] {
         let ranges = wanted.ranges(self.life, self.sides[DESTINATION].block_tokens);
         match self.life {
             // State goes with the slice that brings its layer's last token.

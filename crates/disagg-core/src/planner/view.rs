@@ -3,8 +3,18 @@
 //! The packed order runs through the bands; in a band through the spans; in a span through the buffers;
 //! and in that cell by head and then token, or the reverse if the band is token-major. Both ends derive it,
 //! so it is part of the wire protocol.
+//!
+//! A view lists nothing. It names a part of the connection's plan and the request's block lists, so making one
+//! takes the same time for any length of prompt.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use super::plan::Template;
+use super::shape::DESTINATION;
+use super::{Paging, Pattern};
+use crate::cache::Blocks;
+use crate::{Result, error};
 
 /// A place in one of a rank's regions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,9 +37,8 @@ pub struct Span {
     pub tokens: u32,
 }
 
-/// Buffers of one shape, which differ only in their base address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+/// Consecutive tokens of buffers that have one shape, and differ only in their base address.
+#[derive(Clone, Debug)]
 pub struct Band {
     /// The band's bytes in the packed order.
     pub packed: Range<u64>,
@@ -39,57 +48,156 @@ pub struct Band {
     pub row_bytes: u64,
     /// Whether a cell is packed by token first.
     pub token_major: bool,
-    /// From one head to the next.
-    pub head_stride: u64,
-    /// From one token to the next.
-    pub token_stride: u64,
-    /// The first head that moves, of block 0 of each buffer.
-    pub bases: Vec<Address>,
-    /// The tokens that move.
-    pub spans: Vec<Span>,
+    template: Arc<Template>,
+    side: usize,
+    buffers: Range<usize>,
+    tokens: Range<u32>,
+    skipped_tokens: u32,
+    blocks: Blocks,
 }
 
 impl Band {
+    /// One side of some of `template`'s buffers, from `packed_start` on in the packed order.
+    pub(super) fn new(
+        template: &Arc<Template>,
+        side: usize,
+        buffers: Range<usize>,
+        tokens: Range<u32>,
+        blocks: &Blocks,
+        packed_start: u64,
+    ) -> Result<Self> {
+        let Template { shape, pattern, .. } = &**template;
+        let written = shape.sides[DESTINATION].strides;
+        let mut band = Self {
+            packed: packed_start..packed_start,
+            heads: shape.heads,
+            row_bytes: shape.row_bytes,
+            // The receiver's order, since scattered writes cost more than scattered reads.
+            token_major: written.token > written.head,
+            template: template.clone(),
+            side,
+            buffers,
+            skipped_tokens: pattern.tokens_before(tokens.start),
+            tokens,
+            blocks: blocks.clone(),
+        };
+        let len = band.token_bytes().checked_mul(pattern.count(&band.tokens).into());
+        let end = len.and_then(|len| len.checked_add(packed_start));
+        band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
+        Ok(band)
+    }
+
+    /// The first head that moves, of block 0 of each buffer.
+    #[inline]
+    pub fn bases(&self) -> &[Address] {
+        &self.template.bases[self.side][self.buffers.clone()]
+    }
+
+    /// This side's blocks and strides.
+    #[inline]
+    pub fn paging(&self) -> &Paging {
+        &self.template.shape.sides[self.side]
+    }
+
+    /// How the prompt is cut into spans.
+    #[inline]
+    pub fn pattern(&self) -> &Pattern {
+        &self.template.pattern
+    }
+
+    /// The tokens of the prompt that move, as far as they lie in the pattern's spans.
+    pub fn tokens(&self) -> Range<u32> {
+        self.tokens.clone()
+    }
+
+    /// The tokens in the pattern's spans that come before the band's.
+    pub fn skipped_tokens(&self) -> u32 {
+        self.skipped_tokens
+    }
+
+    /// This side's block ids, by ordinal. No span of the band lies in a hole.
+    #[inline]
+    pub fn block_ids(&self) -> &[Option<u32>] {
+        self.blocks.list(self.paging().group)
+    }
+
     /// The packed bytes of one token, over all buffers.
+    #[inline]
     pub fn token_bytes(&self) -> u64 {
-        self.bases.len() as u64 * u64::from(self.heads) * self.row_bytes
+        self.buffers.len() as u64 * u64::from(self.heads) * self.row_bytes
     }
 
-    /// The spans that have bytes in `range` of the packed order.
-    pub fn spans_within(&self, range: &Range<u64>) -> Range<usize> {
-        let start = |tokens: u32| self.packed.start + u64::from(tokens) * self.token_bytes();
-        let first = self.spans.partition_point(|span| start(span.tokens_before + span.tokens) <= range.start);
-        first..first.max(self.spans.partition_point(|span| start(span.tokens_before) < range.end))
+    /// The numbers of its spans.
+    pub fn spans(&self) -> Range<u32> {
+        self.pattern().spans(&self.tokens)
     }
 
-    /// How far past a base the band reaches.
-    fn reach(&self) -> u64 {
-        let last_token =
-            self.spans.iter().map(|span| span.offset + u64::from(span.tokens - 1) * self.token_stride);
-        last_token.max().unwrap_or(0) + u64::from(self.heads - 1) * self.head_stride + self.row_bytes
+    /// The numbers of the spans that have bytes in `range` of the packed order.
+    pub fn spans_within(&self, range: &Range<u64>) -> Range<u32> {
+        let start = range.start.max(self.packed.start);
+        let end = range.end.min(self.packed.end);
+        if start >= end {
+            return 0..0;
+        }
+        let token_at =
+            |byte: u64| self.skipped_tokens + ((byte - self.packed.start) / self.token_bytes()) as u32;
+        self.pattern().spans_of_packed(token_at(start)..token_at(end - 1) + 1)
+    }
+
+    /// One of its [`spans`](Self::spans).
+    #[inline]
+    pub fn span(&self, number: u32) -> Span {
+        let cut = self.pattern().cut(number);
+        let start = cut.start.max(self.tokens.start);
+        let Paging { block_tokens, strides, .. } = self.paging();
+        let block = self.block_ids().get((start / block_tokens) as usize).copied().flatten().unwrap_or(0);
+        Span {
+            offset: u64::from(block) * strides.block + strides.token_offset(start % block_tokens),
+            tokens_before: cut.tokens_before + (start - cut.start) - self.skipped_tokens,
+            tokens: cut.end.min(self.tokens.end) - start,
+        }
+    }
+
+    /// Where one of its spans starts in the packed order.
+    #[inline]
+    pub fn packed_start(&self, span: &Span) -> u64 {
+        self.packed.start + u64::from(span.tokens_before) * self.token_bytes()
+    }
+
+    /// The ordinal of the first block that a span lies in, and that is a hole.
+    pub(super) fn first_hole(&self) -> Option<u32> {
+        let Paging { group, block_tokens, held, .. } = *self.paging();
+        let mut rest = self.tokens();
+        while let Some(span) = self.pattern().split(rest.clone()).next() {
+            let ordinal = span.start / block_tokens;
+            match self.blocks.filled_through(group, ordinal, held.of) {
+                Some(last) => rest.start = (last + 1).saturating_mul(block_tokens),
+                None => return Some(ordinal),
+            }
+        }
+        None
+    }
+
+    fn pairs_with(&self, other: &Self) -> bool {
+        let has_same_spans = self.tokens == other.tokens
+            && (Arc::ptr_eq(&self.template, &other.template) || self.pattern() == other.pattern());
+        has_same_spans
+            && self.packed == other.packed
+            && self.heads == other.heads
+            && self.row_bytes == other.row_bytes
+            && self.token_major == other.token_major
+            && self.buffers.len() == other.buffers.len()
     }
 }
 
-/// Where a slice's bytes lie on one side. Its size is O(layers + blocks), however many fragments it has.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+/// Where a slice's bytes lie on one side.
+#[derive(Clone, Debug, Default)]
 pub struct View {
-    bands: Vec<Band>,
-    /// For each region, the end of the last byte touched.
-    reach: Vec<u64>,
+    pub(super) bands: Vec<Band>,
+    pub(super) reach: Arc<[u64]>,
 }
 
 impl View {
-    pub(super) fn push(&mut self, band: Band) {
-        let reach = band.reach();
-        for base in &band.bases {
-            if self.reach.len() <= base.region {
-                self.reach.resize(base.region + 1, 0);
-            }
-            self.reach[base.region] = self.reach[base.region].max(base.offset + reach);
-        }
-        self.bands.push(band);
-    }
-
     /// The bands, none of them empty.
     pub fn bands(&self) -> &[Band] {
         &self.bands
@@ -105,20 +213,14 @@ impl View {
         self.bands.is_empty()
     }
 
-    /// The size that each region must have for the view to lie inside it.
+    /// The size that each region must have for any view of the same plan to lie inside it.
     pub fn reach(&self) -> &[u64] {
         &self.reach
     }
 
     /// Whether the two are the sides of one copy.
     pub fn pairs_with(&self, other: &Self) -> bool {
-        let shape = |band: &Band| {
-            (band.packed.clone(), band.heads, band.row_bytes, band.token_major, band.bases.len())
-        };
-        let same = |(a, b): (&Band, &Band)| {
-            shape(a) == shape(b)
-                && a.spans.iter().map(|span| span.tokens).eq(b.spans.iter().map(|span| span.tokens))
-        };
-        self.bands.len() == other.bands.len() && self.bands.iter().zip(&other.bands).all(same)
+        self.bands.len() == other.bands.len()
+            && self.bands.iter().zip(&other.bands).all(|(ours, theirs)| ours.pairs_with(theirs))
     }
 }

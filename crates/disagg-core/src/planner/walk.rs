@@ -64,22 +64,23 @@ fn walk_band(
     range: &Range<u64>,
     visit: &mut impl FnMut(Run) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    for index in shape.spans_within(range) {
-        let span = shape.spans[index];
+    let bases = sides.map(|side| side.map(Band::bases));
+    for number in shape.spans_within(range) {
+        let spans = sides.map(|side| side.map(|band| band.span(number)));
+        let Some(span) = spans[0].or(spans[1]) else { break };
         let grid = Grid::new(shape, sides, span.tokens);
-        let span_start = shape.packed.start + u64::from(span.tokens_before) * shape.token_bytes();
+        let span_start = shape.packed_start(&span);
         let first = range.start.saturating_sub(span_start) / grid.bytes;
-        for buffer in first as usize..shape.bases.len() {
+        for buffer in first as usize..shape.bases().len() {
             let cell_start = span_start + buffer as u64 * grid.bytes;
             if cell_start >= range.end {
                 break;
             }
             // The packed side's cell may begin before the range: its offset wraps, and wraps back.
-            let origins = sides.map(|side| match side {
-                Some(band) => Address {
-                    offset: band.bases[buffer].offset + band.spans[index].offset,
-                    ..band.bases[buffer]
-                },
+            let origins = [0, 1].map(|side| match bases[side].zip(spans[side]) {
+                Some((bases, span)) => {
+                    Address { offset: bases[buffer].offset + span.offset, ..bases[buffer] }
+                }
                 None => Address { region: 0, offset: cell_start.wrapping_sub(range.start) },
             });
             grid.walk(
@@ -107,9 +108,9 @@ impl Grid {
         let (heads, tokens, mut run) = (u64::from(shape.heads), u64::from(tokens), shape.row_bytes);
         let bytes = heads * tokens * run;
         let mut columns = if shape.token_major { heads } else { tokens };
-        let strides = sides.map(|side| match side {
-            Some(band) if shape.token_major => (band.token_stride, band.head_stride),
-            Some(band) => (band.head_stride, band.token_stride),
+        let strides = sides.map(|side| match side.map(|band| &band.paging().strides) {
+            Some(strides) if shape.token_major => (strides.token, strides.head),
+            Some(strides) => (strides.head, strides.token),
             None => (columns * run, run),
         });
         if columns == 1 || strides.iter().all(|stride| stride.1 == run) {

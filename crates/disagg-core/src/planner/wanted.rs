@@ -40,12 +40,16 @@ impl Wanted {
 
     /// The ordinals of the blocks that hold a wanted token, in order.
     pub fn ordinals(self, life: LifeCycle, block_tokens: u32) -> impl Iterator<Item = u32> {
+        self.ordinal_ranges(life, block_tokens).into_iter().flatten()
+    }
+
+    pub(crate) fn ordinal_ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
         let blocks = |tokens: Range<u32>| match tokens.is_empty() {
             true => 0..0,
             false => tokens.start / block_tokens..tokens.end.div_ceil(block_tokens),
         };
         let [sinks, rest] = self.ranges(life, block_tokens).map(blocks);
-        sinks.clone().chain(rest.start.max(sinks.end)..rest.end)
+        [sinks.clone(), rest.start.max(sinks.end)..rest.end]
     }
 
     /// Checks the lengths.

@@ -33,6 +33,9 @@ pub(super) struct Json {
     prompt_hash: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ctx_host: Option<String>,
+    /// A request's body may have a `priority` of its own, with another meaning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transfer_priority: Option<Number>,
     /// An id's digits, if a double cannot hold it.
     #[serde(skip_serializing_if = "Option::is_none")]
     disagg_request_id_text: Option<String>,
@@ -61,6 +64,7 @@ impl From<RequestParams> for Json {
             nonce: params.nonce.map(|nonce| nonce.to_string()),
             prompt_hash: params.prompt_hash,
             ctx_host: params.ctx_host,
+            transfer_priority: (params.priority != 0).then(|| params.priority.into()),
             disagg_request_id_text: text(params.disagg_request_id),
             ctx_request_id_text: text(params.ctx_request_id),
         }
@@ -84,6 +88,7 @@ impl TryFrom<Json> for RequestParams {
             nonce: json.nonce.map(|text| text.parse()).transpose()?,
             prompt_hash: json.prompt_hash,
             ctx_host: json.ctx_host,
+            priority: priority(json.transfer_priority)?,
         };
         params.check()?;
         Ok(params)
@@ -110,6 +115,14 @@ fn count(key: &str, number: Option<Number>) -> Result<Option<u32>> {
     let Some(number) = number else { return Ok(None) };
     let count = whole(key, &number)?.try_into();
     count.map(Some).map_err(|_| error!(Invalid, "{key} must be below 2^32, not {number}"))
+}
+
+fn priority(number: Option<Number>) -> Result<i32> {
+    let Some(number) = number else { return Ok(0) };
+    match number.as_f64() {
+        Some(double) if double == f64::from(double as i32) => Ok(double as i32),
+        _ => Err(error!(Invalid, "transfer_priority must be a whole number of 32 bits, not {number}")),
+    }
 }
 
 fn id(key: &str, number: Option<Number>, text: Option<String>) -> Result<Option<RequestId>> {

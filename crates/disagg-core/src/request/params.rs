@@ -82,6 +82,8 @@ pub struct RequestParams {
     pub nonce: Option<Nonce>,
     /// What [`with_prompt`](Self::with_prompt) made of the prompt's tokens. Both sides must share it.
     pub prompt_hash: Option<String>,
+    /// See [`with_priority`](Self::with_priority). In JSON it is `transfer_priority`.
+    pub priority: i32,
 }
 
 impl RequestParams {
@@ -113,6 +115,15 @@ impl RequestParams {
             hash.update(token.to_le_bytes());
         }
         Self { prompt_hash: Some(format!("{:.32x}", hash.finalize())), ..self }
+    }
+
+    /// Has the request's bytes move before those of requests with a lower number. The default is 0.
+    ///
+    /// Either side may set it, and the generation side's counts unless it is 0. A request that higher ones keep
+    /// waiting for the whole transfer timeout fails.
+    #[must_use]
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
     }
 
     /// Sets the tag.

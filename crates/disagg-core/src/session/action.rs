@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{Awaited, Direction, Path, Status};
 use crate::planner::{Area, View};
 use crate::request::{RequestId, RequestKey, Signal};
+use crate::schedule::Ticket;
 use crate::topology::{InstanceId, RankId};
 use crate::wire::{Message, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt};
@@ -128,6 +129,8 @@ pub struct Write {
     pub transfer: TransferId,
     /// The slice.
     pub area: Area,
+    /// Its place in a schedule.
+    pub ticket: Ticket,
     /// The sender's pages.
     pub source: Arc<View>,
     /// The receiver's pages, if the link can write to them.
@@ -147,12 +150,14 @@ pub enum Delivery {
     Halted,
 }
 
-/// Leave to put one chunk into its pages, which stay pinned until
+/// Permission to put one chunk into its pages, which stay pinned until
 /// [`Node::on_placed`](crate::Node::on_placed).
 #[derive(Clone, Debug)]
 pub struct Placing {
     /// The pages of the chunk's slice.
     pub destination: Arc<View>,
+    /// Its place in a schedule.
+    pub ticket: Ticket,
     /// Set when the chunk is not wanted.
     pub halt: Halt,
 }

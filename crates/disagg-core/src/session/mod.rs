@@ -1,8 +1,46 @@
 //! The state machines of one request on one rank.
 //!
-//! Messages, completions and the time go in; [`Action`]s and the next deadline come out. A session owns a
-//! pin on its pages and drops it only when nothing can reach them, which may be long after its outcome.
-//! Each peer of a session is a *leg*.
+//! Messages, completions and the time go in; [`Action`]s and the next deadline come out. The node gives a session one
+//! input and then calls its `settle`, which does all that has become possible. Each peer of a session is a *leg*.
+//!
+//! # Why a page is never released early
+//!
+//! A session has an *outcome*, which is reported at once, and a *release*, which may come much later. It owns a pin on
+//! its pages until the release. Neither a timer nor a closed socket ever releases a page.
+//!
+//! **On the receiver**, each leg knows whether its sender may write the pages by itself:
+//!
+//! ```text
+//!            the grant goes out,                  every byte was reported written,
+//!            on a mapped or direct link           or `Quiet` came, or the link was fenced
+//!  not granted ───────────────────────▶ exposed ────────────────────────────────────────▶ safe
+//!       │                                                                                  ▲
+//!       └──────────────────────── the grant goes out, on a staged link ────────────────────┘
+//! ```
+//!
+//! The pages are released once there is an outcome, no leg is exposed, and this rank's own scatters and checksums have
+//! ended. After the outcome no further chunk is placed. A failed request with an exposed leg is *in quarantine*.
+//!
+//! **On the sender**, each leg counts the writes and checksums that read the source:
+//!
+//! ```text
+//!  claimed ──▶ granted ──▶ landed ──▶ received
+//!     │           │           │
+//!     └───────────┴───────────┴─ a failure or a cancel ─▶ stopped ── the last write ends ──▶ says `Quiet`
+//! ```
+//!
+//! The source is released once the session has ended and every leg has stopped and counts no write.
+//!
+//! The three ways out of `exposed` are proofs because of these rules:
+//!
+//! - A sender writes each byte once, and reports it only after the write has ended.
+//! - A sender that has said `Quiet` never serves that transfer again. A grant may have crossed its `Failed` on the way,
+//!   so it remembers the transfer as *dismissed* until the receiver's last message, even after the session has gone.
+//! - A write that fails may still be in the network. The sender then closes the connection without saying `Quiet`, and
+//!   only the link's fence can free the pages.
+//! - A message names its receiving session by a serial that is never used again, so a late one matches nothing.
+//!
+//! A session that is dropped while its pages can be reached leaks them.
 
 mod action;
 mod coverage;
@@ -16,6 +54,7 @@ mod status;
 mod tx;
 mod tx_ending;
 mod tx_leg;
+mod tx_legs;
 mod tx_offer;
 mod tx_pages;
 mod tx_source;

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::cache::Occupancy;
 use crate::request::{Aux, Grant, RequestParams};
+use crate::schedule::Ticket;
 use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
@@ -189,7 +190,8 @@ impl RxSession {
         let Some(destination) = leg.locate(chunk, grant)? else { return Ok(None) };
         self.chunks_being_placed += 1;
         self.status.reach(SessionState::Transferring);
-        Ok(Some(Placing { destination, halt: self.halt.clone() }))
+        let ticket = Ticket { priority: self.params.priority, peer, serial: self.transfer.serial };
+        Ok(Some(Placing { destination, ticket, halt: self.halt.clone() }))
     }
 
     /// # Errors
@@ -253,7 +255,7 @@ impl RxSession {
     }
 
     pub fn pinned_pages(&self) -> usize {
-        self.grant.as_ref().map_or(0, |grant| grant.pages.blocks().iter().flatten().flatten().count())
+        self.grant.as_ref().map_or(0, |grant| grant.pages.lists.pages())
     }
 
     /// The pages that it keeps, after a failure, until they are safe.
@@ -362,10 +364,11 @@ impl RxSession {
                     prompt_hash: self.params.prompt_hash.clone(),
                     generation_first: self.params.is_generation_first(),
                     probe: self.group.is_none(),
+                    priority: self.params.priority,
                     timeout_ms: effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX),
                     grant: grant.zip(self.held.as_ref()).map(|(grant, held)| Granted {
                         wanted: grant.wanted,
-                        blocks: grant.pages.shared_blocks(),
+                        blocks: grant.pages.lists.clone(),
                         whole_groups: held.whole_groups.clone(),
                     }),
                 })

@@ -91,7 +91,7 @@ impl RxLeg {
     pub fn on_checksums(&mut self, area: Area, sums: Vec<u8>, grant: &Grant) -> Result<()> {
         let pairing = self.granted()?;
         ensure!(pairing.checksums, Protocol, "it sent checksums that were not agreed on");
-        let pages = pairing.plan.destination(grant.wanted, &area, grant.pages.blocks())?;
+        let pages = pairing.plan.destination(grant.wanted, &area, &grant.pages.lists)?;
         self.checks.on_sums(area, pages, sums)
     }
 
@@ -124,7 +124,7 @@ impl RxLeg {
                     "it has begun two slices that overlap"
                 );
                 let view =
-                    Arc::new(pairing.plan.destination(grant.wanted, &chunk.area, grant.pages.blocks())?);
+                    Arc::new(pairing.plan.destination(grant.wanted, &chunk.area, &grant.pages.lists)?);
                 self.open.push(OpenSlice {
                     area: chunk.area.clone(),
                     view: view.clone(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::status::News;
 use super::tx_ending::already_transferred;
 use super::tx_leg::{Attempt, TxLeg};
+use super::tx_legs::{LegId, Legs, Milestone};
 use super::tx_offer::ambiguous;
 use super::{
     Action, AfterDelivery, Awaited, Delivery, Digest, Direction, Effects, Ending, Note, Offer, OpenRequest,
@@ -27,7 +28,9 @@ pub(crate) struct TxSession {
     offer: Option<Offer>,
     /// The same, and again once the pages are released.
     source: Option<Source>,
-    legs: BTreeMap<(PeerId, u64), TxLeg>,
+    legs: Legs,
+    /// The earliest deadline of the legs that the last input concerned.
+    leg_deadline: Option<Time>,
     /// The attempts that are over, and what their latecomers are told.
     ended: BTreeMap<Attempt, Error>,
     /// The numbers of the attempts that no further bare claim may join: they have had a receiver, or rivals.
@@ -48,7 +51,8 @@ impl TxSession {
             id,
             offer: None,
             source: None,
-            legs: BTreeMap::new(),
+            legs: Legs::default(),
+            leg_deadline: None,
             ended: BTreeMap::new(),
             taken_attempts: BTreeSet::new(),
             last_attempt: 0,
@@ -69,7 +73,7 @@ impl TxSession {
         if self.end.is_none() && self.ended.keys().all(|failed| failed.number < offer.attempt()) {
             self.status = Status::default();
         }
-        for leg in self.legs.values_mut() {
+        for leg in self.legs.select(|_| true) {
             if let Err(refusal) = offer.check_addressee(leg.transfer) {
                 leg.announce(&offer, effects);
                 leg.stop(Some(&refusal), effects);
@@ -85,6 +89,7 @@ impl TxSession {
     pub fn contest(&mut self, params: &RequestParams, pages: &Pages) {
         if let (Some(offer), Some(source)) = (&mut self.offer, &self.source) {
             offer.is_contested |= offer.is_mistakable_for(params) && source.has_lookalike_in(pages);
+            self.legs.touch_all();
         }
     }
 
@@ -94,11 +99,13 @@ impl TxSession {
         if let (Some(number), Some(signal)) = (source.push(&slice)?, slice.after) {
             effects.act(Action::Watch(Wait::Slice(self.id, number), signal, self.signals.clone()));
         }
+        self.legs.touch_all();
         self.renew_lease(effects);
         Ok(())
     }
 
     pub fn finish(&mut self, aux: Aux, effects: &mut Effects) {
+        self.legs.touch_all();
         self.renew_lease(effects);
         if let Some(Err(error)) = self.source.as_mut().map(|source| source.finish(aux)) {
             self.close(Err(error), effects);
@@ -106,6 +113,7 @@ impl TxSession {
     }
 
     pub fn on_signal(&mut self, number: usize, fired: Result<()>, effects: &mut Effects) {
+        self.legs.touch_all();
         match (fired, &mut self.source) {
             (Ok(()), Some(source)) => source.mark_ready(number),
             (Ok(()), None) => {}
@@ -123,10 +131,10 @@ impl TxSession {
         message: ToSender,
         effects: &mut Effects,
     ) -> Result<()> {
-        let key = (peer, transfer.serial);
+        let id = LegId { peer, serial: transfer.serial };
         // It ends the request and not only an attempt, so it counts even if that has failed already.
         let cancels = matches!(&message, ToSender::Abandon(error) if error.kind() == ErrorKind::Cancelled);
-        if !self.legs.contains_key(&key) {
+        if !self.legs.contains(id) {
             if matches!(message, ToSender::Landed | ToSender::Received | ToSender::Withdraw) {
                 return Ok(());
             }
@@ -142,9 +150,9 @@ impl TxSession {
             }
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
             self.last_attempt = self.last_attempt.max(transfer.attempt);
+            self.legs.insert(id, TxLeg::new(peer, transfer, pairing.clone(), self.lease_start(effects)));
         }
-        let since = self.lease_start(effects);
-        let leg = self.legs.entry(key).or_insert_with(|| TxLeg::new(peer, transfer, pairing.clone(), since));
+        let Some(leg) = self.legs.get_mut(id) else { return Ok(()) };
         let attempt = leg.attempt();
         match message {
             _ if leg.is_stopped() && !cancels => {}
@@ -156,8 +164,14 @@ impl TxSession {
                 Ok(()) => {}
                 Err(error) => self.end_attempt(attempt, error, effects),
             },
-            ToSender::Landed => (leg.landed, leg.deadline) = (true, None),
-            ToSender::Received => (leg.received, leg.deadline) = (true, None),
+            ToSender::Landed => {
+                leg.landed = true;
+                leg.deadline = None;
+            }
+            ToSender::Received => {
+                leg.received = true;
+                leg.deadline = None;
+            }
             ToSender::Withdraw => leg.stop(None, effects),
             ToSender::Abandon(error) => {
                 leg.stop(None, effects);
@@ -168,27 +182,35 @@ impl TxSession {
     }
 
     pub fn on_written(&mut self, peer: PeerId, write: &Write, delivery: Delivery, effects: &mut Effects) {
-        let Some(leg) = self.legs.get_mut(&(peer, write.transfer.serial)) else { return };
+        let Some(leg) = self.legs.get_mut(LegId { peer, serial: write.transfer.serial }) else { return };
         leg.on_read((delivery == Delivery::Direct).then(|| ToReceiver::Written(write.area.clone())), effects);
-        match delivery {
+        let path = match delivery {
             Delivery::Direct => leg.pairing.direct_path(),
             Delivery::Staged => Some(leg.pairing.staged_path()),
             Delivery::Halted => None,
-        }
-        .inspect(|&path| {
+        };
+        if let Some(path) = path {
             self.status.count(write.source.len(), path);
             effects.note(Note::Moved(peer, write.source.len(), path));
-        });
+        }
     }
 
     pub fn on_digested(&mut self, digest: &Digest, sums: Result<Vec<u32>>, effects: &mut Effects) {
-        let key = (digest.peer, digest.transfer.serial);
-        if let Err(error) = &sums {
-            self.fail_legs(effects, |leg, _| ((leg.peer, leg.transfer.serial) == key).then(|| error.clone()));
+        let id = LegId { peer: digest.peer, serial: digest.transfer.serial };
+        let news = match sums {
+            Ok(sums) => {
+                let bytes = sums.into_iter().flat_map(u32::to_le_bytes).collect();
+                Some(ToReceiver::Checksums(digest.area.clone(), bytes))
+            }
+            Err(error) => {
+                let is_its = |leg: &TxLeg| leg.peer == id.peer && leg.transfer.serial == id.serial;
+                self.fail_legs(effects, |leg, _| is_its(leg).then(|| error.clone()));
+                None
+            }
+        };
+        if let Some(leg) = self.legs.get_mut(id) {
+            leg.on_read(news, effects);
         }
-        let news = sums.map(|sums| sums.into_iter().flat_map(u32::to_le_bytes).collect());
-        let news = news.ok().map(|sums| ToReceiver::Checksums(digest.area.clone(), sums));
-        self.legs.get_mut(&key).into_iter().for_each(|leg| leg.on_read(news.clone(), effects));
     }
 
     pub fn on_peer_lost(&mut self, peer: PeerId, error: &Error, effects: &mut Effects) {
@@ -207,10 +229,13 @@ impl TxSession {
                 .is_some_and(|deadline| deadline <= effects.now)
                 .then(|| error!(Timeout, "after {timeout:?} {stage} {name}"))
         });
+        // The node keeps only the earliest deadline, so it must now hear of all the others again.
+        self.legs.touch_all();
+        self.legs.recount();
         if self.lease().is_some_and(|end| end <= effects.now) {
             let (request, lease) = (self.id.request, effects.limits.lease);
             let error = match self.is_opened() {
-                true if self.all_legs(|_| true) => {
+                true if self.legs.have_all(Milestone::Claimed) => {
                     error!(Missing, "the prefill of request {request} stopped after a failed attempt")
                 }
                 true => error!(
@@ -230,13 +255,13 @@ impl TxSession {
             return;
         }
         // Letting go of a request that was kept after its delivery cancels nothing.
-        let end = end.or_else(|error| self.status.delivered.map(drop).ok_or(error));
+        let end = if self.status.delivered.is_some() { Ok(()) } else { end };
         match &end {
             Ok(()) => self.status.reach(SessionState::FullyTransferred),
             Err(error) => self.status.fail(error),
         }
         let reason = end.clone().err().unwrap_or_else(already_transferred);
-        for leg in self.legs.values_mut() {
+        for leg in self.legs.select(|_| true) {
             if let Some(offer) = &self.offer {
                 leg.announce(offer, effects);
             }
@@ -249,16 +274,28 @@ impl TxSession {
     /// Does all that the last input made possible. Every input is followed by this.
     pub fn settle(&mut self, effects: &mut Effects) {
         if let (Some(offer), Some(source)) = (&self.offer, &self.source) {
-            let failures = failures(&mut self.legs, |leg| leg.advance(offer, source, effects).err());
+            let mut failures = Vec::new();
+            self.legs.for_each_touched(|leg| {
+                if let Err(error) = leg.advance(offer, source, effects) {
+                    failures.push((leg.attempt(), error));
+                }
+            });
             for (attempt, error) in failures {
                 self.end_attempt(attempt, error, effects);
             }
             self.note_progress(effects);
         }
-        self.legs.retain(|_, leg| !leg.is_stopped() || leg.is_writing());
-        self.legs.values_mut().for_each(|leg| leg.time_wait(effects));
+        self.leg_deadline = None;
+        self.legs.for_each_touched(|leg| {
+            if !leg.is_stopped() || leg.is_writing() {
+                leg.time_wait(effects);
+            }
+            self.leg_deadline = self.leg_deadline.into_iter().chain(leg.deadline).min();
+        });
+        self.legs.prune();
         if self.end.is_some() && self.legs.is_empty() {
-            (self.source, self.status.released) = (None, true);
+            self.source = None;
+            self.status.released = true;
         }
         if self.is_opened() && std::mem::replace(&mut self.reported, self.status.news()) != self.status.news()
         {
@@ -266,19 +303,20 @@ impl TxSession {
         }
     }
 
+    /// The earliest deadline that the last input may have set. After [`on_time`](Self::on_time), the earliest of all.
     pub fn deadline(&self) -> Option<Time> {
-        self.legs.values().filter_map(|leg| leg.deadline).chain(self.lease()).min()
+        self.leg_deadline.into_iter().chain(self.lease()).min()
     }
 
     pub fn pinned_pages(&self) -> usize {
-        self.source.as_ref().map_or(0, Source::pinned_pages)
+        self.source.as_ref().map_or(0, |source| source.pinned_pages)
     }
 
     /// While the lease runs that is what it waits for; otherwise, for whichever leg has waited longest.
     pub fn describe(&self, effects: &Effects) -> OpenRequest {
         let longest = self
             .legs
-            .values()
+            .iter()
             .min_by_key(|leg| (leg.waiting.awaits == Awaited::Confirmation, leg.waiting.since));
         let (awaits, peer, since) = match longest {
             Some(leg) if self.lease().is_none() => {
@@ -321,7 +359,10 @@ impl TxSession {
     }
 
     fn note_progress(&mut self, effects: &mut Effects) {
-        if let Some(attempt) = self.attempt_with_all(|leg| leg.received) {
+        self.legs.recount();
+        let mut has_started = false;
+        self.legs.for_each_touched(|leg| has_started |= leg.has_started());
+        if let Some(attempt) = self.legs.attempt_at(Milestone::Received) {
             self.status.delivered = Some(attempt.number);
             self.status.reach(SessionState::FullyTransferred);
             if self.offer.as_ref().is_none_or(|offer| offer.after_delivery == AfterDelivery::Release) {
@@ -331,28 +372,13 @@ impl TxSession {
             self.end_attempt(attempt, already_transferred(), effects);
             // Another rank's part of this attempt may take that long to fail.
             self.lease_end += effects.limits.transfer_timeout;
-        } else if self.all_legs(TxLeg::has_landed) && self.status.bytes > 0 {
+        } else if self.legs.have_all(Milestone::Landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
-        } else if self.legs.values().any(TxLeg::has_started) {
+        } else if has_started {
             self.status.reach(SessionState::Transferring);
-        } else if self.all_legs(TxLeg::is_granted) {
+        } else if self.legs.have_all(Milestone::Granted) {
             self.status.reach(SessionState::Ready);
         }
-    }
-
-    fn all_legs(&self, test: impl Fn(&TxLeg) -> bool) -> bool {
-        self.attempt_with_all(test).is_some()
-    }
-
-    /// An attempt in which every rank that must come has come and passes `test`.
-    fn attempt_with_all(&self, test: impl Fn(&TxLeg) -> bool) -> Option<Attempt> {
-        let passing = || self.legs.values().filter(|leg| !leg.is_stopped() && test(leg));
-        let came: BTreeSet<_> = passing().map(|leg| (leg.attempt(), leg.pairing.rank)).collect();
-        let mut tried = BTreeSet::new();
-        passing()
-            .filter(|leg| tried.insert(leg.attempt()))
-            .find(|leg| leg.pairing.receivers.iter().all(|&rank| came.contains(&(leg.attempt(), rank))))
-            .map(TxLeg::attempt)
     }
 
     /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it, unless
@@ -360,7 +386,8 @@ impl TxSession {
     fn lease(&self) -> Option<Time> {
         let will_come =
             self.source.as_ref().is_some_and(|source| source.aux.is_some() || self.status.error.is_none());
-        (self.end.is_none() && !(will_come && self.all_legs(|_| true))).then_some(self.lease_end)
+        (self.end.is_none() && !(will_come && self.legs.have_all(Milestone::Claimed)))
+            .then_some(self.lease_end)
     }
 
     fn lease_start(&self, effects: &Effects) -> Time {
@@ -371,12 +398,11 @@ impl TxSession {
         self.lease_end = effects.now + effects.limits.lease;
     }
 
-    fn fail_legs(
-        &mut self,
-        effects: &mut Effects,
-        mut check: impl FnMut(&mut TxLeg, &mut Effects) -> Option<Error>,
-    ) {
-        for (attempt, error) in failures(&mut self.legs, |leg| check(leg, effects)) {
+    /// Ends the attempts of the legs that are still served, and with which `check` finds something wrong.
+    fn fail_legs(&mut self, effects: &mut Effects, check: impl Fn(&TxLeg, &Effects) -> Option<Error>) {
+        let served = self.legs.iter().filter(|leg| !leg.is_stopped());
+        let failures: Vec<_> = served.filter_map(|leg| Some((leg.attempt(), check(leg, effects)?))).collect();
+        for (attempt, error) in failures {
             self.end_attempt(attempt, error, effects);
         }
     }
@@ -384,10 +410,11 @@ impl TxSession {
     /// Two instances that claim one attempt may want two prompts, so a bare claim that has a rival is not served.
     fn fail_rivals(&mut self, effects: &mut Effects) {
         let Some(offer) = &self.offer else { return };
-        if offer.after_delivery == AfterDelivery::KeepForAll {
+        let may_have_rivals = self.legs.attempts() > 1 || !self.taken_attempts.is_empty();
+        if offer.after_delivery == AfterDelivery::KeepForAll || !may_have_rivals {
             return;
         }
-        let claims = || self.legs.values().filter(|leg| leg.has_fitting_claim(offer));
+        let claims = || self.legs.iter().filter(|leg| leg.has_fitting_claim(offer));
         let bare: BTreeSet<_> =
             claims().filter(|leg| offer.is_bare(leg.transfer)).map(TxLeg::attempt).collect();
         for attempt in &bare {
@@ -405,11 +432,11 @@ impl TxSession {
 
     /// Ends an attempt. The source stays for another lease, for a retry, unless the request was cancelled.
     fn end_attempt(&mut self, attempt: Attempt, error: Error, effects: &mut Effects) {
-        for leg in self.legs.values_mut().filter(|leg| leg.attempt() == attempt) {
+        for leg in self.legs.select(|leg| leg.attempt() == attempt) {
             leg.stop(Some(&error), effects);
         }
         self.renew_lease(effects);
-        let alone = self.legs.values().all(TxLeg::is_stopped);
+        let alone = self.legs.iter().all(TxLeg::is_stopped);
         let is_last = self.ended.len() + 1 == MAX_ATTEMPTS && !self.ended.contains_key(&attempt);
         if is_last || (alone && error.kind() == ErrorKind::Cancelled) {
             return self.close(Err(error), effects);
@@ -421,18 +448,9 @@ impl TxSession {
     }
 }
 
-/// What `check` finds wrong with the legs that are still served.
-fn failures(
-    legs: &mut BTreeMap<(PeerId, u64), TxLeg>,
-    mut check: impl FnMut(&mut TxLeg) -> Option<Error>,
-) -> Vec<(Attempt, Error)> {
-    let live = legs.values_mut().filter(|leg| !leg.is_stopped());
-    live.filter_map(|leg| Some((leg.attempt(), check(leg)?))).collect()
-}
-
 impl Drop for TxSession {
     fn drop(&mut self) {
-        if self.legs.values().any(TxLeg::is_writing) {
+        if self.legs.iter().any(TxLeg::is_writing) {
             std::mem::forget(self.source.take());
         }
     }

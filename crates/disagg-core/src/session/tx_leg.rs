@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::tx_legs::Milestone;
 use super::waiting::Waiting;
 use super::{Action, Awaited, Digest, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write};
 use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
+use crate::schedule::Ticket;
 use crate::topology::InstanceId;
 use crate::wire::{Claim, Granted, ToReceiver, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
@@ -22,15 +24,11 @@ pub(super) struct TxLeg {
     pub peer: PeerId,
     pub transfer: TransferId,
     pub pairing: Arc<Pairing>,
-    claim: Option<Claim>,
+    claim: Option<Arc<Claim>>,
     /// What the grant wants of this rank, and how much of that has been given to the driver.
     owed_bytes: u64,
     issued_bytes: u64,
-    /// Whether `owed_bytes` is known. Under CP that takes a walk through every block.
-    is_measured: bool,
     slices_taken: usize,
-    /// The next slice, planned while it waits for its signal, so that the last layer leaves without delay.
-    planned: Option<Write>,
     /// The writes and the digests that read the source.
     writes_in_flight: u32,
     offered: bool,
@@ -52,9 +50,7 @@ impl TxLeg {
             claim: None,
             owed_bytes: 0,
             issued_bytes: 0,
-            is_measured: false,
             slices_taken: 0,
-            planned: None,
             writes_in_flight: 0,
             offered: false,
             aux_sent: false,
@@ -73,20 +69,35 @@ impl TxLeg {
     /// Whether it has made a claim that passes for the offer's.
     pub fn has_fitting_claim(&self, offer: &Offer) -> bool {
         let fits = |claim| offer.check_claim(self.transfer, claim, &self.pairing.name).is_ok();
-        !self.is_stopped() && self.claim.as_ref().is_some_and(fits)
+        !self.is_stopped() && self.claim.as_deref().is_some_and(fits)
     }
 
     fn grant(&self) -> Option<&Granted> {
         self.claim.as_ref()?.grant.as_ref()
     }
 
-    pub fn is_granted(&self) -> bool {
+    fn is_granted(&self) -> bool {
         self.grant().is_some() || self.received
     }
 
     /// Whether the receiver has all the cache that it wants of this rank.
-    pub fn has_landed(&self) -> bool {
+    fn has_landed(&self) -> bool {
         self.landed || self.received || (self.grant().is_some() && self.owed_bytes == 0)
+    }
+
+    /// `None` once it has stopped.
+    pub fn milestone(&self) -> Option<Milestone> {
+        if self.is_stopped() {
+            None
+        } else if self.received {
+            Some(Milestone::Received)
+        } else if self.is_granted() && self.has_landed() {
+            Some(Milestone::Landed)
+        } else if self.is_granted() {
+            Some(Milestone::Granted)
+        } else {
+            Some(Milestone::Claimed)
+        }
     }
 
     pub fn has_started(&self) -> bool {
@@ -110,7 +121,7 @@ impl TxLeg {
         if let Some(grant) = &claim.grant {
             self.pairing = self.pairing.for_grant(&grant.whole_groups)?;
         }
-        self.claim = Some(claim);
+        self.claim = Some(Arc::new(claim));
         Ok(())
     }
 
@@ -130,17 +141,12 @@ impl TxLeg {
             "the prompt has {ours} tokens on the context side and {theirs} on {name}"
         );
 
-        if !self.is_measured {
-            self.pairing.plan.check_size(grant.wanted)?;
-            self.is_measured = true;
-            self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
-        }
+        self.pairing.plan.check_size(grant.wanted)?;
+        self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
+        let ticket =
+            Ticket { priority: offer.priority_of(&claim), peer: self.peer, serial: self.transfer.serial };
         while let Some((area, pages)) = source.take_ready(&mut self.slices_taken) {
-            let planned = self.planned.take().filter(|write| write.area == area);
-            self.start(planned.map_or_else(|| self.plan(grant, area, pages), Ok)?, effects);
-        }
-        if let (None, Some((area, pages))) = (&self.planned, source.slice(self.slices_taken)) {
-            self.planned = Some(self.plan(grant, area, pages)?);
+            self.start(self.plan(grant, ticket, area, pages)?, effects);
         }
         if source.is_exhausted(self.slices_taken) && self.issued_bytes != self.owed_bytes {
             let gap = self
@@ -179,9 +185,9 @@ impl TxLeg {
         }
     }
 
-    fn plan(&self, grant: &Granted, area: Area, pages: &Pages) -> Result<Write> {
+    fn plan(&self, grant: &Granted, ticket: Ticket, area: Area, pages: &Pages) -> Result<Write> {
         let plan = &self.pairing.plan;
-        let source = Arc::new(plan.source(grant.wanted, &area, pages.blocks())?);
+        let source = Arc::new(plan.source(grant.wanted, &area, &pages.lists)?);
         ensure!(
             !self.pairing.checksums || source.cell_count() <= MAX_CELLS,
             Invalid,
@@ -190,7 +196,7 @@ impl TxLeg {
         let destination =
             self.pairing.direct_path().map(|_| plan.destination(grant.wanted, &area, &grant.blocks));
         let destination = destination.transpose()?.map(Arc::new);
-        Ok(Write { transfer: self.transfer, area, source, destination, halt: self.halt.clone() })
+        Ok(Write { transfer: self.transfer, area, ticket, source, destination, halt: self.halt.clone() })
     }
 
     fn start(&mut self, write: Write, effects: &mut Effects) {
@@ -223,7 +229,9 @@ impl TxLeg {
         if self.is_stopped() {
             return self.confirm_if_quiet(effects);
         }
-        news.into_iter().for_each(|news| effects.tell_receiver(self.peer, self.transfer, news));
+        if let Some(news) = news {
+            effects.tell_receiver(self.peer, self.transfer, news);
+        }
         self.waiting.since = effects.now;
         // Between slices the wait is prefill's, which the lease covers.
         let waiting = self.is_writing() || (self.issued_bytes == self.owed_bytes && !self.has_landed());

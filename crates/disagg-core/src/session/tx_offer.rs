@@ -69,6 +69,10 @@ impl Offer {
         self.params.attempt
     }
 
+    pub(super) fn priority_of(&self, claim: &Claim) -> i32 {
+        if claim.priority == 0 { self.params.priority } else { claim.priority }
+    }
+
     /// Refuses a transfer that is meant for an earlier or a later offer of this id.
     pub(super) fn check_addressee(&self, transfer: TransferId) -> Result<()> {
         // In generation-first the receiver cannot know our answer. It has the parameters that we were given.

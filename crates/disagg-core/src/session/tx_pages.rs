@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::cache::{BlockList, Hold, Occupancy, Page, Pages};
+use crate::cache::{Blocks, Hold, Occupancy, Page, Pages};
 use crate::model::LifeCycle;
 use crate::planner::Wanted;
 use crate::request::RequestId;
@@ -16,7 +16,7 @@ pub(super) struct SourcePages {
     /// The block that each held page has.
     ordinals: HashMap<Page, u32>,
     /// The last lists and tokens that were added. The slices of one chunk's layers all have the same.
-    last: Option<(Arc<[BlockList]>, Range<u32>)>,
+    last: Option<(Blocks, Range<u32>)>,
 }
 
 impl SourcePages {
@@ -27,7 +27,7 @@ impl SourcePages {
     /// Holds those of `pages` that a receiver could want of `tokens`. After an error it holds no more than before.
     pub fn add(&mut self, pages: &Pages, tokens: &Range<u32>) -> Result<()> {
         if let Some((lists, held)) = &self.last
-            && Arc::ptr_eq(lists, &pages.shared_blocks())
+            && lists.is_same(&pages.lists)
             && held.start <= tokens.start
             && tokens.end <= held.end
         {
@@ -40,7 +40,7 @@ impl SourcePages {
             }
             return Err(error);
         }
-        self.last = Some((pages.shared_blocks(), tokens.clone()));
+        self.last = Some((pages.lists.clone(), tokens.clone()));
         Ok(())
     }
 
@@ -55,8 +55,8 @@ impl SourcePages {
                 [LifeCycle::PerRequest] => 0..0,
                 _ => tokens.start / size..tokens.end.div_ceil(size),
             };
-            let mut ordinals = paging.ordinals(Wanted::all(self.prompt_tokens));
-            ordinals.retain(|ordinal| covered.contains(ordinal) && paging.split.takes(*ordinal));
+            let mut ordinals = paging.ordinals_among(Wanted::all(self.prompt_tokens), covered);
+            ordinals.retain(|&ordinal| paging.split.takes(ordinal));
             self.ordinals.reserve(ordinals.len());
             for ordinal in ordinals {
                 let Some(page) = pages.page(group, ordinal) else { continue };

@@ -28,6 +28,7 @@ pub(crate) struct Source {
     closed: bool,
     /// For each layer group, the positions at which some slice has brought a page.
     pinned: Vec<Vec<bool>>,
+    pub(super) pinned_pages: usize,
 }
 
 impl Source {
@@ -45,6 +46,7 @@ impl Source {
             slices: Vec::new(),
             closed: false,
             pinned: Vec::new(),
+            pinned_pages: 0,
         };
         source.pin(&pages);
         Ok(source)
@@ -55,21 +57,20 @@ impl Source {
         self.closed || !self.slices.is_empty()
     }
 
-    pub(super) fn pinned_pages(&self) -> usize {
-        self.pinned.iter().flatten().filter(|&&pinned| pinned).count()
-    }
-
     fn pin(&mut self, pages: &Pages) {
         self.pinned.resize(self.pinned.len().max(pages.blocks().len()), Vec::new());
         for (pinned, list) in self.pinned.iter_mut().zip(pages.blocks()) {
             pinned.resize(pinned.len().max(list.len()), false);
-            pinned.iter_mut().zip(list).for_each(|(pinned, block)| *pinned |= block.is_some());
+            for (is_pinned, block) in pinned.iter_mut().zip(list) {
+                self.pinned_pages += usize::from(block.is_some() && !*is_pinned);
+                *is_pinned |= block.is_some();
+            }
         }
     }
 
     /// Whether `pages` could hold another prompt of the same length.
     pub(super) fn has_lookalike_in(&self, pages: &Pages) -> bool {
-        let has_pages = pages.blocks().iter().flatten().any(Option::is_some);
+        let has_pages = pages.lists.pages() > 0;
         let is_same = has_pages && pages.blocks() == self.pages.blocks();
         pages.tokens() == self.prompt_tokens() && !is_same
     }
@@ -106,8 +107,13 @@ impl Source {
             self.held.add(pages, tokens)?;
             self.coverage.add(area.clone())?;
             number = Some(self.slices.len());
-            self.slices.push(Slice { area, pages: pages.clone(), ready: slice.after.is_none() });
-            slice.pages.iter().for_each(|pages| self.pin(pages));
+            let pages = pages.clone();
+            // The layers of one chunk all bring the same lists.
+            let last_pages = self.slices.last().map_or(&self.pages, |last| &last.pages);
+            if !pages.lists.is_same(&last_pages.lists) {
+                self.pin(&pages);
+            }
+            self.slices.push(Slice { area, pages, ready: slice.after.is_none() });
         }
         self.closed = slice.last;
         Ok(number)
@@ -126,20 +132,13 @@ impl Source {
         }
     }
 
-    /// One slice, ready or not.
-    pub(super) fn slice(&self, number: usize) -> Option<(Area, &Pages)> {
-        self.slices.get(number).map(|slice| (slice.area.clone(), &slice.pages))
-    }
-
     /// The ready slices from number `*next` on, joined while they make one area in the same pages.
     pub(super) fn take_ready(&self, next: &mut usize) -> Option<(Area, &Pages)> {
         let mut ready = self.slices[*next..].iter().take_while(|slice| slice.ready);
         let first = ready.next()?;
         let mut area = first.area.clone();
         *next += 1;
-        for slice in
-            ready.take_while(|slice| Arc::ptr_eq(&slice.pages.shared_blocks(), &first.pages.shared_blocks()))
-        {
+        for slice in ready.take_while(|slice| slice.pages.lists.is_same(&first.pages.lists)) {
             let Some(joined) = join(&area, &slice.area) else { break };
             (area, *next) = (joined, *next + 1);
         }

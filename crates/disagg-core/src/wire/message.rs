@@ -1,10 +1,8 @@
 //! The messages of an open connection.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
-use crate::cache::{BlockList, Description, check_block_count};
+use crate::cache::{BlockList, Blocks, Description, check_block_count};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, Nonce, RequestId, RequestKey, check_tag};
 use crate::{Error, Result, ensure};
@@ -77,6 +75,9 @@ pub struct Claim {
     pub generation_first: bool,
     /// Whether the receiver waits for [`ToReceiver::Offered`] to learn which group has the request.
     pub probe: bool,
+    /// The request's priority. With 0 the sender's own counts.
+    #[serde(default)]
+    pub priority: i32,
     /// The receiver's transfer deadline. The sender enforces the shorter of the two.
     pub timeout_ms: u64,
     /// The pages, once there are some.
@@ -91,7 +92,7 @@ impl Claim {
         let Some(grant) = &self.grant else { return Ok(()) };
         ensure!(grant.whole_groups.len() <= grant.blocks.len(), Invalid, "it names more groups than it has");
         grant.wanted.check()?;
-        receiver.table().check_blocks(&grant.blocks)
+        grant.blocks.check(receiver.table())
     }
 }
 
@@ -102,7 +103,7 @@ pub struct Granted {
     pub wanted: Wanted,
     /// The receiver's block ids, by its layer groups.
     #[serde(with = "packed_ids")]
-    pub blocks: Arc<[BlockList]>,
+    pub blocks: Blocks,
     /// Those groups of which it wants every block, although context parallelism deals it only some.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub whole_groups: Vec<usize>,
@@ -125,7 +126,7 @@ mod packed_ids {
         serializer.collect_seq(lists.iter().map(pack).map(ByteBuf::from))
     }
 
-    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Arc<[BlockList]>, D::Error> {
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Blocks, D::Error> {
         let unpack = |bytes: &ByteBuf| match bytes.as_chunks() {
             (ids, []) => {
                 Ok(ids.iter().map(|id| Some(u32::from_le_bytes(*id)).filter(|&id| id != HOLE)).collect())

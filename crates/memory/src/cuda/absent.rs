@@ -9,9 +9,9 @@ use disagg_core::planner::View;
 use disagg_core::request::Signal;
 use disagg_core::{Halt, Result, error};
 
-use crate::copy::Done;
 use crate::share::{CudaBacking, Files};
-use crate::{CopyJob, Region};
+use crate::task::Done;
+use crate::{CopyJob, Poller, Region};
 
 macro_rules! unavailable {
     ($(fn $name:ident($($input:ty),*) -> $output:ty;)*) => {$(
@@ -56,12 +56,8 @@ pub(crate) enum Engine {}
 
 impl Engine {
     unavailable! {
-        fn new(u32, Option<u32>) -> Self;
+        fn new(u32, Option<u32>, &Poller) -> Self;
     }
-
-    pub fn poll(&self) {}
-
-    pub fn close(&self) {}
 
     pub fn submit(&self, _: CopyJob, _: Done) {
         match *self {}

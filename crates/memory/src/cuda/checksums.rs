@@ -1,6 +1,8 @@
 //! Checksums of GPU pages, computed there. Only the sums cross the bus.
 
-use disagg_core::planner::{Band, Span, View};
+use std::ops::Range;
+
+use disagg_core::planner::{Band, View};
 use disagg_core::{Halt, Result};
 use parking_lot::Mutex;
 
@@ -28,8 +30,9 @@ impl Checksummer {
     pub unsafe fn run(&self, regions: &[Region], view: &View, halt: &Halt) -> Result<Vec<u32>> {
         let mut sums = Vec::new();
         for band in view.bands() {
-            let batches = band.spans.chunks((MAX_CELLS / band.bases.len()).min(MAX_SPANS));
-            for spans in batches.take_while(|_| !halt.is_set()) {
+            let batch = (MAX_CELLS / band.bases().len()).min(MAX_SPANS);
+            for first in band.spans().step_by(batch).take_while(|_| !halt.is_set()) {
+                let spans = first..band.spans().end.min(first + batch as u32);
                 // SAFETY: the caller's promise.
                 let bytes = unsafe { self.launch(regions, band, spans)? };
                 sums.extend(bytes.as_chunks().0.iter().map(|sum| u32::from_ne_bytes(*sum)));
@@ -38,25 +41,29 @@ impl Checksummer {
         Ok(sums)
     }
 
-    unsafe fn launch(&self, regions: &[Region], band: &Band, spans: &[Span]) -> Result<Vec<u8>> {
+    unsafe fn launch(&self, regions: &[Region], band: &Band, spans: Range<u32>) -> Result<Vec<u8>> {
         let (stream, scratch) = &*self.0.lock();
         let device = Device::Cuda(stream.gpu.ordinal);
         let bases =
-            band.bases.iter().map(|base| Ok(regions[base.region].address_from(device)? + base.offset));
+            band.bases().iter().map(|base| Ok(regions[base.region].address_from(device)? + base.offset));
         let mut table = bases.collect::<Result<Vec<u64>>>()?;
-        table.extend(spans.iter().flat_map(|span| [span.offset, span.tokens.into()]));
+        table.extend(
+            spans.clone().map(|number| band.span(number)).flat_map(|span| [span.offset, span.tokens.into()]),
+        );
         scratch.write(0, &Vec::from_iter(table.into_iter().flat_map(u64::to_ne_bytes)))?;
 
-        let (_current, at, buffers) = (stream.gpu.enter()?, scratch.address_from(device)?, band.bases.len());
-        let Band { heads, row_bytes, head_stride, token_stride, token_major, .. } = *band;
+        let (_current, at, buffers) =
+            (stream.gpu.enter()?, scratch.address_from(device)?, band.bases().len());
+        let Band { heads, row_bytes, token_major, .. } = *band;
+        let strides = band.paging().strides;
         let arguments = [
             at,
             at + TABLE_BYTES,
             buffers as u64,
             heads.into(),
             row_bytes,
-            head_stride,
-            token_stride,
+            strides.head,
+            strides.token,
             token_major.into(),
         ];
         // SAFETY: the kernel reads the band, which the caller vouches for, and writes a sum for each cell to the

@@ -175,6 +175,21 @@ impl Kernel {
         mut arguments: [u64; N],
     ) -> Result<()> {
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(stream, blocks, threads, &mut pointers) }
+    }
+
+    /// The same, for arguments of any type.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch), with a pointer to each argument.
+    pub unsafe fn launch_with(
+        self,
+        stream: sys::CUstream,
+        blocks: u32,
+        threads: u32,
+        pointers: &mut [*mut c_void],
+    ) -> Result<()> {
         // SAFETY: the caller's promise; the driver copies the arguments before it returns.
         unsafe {
             cu!(cuLaunchKernel(

@@ -1,7 +1,8 @@
 // The kernels that copy, take checksums and bump a progress word. `scripts/ptx.py` compiles this to kernels.ptx.
 //
 // One launch walks a table of bands, which table.rs writes. A warp takes one piece of one cell (a span of a
-// buffer), so fragments are never listed and their size hardly matters.
+// buffer). It finds its span by division and looks up two block ids, so fragments are never listed and their size
+// hardly matters.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -9,23 +10,52 @@ typedef unsigned long long u64;
 constexpr u32 WARP = 32;
 constexpr u32 PIECE_BYTES = 4096;
 constexpr u32 LOADS_IN_FLIGHT = 4;
+constexpr u32 INLINE_WORDS = 1000;
 
 enum End { FROM, TO, NEITHER };
 
-struct Band {
-  u64 first_item;     // in this launch
-  u64 skipped_items;  // of its first span, which lie before the launch's range
-  u64 packed_start;
-  u64 bases_at, spans_at;  // in words, from the table's start
-  u64 head_stride[2], token_stride[2];
-  u64 buffers, heads, row_bytes, token_major;
-  u64 pieces;      // per cell, enough for the longest span
-  u64 word_bytes;  // divides every address and length
+// How one end pages a band. Each `_at` counts words from the table's start.
+struct Paging {
+  u64 block_stride, head_stride, token_stride, sub_block_stride;
+  u32 block_tokens, sub_block_tokens;
+  u32 first_ordinal, ids_at;
 };
 
+struct alignas(16) Band {
+  u64 first_item;              // in this launch
+  u64 skipped_items;           // of its first span, which lie before the range
+  u64 range_start, range_end;  // the part of the band's packed bytes that is copied
+  u64 packed_origin;           // where the packed end, if there is one, has the band's first byte
+  Paging paging[2];
+  u32 bases_at;
+  u32 cuts_at, cuts;  // its first spans; the others repeat them, a period further on
+  u32 period, tokens_in_period;
+  u32 first_token, end_token;  // its first and last span are cut to these
+  u32 skipped_tokens;          // in spans before the first token
+  u32 buffers, heads, row_bytes;
+  u32 pieces;      // per cell, enough for the longest span
+  u32 word_bytes;  // divides every address and length
+  unsigned short packed_end, token_major;
+};
+static_assert(sizeof(Band) == 48 * sizeof(u32), "table.rs writes 48 words");
+
+struct Cut {
+  u32 start, end, tokens_before;
+};
+
+struct TableShape {
+  u64 items;
+  u32 headers_at, bands;
+};
+
+struct alignas(16) InlineTable {
+  u32 words[INLINE_WORDS];
+};
+
+// Tokens that lie in one block at both ends.
 struct Span {
-  u64 offset[2];
-  u32 tokens_before, tokens;
+  u32 start, tokens;
+  u32 tokens_before;  // in the band's earlier spans
 };
 
 // A cell as rows and columns of equal runs.
@@ -71,25 +101,52 @@ __device__ __forceinline__ void copy_piece(const Grid& grid, u32 begin, u32 end)
   else copy_words<Word, false>(grid, begin, end);
 }
 
-// Copies [range_start, range_end) of the packed order. If one end is packed, its byte p is at packed_origin + p.
+// The last band that starts at or before `item`.
+__device__ __forceinline__ const Band* find_band(const Band* first, u32 count, u64 item) {
+  while (count > 1) {
+    const u32 half = count / 2;
+    if (first[half].first_item <= item) first += half, count -= half;
+    else count = half;
+  }
+  return first;
+}
+
+__device__ __forceinline__ Span find_span(const u32* table, const Band* band, u32 number) {
+  const u32 periods = band->cuts == 1 ? number : number / band->cuts;
+  const Cut cut = reinterpret_cast<const Cut*>(table + band->cuts_at)[number - periods * band->cuts];
+  const u32 whole_start = cut.start + periods * band->period;
+  const u32 start = max(whole_start, band->first_token);
+  const u32 end = min(cut.end + periods * band->period, band->end_token);
+  const u32 before = cut.tokens_before + periods * band->tokens_in_period + (start - whole_start);
+  return Span{start, end - start, before - band->skipped_tokens};
+}
+
+// How far a token lies from a buffer's base.
+__device__ __forceinline__ u64 find_token(const u32* table, const Paging& paging, u32 token) {
+  const u32 ordinal = token / paging.block_tokens;
+  const u32 position = token - ordinal * paging.block_tokens;
+  const u32 sub_block = position < paging.sub_block_tokens ? 0 : position / paging.sub_block_tokens;
+  const u32 block = table[paging.ids_at + ordinal - paging.first_ordinal];
+  return block * paging.block_stride + sub_block * paging.sub_block_stride +
+         (position - sub_block * paging.sub_block_tokens) * paging.token_stride;
+}
+
+// A short table comes with the arguments, which spares a launch of `fetch_table`. Then `fetched` is null.
 extern "C" __global__ void __launch_bounds__(1024)
-copy_bands(const u64* __restrict__ table, u64 bands_at, u64 band_count, u64 items, u64 range_start, u64 range_end,
-           u64 packed_end, u64 packed_origin) {
-  const Band* band = reinterpret_cast<const Band*>(table + bands_at);
-  const Band* last_band = band + band_count - 1;
+copy_bands(const u32* fetched, TableShape shape, const __grid_constant__ InlineTable inline_table) {
+  const u32* table = fetched ? fetched : inline_table.words;
   const u64 warps = blockDim.x / WARP;
-  for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < items; item += gridDim.x * warps) {
-    while (band < last_band && band[1].first_item <= item) band++;
+  for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < shape.items; item += gridDim.x * warps) {
+    const Band* band = find_band(reinterpret_cast<const Band*>(table + shape.headers_at), shape.bands, item);
     const u64 index = item - band->first_item + band->skipped_items;
     const u64 cell = index / band->pieces, piece = index - cell * band->pieces;
-    const u64 span_index = cell / band->buffers, buffer = cell - span_index * band->buffers;
-    const Span span = reinterpret_cast<const Span*>(table + band->spans_at)[span_index];
+    const u64 span_number = cell / band->buffers, buffer = cell - span_number * band->buffers;
+    const Span span = find_span(table, band, span_number);
 
     const u32 heads = band->heads, row_bytes = band->row_bytes, cell_bytes = span.tokens * heads * row_bytes;
-    const u64 cell_start =
-        band->packed_start + span.tokens_before * band->buffers * heads * row_bytes + buffer * cell_bytes;
-    const u64 begin = max(cell_start + piece * PIECE_BYTES, range_start);
-    const u64 end = min(cell_start + min((piece + 1) * PIECE_BYTES, u64(cell_bytes)), range_end);
+    const u64 cell_start = u64(span.tokens_before) * band->buffers * heads * row_bytes + buffer * cell_bytes;
+    const u64 begin = max(cell_start + piece * PIECE_BYTES, band->range_start);
+    const u64 end = min(cell_start + min((piece + 1) * PIECE_BYTES, u64(cell_bytes)), band->range_end);
     if (begin >= end) continue;
 
     Grid grid;
@@ -98,9 +155,11 @@ copy_bands(const u64* __restrict__ table, u64 bands_at, u64 band_count, u64 item
     grid.run_bytes = row_bytes;
 #pragma unroll
     for (u32 side = FROM; side <= TO; side++) {
-      const bool packed = side == packed_end;
-      const u64 head = band->head_stride[side], token = band->token_stride[side];
-      grid.origin[side] = packed ? packed_origin + cell_start : table[band->bases_at + 2 * buffer + side] + span.offset[side];
+      const bool packed = side == band->packed_end;
+      const Paging& paging = band->paging[side];
+      const u64 head = paging.head_stride, token = paging.token_stride;
+      const u64 base = reinterpret_cast<const u64*>(table + band->bases_at)[2 * buffer + side];
+      grid.origin[side] = packed ? band->packed_origin + cell_start : base + find_token(table, paging, span.start);
       grid.row_stride[side] = packed ? grid.columns * row_bytes : token_major ? token : head;
       grid.column_stride[side] = packed ? row_bytes : token_major ? head : token;
     }
@@ -127,7 +186,7 @@ copy_bands(const u64* __restrict__ table, u64 bands_at, u64 band_count, u64 item
 }
 
 // Brings a table from pinned host memory. It starts 20 µs sooner than a cuMemcpy would, and never queues behind one.
-extern "C" __global__ void fetch_table(const u64* host, u64* table, u64 words) {
+extern "C" __global__ void fetch_table(const u32* host, u32* table, u64 words) {
   const u64 word = blockIdx.x * blockDim.x + threadIdx.x;
   if (word < words) table[word] = __ldcv(host + word);
 }

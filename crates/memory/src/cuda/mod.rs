@@ -4,11 +4,12 @@
 //! that another thread may be capturing a graph. Only a blocking read or write makes the engine wait for the whole GPU.
 
 mod barrier;
+mod batch;
 mod checksums;
 mod context;
 mod driver;
 mod engine;
-mod lane;
+mod launcher;
 mod memory;
 mod queued;
 mod rdma;

@@ -60,6 +60,16 @@ pub(crate) fn import(
     let _current = gpu.enter()?;
     let (CudaBacking::Ipc { gpu: owner, .. } | CudaBacking::Vmm { gpu: owner, .. }) = backing;
     check_reachable(gpu, owner)?;
+    let region = map_backing(gpu, backing, next_file)?;
+    Ok(if *owner == gpu.uuid { region } else { region.on_another_gpu() })
+}
+
+/// The GPU must be current.
+fn map_backing(
+    gpu: &'static Gpu,
+    backing: &CudaBacking,
+    next_file: &mut dyn FnMut() -> Result<OwnedFd>,
+) -> Result<Region> {
     match backing {
         CudaBacking::Vmm { chunks, .. } => map_chunks(gpu, chunks, |_| {
             let (file, mut handle) = (next_file()?, 0);
@@ -79,7 +89,7 @@ pub(crate) fn import(
                 cu!(cuIpcOpenMemHandle_v2(&mut start, handle, flags))?;
                 let owner = OnDrop::new(gpu, move || _ = driver::cuIpcCloseMemHandle(start));
                 let (base, size) = allocation_at(start)?;
-                Ok(Region::owned_by(Device::Cuda(ordinal), start, base + size - start, owner))
+                Ok(Region::owned_by(Device::Cuda(gpu.ordinal), start, base + size - start, owner))
             }
         }
     }

@@ -82,6 +82,7 @@ impl CudaStream {
     /// If the device fails.
     pub fn record(&self) -> Result<CudaEvent> {
         let event = CudaEvent::new(self.gpu)?;
+        let _current = self.gpu.enter()?;
         event.record_on(self).map(|()| event)
     }
 
@@ -135,21 +136,26 @@ impl CudaEvent {
         Ok(Self { gpu, handle, _owner: Arc::new(owner) })
     }
 
+    /// The GPU must be current.
     pub(super) fn record_on(&self, stream: &CudaStream) -> Result<()> {
-        let _current = self.gpu.enter()?;
         // SAFETY: both handles are live.
         unsafe { cu!(cuEventRecord(pointer(self.handle), stream.raw())) }
+    }
+
+    /// The GPU must be current.
+    pub(super) fn has_fired(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        match unsafe { driver::cuEventQuery(pointer(self.handle)) } {
+            Status::NOT_READY => Ok(false),
+            status => status.check("cuEventQuery").map(|()| true),
+        }
     }
 }
 
 impl Signal for CudaEvent {
     fn fired(&self) -> Result<bool> {
         let _current = self.gpu.enter()?;
-        // SAFETY: the handle is live.
-        match unsafe { driver::cuEventQuery(pointer(self.handle)) } {
-            Status::NOT_READY => Ok(false),
-            status => status.check("cuEventQuery").map(|()| true),
-        }
+        self.has_fired()
     }
 }
 

@@ -1,163 +1,246 @@
-//! Writes a job as the table that the copy kernel walks. The layout is that of the structs in `kernels.cu`.
+//! Writes copies as the table that the copy kernel walks. The layout is that of the structs in `kernels.cu`.
+//!
+//! For each band a table has its buffers' addresses, one period of its cuts, and the block ids that it touches. The
+//! bands' headers come last.
 
 use std::ops::Range;
 
 use disagg_core::planner::{Band, Side};
 
-use crate::CopyJob;
+use crate::copy::{FROM, TO};
+use crate::task::Task;
 
-/// Room for the most buffers that a model may have, and 20,000 blocks besides. More takes further launches.
-pub(super) const TABLE_WORDS: usize = 128 << 10;
+/// Room for the most buffers that a model may have, and 60,000 blocks besides. More takes further launches.
+pub(super) const TABLE_WORDS: usize = 256 << 10;
+/// A table of up to this size travels in the kernel's arguments, which have 4 KiB.
+pub(super) const INLINE_WORDS: usize = 1000;
 const PIECE_BYTES: u64 = 4096;
 const WIDEST_WORD: u64 = 16;
-const BAND_WORDS: usize = 15;
-const SPAN_WORDS: usize = 3;
+const HEADER_WORDS: usize = 48;
+const CUT_WORDS: usize = 3;
+/// Both ends' addresses.
+const BUFFER_WORDS: usize = 4;
+/// Headers and addresses are read 16 bytes at a time.
+const ALIGNMENT_WORDS: usize = 4;
+const NEITHER: u32 = 2;
 
-/// One launch: as much of a job, from a given point on, as a table has room for.
+/// What the kernel must know to find its way into a table.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct TableShape {
+    items: u64,
+    headers_at: u32,
+    bands: u32,
+}
+
+/// The copies of one launch.
+#[derive(Default)]
 pub(super) struct Table {
-    pub words: Vec<u64>,
-    /// One for each warp's piece.
-    pub items: u64,
-    /// The part of the packed order that it copies.
-    pub range: Range<u64>,
-    bands_at: usize,
-    band_count: usize,
-    packed_end: u64,
-    packed_origin: u64,
+    words: Vec<u32>,
+    headers: Vec<u32>,
+    items: u64,
+}
+
+/// Both ends of one band of a job. A packed end has none.
+struct Ends<'a> {
+    shape: &'a Band,
+    bands: [Option<&'a Band>; 2],
+    regions: &'a [Vec<u64>; 2],
+    /// Where the packed end has the band's first byte, or would have it.
+    packed_origin: Option<u64>,
 }
 
 impl Table {
-    /// `bases` are the addresses of the job's regions, and `range` is part of its own.
-    pub fn new(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) -> Self {
-        let start = range.start;
-        let views = [&job.from, &job.to]
-            .map(|end| if let Side::Pages(view) = end.side() { Some(view) } else { None });
-        let packed_end = views.iter().position(Option::is_none);
-        let mut table = Self {
-            words: Vec::new(),
-            items: 0,
-            range,
-            bands_at: 0,
-            band_count: 0,
-            packed_end: packed_end.unwrap_or(2) as u64,
-            packed_origin: packed_end.map_or(0, |end| bases[end][0].wrapping_sub(job.range.start)),
-        };
-        let mut headers = Vec::new();
-        for (index, shape) in views[0].or(views[1]).iter().flat_map(|view| view.bands()).enumerate() {
-            if shape.packed.end <= start || shape.packed.start >= table.range.end {
+    pub fn is_empty(&self) -> bool {
+        self.items == 0
+    }
+
+    /// One for each warp's piece.
+    pub fn items(&self) -> u64 {
+        self.items
+    }
+
+    /// Takes as much of `range` of a job as it has room for, and gives the end of that. If an end of the job is
+    /// packed, `packed_start` is where that has the first byte of `range`.
+    pub fn add(&mut self, task: &Task, range: Range<u64>, packed_start: Option<u64>) -> u64 {
+        let views = [&task.job.from, &task.job.to].map(|end| match end.side() {
+            Side::Pages(view) => Some(view),
+            Side::Packed => None,
+        });
+        let Some(view) = views[FROM].or(views[TO]) else { return range.end };
+        for (index, shape) in view.bands().iter().enumerate() {
+            let spans = shape.spans_within(&range);
+            if spans.is_empty() {
                 continue;
             }
-            let used = table.words.len() + headers.len() + BAND_WORDS + 2 * shape.bases.len();
-            let spans = shape.spans_within(&table.range);
-            let fitting =
-                spans.start..spans.end.min(spans.start + TABLE_WORDS.saturating_sub(used) / SPAN_WORDS);
-            if fitting.end < spans.end {
-                table.range.end = shape.packed.start
-                    + u64::from(shape.spans[fitting.end].tokens_before) * shape.token_bytes();
+            let ends = Ends {
+                shape,
+                bands: views.map(|view| view.map(|view| &view.bands()[index])),
+                regions: &task.bases,
+                packed_origin: packed_start
+                    .map(|start| start.wrapping_sub(range.start).wrapping_add(shape.packed.start)),
+            };
+            let mut fitting = spans.clone();
+            while !fitting.is_empty() && ends.words(&fitting) > self.free_words() {
+                fitting.end = fitting.start + fitting.len() as u32 / 2;
             }
-            if !fitting.is_empty() {
-                headers.extend(table.add(
-                    shape,
-                    views.map(|view| view.map(|view| &view.bands()[index])),
-                    bases,
-                    fitting,
-                ));
+            let start = range.start.max(shape.packed.start);
+            if fitting.is_empty() {
+                return start;
             }
+            if fitting == spans {
+                self.add_band(&ends, fitting, start..range.end.min(shape.packed.end));
+                continue;
+            }
+            let end = shape.packed_start(&shape.span(fitting.end));
+            self.add_band(&ends, fitting, start..end);
+            return end;
         }
-        (table.bands_at, table.band_count) = (table.words.len(), headers.len() / BAND_WORDS);
-        table.words.extend(headers);
-        table
+        range.end
     }
 
-    /// The kernel's arguments, for a copy of the words at `address`.
-    pub fn arguments(&self, address: u64) -> [u64; 8] {
-        let (bands_at, band_count) = (self.bands_at as u64, self.band_count as u64);
-        [
-            address,
-            bands_at,
-            band_count,
-            self.items,
-            self.range.start,
-            self.range.end,
-            self.packed_end,
-            self.packed_origin,
-        ]
+    /// Appends the headers. Nothing may be added afterwards.
+    pub fn finish(&mut self) -> TableShape {
+        let headers_at = self.align();
+        let bands = (self.headers.len() / HEADER_WORDS) as u32;
+        self.words.append(&mut self.headers);
+        TableShape { items: self.items, headers_at, bands }
     }
 
-    /// Appends a band's bases and spans, and gives its header.
-    fn add(
-        &mut self,
-        shape: &Band,
-        sides: [Option<&Band>; 2],
-        bases: &[Vec<u64>; 2],
-        spans: Range<usize>,
-    ) -> [u64; BAND_WORDS] {
-        let per_side = |value: &dyn Fn(usize, &Band) -> u64| {
-            [0, 1].map(|side| sides[side].map_or(0, |band| value(side, band)))
-        };
-        let ([from_head, to_head], [from_token, to_token]) =
-            (per_side(&|_, band| band.head_stride), per_side(&|_, band| band.token_stride));
-        let part = self.range.start.max(shape.packed.start) - shape.packed.start
-            ..self.range.end.min(shape.packed.end) - shape.packed.start;
-        // A word must divide all of these, and whatever else goes into an address.
-        let mut low_bits = WIDEST_WORD
-            | shape.row_bytes
-            | from_head
-            | to_head
-            | from_token
-            | to_token
-            | part.start
-            | part.end;
-        if sides.contains(&None) {
-            low_bits |= self.packed_origin.wrapping_add(shape.packed.start);
+    pub fn words(&self) -> &[u32] {
+        &self.words
+    }
+
+    fn free_words(&self) -> usize {
+        // The next band is aligned, and so are the headers.
+        TABLE_WORDS.saturating_sub(self.words.len() + self.headers.len() + 2 * ALIGNMENT_WORDS)
+    }
+
+    fn align(&mut self) -> u32 {
+        self.words.resize(self.words.len().next_multiple_of(ALIGNMENT_WORDS), 0);
+        self.words.len() as u32
+    }
+
+    /// `spans` are those that have bytes in `range` of the packed order.
+    fn add_band(&mut self, ends: &Ends, spans: Range<u32>, range: Range<u64>) {
+        let shape = ends.shape;
+        let pattern = shape.pattern();
+        let part = range.start - shape.packed.start..range.end - shape.packed.start;
+        // The width of a copied word must divide everything that goes into an address.
+        let mut low_bits =
+            WIDEST_WORD | shape.row_bytes | part.start | part.end | ends.packed_origin.unwrap_or(0);
+
+        let bases_at = self.align();
+        self.words.reserve(ends.words(&spans));
+        for buffer in 0..shape.bases().len() {
+            for end in [FROM, TO] {
+                let address = ends.address(end, buffer);
+                low_bits |= address;
+                self.words.extend(halves(address));
+            }
+        }
+        let cuts_at = self.words.len() as u32;
+        let cuts = ends.cuts(&spans);
+        for cut in cuts.clone().map(|number| pattern.cut(number)) {
+            self.words.extend([cut.start, cut.end, cut.tokens_before]);
         }
 
-        self.words.reserve(2 * shape.bases.len() + SPAN_WORDS * spans.len() + BAND_WORDS);
-        let bases_at = self.words.len() as u64;
-        for buffer in 0..shape.bases.len() {
-            let addresses =
-                per_side(&|side, band| bases[side][band.bases[buffer].region] + band.bases[buffer].offset);
-            low_bits |= addresses[0] | addresses[1];
-            self.words.extend(addresses);
+        let pieces = ends.pieces_in_a_cell();
+        let skipped_items = ends.item_of(&spans, spans.start, range.start);
+        let items = ends.item_of(&spans, spans.end - 1, range.end - 1) + 1 - skipped_items;
+        let wide = [self.items, skipped_items, part.start, part.end, ends.packed_origin.unwrap_or(0)];
+        self.headers.extend(wide.into_iter().flat_map(halves));
+        self.items += items;
+        for band in ends.bands {
+            low_bits |= self.add_paging(band, &spans);
         }
-        let spans_at = self.words.len() as u64;
-        for index in spans.clone() {
-            let offset = |side: Option<&Band>| side.map_or(0, |band| band.spans[index].offset);
-            let (from, to, span) = (offset(sides[0]), offset(sides[1]), shape.spans[index]);
-            low_bits |= from | to;
-            self.words.extend([from, to, u64::from(span.tokens_before) | u64::from(span.tokens) << 32]);
-        }
-
-        let (spans, buffers, heads) = (&shape.spans[spans], shape.bases.len() as u64, u64::from(shape.heads));
-        let cell_bytes = |tokens: u32| u64::from(tokens) * heads * shape.row_bytes;
-        let pieces =
-            cell_bytes(spans.iter().map(|span| span.tokens).max().unwrap_or(1)).div_ceil(PIECE_BYTES);
-        let item_of = |index: usize, byte: u64| {
-            let (within, cell) = (
-                byte - u64::from(spans[index].tokens_before) * shape.token_bytes(),
-                cell_bytes(spans[index].tokens),
-            );
-            (index as u64 * buffers + within / cell) * pieces + within % cell / PIECE_BYTES
-        };
-        let (first_item, skipped) = (self.items, item_of(0, part.start));
-        self.items += item_of(spans.len() - 1, part.end - 1) + 1 - skipped;
-        let (token_major, word_bytes) = (shape.token_major.into(), 1 << low_bits.trailing_zeros());
-        [
-            first_item,
-            skipped,
-            shape.packed.start,
+        let packed_end = ends.bands.iter().position(Option::is_none).map_or(NEITHER, |end| end as u32);
+        self.headers.extend([
             bases_at,
-            spans_at,
-            from_head,
-            to_head,
-            from_token,
-            to_token,
-            buffers,
-            heads,
-            shape.row_bytes,
-            token_major,
-            pieces,
-            word_bytes,
-        ]
+            cuts_at,
+            cuts.len() as u32,
+            pattern.period(),
+            pattern.tokens_in_period(),
+            shape.tokens().start,
+            shape.tokens().end,
+            shape.skipped_tokens(),
+            shape.bases().len() as u32,
+            shape.heads,
+            shape.row_bytes as u32,
+            pieces as u32,
+            1 << low_bits.trailing_zeros(),
+            packed_end | u32::from(shape.token_major) << 16,
+        ]);
     }
+
+    /// Appends one end's block ids, and its part of the header. Gives the low bits of its strides.
+    fn add_paging(&mut self, band: Option<&Band>, spans: &Range<u32>) -> u64 {
+        let Some(band) = band else {
+            self.headers.extend([0; 12]);
+            return 0;
+        };
+        let paging = band.paging();
+        let sub_block = paging.strides.sub_block.map_or(0, |(_, stride)| stride);
+        let strides = [paging.strides.block, paging.strides.head, paging.strides.token, sub_block];
+        let ordinals = ordinals(band, spans);
+        self.headers.extend(strides.into_iter().flat_map(halves));
+        self.headers.extend([
+            paging.block_tokens,
+            paging.unit(),
+            ordinals.start as u32,
+            self.words.len() as u32,
+        ]);
+        // The holes among them belong to other ranks, and are never read.
+        self.words.extend(band.block_ids()[ordinals].iter().map(|id| id.unwrap_or(0)));
+        strides.into_iter().fold(0, |bits, stride| bits | stride)
+    }
+}
+
+impl Ends<'_> {
+    /// The room that some spans take in a table.
+    fn words(&self, spans: &Range<u32>) -> usize {
+        let ids: usize = self.bands.iter().flatten().map(|band| ordinals(band, spans).len()).sum();
+        HEADER_WORDS + BUFFER_WORDS * self.shape.bases().len() + CUT_WORDS * self.cuts(spans).len() + ids
+    }
+
+    /// The first period of `spans`, from which the kernel finds the others.
+    fn cuts(&self, spans: &Range<u32>) -> Range<u32> {
+        spans.start..spans.end.min(spans.start + self.shape.pattern().spans_in_period())
+    }
+
+    fn address(&self, end: usize, buffer: usize) -> u64 {
+        let Some(band) = self.bands[end] else { return 0 };
+        let base = band.bases()[buffer];
+        self.regions[end][base.region] + base.offset
+    }
+
+    fn cell_bytes(&self, tokens: u32) -> u64 {
+        u64::from(tokens) * u64::from(self.shape.heads) * self.shape.row_bytes
+    }
+
+    /// Enough for the longest span.
+    fn pieces_in_a_cell(&self) -> u64 {
+        let longest = self.shape.pattern().longest_span().min(self.shape.tokens().len() as u32);
+        self.cell_bytes(longest).div_ceil(PIECE_BYTES)
+    }
+
+    /// The item that copies `byte` of the packed order, which lies in span `number`. They count from the first span.
+    fn item_of(&self, spans: &Range<u32>, number: u32, byte: u64) -> u64 {
+        let span = self.shape.span(number);
+        let within = byte - self.shape.packed_start(&span);
+        let cell_bytes = self.cell_bytes(span.tokens);
+        let cell = u64::from(number - spans.start) * self.shape.bases().len() as u64 + within / cell_bytes;
+        cell * self.pieces_in_a_cell() + within % cell_bytes / PIECE_BYTES
+    }
+}
+
+/// From the first to the last of the blocks that some spans lie in.
+fn ordinals(band: &Band, spans: &Range<u32>) -> Range<usize> {
+    let ordinal = |number| (band.pattern().cut(number).start / band.paging().block_tokens) as usize;
+    ordinal(spans.start)..ordinal(spans.end - 1) + 1
+}
+
+/// Both the host and the GPU are little-endian.
+fn halves(value: u64) -> [u32; 2] {
+    [value as u32, (value >> 32) as u32]
 }

@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use disagg_core::{Result, ensure};
 
 use super::CudaStream;
@@ -41,6 +41,22 @@ impl CudaStream {
         let _current = self.gpu.enter()?;
         // SAFETY: the kernel takes one number, and touches no memory.
         unsafe { self.gpu.keep_busy.launch(self.raw(), 1, 1, [time.as_nanos() as u64]) }
+    }
+
+    /// Queues a kernel that takes `time`, and leaves no SM room for another.
+    ///
+    /// # Errors
+    /// If the device fails.
+    #[doc(hidden)]
+    pub fn fill_gpu(&self, time: Duration) -> Result<()> {
+        const THREADS: u32 = 512;
+        let sms = self.gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as u32)?;
+        let threads_per_sm =
+            self.gpu.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR as u32)?;
+        let blocks = sms as u32 * (threads_per_sm as u32 / THREADS);
+        let _current = self.gpu.enter()?;
+        // SAFETY: the kernel takes one number, and touches no memory.
+        unsafe { self.gpu.keep_busy.launch(self.raw(), blocks, THREADS, [time.as_nanos() as u64]) }
     }
 
     /// Queues a copy of all of `from` to `to`. The stream keeps both alive.

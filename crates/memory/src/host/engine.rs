@@ -1,17 +1,17 @@
 //! The host's copy engine: a few threads that take pieces of the waiting jobs in turn.
 
-use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use disagg_core::Result;
 use disagg_core::planner::walk;
+use disagg_core::schedule::{Piece, Schedule};
 use parking_lot::{Condvar, Mutex};
 
 use super::stores;
-use crate::copy::Done;
+use crate::copy::{FROM, TO};
 use crate::process::spawn;
+use crate::task::{Done, Task};
 use crate::{Copied, CopyJob, Device, End};
 
 const DEFAULT_THREADS: usize = 8;
@@ -34,16 +34,8 @@ struct Queue {
 
 #[derive(Default)]
 struct State {
-    /// Each task with the part of it that no thread has taken.
-    tasks: VecDeque<(Arc<Task>, Range<u64>)>,
+    waiting: Schedule<Arc<Task>>,
     closed: bool,
-}
-
-struct Task {
-    job: CopyJob,
-    bases: [Vec<u64>; 2],
-    halted: AtomicBool,
-    done: Mutex<Done>,
 }
 
 impl Engine {
@@ -62,13 +54,11 @@ impl Engine {
         if range.end - range.start <= INLINE_BYTES {
             return done(copy_here(&job));
         }
-        let bases = match job.bases(Device::Host) {
-            Ok(bases) => bases,
-            Err(error) => return done(Err(error)),
-        };
-        let task = Task { job, bases, halted: AtomicBool::new(false), done: Mutex::new(done) };
-        self.0.state.lock().tasks.push_back((Arc::new(task), range));
-        self.0.wake.notify_one();
+        let ticket = job.ticket;
+        if let Some(task) = Task::new(job, Device::Host, done) {
+            self.0.state.lock().waiting.push(ticket, task, range);
+            self.0.wake.notify_one();
+        }
     }
 
     pub fn close(&self) {
@@ -85,32 +75,26 @@ impl Drop for Engine {
 
 impl Queue {
     fn work(&self) {
-        while let Some((task, piece)) = self.next_piece() {
+        while let Some(Piece { item: task, range }) = self.next_piece() {
             if task.job.halt.is_set() {
-                task.halted.store(true, Ordering::Relaxed);
+                task.end_piece(Ok(Copied::Halted));
             } else {
-                copy_range(&task.job, &task.bases, piece);
-            }
-            // Whoever holds the task last has seen every other thread finish with it.
-            if let Some(Task { halted, done, .. }) = Arc::into_inner(task) {
-                done.into_inner()(Ok(if halted.into_inner() { Copied::Halted } else { Copied::All }));
+                copy_range(&task.job, &task.bases, range);
+                task.end_piece(Ok(Copied::All));
             }
         }
     }
 
-    fn next_piece(&self) -> Option<(Arc<Task>, Range<u64>)> {
+    fn next_piece(&self) -> Option<Piece<Arc<Task>>> {
         let mut state = self.state.lock();
-        self.wake.wait_while(&mut state, |state| state.tasks.is_empty() && !state.closed);
-        let (task, rest) = state.tasks.pop_front()?;
-        let end = rest.end.min(rest.start + PIECE_BYTES);
-        if end < rest.end {
-            state.tasks.push_back((task.clone(), end..rest.end));
-        }
+        self.wake.wait_while(&mut state, |state| state.waiting.is_empty() && !state.closed);
+        let piece = state.waiting.pop(PIECE_BYTES)?;
         // During a job's first piece its submitter still holds a core, so a thread woken now may be put on ours.
-        if state.tasks.len() > usize::from(rest.start == task.job.range.start) {
+        let is_first = piece.range.start == piece.item.job.range.start;
+        if state.waiting.len() > usize::from(is_first) {
             self.wake.notify_one();
         }
-        Some((task, rest.start..end))
+        Some(piece)
     }
 }
 
@@ -125,8 +109,8 @@ pub(crate) fn copy_here(job: &CopyJob) -> Result<Copied> {
 
 fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
     // The walk counts a packed end from the start of `range`, but its buffer starts with the job.
-    let [from_shift, to_shift] = [&job.from, &job.to]
-        .map(|end| if let End::Packed(_) = end { range.start - job.range.start } else { 0 });
+    let [from_shift, to_shift] =
+        [FROM, TO].map(|end| if job.packed_end() == Some(end) { range.start - job.range.start } else { 0 });
     // A packed destination is about to be read, so it should stay in the cache.
     let streaming = matches!(job.to, End::Pages(..));
     let copy = |(from, to, len): (u64, u64, usize)| {
@@ -138,8 +122,8 @@ fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
     };
     let (mut ahead, mut seen) = ([None; RUNS_AHEAD], 0);
     let _ = walk(job.from.side(), job.to.side(), range, |run| {
-        let from = bases[0][run.from.region] + run.from.offset + from_shift;
-        let to = bases[1][run.to.region] + run.to.offset + to_shift;
+        let from = bases[FROM][run.from.region] + run.from.offset + from_shift;
+        let to = bases[TO][run.to.region] + run.to.offset + to_shift;
         (from..from + run.len.min(PREFETCH_BYTES)).step_by(stores::CACHE_LINE).for_each(stores::prefetch);
         ahead[seen % RUNS_AHEAD].replace((from, to, run.len as usize)).map(copy);
         seen += 1;

@@ -185,9 +185,9 @@ impl Case {
                 for (&(sender, receiver), plan) in &plans {
                     let (from, to) =
                         (&transfer.context[&sender].pages, &transfer.generation[&receiver].pages);
-                    let source = plan.source(transfer.wanted, area, from.blocks()).expect("a source");
+                    let source = plan.source(transfer.wanted, area, &from.into()).expect("a source");
                     let destination =
-                        plan.destination(transfer.wanted, area, to.blocks()).expect("a destination");
+                        plan.destination(transfer.wanted, area, &to.into()).expect("a destination");
                     let (source, destination) = (source.into(), destination.into());
                     moves.push(Move {
                         transfer: index,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use disagg_core::planner::Run;
+use disagg_core::schedule::Ticket;
 use disagg_core::session::{Delivery, LinkFacts, Write};
 use disagg_core::staging::RingShape;
 use disagg_core::wire::{Chunk, TransferId};
@@ -123,15 +124,18 @@ impl<'a> Link<'a> {
         });
         let (transfer, receiver_halt) = (goes_on.map_or(fresh, |last| last.0), Halt::default());
         let Move { area, source, destination, .. } = step.clone();
+        let ticket = Ticket::numbered(transfer.serial);
         let write = Write {
             transfer,
+            ticket,
             area: area.clone(),
             source,
             destination: self.facts.direct.map(|_| destination.clone()),
             halt: sender_halt.clone(),
         };
         let (halt, record) = (receiver_halt.clone(), self.wire.record.clone());
-        let slice = Slice { transfer, area, destination, halt, end: None, placed: Default::default() };
+        let slice =
+            Slice { transfer, area, ticket, destination, halt, end: None, placed: Default::default() };
         record.send_modify(|record| record.slices.push(slice));
         self.sender()
             .write(write, move |end| record.send_modify(|record| record.slices[index].end = Some(end)));

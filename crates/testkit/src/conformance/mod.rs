@@ -48,6 +48,7 @@ pub fn run(transport: Arc<dyn Transport>, allocator: Allocator) -> LinkFacts {
         delivery::bad_notices_and_credits_are_errors,
         stopping::a_write_halted_from_the_start_touches_nothing,
         stopping::a_halted_sender_lets_go_of_its_pages,
+        stopping::a_halted_direct_write_is_waited_for,
         stopping::a_halted_receiver_lets_go_of_its_pages,
         stopping::dropping_either_end_leaves_nothing_waiting,
         stopping::a_chunk_that_was_never_sent_is_not_received,

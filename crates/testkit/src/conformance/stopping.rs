@@ -5,7 +5,7 @@ use std::time::Duration;
 use disagg_core::Halt;
 use disagg_core::session::Delivery;
 use disagg_core::staging::RingShape;
-use disagg_transport::{Carriage, Payload};
+use disagg_transport::{Carriage, Direct, Payload};
 
 use super::link::{Link, Started};
 use super::rig::{Rig, Workload};
@@ -26,7 +26,7 @@ enum Stalled {
     Receiver,
 }
 
-/// Starts a workload's large write, and returns in the midst of it. A direct write cannot be stalled.
+/// Starts a workload's large write, and returns in the midst of it. Direct writes are stalled in a check of their own.
 fn start_stalled(rig: &Rig, link: &Link, workload: &Workload, stalled: Stalled) -> Started {
     rig.load(workload);
     let Some((ring, carriage)) = link.staging.filter(|_| link.facts.direct.is_none()) else {
@@ -104,6 +104,28 @@ pub(super) fn a_halted_sender_lets_go_of_its_pages(rig: &Rig) {
         rig.load(workload);
         check_only_the_next_request_arrives(rig, link, workload);
     });
+}
+
+/// A library cannot take a write back, so the sender must not say that it has stopped while one is under way.
+pub(super) fn a_halted_direct_write_is_waited_for(rig: &Rig) {
+    let link = rig.connect(RING, true);
+    let workload = &rig.long_and_short[0];
+    rig.load(workload);
+    if link.direct == Direct::Mapped || link.carry([&workload.moves[0]]) != [Delivery::Direct] {
+        return;
+    }
+    rig.load(workload);
+    link.operations.hold_after(0);
+    let write = link.start(&workload.moves[0]);
+    rig.wait("the write to stall", link.operations.holding());
+    write.sender_halt.set();
+    std::thread::sleep(GRACE);
+    assert_eq!(link.read(|record| record.slices[write.index].end.clone()), None, "a stalled write has ended");
+    resume(&link);
+    link.end_of(&write).expect("a halted write");
+    assert!(rig.has_part_of(workload), "a halted write sent wrong bytes");
+    rig.load(workload);
+    check_only_the_next_request_arrives(rig, &link, workload);
 }
 
 pub(super) fn a_halted_receiver_lets_go_of_its_pages(rig: &Rig) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use disagg_core::planner::{Area, View};
+use disagg_core::schedule::Ticket;
 use disagg_core::session::{Delivery, Placing};
 use disagg_core::wire::{Chunk, Message, TransferId};
 use disagg_core::{Error, Halt, Result};
@@ -15,6 +16,7 @@ use tokio::sync::{mpsc, watch};
 pub(super) struct Slice {
     pub transfer: TransferId,
     pub area: Area,
+    pub ticket: Ticket,
     pub destination: Arc<View>,
     /// The receiver's.
     pub halt: Halt,
@@ -89,11 +91,14 @@ impl Control for Wire {
     fn place(&self, chunk: &Chunk) -> Option<Placing> {
         let mut placing = None;
         self.record.send_modify(|record| {
-            let Some(Slice { destination, halt, .. }) = record.slice(chunk) else {
+            let Some(Slice { destination, ticket, halt, .. }) = record.slice(chunk) else {
                 return record.violations.push(format!("{chunk:?} lies in no slice"));
             };
-            placing =
-                (!halt.is_set()).then(|| Placing { destination: destination.clone(), halt: halt.clone() });
+            placing = (!halt.is_set()).then(|| Placing {
+                destination: destination.clone(),
+                ticket: *ticket,
+                halt: halt.clone(),
+            });
             record.placing += usize::from(placing.is_some());
         });
         placing

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use disagg_core::session::{Delivery, Digest, LinkFacts, Path, PeerId, Write};
-use disagg_core::wire::{self, Chunk, Message};
 use disagg_core::{Result, error};
 
 use super::network::{Connection, RECEIVER, SENDER, State};
@@ -36,11 +35,10 @@ impl Link {
     }
 }
 
-/// A write that is under way.
+/// A direct write that is under way.
 struct Copy {
     connection: usize,
     write: Write,
-    staged: bool,
     /// What is left of the slice's packed order.
     pieces: Vec<Range<u64>>,
 }
@@ -59,12 +57,13 @@ impl World {
             Link::OneSided | Link::Unfenced => self.chance(25),
             Link::Staged => true,
         };
-        let len = write.source.len();
-        let size = len.div_ceil(self.rng.u64(2..=4));
-        let mut pieces: Vec<_> = (0..len).step_by(size as usize).map(|at| at..len.min(at + size)).collect();
-        self.rng.shuffle(&mut pieces);
         self.connections[connection].copies += 1;
-        self.go_on(Copy { connection, write, staged, pieces });
+        if staged {
+            self.stage(connection, write);
+        } else {
+            let pieces = self.draw_pieces(&write);
+            self.go_on(Copy { connection, write, pieces });
+        }
     }
 
     /// Tells a receiver that has closed its end, once that is true, that the sender cannot reach its pages.
@@ -98,54 +97,76 @@ impl World {
         });
     }
 
-    fn label(&self, copy: &Copy, step: Step) -> Label {
-        let [sender, receiver] = &self.connections[copy.connection].ends;
-        Label::on(sender.rank, step).with(receiver.rank).about(copy.write.transfer.request)
+    pub(super) fn label(&self, connection: usize, write: &Write, step: Step) -> Label {
+        let [sender, receiver] = &self.connections[connection].ends;
+        Label::on(sender.rank, step).with(receiver.rank).about(write.transfer.request)
+    }
+
+    /// Cuts a slice in two to four, which move in any order.
+    pub(super) fn draw_pieces(&mut self, write: &Write) -> Vec<Range<u64>> {
+        let len = write.source.len();
+        let size = len.div_ceil(self.rng.u64(2..=4));
+        let mut pieces: Vec<_> = (0..len).step_by(size as usize).map(|at| at..len.min(at + size)).collect();
+        self.rng.shuffle(&mut pieces);
+        pieces
+    }
+
+    /// A halt only saves time, so a copy may well ignore it.
+    pub(super) fn heeds_halt(&mut self, write: &Write) -> bool {
+        write.halt.is_set() && self.chance(30)
+    }
+
+    pub(super) fn read_piece(&mut self, rank: Rank, write: &Write, piece: Range<u64>) -> Vec<u8> {
+        let mut bytes = self.read_pages(rank, write, piece);
+        if let Some(spoil) = self.processes[rank.0].spoils.take() {
+            spoil(&mut bytes);
+        }
+        bytes
+    }
+
+    pub(super) fn end_write(&mut self, index: usize, write: Write, result: Result<Delivery>) {
+        let connection = &mut self.connections[index];
+        let rank = connection.ends[SENDER].rank;
+        let peer = connection.ends[SENDER].peer;
+        connection.copies -= 1;
+        self.try_fence(index);
+        self.soon(self.label(index, &write, Step::Copied), move |world| {
+            world.step(rank, |node| node.on_written(peer, &write, result));
+        });
     }
 
     fn go_on(&mut self, copy: Copy) {
-        self.soon(self.label(&copy, Step::Piece), |world| world.move_piece(copy));
+        self.soon(self.label(copy.connection, &copy.write, Step::Piece), |world| world.move_piece(copy));
     }
 
     fn move_piece(&mut self, mut copy: Copy) {
-        // A halt only saves time, so a copy may well ignore it.
-        let halted = copy.write.halt.is_set() && self.chance(30);
-        let Connection { ends: [sender, _], link, fenced, .. } = &self.connections[copy.connection];
-        let (rank, link, fenced) = (sender.rank, *link, *fenced);
-        if halted || (copy.staged && sender.state == State::Closed) {
-            return self.end_copy(copy, Ok(Delivery::Halted));
+        let Connection { ends: [ref sender, _], link, fenced, .. } = self.connections[copy.connection];
+        let rank = sender.rank;
+        if self.heeds_halt(&copy.write) {
+            return self.end_write(copy.connection, copy.write, Ok(Delivery::Halted));
         }
         if fenced && link == Some(Link::OneSided) {
-            return self.end_copy(copy, Err(error!(PeerLost, "the receiver has revoked its keys")));
+            let error = error!(PeerLost, "the receiver has revoked its keys");
+            return self.end_write(copy.connection, copy.write, Err(error));
         }
         let piece = copy.pieces.pop().expect("a slice that is not empty");
-        let mut bytes = self.read_pages(rank, &copy.write, piece.clone());
-        self.processes[rank.0].spoils.take().inspect(|spoil| spoil(&mut bytes));
+        let bytes = self.read_piece(rank, &copy.write, piece.clone());
         if std::mem::take(&mut self.processes[rank.0].next_write_fails) {
-            if link == Some(Link::OneSided) && !copy.staged {
+            if link == Some(Link::OneSided) {
                 self.land_late(&copy, piece, bytes);
             }
-            return self.end_copy(copy, Err(error!(Device, "the link failed a write")));
+            return self.end_write(
+                copy.connection,
+                copy.write,
+                Err(error!(Device, "the link failed a write")),
+            );
         }
-        match copy.staged {
-            true => self.send_chunk(&copy, piece, bytes),
-            false => self.land(copy.connection, &copy.write, piece, &bytes),
+        self.land(copy.connection, &copy.write, piece, &bytes);
+        if copy.pieces.is_empty() {
+            self.end_write(copy.connection, copy.write, Ok(Delivery::Direct));
+        } else {
+            self.go_on(copy);
         }
-        match (copy.pieces.is_empty(), copy.staged) {
-            (false, _) => self.go_on(copy),
-            (true, true) => self.end_copy(copy, Ok(Delivery::Staged)),
-            (true, false) => self.end_copy(copy, Ok(Delivery::Direct)),
-        }
-    }
-
-    fn end_copy(&mut self, copy: Copy, result: Result<Delivery>) {
-        let connection = &mut self.connections[copy.connection];
-        let (rank, peer) = (connection.ends[SENDER].rank, connection.ends[SENDER].peer);
-        connection.copies -= 1;
-        self.try_fence(copy.connection);
-        self.soon(self.label(&copy, Step::Copied), move |world| {
-            world.step(rank, |node| node.on_written(peer, &copy.write, result));
-        });
     }
 
     fn land(&mut self, connection: usize, write: &Write, piece: Range<u64>, bytes: &[u8]) {
@@ -157,43 +178,14 @@ impl World {
     /// A one-sided write that has failed may still be in the network, until the receiver fences.
     fn land_late(&mut self, copy: &Copy, piece: Range<u64>, bytes: Vec<u8>) {
         let (connection, write, delay) = (copy.connection, copy.write.clone(), 4 * self.delay());
-        self.after(delay, Label { rank: None, ..self.label(copy, Step::Piece) }, move |world| {
-            if !world.connections[connection].fenced {
-                world.land(connection, &write, piece, &bytes);
-            }
-        });
-    }
-
-    fn send_chunk(&mut self, copy: &Copy, piece: Range<u64>, bytes: Vec<u8>) {
-        let (index, Write { transfer, area, .. }) = (copy.connection, copy.write.clone());
-        let [sender, receiver] = [SENDER, RECEIVER].map(|side| self.connections[index].ends[side].rank);
-        let chunk = Chunk { transfer, area, offset: piece.start, len: piece.end - piece.start, slot: 0 };
-        let mut message = Message::Chunk(chunk);
-        let times = self.arrivals(sender, &mut message);
-        let Ok(Message::Chunk(chunk)) = wire::to_body(&message).and_then(|body| wire::decode(&body)) else {
-            panic!("a chunk did not survive the wire");
-        };
-        for _ in 0..times {
-            let (chunk, bytes) = (chunk.clone(), bytes.clone());
-            let label = Label::on(receiver, Step::Chunk).with(sender).about(transfer.request);
-            self.soon(label, move |world| world.place(index, label, chunk, bytes));
-        }
-    }
-
-    fn place(&mut self, index: usize, label: Label, chunk: Chunk, bytes: Vec<u8>) {
-        let Connection { ends: [_, receiver], severed, .. } = &self.connections[index];
-        let (rank, peer) = (receiver.rank, receiver.peer);
-        if *severed || receiver.state != State::Open {
-            return;
-        }
-        let Some(placing) = self.step(rank, |node| node.place(peer, &chunk)) else { return };
-        self.soon(Label { step: Step::Scatter, ..label }, move |world| {
-            let placed = !(placing.halt.is_set() && world.chance(30));
-            if placed {
-                let range = chunk.offset..chunk.offset + chunk.len;
-                world.write_pages(rank, chunk.transfer, &placing.destination, range, &bytes);
-            }
-            world.step(rank, |node| node.on_placed(peer, &chunk, placed));
-        });
+        self.after(
+            delay,
+            Label { rank: None, ..self.label(connection, &write, Step::Piece) },
+            move |world| {
+                if !world.connections[connection].fenced {
+                    world.land(connection, &write, piece, &bytes);
+                }
+            },
+        );
     }
 }

@@ -5,6 +5,7 @@
 //! Script one by hand, or let [`run_schedule`] draw everything from a seed.
 
 mod checks;
+mod chunks;
 mod clock;
 mod engine;
 mod faults;
@@ -22,6 +23,7 @@ use std::time::Duration;
 use disagg_core::Node;
 use disagg_core::cache::Occupancy;
 use disagg_core::session::{Action, Limits, Note, PeerId, SessionId, Time};
+use disagg_core::staging::RingShape;
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::Greeting;
 use fastrand::Rng;
@@ -48,6 +50,8 @@ pub struct Conditions {
     pub limits: Limits,
     /// Each connection draws one of these.
     pub links: Vec<Link>,
+    /// That of every link.
+    pub ring: RingShape,
     /// The most that a message or a piece of a copy usually takes. One in sixteen takes up to eight times that.
     pub delay: Duration,
     /// How many of a hundred messages and chunks arrive twice.
@@ -62,7 +66,14 @@ impl Conditions {
         let [lease, transfer_timeout, peer_timeout] = [30, 5, 10].map(Duration::from_secs);
         let limits =
             Limits { lease, transfer_timeout, peer_timeout, idle_timeout: 20 * lease, aux_slots: 64 };
-        Self { limits, links: vec![link], delay: Duration::from_millis(1), repeats: 0, checksums: false }
+        Self {
+            limits,
+            links: vec![link],
+            ring: RingShape::new(8, 8, 1 << 20),
+            delay: Duration::from_millis(1),
+            repeats: 0,
+            checksums: false,
+        }
     }
 }
 
@@ -219,6 +230,7 @@ impl World {
                 Action::Report(id, status) => self.report(rank, id, status),
             }
         }
+        self.drop_halted_chunks(rank);
         self.take_back_unpinned();
         self.set_timer(rank);
     }

@@ -9,6 +9,7 @@ use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{self, Greeting, Message, ToReceiver, ToSender};
 use disagg_core::{Node, Result, error};
 
+use super::chunks::Ring;
 use super::{Label, Life, Link, Rank, Step, World};
 
 pub(super) const SENDER: usize = 0;
@@ -36,6 +37,7 @@ pub(super) struct Connection {
     pub ends: [End; 2],
     /// `None` until the handshake, and for ranks that share no data.
     pub link: Option<Link>,
+    pub ring: Ring,
     /// The sender's writes that have not ended.
     pub copies: usize,
     pub fenced: bool,
@@ -138,7 +140,15 @@ impl World {
         let (listener, index) = (self.addresses[endpoint], self.connections.len());
         let name = rank_name(Direction::Send, expected.1, endpoint);
         let ends = [End::new(listener, PeerId(0), String::new()), End::new(rank, peer, name)];
-        self.connections.push(Connection { ends, link: None, copies: 0, fenced: false, severed: false });
+        let ring = Ring::new(self.conditions.ring);
+        self.connections.push(Connection {
+            ends,
+            link: None,
+            ring,
+            copies: 0,
+            fenced: false,
+            severed: false,
+        });
         self.processes[rank.0].peers.insert(peer, index);
         self.traffic.connections += 1;
         self.after(self.conditions.limits.peer_timeout, Label::on(rank, Step::Timer), move |world| {

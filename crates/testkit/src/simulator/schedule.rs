@@ -4,6 +4,7 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use disagg_core::session::{Direction, Limits, SessionState};
+use disagg_core::staging::RingShape;
 use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
 
@@ -88,6 +89,8 @@ fn conditions(rng: &mut Rng, faulty: bool) -> Conditions {
     conditions.repeats = pick([0, 0, 10, 50]);
     conditions.checksums = pick([0, 0, 0, 1]) == 1;
     conditions.limits.idle_timeout = pick([1, 500, 20_000, 600_000]) * MS;
+    conditions.ring =
+        RingShape::new(pick([1, 1, 2, 8]), pick([1, 2, 2, 8]), pick([2048, 8192, 1 << 20, 1 << 20]).into());
     if faulty {
         // Some are so tight that they end while messages are on their way.
         conditions.limits = Limits {
@@ -159,7 +162,7 @@ impl Router {
         if self.naming != Naming::Answers && self.world.chance(40) {
             request.params = request.params.generation_first();
         }
-        request.params = self.naming.mark(&request);
+        request.params = self.naming.mark(&request).with_priority(self.world.rng.i32(-1..=1));
         let first_rank = self.instances[context].ranks[0];
         self.last_offer = Some(LastOffer { context, first_rank, request: request.clone() });
         request.slip = self.some_slip();

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use disagg_core::Halt;
 use disagg_core::planner::{Side, View, checksum, walk};
+use disagg_core::schedule::Ticket;
 use disagg_core::topology::RankId;
 use disagg_memory::{Copied, CopyEngine, CopyJob, Device, End, EngineOptions, Region};
 use disagg_testkit::cases::{Case, Move};
@@ -179,13 +180,14 @@ fn chunks<'a>(from: &Pools, moves: &'a [Move], unit: u64) -> (Vec<Chunk<'a>>, Ve
     (chunks, image)
 }
 
-/// Submits all at once, which is more than an engine has threads or streams.
+/// Submits all at once, which is more than an engine has threads or launches under way.
 fn copy_all(engine: &CopyEngine, jobs: impl Iterator<Item = (End, End, Range<u64>)>) {
     let ((sender, ends), mut count) = (mpsc::channel(), 0);
     for (from, to, range) in jobs {
         let sender = sender.clone();
-        engine
-            .submit(CopyJob::new(from, to, range, Halt::default()).unwrap(), move |end| _ = sender.send(end));
+        let job =
+            CopyJob::new(from, to, range, Halt::default()).unwrap().with_ticket(Ticket::numbered(count % 3));
+        engine.submit(job, move |end| _ = sender.send(end));
         count += 1;
     }
     for _ in 0..count {

@@ -1,12 +1,14 @@
 //! The copy engines against the oracle. Each test runs on the host and, where there is one, on a GPU.
 
 mod bench;
+mod emulator;
 
 use std::sync::{LazyLock, mpsc};
 
 use disagg_core::Halt;
 use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
 use disagg_core::planner::Wanted;
+use disagg_core::schedule::Ticket;
 use disagg_memory::{Copied, CopyJob, Device};
 use disagg_testkit::cases::{self, Blueprint, Case, Layout};
 use disagg_testkit::oracle::MARKER;
@@ -80,12 +82,12 @@ fn whatever_limits_the_word_width_is_respected(bench: &Bench) {
     }
 }
 
-/// A GPU table holds about 43,000 spans. Here each of two bands has 100,000.
+/// A GPU table holds about 260,000 block ids. Here each of two bands has 300,000, over both its ends.
 fn more_blocks_than_one_launch_holds_arrive_intact(bench: &Bench) {
     let buffers =
         [Buffer::new(0, Role::LATENT, DType::Bf16, 8), Buffer::new(0, Role::INDEX_KEY, DType::Byte, 3)];
     let sides = [("tp1", Layout::hnd(1).per_layer()), ("tp1", Layout::hnd(4))];
-    bench.run(&case(&Model::new(1, buffers).unwrap(), sides, 100_000), 1);
+    bench.run(&case(&Model::new(1, buffers).unwrap(), sides, 240_000), 1);
 }
 
 fn a_state_cell_of_several_megabytes_arrives_intact(bench: &Bench) {
@@ -162,7 +164,9 @@ fn host_jobs_take_turns_and_a_halt_stops_one_midway() {
     let job = |index: usize| {
         let step = &moves[index];
         let ends = (from.end(step.sender, &step.source), to.end(step.receiver, &step.destination));
-        CopyJob::new(ends.0, ends.1, 0..step.source.len(), halt.clone()).unwrap()
+        CopyJob::new(ends.0, ends.1, 0..step.source.len(), halt.clone())
+            .unwrap()
+            .with_ticket(Ticket::numbered(index as u64))
     };
     let (hold, large, small) = (occupy(&bench, job(0)), job(1), job(2));
     bench.engines[1].submit(large, move |copied| _ = ended.send(copied));

@@ -199,7 +199,7 @@ fn only_blocks_that_the_receiver_lacks_and_needs_move() {
 fn a_wanted_block_that_the_sender_lacks_is_named() {
     let Example(case) = Example::new(&attention(1, 1), "tp1", "tp1", Wanted::all(16));
     let plan = case.plans(&case.transfers[0]).into_values().next().unwrap();
-    let error = plan.source(Wanted::all(16), &Area::ALL, &[vec![None, Some(1)]]).unwrap_err();
+    let error = plan.source(Wanted::all(16), &Area::ALL, &[vec![None, Some(1)]].into()).unwrap_err();
     assert!(error.to_string().contains("block 0 of layer 0"), "{error}");
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use disagg_core::cache::{Description, Occupancy, PageTable, Pages, Placement};
+use disagg_core::cache::{Blocks, Description, Occupancy, PageTable, Pages, Placement};
 use disagg_core::model::{Buffer, Model, Role};
 use disagg_core::topology::Holding;
 use disagg_core::{Result, ensure, error};
@@ -137,7 +137,7 @@ impl KvCache {
         mut visit: impl FnMut(u32, Option<(&Region, u64)>, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let (rank, (buffer, placement)) = (self.description(), self.find(layer, role)?);
-        rank.table().check_blocks(pages.blocks())?;
+        Blocks::from(pages).check(rank.table())?;
         let (heads, row_bytes) = (rank.holding().heads(buffer).len(), buffer.row_bytes() as usize);
         let (blocks, block_tokens) =
             (&pages.blocks()[placement.group], rank.table().groups[placement.group].block_tokens);

@@ -15,11 +15,14 @@ use super::Driver;
 use super::connection::Connection;
 use super::link::End;
 use super::negotiation::{Made, exchange_offers, negotiate};
+use super::outbox::Outbox;
+use super::reader::Incoming;
 use crate::settings::address;
 
 /// A connection whose handshake has ended, in a refusal or not.
 pub(super) struct Established {
-    pub connection: Connection,
+    pub incoming: Incoming,
+    pub outbox: Outbox,
     pub pairing: Pairing,
     /// With the driver's side of its relay.
     pub end: Option<(End, Relay)>,
@@ -73,15 +76,16 @@ pub(super) async fn dial(
 pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(Connection, Greeting)>> {
     within_deadline(driver, async {
         let Some(stream) = driver.entrance.sort(stream).await? else { return Ok(None) };
-        let (mut connection, listener, dialler) = Connection::open(stream).await?;
-        let transcript = Transcript { dialler, listener, address: &driver.greeting.member()?.endpoint };
+        let (mut connection, challenges) = Connection::open(stream).await?;
+        let address = &driver.greeting.member()?.endpoint;
+        let transcript = Transcript { dialler: challenges.theirs, listener: challenges.ours, address };
         let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
-        connection.outbox.send(&answer);
+        connection.send(&answer);
         connection.trust(answer.map(drop))?;
         let hello = connection.receive().await?;
-        connection.outbox.send(&driver.greeting);
+        connection.send(&driver.greeting);
         match hello {
-            Hello::Discover => connection.outbox.drain().await.map(|()| None),
+            Hello::Discover => connection.drain().await.map(|()| None),
             Hello::Pair(theirs) => Ok(Some((connection, theirs))),
         }
     })
@@ -98,12 +102,12 @@ pub(super) async fn answer(
 
 async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
     driver.settings.allowed_endpoints.check(endpoint)?;
-    let (mut connection, dialler, listener) = Connection::open_dialled(connect(endpoint).await?).await?;
-    let transcript = Transcript { dialler, listener, address: endpoint };
-    connection.outbox.send(&transcript.open(&driver.secrets));
+    let (mut connection, challenges) = Connection::open_dialled(connect(endpoint).await?).await?;
+    let transcript = Transcript { dialler: challenges.ours, listener: challenges.theirs, address: endpoint };
+    connection.send(&transcript.open(&driver.secrets));
     let answer: Result<Proof> = connection.receive().await?;
     connection.trust(answer.and_then(|proof| transcript.close(&driver.secrets, &proof)))?;
-    connection.outbox.send(hello);
+    connection.send(hello);
     let theirs = connection.receive().await?;
     Ok((connection, theirs))
 }
@@ -135,23 +139,23 @@ async fn pair(
     direction: Direction,
     theirs: &Greeting,
 ) -> Result<Established> {
-    let (mut pairing, mut end) = (Pairing::new(direction, &driver.greeting, theirs)?, None);
+    let mut pairing = Pairing::new(direction, &driver.greeting, theirs)?;
+    let mut end = None;
+    let mut mailbox = None;
     let mut transfer_timeout = driver.settings.transfer_timeout;
     if pairing.needs_link() {
         let offers = exchange_offers(driver, &mut connection).await?;
         transfer_timeout = offers.transfer_timeout();
         match negotiate(driver, &mut connection, direction, offers).await? {
             Ok(Made { end: made, facts, bridge }) => {
-                facts
-                    .fallback
-                    .iter()
-                    .for_each(|reason| driver.meters.fallback(&pairing.name, &facts.transport, reason));
-                if let Some(region) = &made.profile().mailbox {
-                    connection
-                        .switch_to(Mailbox::new(region, direction == Direction::Send)?, driver.busy.clone())
-                        .await?;
+                if let Some(reason) = &facts.fallback {
+                    driver.meters.fallback(&pairing.name, &facts.transport, reason);
                 }
-                (end, pairing.link) = (Some((made, bridge)), Ok(facts));
+                if let Some(region) = &made.profile().mailbox {
+                    mailbox = Some(Mailbox::new(region, direction == Direction::Send)?);
+                }
+                end = Some((made, bridge));
+                pairing.link = Ok(facts);
             }
             Err(error) => {
                 pairing.link = Err(error.context(format_args!("no transport reaches {}", pairing.name)))
@@ -162,7 +166,8 @@ async fn pair(
         Ok(link) => tracing::debug!("connected to {} over {} {}", pairing.name, link.transport, link.lanes),
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
-    Ok(Established { connection, pairing, end, transfer_timeout })
+    let (incoming, outbox) = connection.into_open(mailbox, &driver.poller).await?;
+    Ok(Established { incoming, outbox, pairing, end, transfer_timeout })
 }
 
 async fn within_deadline<T>(driver: &Driver, handshake: impl Future<Output = Result<T>>) -> Result<T> {

@@ -1,20 +1,23 @@
 //! Gives the sans-I/O [`Node`] its sockets, its clock and its copies.
 //!
-//! There is no driver task. Whichever thread has an input locks the node, and afterwards carries out what the
-//! node asked for, so a request crosses as few threads as it can.
+//! Whichever thread has an input locks the node, and afterwards carries out what the node asked for, so a request
+//! crosses as few threads as it can. The engine's threads bring its calls. The [`Poller`] brings messages, signals and
+//! the ends of a GPU's copies. Tokio brings handshakes, the time, and a staged link's chunks.
 
 mod backoff;
-mod busy;
 mod connection;
 mod handshake;
-mod leaving;
+mod inbox;
 mod link;
 mod listener;
-mod mail;
 mod meters;
 mod negotiation;
+mod outbox;
 mod peer;
+mod reader;
+mod shutdown;
 mod signals;
+mod status;
 mod watchdog;
 
 use std::collections::HashMap;
@@ -27,6 +30,7 @@ use disagg_core::cache::Occupancy;
 use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Halt, Node, Result, error};
+use disagg_memory::Poller;
 use disagg_memory::process::{OwningProcess, no_thread};
 use disagg_transport::Transport;
 use disagg_transport::entrance::{self, Entrance};
@@ -37,17 +41,18 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore};
 
 use crate::Settings;
-use crate::session::Watch;
 use backoff::Backoff;
-use busy::Busy;
 use meters::Meters;
 pub(crate) use meters::Trace;
 use peer::Peer;
 use signals::Signals;
+pub(crate) use status::SharedStatus;
 
 /// Long enough to flush a connection that works.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);
-/// A census looks at every pinned page, so the gauges follow no more closely than this.
+/// How long the poller spins after the last open request has ended, in case the next follows at once.
+const LULL: Duration = Duration::from_millis(2);
+/// A census looks at every session, so the gauges follow no more closely than this.
 const GAUGE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Driver {
@@ -55,7 +60,9 @@ pub(crate) struct Driver {
     pub settings: Settings,
     /// Fires when any session has an outcome or releases its pages, and on every step once the rank is draining.
     pub news: Event,
-    pub busy: Arc<Busy>,
+    pub poller: Poller,
+    /// How long the poller spins after news of an open request.
+    spin: Duration,
     pub meters: Meters,
     /// In a forked child, any of our locks may be held for good.
     pub process: OwningProcess,
@@ -75,7 +82,7 @@ pub(crate) struct Driver {
     state: Mutex<State>,
     epoch: Instant,
     timer: Notify,
-    signals: Signals,
+    signals: Arc<Signals>,
     stopping: Halt,
     /// The listener and the connections that are still open.
     sockets: AtomicUsize,
@@ -84,7 +91,7 @@ pub(crate) struct Driver {
 struct State {
     node: Node,
     peers: HashMap<PeerId, Arc<Peer>>,
-    sessions: HashMap<SessionId, (Arc<Watch>, Option<Trace>)>,
+    sessions: HashMap<SessionId, (Arc<SharedStatus>, Option<Trace>)>,
     /// When the timer task will next wake by itself.
     timer_at: Option<Time>,
 }
@@ -93,11 +100,12 @@ struct State {
 #[derive(Default)]
 struct Errands {
     actions: Vec<(Action, Option<Arc<Peer>>)>,
-    watches: Vec<(Arc<Watch>, bool)>,
+    watches: Vec<(Arc<SharedStatus>, bool)>,
     flushes: Vec<Arc<Peer>>,
 }
 
 impl Driver {
+    #[allow(clippy::too_many_arguments)]
     pub fn start(
         greeting: Greeting,
         occupancy: Arc<Occupancy>,
@@ -105,16 +113,20 @@ impl Driver {
         transports: Weak<[Arc<dyn Transport>]>,
         resources: Resources,
         control: Handle,
+        poller: Poller,
         listener: std::net::TcpListener,
     ) -> Result<Arc<Self>> {
         let _runtime = control.enter();
         let listener = entrance::Listener::new(listener)?;
         let node = Node::new(greeting.clone(), occupancy.clone(), settings.limits());
-        let driver = Arc::new(Self {
-            meters: Meters::new(&greeting.member()?.endpoint),
+        let meters = Meters::new(&greeting.member()?.endpoint);
+        let secrets = settings.read_secrets()?;
+        let driver = Arc::new_cyclic(|driver| Self {
+            meters,
             greeting,
-            busy: Busy::new(settings.spin_on(resources.engine.device())).into(),
-            secrets: settings.read_secrets()?,
+            poller,
+            spin: settings.spin_on(resources.engine.device()),
+            secrets,
             backoff: Backoff::default(),
             entrance: listener.entrance().clone(),
             recount: Notify::new(),
@@ -129,18 +141,14 @@ impl Driver {
             state: Mutex::new(State::new(node)),
             epoch: Instant::now(),
             timer: Notify::new(),
-            signals: Signals::default(),
+            signals: Arc::new(Signals::new(driver.clone())),
             stopping: Halt::default(),
             sockets: AtomicUsize::new(0),
         });
-        signals::start(driver.clone());
+        driver.poller.add(driver.signals.clone());
         tokio::spawn(listener::accept(driver.clone(), listener, driver.open_socket()));
         tokio::spawn(driver.clone().keep_time());
         tokio::spawn(driver.clone().keep_gauges());
-        let polled = driver.clone();
-        tokio::spawn(
-            async move { polled.busy.keep_runtime_polling(|| polled.resources.engine.poll()).await },
-        );
         Ok(driver)
     }
 
@@ -154,7 +162,7 @@ impl Driver {
         self: &Arc<Self>,
         trace: Option<Trace>,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
-    ) -> Result<(SessionId, Arc<Watch>)> {
+    ) -> Result<(SessionId, Arc<SharedStatus>)> {
         self.process.check()?;
         self.step_state(|state| {
             let id = open(&mut state.node)?;
@@ -168,7 +176,7 @@ impl Driver {
             return;
         }
         let deadline = Instant::now() + timeout;
-        self.busy.spin_until(|| done() || Instant::now() >= deadline);
+        self.poller.help_until(|| done() || Instant::now() >= deadline);
         loop {
             let news = self.news.listen();
             if done() || news.wait_deadline(deadline).is_none() {
@@ -190,7 +198,7 @@ impl Driver {
         let output = input(&mut state);
         let errands = state.take_errands(&self.meters);
         if state.sessions.is_empty() {
-            self.busy.end();
+            self.poller.spin_at_most(LULL);
         }
         let has_news =
             state.sessions.len() > was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
@@ -213,8 +221,8 @@ impl Driver {
         if has_news || has_retired {
             self.recount.notify_one();
         }
-        if stays_busy {
-            self.busy.extend();
+        if stays_busy && !self.spin.is_zero() {
+            self.poller.spin_for(self.spin);
         }
         output
     }
@@ -234,7 +242,10 @@ impl Driver {
                 _ = self.control.spawn(peer::dial(self.clone(), peer, endpoint, expected))
             }
             Action::Digest(digest) => _ = self.resources.runtime.spawn(self.clone().digest(digest)),
-            Action::Watch(wait, signal, halt) => self.signals.watch(wait, signal, halt),
+            Action::Watch(wait, signal, halt) => {
+                self.signals.add(wait, signal, halt);
+                self.poller.wake();
+            }
             Action::Close(_) => peer.iter().for_each(|peer| peer.closing.set()),
             Action::Send(..) | Action::Report(..) | Action::Note(_) => {}
         }
@@ -267,6 +278,8 @@ impl Driver {
 
     async fn keep_time(self: Arc<Self>) {
         loop {
+            // The poller may be held up in the GPU's driver, and a peer must not pass for silent because of that.
+            self.poller.help();
             let next = self.step_state(|state| {
                 state.node.on_time();
                 state.timer_at = state.node.deadline();

@@ -46,7 +46,7 @@ pub(super) async fn exchange_offers(driver: &Driver, connection: &mut Connection
         ring: settings.ring(),
         timeout_ms: settings.transfer_timeout.as_millis().try_into().ok(),
     };
-    connection.outbox.send(&ours);
+    connection.send(&ours);
     Ok(Offers { ours, theirs: connection.receive().await? })
 }
 
@@ -143,7 +143,7 @@ async fn attempt(
     limit: Duration,
     judge: impl Fn(&End) -> Result<LinkFacts>,
 ) -> Result<Result<Made>> {
-    let ((relay, mut bridge), outbox) = (Relay::pair(), connection.outbox.clone());
+    let (relay, mut bridge) = Relay::pair();
     // It runs where the link's sockets will be used, and is aborted when the set is dropped.
     let mut making = JoinSet::new();
     let make = async move {
@@ -158,8 +158,8 @@ async fn attempt(
             .map_err(|_| error!(Timeout, "it made no link within {limit:.0?}"))?
     };
     making.spawn_on(make, &driver.resources.runtime);
-    let conclude = |result: Result<(LinkFacts, End)>| {
-        outbox
+    let conclude = |connection: &mut Connection, result: Result<(LinkFacts, End)>| {
+        connection
             .send(&result.as_ref().map_or_else(|error| LinkStep::Failed(error.clone()), |_| LinkStep::Ready));
         Some(result)
     };
@@ -167,20 +167,20 @@ async fn attempt(
     loop {
         tokio::select! {
             biased;
-            Some(bytes) = bridge.receive_bytes(), if ours.is_none() => outbox.send(&LinkStep::Relay(bytes)),
+            Some(bytes) = bridge.receive_bytes(), if ours.is_none() => connection.send(&LinkStep::Relay(bytes)),
             Some(made) = making.join_next(), if ours.is_none() => {
                 // Its last messages may have been queued since the bridge was asked.
                 while let Some(bytes) = bridge.try_receive_bytes() {
-                    outbox.send(&LinkStep::Relay(bytes));
+                    connection.send(&LinkStep::Relay(bytes));
                 }
                 let end = made.unwrap_or_else(|cause| Err(error!(Device, "the transport stopped: {cause}")));
-                ours = conclude(end.and_then(|end| Ok((judge(&end)?, end))));
+                ours = conclude(connection, end.and_then(|end| Ok((judge(&end)?, end))));
             }
             step = connection.receive(), if theirs.is_none() => match step? {
                 LinkStep::Relay(bytes) => _ = bridge.send_bytes(bytes),
                 LinkStep::Ready => theirs = Some(Ok(())),
                 LinkStep::Failed(error) => {
-                    ours = ours.or_else(|| conclude(Err(error.clone())));
+                    ours = ours.or_else(|| conclude(connection, Err(error.clone())));
                     theirs = Some(Err(error));
                 }
             },

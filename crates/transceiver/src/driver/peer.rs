@@ -1,4 +1,4 @@
-//! The tasks that dial and serve control connections.
+//! The tasks that dial control connections, watch over them while the poller reads them, and close them.
 
 use std::pin::pin;
 use std::sync::{Arc, Weak};
@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use disagg_core::session::{Direction, PeerId, Placing, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
-use disagg_core::wire::{Chunk, Message, ToReceiver};
-use disagg_core::{Error, Halt, Node, Result};
+use disagg_core::wire::{Chunk, Message};
+use disagg_core::{Error, Halt, Node};
 use disagg_transport::pipeline::{Control, Stage};
 use disagg_transport::{Relay, drop_aside};
 
-use super::connection::{Connection, Outbox};
 use super::handshake::{self, Established};
 use super::link::Link;
 use super::meters::PeerMeters;
+use super::outbox::Outbox;
+use super::reader::Reading;
 use super::watchdog::Watchdog;
 use super::{CLOSING_TIMEOUT, Driver};
 
@@ -24,6 +25,7 @@ const LAST_WORDS: Duration = Duration::from_millis(50);
 pub(super) struct Peer {
     pub outbox: Arc<Outbox>,
     pub link: Link,
+    pub watchdog: Watchdog,
     pub closing: Halt,
     pub meters: Arc<PeerMeters>,
 }
@@ -44,24 +46,24 @@ pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expe
     }
 }
 
-pub(super) async fn serve(
-    driver: Arc<Driver>,
-    id: PeerId,
-    Established { mut connection, pairing, end, transfer_timeout }: Established,
-) {
-    let (socket, name, outbox) = (driver.open_socket(), pairing.name.clone(), connection.outbox.clone());
+pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Established) {
+    let Established { incoming, outbox, pairing, end, transfer_timeout } = established;
+    let socket = driver.open_socket();
+    let outbox = Arc::new(outbox);
     let meters = Arc::new(driver.meters.peer(&pairing));
     let control = Arc::new(PeerControl {
         driver: Arc::downgrade(&driver),
         id,
-        name,
+        name: pairing.name.clone(),
         outbox: Arc::downgrade(&outbox),
         meters: meters.clone(),
     });
     let (end, bridge) = end.unzip();
+    let bridge = bridge.unwrap_or_else(|| Relay::pair().0);
     let peer = Arc::new(Peer {
         outbox,
         link: Link::new(end, driver.resources.clone(), control.clone()),
+        watchdog: Watchdog::new(transfer_timeout),
         closing: Halt::default(),
         meters,
     });
@@ -69,14 +71,17 @@ pub(super) async fn serve(
         state.peers.insert(id, peer.clone());
         state.node.on_connected(id, pairing);
     });
-    let watchdog = Watchdog::new(transfer_timeout);
+    let reading =
+        Reading::start(&driver.poller, incoming, &peer, control.clone(), Box::new(bridge.forwarder()));
+    if let Err(error) = &reading {
+        control.fail(error.clone());
+    }
     tokio::select! {
-        // Messages are on a request's path, so they come before the watching.
         biased;
         () = peer.closing.wait() => {}
-        Err(error) = read(&driver, id, &peer.link, bridge, &mut connection, &watchdog) => control.fail(error),
+        () = relay(bridge, &peer.outbox) => {}
         error = await_break(&driver, &peer.link) => control.fail(error),
-        error = watchdog.watch(|| peer.link.position(), || peer.link.probe()) => {
+        error = peer.watchdog.watch(|| peer.link.position(), || peer.link.probe()) => {
             tracing::warn!("{}: {error}", control.name);
             control.fail(error);
         }
@@ -85,10 +90,18 @@ pub(super) async fn serve(
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
     // This stops our chunks and closes the socket, which a sender must see before it lets go of our pages.
     // Unmapping a pool or a ring can wait on the device, so it is kept off the thread that sends the heartbeats.
-    drop_aside((connection, peer, socket));
+    drop_aside((reading, peer, socket));
     if let Some(fence) = fence {
         driver.resources.runtime.clone().spawn(await_fence(driver, id, fence));
     }
+}
+
+/// Sends on what our end of the link tells the other. It never resolves.
+async fn relay(mut bridge: Relay, outbox: &Outbox) {
+    while let Some(bytes) = bridge.receive_bytes().await {
+        outbox.send(&Message::Relay(bytes));
+    }
+    std::future::pending().await
 }
 
 async fn await_break(driver: &Arc<Driver>, link: &Link) -> Error {
@@ -112,53 +125,8 @@ async fn await_fence(driver: Arc<Driver>, id: PeerId, fence: impl Future<Output 
     driver.step(|node| node.on_fenced(id));
 }
 
-/// Messages that arrived together are given to the node together, so that their answers leave together.
-async fn read(
-    driver: &Arc<Driver>,
-    id: PeerId,
-    link: &Link,
-    bridge: Option<Relay>,
-    connection: &mut Connection,
-    watchdog: &Watchdog,
-) -> Result<()> {
-    let (mut batch, mut bridge) = (Vec::new(), bridge.unwrap_or_else(|| Relay::pair().0));
-    loop {
-        let mut next = tokio::select! {
-            biased;
-            Some(bytes) = bridge.receive_bytes() => {
-                connection.outbox.send(&Message::Relay(bytes));
-                continue;
-            }
-            message = connection.receive() => message.map(Some),
-        };
-        watchdog.hear();
-        while let Ok(Some(message)) = next {
-            let handled = match (message, link) {
-                (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk),
-                (Message::Credit(slot), Link::Out(sender)) => sender.on_credit(slot),
-                (Message::Relay(bytes), _) => bridge.send_bytes(bytes),
-                (message @ Message::ToReceiver(_, ToReceiver::Written(_)), Link::In(receiver)) => {
-                    receiver.on_written().map(|()| batch.push(message))
-                }
-                (message, _) => {
-                    batch.push(message);
-                    Ok(())
-                }
-            };
-            next = handled.and_then(|()| connection.try_receive());
-        }
-        if batch.iter().any(|message| matches!(message, Message::ToReceiver(..))) {
-            driver.busy.extend();
-        }
-        if !batch.is_empty() {
-            driver.step(|node| batch.drain(..).for_each(|message| node.on_message(id, message)));
-        }
-        next?;
-    }
-}
-
 /// A pipeline's way back. It holds nothing alive, since the peer holds the pipeline.
-struct PeerControl {
+pub(super) struct PeerControl {
     driver: Weak<Driver>,
     id: PeerId,
     name: String,
@@ -167,6 +135,15 @@ struct PeerControl {
 }
 
 impl PeerControl {
+    pub fn deliver(&self, messages: Vec<Message>) {
+        let Some(driver) = self.driver.upgrade().filter(|_| !messages.is_empty()) else { return };
+        // A layer's bytes change no state that the node reports, but the next layer's will soon follow.
+        if messages.iter().any(|message| matches!(message, Message::ToReceiver(..))) {
+            driver.poller.spin_for(driver.spin);
+        }
+        driver.step(|node| messages.into_iter().for_each(|message| node.on_message(self.id, message)));
+    }
+
     fn step<T>(&self, input: impl FnOnce(&mut Node) -> T) -> Option<T> {
         Some(self.driver.upgrade()?.step(input))
     }
@@ -174,7 +151,9 @@ impl PeerControl {
 
 impl Control for PeerControl {
     fn send(&self, message: Message) {
-        self.outbox.upgrade().inspect(|outbox| outbox.send(&message));
+        if let Some(outbox) = self.outbox.upgrade() {
+            outbox.send(&message);
+        }
     }
 
     fn fail(&self, error: Error) {

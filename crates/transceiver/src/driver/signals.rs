@@ -1,42 +1,81 @@
-//! The thread that polls events and progress words, so that only ready work is ever queued on a device.
+//! Asks after events and progress words for the poller, so that only ready work is ever queued on a device.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 
 use disagg_core::request::{Grant, KvSlice, Signal};
 use disagg_core::session::{SessionId, Wait};
 use disagg_core::{Halt, Result};
-use parking_lot::{Condvar, Mutex};
+use disagg_memory::{Polled, Source, Turn};
+use parking_lot::Mutex;
 
 use super::Driver;
 
-const NAP: Duration = Duration::from_micros(50);
+struct Awaited {
+    wait: Wait,
+    signal: Arc<dyn Signal>,
+    halt: Halt,
+}
 
-type Watched = (Wait, Arc<dyn Signal>, Halt);
-
-#[derive(Default)]
 pub(super) struct Signals {
-    /// Those that the thread has not taken over yet, and whether it must stop.
-    fresh: Mutex<(Vec<Watched>, bool)>,
-    wake: Condvar,
+    driver: Weak<Driver>,
+    /// Those that the poller has not seen yet. They have a lock of their own, since asking a signal can take long.
+    fresh: Mutex<Vec<Awaited>>,
+    /// A session's slices go in order, so only the first of each is asked.
+    by_session: Mutex<BTreeMap<SessionId, VecDeque<Awaited>>>,
+    closed: Halt,
 }
 
 impl Signals {
-    pub fn watch(&self, wait: Wait, signal: Arc<dyn Signal>, halt: Halt) {
-        self.fresh.lock().0.push((wait, signal, halt));
-        self.wake.notify_one();
+    pub fn new(driver: Weak<Driver>) -> Self {
+        Self { driver, fresh: Mutex::default(), by_session: Mutex::default(), closed: Halt::default() }
+    }
+
+    /// The poller must be woken afterwards.
+    pub fn add(&self, wait: Wait, signal: Arc<dyn Signal>, halt: Halt) {
+        self.fresh.lock().push(Awaited { wait, signal, halt });
     }
 
     pub fn close(&self) {
-        self.fresh.lock().1 = true;
-        self.wake.notify_one();
+        self.closed.set();
     }
+}
 
-    fn take(&self, block: bool) -> Option<Vec<Watched>> {
-        let mut fresh = self.fresh.lock();
-        self.wake.wait_while(&mut fresh, |(watched, closed)| block && watched.is_empty() && !*closed);
-        (!fresh.1).then(|| std::mem::take(&mut fresh.0))
+impl Source for Signals {
+    fn poll(&self, _: Turn) -> Polled {
+        let mut sessions = self.by_session.lock();
+        let fresh = std::mem::take(&mut *self.fresh.lock());
+        if self.closed.is_set() {
+            sessions.clear();
+            return Polled::Ended;
+        }
+        for awaited in fresh {
+            let (Wait::Slice(session, _) | Wait::Grant(session)) = awaited.wait;
+            sessions.entry(session).or_default().push_back(awaited);
+        }
+        let mut fired = Vec::new();
+        sessions.retain(|_, queue| {
+            while let Some(first) = queue.front() {
+                match first.signal.fired() {
+                    _ if first.halt.is_set() => return false,
+                    Ok(false) => return true,
+                    result => fired.extend(queue.pop_front().map(|awaited| (awaited, result.map(drop)))),
+                }
+            }
+            false
+        });
+        if fired.is_empty() {
+            return if sessions.is_empty() { Polled::Idle } else { Polled::Waiting };
+        }
+        // The signals are dropped only afterwards, since destroying an event would delay its copy.
+        if let Some(driver) = self.driver.upgrade() {
+            driver.step(|node| {
+                for (awaited, result) in &fired {
+                    node.on_signal(awaited.wait, result.clone());
+                }
+            });
+        }
+        Polled::Worked
     }
 }
 
@@ -67,41 +106,5 @@ impl Driver {
                 "give the {subject} an event as `after`, or mark it `ready` if no queued kernel uses its pages"
             ))
         })
-    }
-}
-
-/// On a thread of the runtime, so that a shutdown waits for it to let go of the driver.
-pub(super) fn start(driver: Arc<Driver>) {
-    tokio::task::spawn_blocking(move || poll(&driver));
-}
-
-fn poll(driver: &Arc<Driver>) {
-    // A session's slices go in order, so only the first of each is asked.
-    let mut sessions = BTreeMap::<SessionId, VecDeque<Watched>>::new();
-    let mut fired = Vec::new();
-    while let Some(fresh) = driver.signals.take(sessions.is_empty()) {
-        for watched in fresh {
-            let (Wait::Slice(session, _) | Wait::Grant(session)) = watched.0;
-            sessions.entry(session).or_default().push_back(watched);
-        }
-        sessions.retain(|_, queue| {
-            while let Some((wait, signal, halt)) = queue.front() {
-                match signal.fired() {
-                    _ if halt.is_set() => return false,
-                    Ok(false) => return true,
-                    result => fired.push((*wait, result.map(drop))),
-                }
-                queue.pop_front();
-            }
-            false
-        });
-        if !fired.is_empty() {
-            driver.busy.extend();
-            driver.step(|node| fired.drain(..).for_each(|(wait, result)| node.on_signal(wait, result)));
-        } else if driver.busy.is_on() {
-            std::thread::yield_now();
-        } else {
-            std::thread::sleep(NAP);
-        }
     }
 }

@@ -2,7 +2,6 @@
 
 mod rx;
 mod tx;
-mod watch;
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,9 +12,8 @@ use disagg_core::{Error, Node, Result, error};
 
 pub use rx::{Received, RxSession};
 pub use tx::TxSession;
-pub(crate) use watch::Watch;
 
-use crate::driver::{Driver, Trace};
+use crate::driver::{Driver, SharedStatus, Trace};
 use crate::interrupt;
 
 /// What [`TxSession`] and [`RxSession`] have in common.
@@ -26,7 +24,7 @@ use crate::interrupt;
 pub struct Session {
     driver: Arc<Driver>,
     id: SessionId,
-    watch: Arc<Watch>,
+    shared: Arc<SharedStatus>,
     params: RequestParams,
 }
 
@@ -37,8 +35,8 @@ impl Session {
         params: RequestParams,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
     ) -> Result<Self> {
-        let (id, watch) = driver.open(Some(Trace::begin(direction, &params)), open)?;
-        Ok(Self { driver: driver.clone(), id, watch, params })
+        let (id, shared) = driver.open(Some(Trace::begin(direction, &params)), open)?;
+        Ok(Self { driver: driver.clone(), id, shared, params })
     }
 
     /// Its request.
@@ -53,7 +51,7 @@ impl Session {
 
     /// Where it stands now. It never blocks.
     pub fn status(&self) -> Status {
-        self.watch.status()
+        self.shared.status()
     }
 
     /// Ends the request on both sides, unless it has ended. The outcome follows at once, the release later.
@@ -64,7 +62,7 @@ impl Session {
     /// Fails the session with `error`. If it is a receiving one, the context side keeps the request for a
     /// lease, so that another attempt can claim it, unless `error` is a cancellation.
     pub fn abort(&self, error: &Error) {
-        if !self.watch.is_released() {
+        if !self.shared.is_released() {
             self.driver.step(|node| node.abort(self.id, error));
         }
     }
@@ -74,7 +72,7 @@ impl Session {
     /// # Errors
     /// The session's own, if it fails or is cancelled.
     pub async fn reached(&self, state: SessionState) -> Result<()> {
-        self.watch.reached(state.min(SessionState::FullyTransferred)).await
+        self.shared.reached(state.min(SessionState::FullyTransferred)).await
     }
 
     /// Resolves with the outcome. Success means that every wanted byte is in the receiver's pages, visible to
@@ -94,7 +92,7 @@ impl Session {
     /// # Errors
     /// If the transceiver shut down first. The pages must then never be reused.
     pub async fn released(&self) -> Result<()> {
-        self.watch.released().await
+        self.shared.released().await
     }
 
     /// Blocks for [`released`](Self::released).
@@ -106,18 +104,18 @@ impl Session {
     }
 
     fn block_on<T>(&self, outcome: impl Future<Output = Result<T>>) -> Result<T> {
-        self.driver.busy.spin_until(|| self.watch.has_outcome() || interrupt::check().is_err());
+        self.driver.poller.help_until(|| self.shared.has_outcome() || interrupt::check().is_err());
         interrupt::wait(outcome)
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if !self.watch.is_released() {
+        if !self.shared.is_released() {
             self.cancel();
         }
-        // The driver may hold the watch a moment longer, and the pages must not wait for that.
-        self.watch.forget_pages();
+        // The driver may hold the status a moment longer, and the pages must not wait for that.
+        self.shared.forget_pages();
     }
 }
 

@@ -3,9 +3,11 @@
 //!
 //! Chunk notices and credits travel on the control connection, so every back end shares this one mechanism.
 
+mod direct;
 mod operations;
 mod receiver;
 mod sender;
+mod slice;
 mod staged;
 
 use std::sync::Arc;

@@ -170,7 +170,8 @@ impl Shared {
             chunk.offset..chunk.offset + chunk.len,
             placing.halt,
         );
-        let copying = async { self.resources.engine.copy_chunk(flushed.and(job)?).await };
+        let copying =
+            async { self.resources.engine.copy_chunk(flushed.and(job)?.with_ticket(placing.ticket)).await };
         let copied = timed(&*self.control, Stage::Scatter, copying).await;
         self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
     }

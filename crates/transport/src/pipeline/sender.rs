@@ -1,24 +1,18 @@
 //! The sender's half: chooses each slice's path.
 
-use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use disagg_core::planner::{Run, Side, View, walk};
+use disagg_core::planner::View;
 use disagg_core::session::{Delivery, Write};
-use disagg_core::{Error, Halt, Result, error};
+use disagg_core::{Error, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
+use super::direct::{DirectWriter, has_long_runs};
 use super::operations::Operations;
 use super::staged::Staged;
 use super::{Control, Position, Resources, Stage};
 use crate::{Direct, Outlet};
-
-/// Bounds a batch of direct writes: its list of runs, and how long a halt waits.
-const BATCH_BYTES: u64 = 16 << 20;
-/// The start of a slice tells how fragmented it is.
-const SAMPLE_BYTES: u64 = 1 << 20;
 
 /// Sends slices over one link. Dropping it stops the chunks; the outlet goes when the last copy has ended.
 pub struct Sender {
@@ -27,6 +21,7 @@ pub struct Sender {
     resources: Resources,
     control: Arc<dyn Control>,
     operations: Arc<Operations>,
+    direct: Arc<DirectWriter>,
     staged: Option<Arc<Staged>>,
 }
 
@@ -46,7 +41,8 @@ impl Sender {
                 operations.clone(),
             )
         });
-        Self { outlet, resources, control, operations, staged }
+        let direct = DirectWriter::new(outlet.clone(), operations.clone(), resources.runtime.clone());
+        Self { outlet, resources, control, operations, direct, staged }
     }
 
     /// Starts a slice. `done` is called once, on any thread and perhaps before this returns, when its source
@@ -59,12 +55,7 @@ impl Sender {
             (Direct::Writes { from }, _, Some(destination), _)
                 if has_long_runs(&write.source, &destination, from) =>
             {
-                let outlet = self.outlet.clone();
-                let operations = self.operations.clone();
-                let done = self.time_wire(done);
-                self.resources.runtime.spawn(async move {
-                    done(write_runs(&**outlet, &operations, &write, &destination).await)
-                });
+                self.direct.write(write, Box::new(self.time_wire(done)))
             }
             (.., Some(staged)) => staged.write(write, Box::new(done)),
             (.., None) => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
@@ -118,7 +109,7 @@ impl Sender {
         let range = 0..write.source.len();
         let from = End::Pages(self.resources.pools.clone(), write.source);
         let job = match CopyJob::new(from, End::Pages(mapping, destination), range, write.halt) {
-            Ok(job) => job,
+            Ok(job) => job.with_ticket(write.ticket),
             Err(error) => return done(Err(error)),
         };
         // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
@@ -138,43 +129,10 @@ impl Sender {
 
 impl Drop for Sender {
     fn drop(&mut self) {
-        self.staged.iter().for_each(|staged| staged.close());
+        self.direct.close();
+        if let Some(staged) = &self.staged {
+            staged.close();
+        }
         self.outlet.close();
     }
-}
-
-fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
-    let sample = source.len().min(SAMPLE_BYTES);
-    runs(source, destination, 0..sample).len() as u64 <= sample.div_ceil(least.max(1))
-}
-
-/// Two batches are in flight, so that the link works while one is flushed. Neither is dropped half way.
-async fn write_runs(
-    outlet: &dyn Outlet,
-    operations: &Operations,
-    write: &Write,
-    destination: &View,
-) -> Result<Delivery> {
-    let (len, next, failed) = (write.source.len(), AtomicU64::new(0), Halt::default());
-    let take_batches = async || loop {
-        let start = next.fetch_add(BATCH_BYTES, Ordering::Relaxed);
-        if start >= len {
-            return Ok(Delivery::Direct);
-        } else if write.halt.is_set() || failed.is_set() {
-            return Ok(Delivery::Halted);
-        }
-        let batch = runs(&write.source, destination, start..len.min(start + BATCH_BYTES));
-        operations.track(None, outlet.write(&batch)).await.inspect_err(|_| failed.set())?;
-    };
-    let ends: (Result<_>, Result<_>) = tokio::join!(take_batches(), take_batches());
-    Ok(if [ends.0?, ends.1?].contains(&Delivery::Halted) { Delivery::Halted } else { Delivery::Direct })
-}
-
-fn runs(source: &View, destination: &View, range: Range<u64>) -> Vec<Run> {
-    let mut runs = Vec::new();
-    let _ = walk(Side::Pages(source), Side::Pages(destination), range, |run| {
-        runs.push(run);
-        ControlFlow::Continue(())
-    });
-    runs
 }

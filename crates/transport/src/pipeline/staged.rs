@@ -7,18 +7,18 @@ use std::time::Instant;
 
 use disagg_core::planner::Area;
 use disagg_core::request::RequestId;
+use disagg_core::schedule::{Piece, Ticket};
 use disagg_core::session::{Delivery, Write};
-use disagg_core::staging::{ChunkQueue, Credits};
+use disagg_core::staging::SendingRing;
 use disagg_core::wire::{Chunk, Message, TransferId};
 use disagg_core::{Halt, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
 use super::operations::Operations;
+use super::slice::{Done, Slice};
 use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
-
-type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
 
 /// Sessions are numbered from 1, so the receiver finds no place for a chunk of this, and discards it.
 const PROBE: TransferId = TransferId { request: RequestId(0), nonce: None, attempt: 0, serial: 0 };
@@ -37,49 +37,9 @@ pub(super) struct Staged {
 }
 
 struct State {
-    queue: ChunkQueue<Arc<Slice>>,
-    credits: Credits,
-    /// The slots that a task of ours is filling or sending.
-    busy: Vec<bool>,
-    /// The streams that have had a chunk since the last probe.
-    used: Vec<bool>,
+    ring: SendingRing<Arc<Slice>>,
     /// Since when chunks have waited for a slot.
     starved: Option<Instant>,
-}
-
-/// Whoever may still read the slice's pages holds one of these. The last to let go reports, and so must not
-/// hold the state's lock.
-struct Slice {
-    write: Write,
-    /// The bytes that have been neither gathered nor sent, or what went wrong.
-    unread: Mutex<Result<u64>>,
-    done: Mutex<Option<Done>>,
-    ended: Halt,
-}
-
-impl State {
-    fn is_free(&self, slot: u32) -> bool {
-        self.credits.is_free(slot) && !self.busy[slot as usize]
-    }
-}
-
-impl Slice {
-    fn note(&self, read: Result<u64>) {
-        let mut unread = self.unread.lock();
-        *unread = unread.clone().and_then(|unread| Ok(unread - read?));
-    }
-}
-
-impl Drop for Slice {
-    fn drop(&mut self) {
-        self.ended.set();
-        let result = self
-            .unread
-            .get_mut()
-            .clone()
-            .map(|unread| if unread == 0 { Delivery::Staged } else { Delivery::Halted });
-        self.done.get_mut().take().into_iter().for_each(|done| done(result.clone()));
-    }
 }
 
 impl Staged {
@@ -92,13 +52,7 @@ impl Staged {
         operations: Arc<Operations>,
     ) -> Arc<Self> {
         let shape = ring.shape();
-        let state = State {
-            queue: ChunkQueue::default(),
-            credits: Credits::new(shape.slots()),
-            busy: vec![false; shape.slots() as usize],
-            used: vec![false; shape.streams as usize],
-            starved: None,
-        };
+        let state = State { ring: SendingRing::new(shape), starved: None };
         let streams = (0..shape.streams).map(|_| Default::default()).collect();
         Arc::new(Self {
             outlet,
@@ -122,26 +76,23 @@ impl Staged {
         if write.source.is_empty() {
             return done(Ok(Delivery::Staged));
         }
-        let (transfer, len, halt, ended) =
-            (write.transfer, write.source.len(), write.halt.clone(), Halt::default());
-        let slice =
-            Slice { write, unread: Mutex::new(Ok(len)), done: Mutex::new(Some(done)), ended: ended.clone() };
-        self.state.lock().queue.push(transfer, Arc::new(slice), len);
+        let ticket = write.ticket;
+        let len = write.source.len();
+        let slice = Slice::new(write, Delivery::Staged, done);
+        let is_given_up = slice.is_given_up(&self.closed);
+        self.state.lock().ring.push(ticket, slice, 0..len);
         self.fill_slots();
-        // A halted slice must not wait in the queue for the credits of a stalled peer.
         let staged = self.clone();
         self.resources.runtime.spawn(async move {
-            tokio::select! {
-                () = ended.wait() => return,
-                () = halt.wait() => {}
-                () = staged.closed.wait() => {}
+            if is_given_up.await {
+                let pieces = staged.state.lock().ring.remove(ticket);
+                drop(pieces);
             }
-            let _slices = staged.state.lock().queue.remove(transfer);
         });
     }
 
     pub fn on_credit(self: &Arc<Self>, slot: u32) -> Result<()> {
-        self.state.lock().credits.repay(slot)?;
+        self.state.lock().ring.on_credit(slot)?;
         self.fill_slots();
         Ok(())
     }
@@ -151,32 +102,25 @@ impl Staged {
         if self.ring.region().device().is_gpu() {
             return;
         }
-        let mut state = self.state.lock();
-        // The first slot of each stream has the stream's number.
-        for slot in 0..self.ring.shape().streams {
-            let was_used = std::mem::take(&mut state.used[slot as usize]);
-            if !was_used && state.is_free(slot) {
-                state.busy[slot as usize] = true;
-                let staged = self.clone();
-                self.resources
-                    .runtime
-                    .spawn(async move { staged.free_slot(slot, staged.send_probe(slot).await) });
-            }
+        let slots = self.state.lock().ring.slots_to_probe();
+        for slot in slots {
+            let staged = self.clone();
+            self.resources
+                .runtime
+                .spawn(async move { staged.free_slot(slot, staged.send_probe(slot).await) });
         }
     }
 
     fn fill_slots(self: &Arc<Self>) {
-        let shape = self.ring.shape();
         while !self.closed.is_set() {
             let mut state = self.state.lock();
-            let Some(slot) = (0..shape.slots()).find(|&slot| state.is_free(slot)) else {
-                state.starved = state.starved.or_else(|| (!state.queue.is_empty()).then(Instant::now));
+            let Some((slot, Piece { item: slice, range })) = state.ring.next() else {
+                state.starved = state.ring.has_waiting().then(|| state.starved.unwrap_or_else(Instant::now));
                 return;
             };
-            state.starved.take().inspect(|since| self.control.spent(Stage::Credit, since.elapsed()));
-            let Some((slice, range)) = state.queue.pop(shape.slot_bytes) else { return };
-            state.busy[slot as usize] = true;
-            state.used[shape.stream_of(slot)] = true;
+            if let Some(since) = state.starved.take() {
+                self.control.spent(Stage::Credit, since.elapsed());
+            }
             drop(state);
             let staged = self.clone();
             self.resources.runtime.spawn(async move {
@@ -189,7 +133,7 @@ impl Staged {
         if let Err(error) = sent {
             self.control.fail(error);
         }
-        self.state.lock().busy[slot as usize] = false;
+        self.state.lock().ring.end(slot);
         self.fill_slots();
     }
 
@@ -199,7 +143,7 @@ impl Staged {
     }
 
     async fn move_chunk(&self, slot: u32, slice: Arc<Slice>, range: Range<u64>) -> Result<()> {
-        let Write { transfer, area, source, halt, .. } = slice.write.clone();
+        let Write { transfer, area, ticket, source, halt, .. } = slice.write.clone();
         let chunk = Chunk { transfer, area, offset: range.start, len: range.end - range.start, slot };
         let (buffer, pages, len) =
             (self.ring.slot(slot, chunk.len)?, End::Pages(self.resources.pools.clone(), source), chunk.len);
@@ -208,7 +152,7 @@ impl Staged {
             _ => None,
         };
         let Some(payload) = in_place else {
-            let gathered = self.gather(pages, &buffer, range, halt.clone()).await;
+            let gathered = self.gather(pages, &buffer, range, ticket, halt.clone()).await;
             slice.note(gathered.clone().map(|copied| if copied == Copied::All { len } else { 0 }));
             drop(slice);
             return if gathered? == Copied::All {
@@ -226,7 +170,7 @@ impl Staged {
             }
             () = halt.wait() => {
                 // The receiver may still want this chunk, so the rest must be the right bytes.
-                self.gather(pages, &buffer, range, Halt::default()).await?;
+                self.gather(pages, &buffer, range, ticket, Halt::default()).await?;
                 payload.withdraw();
                 drop(slice);
                 sending.await
@@ -234,8 +178,15 @@ impl Staged {
         }
     }
 
-    async fn gather(&self, pages: End, buffer: &Region, range: Range<u64>, halt: Halt) -> Result<Copied> {
-        let job = CopyJob::new(pages, End::Packed(buffer.clone()), range, halt)?;
+    async fn gather(
+        &self,
+        pages: End,
+        buffer: &Region,
+        range: Range<u64>,
+        ticket: Ticket,
+        halt: Halt,
+    ) -> Result<Copied> {
+        let job = CopyJob::new(pages, End::Packed(buffer.clone()), range, halt)?.with_ticket(ticket);
         timed(&*self.control, Stage::Gather, self.resources.engine.copy_chunk(job)).await
     }
 
@@ -246,7 +197,7 @@ impl Staged {
             if halt.is_set() {
                 return Ok(());
             }
-            self.state.lock().credits.lend(slot)?;
+            self.state.lock().ring.announce(slot)?;
             let sending = self.carry(chunk.transfer, slot, payload);
             if self.carriage == Carriage::OneSided {
                 sending.await.map(|()| self.control.send(Message::Chunk(chunk)))

@@ -1,5 +1,7 @@
 //! A session's latest status, shared between the driver and the handle.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use disagg_core::session::{SessionState, Status};
 use disagg_core::{Result, error};
 use disagg_memory::process::OwningProcess;
@@ -7,9 +9,10 @@ use event_listener::Event;
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(crate) struct Watch {
-    /// With whether the transceiver has shut down, so that no news can come.
-    status: Mutex<(Status, bool)>,
+pub(crate) struct SharedStatus {
+    latest: Mutex<Latest>,
+    /// A waiter spins on this, so that it never holds the lock that the driver needs.
+    has_outcome: AtomicBool,
     /// Most waiters want only the end, and are spared the wake-ups on the way.
     progressed: Event,
     settled: Event,
@@ -17,9 +20,18 @@ pub(crate) struct Watch {
     process: OwningProcess,
 }
 
-impl Watch {
+#[derive(Default)]
+struct Latest {
+    status: Status,
+    /// Whether the transceiver has shut down, so that no news can come.
+    is_abandoned: bool,
+}
+
+impl SharedStatus {
     pub fn record(&self, status: Status) {
-        self.status.lock().0 = status;
+        let is_final = status.state.is_final();
+        self.latest.lock().status = status;
+        self.has_outcome.store(is_final, Ordering::Release);
     }
 
     pub fn wake(&self, settled: bool) {
@@ -30,32 +42,32 @@ impl Watch {
     }
 
     pub fn abandon(&self) {
-        self.status.lock().1 = true;
+        self.latest.lock().is_abandoned = true;
         self.wake(true);
     }
 
-    pub(super) fn status(&self) -> Status {
+    pub fn status(&self) -> Status {
         if let Err(error) = self.process.check() {
             let mut status = Status::default();
             status.state = SessionState::Error;
             status.error = Some(error);
             return status;
         }
-        self.status.lock().0.clone()
+        self.latest.lock().status.clone()
     }
 
-    pub(super) fn has_outcome(&self) -> bool {
-        self.process.is_inherited() || self.status.lock().0.state.is_final()
+    pub fn has_outcome(&self) -> bool {
+        self.process.is_inherited() || self.has_outcome.load(Ordering::Acquire)
     }
 
-    pub(super) fn forget_pages(&self) {
+    pub fn forget_pages(&self) {
         if !self.process.is_inherited() {
-            let _received = self.status.lock().0.received.take();
+            let _received = self.latest.lock().status.received.take();
         }
     }
 
-    pub(super) fn is_released(&self) -> bool {
-        !self.process.is_inherited() && self.status.lock().0.released
+    pub fn is_released(&self) -> bool {
+        !self.process.is_inherited() && self.latest.lock().status.released
     }
 
     pub async fn reached(&self, state: SessionState) -> Result<()> {
@@ -64,7 +76,7 @@ impl Watch {
             .await
     }
 
-    pub(super) async fn released(&self) -> Result<()> {
+    pub async fn released(&self) -> Result<()> {
         self.until(&self.settled, |status| status.released.then_some(Ok(()))).await
     }
 
@@ -72,9 +84,9 @@ impl Watch {
         self.process.check()?;
         loop {
             let news = event.listen();
-            match &*self.status.lock() {
-                (status, _) if let Some(result) = ready(status) => return result,
-                (_, true) => {
+            match &*self.latest.lock() {
+                Latest { status, .. } if let Some(result) = ready(status) => return result,
+                Latest { is_abandoned: true, .. } => {
                     return Err(error!(
                         Shutdown,
                         "the transceiver shut down while a peer could still reach the pages"

@@ -42,8 +42,8 @@ impl Driver {
         }
     }
 
-    /// Ends the thread that polls signals.
-    pub fn stop_polling(&self) {
+    /// Lets go of the signals that have not fired, which would keep the poller from ending.
+    pub fn forget_signals(&self) {
         self.signals.close();
     }
 

@@ -1,0 +1,174 @@
+//! Takes the copies that are ready from a schedule, and decides how each moves: by the kernel, by DMA, or by both.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use disagg_core::planner::{Run, walk};
+use disagg_core::schedule::{Piece, Schedule};
+use parking_lot::Mutex;
+
+use super::table::Table;
+use crate::copy::{FROM, TO};
+use crate::task::Task;
+use crate::{CopyJob, Region};
+
+/// While others wait, a transfer gets this much in one turn.
+const TURN_BYTES: u64 = 32 << 20;
+/// Bounds the time for which the poller plans one batch.
+const MAX_PIECES: usize = 256;
+/// Beyond this, one launch and one copy are fewer calls to the driver.
+const MAX_DMA_RUNS: usize = 4;
+const BOUNCE_ALIGNMENT: u64 = 256;
+/// Enough to saturate PCIe, which leaves the other SMs to the model while a copy waits on the bus.
+const SMS_FOR_THE_HOST: u32 = 16;
+/// Within an H200 as many move 500 GB/s, which is more than its NVLink carries one way.
+const SMS_FOR_ANOTHER_GPU: u32 = 32;
+
+/// What one batch may take.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub bytes: u64,
+    /// The size of the buffer through which fragmented chunks pass to and from the host.
+    pub bounce_bytes: u64,
+    pub max_sms: Option<u32>,
+}
+
+pub(super) struct Dma {
+    pub from: u64,
+    pub to: u64,
+    pub len: u64,
+}
+
+/// Pieces that have ended once these copies have.
+pub(super) struct DmaPiece {
+    pub copies: Vec<Dma>,
+    pub tasks: Vec<Arc<Task>>,
+}
+
+/// One launch, and the DMA around it, in the order in which they are queued.
+#[derive(Default)]
+pub(super) struct Batch {
+    /// Those that were stopped before their turn.
+    pub halted: Vec<Arc<Task>>,
+    /// Chunks of a few long runs, which need no kernel and so never wait for the model's.
+    pub by_dma: Vec<DmaPiece>,
+    /// From the host to the bounce buffer.
+    pub before_kernel: Vec<Dma>,
+    pub table: Table,
+    pub max_sms: Option<u32>,
+    pub by_kernel: Vec<Arc<Task>>,
+    /// From the bounce buffer to the host.
+    pub after_kernel: Vec<DmaPiece>,
+    bytes: u64,
+    bounce_bytes: u64,
+}
+
+impl Batch {
+    /// Takes pieces in turn for as long as they fit. `bounce` is the address of the bounce buffer.
+    pub fn take(waiting: &Mutex<Schedule<Arc<Task>>>, room: Room, bounce: u64) -> Self {
+        let mut batch = Self::default();
+        // Submitters wait for this lock only while a table is written, and never for the driver.
+        let mut waiting = waiting.lock();
+        for _ in 0..MAX_PIECES {
+            let Some(Piece { item: task, range }) = waiting.peek() else { break };
+            if task.job.halt.is_set() {
+                batch.halted.extend(waiting.pop(u64::MAX).map(|piece| piece.item));
+                continue;
+            }
+            let turn = if waiting.len() > 1 { TURN_BYTES } else { u64::MAX };
+            let most = (room.bytes - batch.bytes).min(turn).min(range.end - range.start);
+            // Cutting a job that would fit the next batch whole would only make more work of it.
+            if most < (range.end - range.start).min(TURN_BYTES) {
+                break;
+            }
+            let taken = batch.add(task, range.start..range.start + most, room, bounce);
+            if taken == 0 {
+                break;
+            }
+            batch.bytes += taken;
+            waiting.pop(taken);
+        }
+        batch
+    }
+
+    /// The pieces that are still here.
+    pub fn into_tasks(self) -> impl Iterator<Item = Arc<Task>> {
+        let by_dma = self.by_dma.into_iter().chain(self.after_kernel).flat_map(|piece| piece.tasks);
+        by_dma.chain(self.by_kernel)
+    }
+
+    /// Takes as much of `range` as it can, and gives how many bytes that is.
+    fn add(&mut self, task: &Arc<Task>, range: Range<u64>, room: Room, bounce: u64) -> u64 {
+        let job = &task.job;
+        let skipped = range.start - job.range.start;
+        let Some(packed) = job.packed_on_host() else {
+            let max_sms = room.max_sms.into_iter().chain(sms_for(job)).min();
+            let packed_start = job.packed_end().map(|end| task.bases[end][0] + skipped);
+            let taken = self.add_to_table(task, range, packed_start, max_sms);
+            self.by_kernel.extend((taken > 0).then(|| task.clone()));
+            return taken;
+        };
+        if let Some(copies) = few_runs(task, &range, packed) {
+            self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
+            return range.end - range.start;
+        }
+
+        let host = task.bases[packed][0] + skipped;
+        let bounce = bounce + self.bounce_bytes;
+        let end = range.end.min(range.start + room.bounce_bytes.saturating_sub(self.bounce_bytes));
+        let len = self.add_to_table(task, range.start..end, Some(bounce), room.max_sms);
+        if len == 0 {
+            return 0;
+        }
+        self.bounce_bytes += len.next_multiple_of(BOUNCE_ALIGNMENT);
+        if packed == FROM {
+            self.before_kernel.push(Dma { from: host, to: bounce, len });
+            self.by_kernel.push(task.clone());
+        } else {
+            let copies = vec![Dma { from: bounce, to: host, len }];
+            self.after_kernel.push(DmaPiece { copies, tasks: vec![task.clone()] });
+        }
+        len
+    }
+
+    /// One launch has one grid, so it takes only pieces that want the same.
+    fn add_to_table(
+        &mut self,
+        task: &Task,
+        range: Range<u64>,
+        packed_start: Option<u64>,
+        max_sms: Option<u32>,
+    ) -> u64 {
+        if !self.table.is_empty() && max_sms != self.max_sms {
+            return 0;
+        }
+        self.max_sms = max_sms;
+        self.table.add(task, range.clone(), packed_start) - range.start
+    }
+}
+
+/// The SMs that a job can keep busy, where a link between devices limits it.
+fn sms_for(job: &CopyJob) -> Option<u32> {
+    let regions = || job.from.regions().iter().chain(job.to.regions());
+    if regions().any(|region| !region.device().is_gpu()) {
+        Some(SMS_FOR_THE_HOST)
+    } else if regions().any(Region::is_on_another_gpu) {
+        Some(SMS_FOR_ANOTHER_GPU)
+    } else {
+        None
+    }
+}
+
+fn few_runs(task: &Task, range: &Range<u64>, packed: usize) -> Option<Vec<Dma>> {
+    let Task { job, bases, .. } = task;
+    // The walk counts a packed end from the start of `range`, but its buffer starts with the job.
+    let shift = |end: usize| if end == packed { range.start - job.range.start } else { 0 };
+    let mut copies = Vec::new();
+    let listed = walk(job.from.side(), job.to.side(), range.clone(), |Run { from, to, len }| {
+        let from = bases[FROM][from.region] + from.offset + shift(FROM);
+        let to = bases[TO][to.region] + to.offset + shift(TO);
+        copies.push(Dma { from, to, len });
+        if copies.len() > MAX_DMA_RUNS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    listed.is_continue().then_some(copies)
+}

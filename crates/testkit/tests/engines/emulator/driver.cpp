@@ -1,0 +1,246 @@
+// A libcuda whose one GPU is the calling thread. It runs the real kernels.cu, a thread at a time.
+//
+// Queued work runs only once an event behind it has been asked after twice, so memory that is reused too early shows.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+namespace kernels {
+struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(8) uint2 { unsigned words[2]; };
+struct alignas(16) uint4 { unsigned words[4]; };
+using std::max;
+using std::min;
+
+// A real GPU faults on a word that is not aligned.
+template <class Word> Word* aligned(Word* address) {
+  if (reinterpret_cast<uintptr_t>(address) % sizeof(Word)) abort();
+  return address;
+}
+template <class Word> Word __ldcs(const Word* address) { return *aligned(address); }
+template <class Word> Word __ldcv(const Word* address) { return *aligned(address); }
+template <class Word> void __stcs(Word* address, Word word) { *aligned(address) = word; }
+// The one kernel that uses these runs with one thread in a block.
+void __syncthreads() {}
+void __threadfence_system() {}
+unsigned long long __shfl_down_sync(unsigned, unsigned long long, unsigned) { return 0; }
+void atomicAdd(unsigned long long* sum, unsigned long long part) { *sum += part; }
+
+#define __device__
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define asm
+#define volatile(...)
+#include KERNELS
+#undef asm
+#undef volatile
+}  // namespace kernels
+
+using kernels::u32;
+using kernels::u64;
+
+namespace {
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_READY = 600 };
+
+struct Stream {
+  std::deque<std::function<void()>> queue;
+  u64 ended = 0;
+
+  void run_to(u64 count) {
+    for (; ended < count; ended++, queue.pop_front()) queue.front()();
+  }
+  u64 queued() const { return ended + queue.size(); }
+};
+
+struct Event {
+  Stream* stream = nullptr;
+  u64 position = 0;
+  bool was_asked = false;
+};
+
+struct Allocation {
+  size_t len;
+  int file;
+};
+
+// They are never destroyed, since threads may still call as the process exits.
+std::mutex& mutex = *new std::mutex;
+std::set<Stream*>& streams = *new std::set<Stream*>;
+std::map<u64, Allocation>& allocations = *new std::map<u64, Allocation>;
+thread_local int contexts = 0;
+
+int enqueue(Stream* stream, std::function<void()> work) {
+  if (contexts == 0) return INVALID_CONTEXT;
+  std::lock_guard lock(mutex);
+  stream->queue.push_back(std::move(work));
+  return 0;
+}
+
+int run_everything() {
+  std::lock_guard lock(mutex);
+  for (Stream* stream : streams) stream->run_to(stream->queued());
+  return 0;
+}
+
+template <class Value> Value argument(void** arguments, int index) {
+  Value value;
+  memcpy(&value, arguments[index], sizeof value);
+  return value;
+}
+
+std::function<void()> bind(const std::string& name, void** arguments) {
+  const auto number = [&](int index) { return argument<u64>(arguments, index); };
+  if (name == "copy_bands") {
+    const auto shape = argument<kernels::TableShape>(arguments, 1);
+    const auto table = std::make_shared<kernels::InlineTable>(argument<kernels::InlineTable>(arguments, 2));
+    return [=, fetched = number(0)] { kernels::copy_bands((const u32*)fetched, shape, *table); };
+  }
+  if (name == "fetch_table")
+    return std::bind(kernels::fetch_table, (const u32*)number(0), (u32*)number(1), number(2));
+  if (name == "sum_cells")
+    return std::bind(kernels::sum_cells, (const u64*)number(0), (u32*)number(1), number(2), number(3), number(4),
+                     number(5), number(6), number(7));
+  if (name == "bump") return std::bind(kernels::bump, (u64*)number(0));
+  return [] {};
+}
+}  // namespace
+
+#define SUCCEEDS(call) \
+  int call() { return 0; }
+
+extern "C" {
+SUCCEEDS(cuInit)
+SUCCEEDS(cuDevicePrimaryCtxRetain)
+SUCCEEDS(cuThreadExchangeStreamCaptureMode)
+SUCCEEDS(cuModuleLoadData)
+SUCCEEDS(cuLinkCreate_v2)
+SUCCEEDS(cuLinkAddData_v2)
+SUCCEEDS(cuLinkDestroy)
+SUCCEEDS(cuMemSetAccess)
+SUCCEEDS(cuMemUnmap)
+SUCCEEDS(cuMemHostRegister_v2)
+SUCCEEDS(cuMemHostUnregister)
+// Each of these would write a zero, which the caller has put there already.
+SUCCEEDS(cuDeviceGet)
+SUCCEEDS(cuDeviceGetUuid_v2)
+SUCCEEDS(cuDeviceGetAttribute)
+SUCCEEDS(cuCtxGetCurrent)
+
+int cuDriverGetVersion(int* version) { return *version = 12000, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuCtxPushCurrent_v2() { return contexts++, 0; }
+int cuCtxPopCurrent_v2() { return contexts--, 0; }
+int cuLinkComplete(void*, const char** image, size_t* len) { return *image = "x", *len = 1, 0; }
+int cuModuleUnload() { return run_everything(); }
+int cuModuleGetFunction(std::string** function, void*, const char* name) { return *function = new std::string(name), 0; }
+
+int cuLaunchKernel(std::string* name, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
+                   Stream* stream, void** arguments) {
+  if (blocks == 0) return INVALID_VALUE;
+  if (*name == "sum_cells") threads = 1;
+  return enqueue(stream, [=, kernel = bind(*name, arguments)] {
+    using namespace kernels;
+    gridDim.x = blocks;
+    blockDim.x = threads;
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+      for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel();
+  });
+}
+
+int cuMemcpyAsync(void* to, void* from, size_t len, Stream* stream) {
+  return enqueue(stream, [=] { memcpy(to, from, len); });
+}
+
+int cuMemsetD8Async(void* start, unsigned char byte, size_t len, Stream* stream) {
+  return enqueue(stream, [=] { memset(start, byte, len); });
+}
+
+int cuStreamCreate(Stream** stream) {
+  std::lock_guard lock(mutex);
+  streams.insert(*stream = new Stream);
+  return 0;
+}
+
+int cuStreamCreateWithPriority(Stream** stream) { return cuStreamCreate(stream); }
+
+int cuStreamSynchronize(Stream* stream) {
+  std::lock_guard lock(mutex);
+  return stream->run_to(stream->queued()), 0;
+}
+
+int cuStreamQuery(Stream* stream) {
+  std::lock_guard lock(mutex);
+  return stream->queue.empty() ? 0 : NOT_READY;
+}
+
+int cuEventCreate(Event** event) { return *event = new Event, 0; }
+int cuEventDestroy_v2(Event* event) { return delete event, 0; }
+
+int cuEventRecord(Event* event, Stream* stream) {
+  if (contexts == 0) return INVALID_CONTEXT;
+  std::lock_guard lock(mutex);
+  return *event = Event{stream, stream->queued()}, 0;
+}
+
+int cuEventQuery(Event* event) {
+  std::lock_guard lock(mutex);
+  if (!event->was_asked) return event->was_asked = true, NOT_READY;
+  return event->stream->run_to(event->position), 0;
+}
+
+// Memory is files, so that processes can share it. A handle is a descriptor.
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = size_t(8) << 30, 0; }
+int cuMemGetAllocationGranularity(size_t* bytes) { return *bytes = 2 << 20, 0; }
+int cuMemCreate(u64* file, size_t len) { return ftruncate(*file = memfd_create("gpu", MFD_CLOEXEC), len); }
+int cuMemRelease(u64 file) { return close(file); }
+int cuMemExportToShareableHandle(int* copy, u64 file) { return *copy = dup(file), 0; }
+int cuMemImportFromShareableHandle(u64* copy, intptr_t file) { return *copy = dup(file), 0; }
+int cuMemGetAllocationPropertiesFromHandle(u32* properties) { return properties[1] = 1, 0; }
+int cuMemHostGetDevicePointer_v2(void** address, void* start) { return *address = start, 0; }
+int cuPointerGetAttributes(unsigned, void*, int** values) { return *values[0] = 2, *values[1] = 0; }
+
+int cuMemAddressReserve(void** start, size_t len) {
+  *start = mmap(nullptr, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *start == MAP_FAILED;
+}
+
+int cuMemMap(u64 start, size_t len, size_t, u64 file) {
+  std::lock_guard lock(mutex);
+  allocations[start] = {len, dup(file)};
+  return mmap((void*)start, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED;
+}
+
+int cuMemAddressFree(u64 start, size_t len) {
+  std::lock_guard lock(mutex);
+  for (auto at = allocations.lower_bound(start); at != allocations.end() && at->first < start + len;) {
+    close(at->second.file);
+    at = allocations.erase(at);
+  }
+  return munmap((void*)start, len);
+}
+
+int cuMemGetAddressRange_v2(u64* start, size_t* len, u64 address) {
+  std::lock_guard lock(mutex);
+  const auto found = std::prev(allocations.upper_bound(address));
+  return *start = found->first, *len = found->second.len, 0;
+}
+
+int cuMemRetainAllocationHandle(u64* file, u64 start) {
+  std::lock_guard lock(mutex);
+  return *file = dup(allocations.at(start).file), 0;
+}
+}

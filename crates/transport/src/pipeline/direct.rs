@@ -1,0 +1,115 @@
+//! The sender's direct path: cuts slices into batches of runs, which a library writes from page to page.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use disagg_core::planner::{Run, Side, View, walk};
+use disagg_core::schedule::{Piece, Schedule};
+use disagg_core::session::{Delivery, Write};
+use disagg_core::{Halt, Result};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use super::operations::Operations;
+use super::slice::{Done, Slice};
+use crate::Outlet;
+
+/// Bounds a batch's list of runs, and how long a halt waits.
+const BATCH_BYTES: u64 = 16 << 20;
+/// The link works on some batches while others are flushed. An urgent request waits for no more than this.
+const BYTES_IN_FLIGHT: u64 = 4 * BATCH_BYTES;
+/// The start of a band tells how fragmented it is.
+const SAMPLE_BYTES: u64 = 1 << 20;
+
+pub(super) struct DirectWriter {
+    outlet: Arc<Box<dyn Outlet>>,
+    operations: Arc<Operations>,
+    runtime: Handle,
+    state: Mutex<State>,
+    closed: Halt,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: Schedule<Arc<Slice>>,
+    bytes_in_flight: u64,
+}
+
+impl DirectWriter {
+    pub fn new(outlet: Arc<Box<dyn Outlet>>, operations: Arc<Operations>, runtime: Handle) -> Arc<Self> {
+        Arc::new(Self { outlet, operations, runtime, state: Mutex::default(), closed: Halt::default() })
+    }
+
+    pub fn close(&self) {
+        self.closed.set();
+    }
+
+    pub fn write(self: &Arc<Self>, write: Write, done: Done) {
+        let ticket = write.ticket;
+        let len = write.source.len();
+        let slice = Slice::new(write, Delivery::Direct, done);
+        let is_given_up = slice.is_given_up(&self.closed);
+        self.state.lock().waiting.push(ticket, slice, 0..len);
+        self.start_batches();
+        let writer = self.clone();
+        self.runtime.spawn(async move {
+            if is_given_up.await {
+                let pieces = writer.state.lock().waiting.remove(ticket);
+                drop(pieces);
+            }
+        });
+    }
+
+    fn start_batches(self: &Arc<Self>) {
+        while !self.closed.is_set() {
+            let mut state = self.state.lock();
+            if state.bytes_in_flight >= BYTES_IN_FLIGHT {
+                return;
+            }
+            let Some(batch) = state.waiting.pop(BATCH_BYTES) else { return };
+            state.bytes_in_flight += batch.bytes();
+            drop(state);
+            let writer = self.clone();
+            self.runtime.spawn(async move {
+                batch.item.note(writer.write_batch(&batch).await);
+                writer.state.lock().bytes_in_flight -= batch.bytes();
+                writer.start_batches();
+            });
+        }
+    }
+
+    /// Gives the bytes that it has written. It must not be dropped half way.
+    async fn write_batch(&self, batch: &Piece<Arc<Slice>>) -> Result<u64> {
+        let Write { source, destination, halt, .. } = &batch.item.write;
+        let Some(destination) = destination else { return Ok(0) };
+        if halt.is_set() || batch.item.has_failed() {
+            return Ok(0);
+        }
+        let mut runs = Vec::new();
+        for_each_run(source, destination, batch.range.clone(), |run| runs.push(run));
+        self.operations.track(None, self.outlet.write(&runs)).await?;
+        Ok(batch.bytes())
+    }
+}
+
+/// Whether the slice's runs average `least` bytes, going by the start of each of its bands.
+pub(super) fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
+    let mut runs = 0;
+    for band in source.bands() {
+        let len = band.packed.end - band.packed.start;
+        let sample = len.min(SAMPLE_BYTES);
+        let mut sampled_runs = 0_u64;
+        for_each_run(source, destination, band.packed.start..band.packed.start + sample, |_| {
+            sampled_runs += 1
+        });
+        runs += u128::from(sampled_runs) * u128::from(len) / u128::from(sample);
+    }
+    runs <= source.len().div_ceil(least.max(1)).into()
+}
+
+fn for_each_run(source: &View, destination: &View, range: Range<u64>, mut visit: impl FnMut(Run)) {
+    let _ = walk(Side::Pages(source), Side::Pages(destination), range, |run| {
+        visit(run);
+        ControlFlow::Continue(())
+    });
+}
