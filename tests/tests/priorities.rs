@@ -1,7 +1,5 @@
 //! A request with a higher priority has the link to itself.
 
-use std::sync::Arc;
-
 use disagg_core::planner::Area;
 use disagg_testkit::sim_transport::SimTransport;
 use disagg_tests::{Engine, Spec, aux, models, within};
@@ -11,9 +9,9 @@ const TOKENS: u32 = 60;
 
 /// Checks that the second of two requests arrives with little more than its own chunks let through.
 fn overtakes(offered_with: i32, claimed_with: i32) {
-    let sim = Arc::new(SimTransport::two_sided(1));
+    let sim = SimTransport::two_sided(1);
     let spec = Spec::new(&models::attention(4), "tp1").set("streams", 1).set("chunk_bytes", 256);
-    let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, Some(sim.clone())));
+    let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, Some(&sim)));
     generation.fetch(context.offer(1, TOKENS).params(), TOKENS);
     let chunks = sim.operations();
     assert!(chunks > 20, "{chunks} chunks are too few to tell turns from priority");

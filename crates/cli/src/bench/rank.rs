@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use clap::Args;
 use disagg_transceiver::{
-    Aux, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request,
+    Aux, Device, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request,
     RequestParams, Result, RxSession, TcpGroup, Transceiver, wait,
 };
 use futures_util::stream::FuturesUnordered;
@@ -89,10 +89,13 @@ impl Rank {
             _ => params.ctx_dp_rank = Some(0),
         }
         let scratch = Region::allocate(seat.device(), 1 << 20)?.ready();
-        let busy_gpu = seat.device().ordinal().filter(|_| job.is_busy && is_context);
+        let model = match seat.device() {
+            Device::Cuda(ordinal) if job.is_busy && is_context => Some(BusyModel::new(ordinal)?),
+            _ => None,
+        };
         Ok(Self {
             scratch,
-            model: busy_gpu.map(BusyModel::new).transpose()?,
+            model,
             growth: Growth::from_now(),
             job,
             world,

@@ -67,6 +67,7 @@ pub(super) struct Gpu {
     context: sys::CUcontext,
     pub fetch_table: Kernel,
     pub copy_bands: Kernel,
+    pub copy_few_bands: Kernel,
     pub sum_cells: Kernel,
     pub bump: Kernel,
     #[cfg(feature = "testing")]
@@ -119,6 +120,7 @@ impl Gpu {
                 context,
                 fetch_table: kernel(c"fetch_table")?,
                 copy_bands: kernel(c"copy_bands")?,
+                copy_few_bands: kernel(c"copy_few_bands")?,
                 sum_cells: kernel(c"sum_cells")?,
                 bump: kernel(c"bump")?,
                 #[cfg(feature = "testing")]

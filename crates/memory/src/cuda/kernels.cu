@@ -52,6 +52,13 @@ struct alignas(16) InlineTable {
   u32 words[INLINE_WORDS];
 };
 
+// How a launch says that it has ended. It says nothing if `word` is null.
+struct Announcement {
+  u32* finished_blocks;  // 0 before the launch, and again after it
+  volatile u64* word;    // in host memory
+  u64 value;
+};
+
 // Tokens that lie in one block at both ends.
 struct Span {
   u32 start, tokens;
@@ -131,10 +138,7 @@ __device__ __forceinline__ u64 find_token(const u32* table, const Paging& paging
          (position - sub_block * paging.sub_block_tokens) * paging.token_stride;
 }
 
-// A short table comes with the arguments, which spares a launch of `fetch_table`. Then `fetched` is null.
-extern "C" __global__ void __launch_bounds__(1024)
-copy_bands(const u32* fetched, TableShape shape, const __grid_constant__ InlineTable inline_table) {
-  const u32* table = fetched ? fetched : inline_table.words;
+__device__ __forceinline__ void copy_table(const u32* table, const TableShape& shape) {
   const u64 warps = blockDim.x / WARP;
   for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < shape.items; item += gridDim.x * warps) {
     const Band* band = find_band(reinterpret_cast<const Band*>(table + shape.headers_at), shape.bands, item);
@@ -183,6 +187,31 @@ copy_bands(const u32* fetched, TableShape shape, const __grid_constant__ InlineT
       default: copy_piece<unsigned char>(grid, from, to);
     }
   }
+}
+
+// The last block to get here tells the host that every block's stores are done.
+__device__ __forceinline__ void announce(const Announcement& end) {
+  if (!end.word) return;
+  __syncthreads();
+  if (threadIdx.x != blockDim.x - 1) return;
+  __threadfence();
+  if (atomicInc(end.finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  __threadfence_system();
+  *end.word = end.value;
+}
+
+extern "C" __global__ void __launch_bounds__(1024)
+copy_bands(TableShape shape, Announcement end, const u32* __restrict__ table) {
+  copy_table(table, shape);
+  announce(end);
+}
+
+// A short table comes with the arguments, which spares a launch of `fetch_table`. This is a kernel of its own since
+// NVRTC 11.8 miscompiles a choice between a pointer and the address of an argument.
+extern "C" __global__ void __launch_bounds__(1024)
+copy_few_bands(TableShape shape, Announcement end, const __grid_constant__ InlineTable table) {
+  copy_table(table.words, shape);
+  announce(end);
 }
 
 // Brings a table from pinned host memory. It starts 20 µs sooner than a cuMemcpy would, and never queues behind one.

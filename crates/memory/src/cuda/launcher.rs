@@ -9,11 +9,12 @@ use disagg_core::schedule::Schedule;
 use parking_lot::Mutex;
 
 use super::batch::{Batch, Dma, Room};
+use super::context::Kernel;
 use super::driver::cu;
 use super::table::{INLINE_WORDS, TABLE_WORDS, Table};
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
-use crate::{Copied, Device, Region};
+use crate::{Copied, Device, ProgressWord, Region};
 
 /// The next batch is queued while one runs, so that the GPU never waits for the host.
 const BATCHES_IN_FLIGHT: usize = 2;
@@ -47,6 +48,11 @@ impl Traffic {
         }
     }
 
+    /// A kernel's own word comes sooner than an event's, but costs each of its blocks a fence.
+    fn announces(self) -> bool {
+        self == Self::Short
+    }
+
     fn stream_priority(self) -> i32 {
         if matches!(self, Self::Short | Self::Chunks) { -1 } else { 0 }
     }
@@ -61,14 +67,27 @@ pub(super) struct EndedPiece {
 /// The stream comes first, so that dropping a launcher waits for its work before it frees the memory.
 pub(super) struct Launcher {
     stream: CudaStream,
-    room: Room,
-    /// The stream runs its batches in order, so they can share these two.
+    traffic: Traffic,
+    /// The stream runs its batches in order, so they can share these three.
     device_table: Region,
+    finished_blocks: Region,
     bounce: Option<Region>,
     /// A batch keeps its own until it has ended.
     free_host_tables: Vec<Region>,
     in_flight: VecDeque<Flight>,
     free_events: Vec<CudaEvent>,
+    /// The number of the last kernel that has announced its end.
+    announced: ProgressWord,
+    last_number: u64,
+}
+
+/// How a kernel says that it has ended. The layout is that of the struct in `kernels.cu`.
+#[derive(Default)]
+#[repr(C)]
+struct Announcement {
+    finished_blocks: u64,
+    word: u64,
+    value: u64,
 }
 
 struct Flight {
@@ -78,7 +97,9 @@ struct Flight {
 
 /// A point in the stream, and the pieces that have ended once it is reached.
 struct Mark {
+    /// A kernel that fails announces nothing, so even one that has a number is followed by an event.
     event: CudaEvent,
+    kernel_number: Option<u64>,
     tasks: Vec<Arc<Task>>,
 }
 
@@ -88,14 +109,19 @@ impl Launcher {
         let room = traffic.room();
         let host_table = |_| Region::allocate_private(TABLE_BYTES)?.reachable_from(device);
         let bounce = (room.bounce_bytes > 0).then(|| Region::allocate(device, room.bounce_bytes));
+        let finished_blocks = Region::allocate(device, size_of::<u32>() as u64)?.ready();
+        finished_blocks.fill(0)?;
         Ok(Self {
             stream: CudaStream::with_priority(ordinal, traffic.stream_priority())?,
-            room,
+            traffic,
             device_table: Region::allocate(device, TABLE_BYTES)?,
+            finished_blocks,
             bounce: bounce.transpose()?,
             free_host_tables: (0..BATCHES_IN_FLIGHT).map(host_table).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
             free_events: Vec::new(),
+            announced: ProgressWord::new(device)?,
+            last_number: 0,
         })
     }
 
@@ -107,7 +133,7 @@ impl Launcher {
         }
         let Some(host_table) = self.free_host_tables.pop() else { return };
         let bounce = self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start);
-        let mut batch = Batch::take(waiting, self.room, bounce);
+        let mut batch = Batch::take(waiting, self.traffic.room(), bounce);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         let mut flight = Flight { host_table, marks: VecDeque::new() };
         if let Err(error) = self.queue(&mut batch, &mut flight) {
@@ -125,8 +151,9 @@ impl Launcher {
     fn collect(&mut self, ended: &mut Vec<EndedPiece>) {
         while let Some(flight) = self.in_flight.front_mut() {
             while let Some(mark) = flight.marks.front_mut() {
+                let is_announced = mark.kernel_number.is_some_and(|number| self.announced.value() >= number);
                 // An error here has ended every kernel of the context.
-                let result = match mark.event.has_fired() {
+                let result = match if is_announced { Ok(true) } else { mark.event.has_fired() } {
                     Ok(false) => return,
                     fired => fired.map(|_| Copied::All),
                 };
@@ -144,11 +171,14 @@ impl Launcher {
             flight.marks.push_back(self.mark(&mut piece.tasks)?);
         }
         self.queue_dma(&batch.before_kernel)?;
+        let mut kernel_number = None;
         if !batch.table.is_empty() {
-            self.queue_kernel(&mut batch.table, batch.max_sms, &flight.host_table)?;
+            self.last_number += 1;
+            kernel_number = self.traffic.announces().then_some(self.last_number);
+            self.queue_kernel(&mut batch.table, batch.max_sms, &flight.host_table, kernel_number)?;
         }
         if !batch.by_kernel.is_empty() {
-            flight.marks.push_back(self.mark(&mut batch.by_kernel)?);
+            flight.marks.push_back(Mark { kernel_number, ..self.mark(&mut batch.by_kernel)? });
         }
         // Each gathered chunk has a mark of its own, so that it can be sent while the next crosses the bus.
         for piece in &mut batch.after_kernel {
@@ -164,7 +194,7 @@ impl Launcher {
             None => CudaEvent::new(self.stream.gpu)?,
         };
         event.record_on(&self.stream)?;
-        Ok(Mark { event, tasks: std::mem::take(tasks) })
+        Ok(Mark { event, kernel_number: None, tasks: std::mem::take(tasks) })
     }
 
     fn queue_dma(&self, copies: &[Dma]) -> Result<()> {
@@ -175,36 +205,54 @@ impl Launcher {
         Ok(())
     }
 
-    fn queue_kernel(&self, table: &mut Table, max_sms: Option<u32>, host_table: &Region) -> Result<()> {
+    /// With a `number`, the kernel announces its end.
+    fn queue_kernel(
+        &self,
+        table: &mut Table,
+        max_sms: Option<u32>,
+        host_table: &Region,
+        number: Option<u64>,
+    ) -> Result<()> {
         let threads = if max_sms.is_some() { CAPPED_THREADS } else { THREADS };
         let most_blocks = max_sms.unwrap_or(MAX_BLOCKS).max(1);
         let blocks = table.items().div_ceil((threads / WARP).into()).min(most_blocks.into()) as u32;
-        let gpu = self.stream.gpu;
         let mut shape = table.finish();
+        let mut announcement = match number {
+            Some(value) => Announcement {
+                finished_blocks: self.finished_blocks.addresses().start,
+                word: self.announced.address(self.device_table.device())?,
+                value,
+            },
+            None => Announcement::default(),
+        };
+        let mut launch = |kernel: Kernel, table: *mut c_void| {
+            let mut arguments = [(&raw mut shape).cast(), (&raw mut announcement).cast(), table];
+            // SAFETY: those are the kernel's arguments. It stays inside our own buffers and the jobs' regions, as
+            // `CopyJob::new` checked, and the batch's pieces keep those alive until it has ended.
+            unsafe { kernel.launch_with(self.stream.raw(), blocks, threads, &mut arguments) }
+        };
         let words = table.words();
-        let mut inline = [0_u32; INLINE_WORDS];
-        let mut address = 0;
-        if let Some(inline) = inline.get_mut(..words.len()) {
-            inline.copy_from_slice(words);
+        if words.len() <= INLINE_WORDS {
+            let mut inline = [0_u32; INLINE_WORDS];
+            inline[..words.len()].copy_from_slice(words);
+            launch(self.stream.gpu.copy_few_bands, (&raw mut inline).cast())
         } else {
-            address = self.device_table.addresses().start;
-            let host = host_table.slice(0..size_of_val(words) as u64)?;
-            let arguments = [host.address_from(self.device_table.device())?, address, words.len() as u64];
-            // SAFETY: the words fit both tables. Nothing else uses the host's until this batch has ended.
-            unsafe {
-                host.as_ptr().copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(words));
-                gpu.fetch_table.launch(
-                    self.stream.raw(),
-                    (words.len() as u32).div_ceil(THREADS),
-                    THREADS,
-                    arguments,
-                )?;
-            }
+            let mut address = self.queue_upload(words, host_table)?;
+            launch(self.stream.gpu.copy_bands, (&raw mut address).cast())
         }
-        let mut arguments: [*mut c_void; 3] =
-            [(&raw mut address).cast(), (&raw mut shape).cast(), (&raw mut inline).cast()];
-        // SAFETY: those are the kernel's arguments. It stays inside the bounce buffer and the jobs' regions, as
-        // `CopyJob::new` checked, and the batch's pieces keep those alive until it has ended.
-        unsafe { gpu.copy_bands.launch_with(self.stream.raw(), blocks, threads, &mut arguments) }
+    }
+
+    /// Brings a table to the GPU, and gives its address there.
+    fn queue_upload(&self, words: &[u32], host_table: &Region) -> Result<u64> {
+        let address = self.device_table.addresses().start;
+        let host = host_table.slice(0..size_of_val(words) as u64)?;
+        let arguments = [host.address_from(self.device_table.device())?, address, words.len() as u64];
+        let blocks = (words.len() as u32).div_ceil(THREADS);
+        // SAFETY: the words fit both tables. Nothing else uses the host's until this batch has ended.
+        unsafe {
+            host.as_ptr().copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(words));
+            self.stream.gpu.fetch_table.launch(self.stream.raw(), blocks, THREADS, arguments)?;
+        }
+        Ok(address)
     }
 }

@@ -15,6 +15,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 
 namespace kernels {
 struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
@@ -31,10 +32,12 @@ template <class Word> Word* aligned(Word* address) {
 template <class Word> Word __ldcs(const Word* address) { return *aligned(address); }
 template <class Word> Word __ldcv(const Word* address) { return *aligned(address); }
 template <class Word> void __stcs(Word* address, Word word) { *aligned(address) = word; }
-// The one kernel that uses these runs with one thread in a block.
+// `sum_cells` runs with one thread in a block, and in a copy only a block's last thread goes on from a barrier.
 void __syncthreads() {}
+void __threadfence() {}
 void __threadfence_system() {}
 unsigned long long __shfl_down_sync(unsigned, unsigned long long, unsigned) { return 0; }
+unsigned atomicInc(unsigned* count, unsigned last) { return std::exchange(*count, *count >= last ? 0 : *count + 1); }
 void atomicAdd(unsigned long long* sum, unsigned long long part) { *sum += part; }
 
 #define __device__
@@ -69,7 +72,7 @@ struct Stream {
 struct Event {
   Stream* stream = nullptr;
   u64 position = 0;
-  bool was_asked = false;
+  int times_asked = 0;
 };
 
 struct Allocation {
@@ -104,10 +107,12 @@ template <class Value> Value argument(void** arguments, int index) {
 
 std::function<void()> bind(const std::string& name, void** arguments) {
   const auto number = [&](int index) { return argument<u64>(arguments, index); };
-  if (name == "copy_bands") {
-    const auto shape = argument<kernels::TableShape>(arguments, 1);
+  if (name.find("copy_") == 0) {
+    const auto shape = argument<kernels::TableShape>(arguments, 0);
+    const auto end = argument<kernels::Announcement>(arguments, 1);
+    if (name == "copy_bands") return std::bind(kernels::copy_bands, shape, end, (const u32*)number(2));
     const auto table = std::make_shared<kernels::InlineTable>(argument<kernels::InlineTable>(arguments, 2));
-    return [=, fetched = number(0)] { kernels::copy_bands((const u32*)fetched, shape, *table); };
+    return [=] { kernels::copy_few_bands(shape, end, *table); };
   }
   if (name == "fetch_table")
     return std::bind(kernels::fetch_table, (const u32*)number(0), (u32*)number(1), number(2));
@@ -198,8 +203,9 @@ int cuEventRecord(Event* event, Stream* stream) {
 
 int cuEventQuery(Event* event) {
   std::lock_guard lock(mutex);
-  if (!event->was_asked) return event->was_asked = true, NOT_READY;
-  return event->stream->run_to(event->position), 0;
+  if (++event->times_asked > 1) event->stream->run_to(event->position);
+  // An event fires a little after the work before it, so a kernel's own announcement comes first.
+  return event->times_asked > 2 ? 0 : NOT_READY;
 }
 
 // Memory is files, so that processes can share it. A handle is a descriptor.
