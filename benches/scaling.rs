@@ -10,7 +10,7 @@ use disagg_core::model::{DType, Model};
 use disagg_core::planner::Wanted;
 use disagg_core::request::{Aux, KvSlice, RequestParams};
 use disagg_core::session::{
-    Action, AfterDelivery, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId,
+    Action, AfterDelivery, Delivery, Direction, HeldSource, Limits, LinkFacts, Pairing, Path, PeerId,
 };
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Claim, Granted, Greeting, Message, ToSender, TransferId};
@@ -31,6 +31,7 @@ const USUAL: Size = Size { blocks: 512, layers: 32, receivers: 1, at_once: 1 };
 struct Sender {
     size: Size,
     node: Node,
+    occupancy: Arc<Occupancy>,
     pages: Pages,
     /// With the pages that each grants.
     receivers: Vec<(PeerId, Pages)>,
@@ -71,7 +72,8 @@ impl Sender {
             idle_timeout: day,
             aux_slots: 8192,
         };
-        let mut node = Node::new(ours.clone(), Occupancy::of_description(ours.cache.clone())?, limits);
+        let mut node = Node::new(ours.clone(), limits);
+        let occupancy = Occupancy::of_description(ours.cache.clone())?;
         let mut receivers = Vec::new();
         for theirs in greetings(&case.generation, 2) {
             let mut pairing = Pairing::new(Direction::Send, &ours, &theirs)?;
@@ -80,7 +82,14 @@ impl Sender {
             node.on_connected(peer, pairing);
             receivers.push((peer, transfer.generation[&theirs.rank].pages.clone()));
         }
-        Ok(Self { size, node, pages: transfer.context[&RankId(0)].pages.clone(), receivers, last_id: 0 })
+        Ok(Self {
+            size,
+            node,
+            occupancy,
+            pages: transfer.context[&RankId(0)].pages.clone(),
+            receivers,
+            last_id: 0,
+        })
     }
 
     /// Streams a wave of requests, from the offers to the last confirmation.
@@ -91,7 +100,8 @@ impl Sender {
         let mut sessions = Vec::new();
         for id in ids.clone() {
             let params = RequestParams::default().with_id(id);
-            sessions.push(self.node.open_send(&params, self.pages.clone(), AfterDelivery::Release)?);
+            let source = HeldSource::new(params.id()?, self.pages.clone(), &self.occupancy);
+            sessions.push(self.node.open_send(&params, source, AfterDelivery::Release)?);
             self.hear_from_all(id, claim);
         }
         for layer in 0..self.size.layers {

@@ -1,12 +1,13 @@
 //! A real node with open requests and one peer, and a driver that checks what the node asks of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::cache::{Description, Occupancy, Pages};
 use disagg_core::planner::View;
 use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
 use disagg_core::session::{
-    Action, AfterDelivery, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
+    HeldGrant, HeldSource,    Action, AfterDelivery, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
 };
 use disagg_core::wire::{self, Chunk, Greeting, Message};
 use disagg_core::{Node, error};
@@ -24,6 +25,7 @@ const LIMITS: Limits = Limits {
 
 pub struct Rank {
     node: Node,
+    occupancy: Arc<Occupancy>,
     direction: Direction,
     ours: Greeting,
     theirs: Greeting,
@@ -43,28 +45,34 @@ pub struct Rank {
 impl Rank {
     /// Opens two requests. The second has no slice or grant until the [engine](Self::run_engine) gives it.
     pub fn new(direction: Direction, ours: Greeting, theirs: Greeting, direct: bool) -> Self {
-        let node = Node::new(ours.clone(), Occupancy::of_description(ours.cache.clone()).unwrap(), LIMITS);
-        let (peer, peers, sessions, engine_turns, now, outbox, successes) = Default::default();
         let mut rank = Self {
-            node,
+            node: Node::new(ours.clone(), LIMITS),
+            occupancy: Occupancy::of_description(ours.cache.clone()).unwrap(),
             direction,
             ours,
             theirs,
             direct,
-            peer,
-            peers,
-            sessions,
-            engine_turns,
-            now,
-            outbox,
-            successes,
+            peer: None,
+            peers: Vec::new(),
+            sessions: Vec::new(),
+            engine_turns: 0,
+            now: Duration::ZERO,
+            outbox: Vec::new(),
+            successes: 0,
         };
         for id in [1, 2] {
             let mut params = RequestParams::default().with_id(id);
             params.ctx_info_endpoint = Some("peer:1".into());
+            let request = params.id().unwrap();
             let session = match direction {
-                Direction::Send => rank.node.open_send(&params, pages(), AfterDelivery::Release),
-                Direction::Receive => rank.node.open_receive(&params, (id == 1).then(|| pages().into())),
+                Direction::Send => {
+                    let source = HeldSource::new(request, pages(), &rank.occupancy);
+                    rank.node.open_send(&params, source, AfterDelivery::Release)
+                }
+                Direction::Receive => {
+                    let grant = (id == 1).then(|| HeldGrant::new(request, pages().into(), &rank.occupancy));
+                    rank.node.open_receive(&params, grant)
+                }
             };
             rank.sessions.push(session.unwrap());
         }
@@ -97,7 +105,10 @@ impl Rank {
     pub fn run_engine(&mut self) {
         let (node, id) = (&mut self.node, self.sessions[1]);
         match (self.direction, self.engine_turns) {
-            (Direction::Receive, _) => drop(node.grant(id, Grant::new(pages()).cached_tokens(9))),
+            (Direction::Receive, _) => {
+                let grant = Grant::new(pages()).cached_tokens(9);
+                drop(node.grant(id, HeldGrant::new(id.request, grant, &self.occupancy)))
+            }
             (Direction::Send, 0) => drop(node.push_slice(id, KvSlice::chunk(8..13))),
             (Direction::Send, 1..4) => {
                 drop(node.push_slice(id, KvSlice::layer(self.engine_turns - 1).tokens(13..PROMPT_TOKENS)))

@@ -146,8 +146,8 @@ impl TransceiverBuilder {
             Arc::new(threads.adopt(|| CopyEngine::polled_by(&poller, self.cache.device(), options))?);
         let closed = engine.clone();
         threads.on_stop(move |_| closed.close());
-        let runtime = start_runtime(&threads, "disagg-chunks", settings.ring().streams)?;
-        let control = start_runtime(&threads, "disagg-control", 1)?;
+        let runtime = start_runtime(&threads, &poller, "disagg-chunks", settings.ring().streams)?;
+        let control = start_runtime(&threads, &poller, "disagg-control", 1)?;
         let introduction = Introduction {
             member: self.cache.description().member(endpoint),
             host: Host::here(),

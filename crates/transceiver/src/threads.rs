@@ -5,20 +5,26 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use disagg_core::Result;
+use disagg_memory::Poller;
 use disagg_memory::process::{Threads, no_thread};
 use parking_lot::RwLock;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 /// Starts a runtime that stops with `threads`. Its tasks have been dropped by then, and so its links are closed.
-pub(crate) fn start_runtime(threads: &Threads, name: &str, workers: u32) -> Result<Handle> {
+pub(crate) fn start_runtime(threads: &Threads, poller: &Poller, name: &str, workers: u32) -> Result<Handle> {
     // One more is for its blocking pool.
     check_room_for(workers + 1)?;
+    let enrol = threads.enrolment();
+    let poller = poller.clone();
     let mut builder = Builder::new_multi_thread();
     builder
         .worker_threads(workers as usize)
         .thread_name(name)
         .thread_keep_alive(Duration::from_secs(1))
-        .on_thread_start(threads.enrolment())
+        .on_thread_start(move || {
+            enrol();
+            poller.make_current();
+        })
         .enable_all();
     // Another thread may have taken the room since.
     let built = catch_unwind(AssertUnwindSafe(|| builder.build()));
@@ -60,6 +66,13 @@ mod tests {
 
     use super::*;
 
+    fn poller(threads: &Threads) -> Poller {
+        let poller = threads.adopt(Poller::start).unwrap();
+        let closed = poller.clone();
+        threads.on_stop(move |_| closed.close());
+        poller
+    }
+
     struct SlowToClose(mpsc::Sender<()>);
 
     impl Drop for SlowToClose {
@@ -78,7 +91,7 @@ mod tests {
             let link = SlowToClose(closed.clone());
             let ring = SlowToClose(closed.clone());
             let running = running.clone();
-            start_runtime(&threads, name, 1).unwrap().spawn(async move {
+            start_runtime(&threads, &poller(&threads), name, 1).unwrap().spawn(async move {
                 let _link = link;
                 drop_aside((SlowToClose(ring.0.clone()), SlowToClose(ring.0.clone()), ring));
                 running.send(()).unwrap();
@@ -95,7 +108,9 @@ mod tests {
         let threads = Threads::new().unwrap();
         let (stuck, news) = mpsc::channel();
         let (free, freed) = mpsc::channel();
-        start_runtime(&threads, "stuck", 1).unwrap().spawn_blocking(move || (stuck.send(()), freed.recv()));
+        start_runtime(&threads, &poller(&threads), "stuck", 1)
+            .unwrap()
+            .spawn_blocking(move || (stuck.send(()), freed.recv()));
         news.recv().unwrap();
         drop(threads);
         assert_eq!(free.send(()), Ok(()));

@@ -93,7 +93,7 @@ impl Transceiver {
     /// # Errors
     /// As for [`claim`](Self::claim) and [`RxSession::grant`]. The pages were not offered to anyone then.
     pub fn receive(&self, params: &RequestParams, grant: impl Into<Grant>) -> Result<RxSession> {
-        self.open_receive(params, Some(self.driver.time_grant(grant.into())?))
+        self.open_receive(params, Some(grant.into()))
     }
 
     /// Claims a request without pages, which keeps its lease alive for as long as it queues here.
@@ -184,14 +184,16 @@ impl Transceiver {
         answer.ctx_host = own.ctx_host;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
         answer.nonce = Some(self.origin.nonce(params.id()?, params));
+        let source = self.driver.hold_source(params.id()?, pages)?;
         Session::open(&self.driver, Direction::Send, answer, |node| {
-            node.open_send(params, pages.clone(), after_delivery)
+            node.open_send(params, source, after_delivery)
         })
         .map(TxSession)
     }
 
     fn open_receive(&self, params: &RequestParams, grant: Option<Grant>) -> Result<RxSession> {
         self.check_endpoint(params)?;
+        let grant = grant.map(|grant| self.driver.hold_grant(params.id()?, grant)).transpose()?;
         Session::open(&self.driver, Direction::Receive, params.clone(), |node| {
             node.open_receive(params, grant)
         })

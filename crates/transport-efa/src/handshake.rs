@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
-use disagg_transport::neighbour::{Channel, Farewell, Watch};
+use disagg_transport::onesided::Segment;
 use disagg_transport::{Carriage, LinkSetup, Profile, Relay, blocking, drop_aside};
 use serde::{Deserialize, Serialize};
 
 use crate::Efa;
 use crate::fabric::{Access, Key};
 use crate::provider::{self, MAX_NICS, Provider, Rail, Reach};
-use crate::stripe::rail_count;
-use crate::table::Segment;
+use crate::rails::rail_count;
 
 /// Over 8 rails of `tcp`, direct writes reach 8.4, 11.6 and 13.1 GB/s with runs of 8, 32 and 128 KiB, and the ring
 /// 10 to 13. On 2 cores the ring is ahead at 32 KiB too. It has not been measured on a card.
@@ -124,31 +123,6 @@ fn offer(rails: &[Rail], access: Access) -> Result<Vec<Offer>> {
         })
     };
     rails.iter().map(offer).collect()
-}
-
-/// Lets a receiver on this host watch us. One elsewhere says that it cannot.
-pub async fn introduce(relay: &mut Relay) -> Result<Option<Farewell>> {
-    // The invitation takes a relay of its own, so that ours is free to hear the answer meanwhile.
-    let (inviting, mut invitation) = Relay::pair();
-    let introduction = async { Farewell::introduce(&Channel::accept(&inviting).await?).await.map_err(Some) };
-    let answer = async {
-        relay.send_bytes(invitation.receive_bytes().await.unwrap_or_default())?;
-        if relay.receive().await? { Ok(()) } else { Err(None) }
-    };
-    match tokio::try_join!(introduction, answer) {
-        Ok((farewell, ())) => Ok(Some(farewell)),
-        Err(None) => Ok(None),
-        Err(Some(error)) => Err(error),
-    }
-}
-
-/// The other side of [`introduce`].
-pub async fn meet(relay: &mut Relay) -> Result<Option<Watch>> {
-    let watch = match Channel::dial(relay).await {
-        Ok(channel) => Watch::meet(&channel).await?,
-        Err(_) => None,
-    };
-    relay.send(&watch.is_some()).map(|()| watch)
 }
 
 #[cfg(test)]

@@ -34,7 +34,7 @@ impl EfaInlet {
             handshake::agree(efa, setup, &mut relay, Access::Target).await?;
         let fence = match closing_fences {
             true => Fence::Closing,
-            false => handshake::meet(&mut relay).await?.map_or(Fence::None, Fence::Neighbour),
+            false => Watch::accept(&mut relay, |_| Ok(())).await?.map_or(Fence::None, Fence::Neighbour),
         };
         let role = |(rail, _)| Receiving { rail, arrived: Window::new(), awake_since: Some(Instant::now()) };
         let link = Link::start(rails.into_iter().map(role).collect(), relay, None)?;

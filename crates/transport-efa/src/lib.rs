@@ -16,11 +16,10 @@ mod link;
 mod outlet;
 mod pcie;
 mod provider;
+mod rails;
 mod registry;
 mod sending;
-mod stripe;
 mod sys;
-mod table;
 mod window;
 
 use std::net::Ipv4Addr;

@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use disagg_core::planner::Run;
+use disagg_core::planner::{Address, Run};
 use disagg_core::{Error, Result, error};
+use disagg_transport::neighbour::Farewell;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 use tokio::sync::{mpsc, oneshot};
 
@@ -12,9 +13,9 @@ use crate::Efa;
 use crate::fabric::Access;
 use crate::handshake::{self, Agreement};
 use crate::link::Link;
+use crate::rails::spread;
+use crate::registry::RING;
 use crate::sending::{Job, Sending};
-use crate::stripe::stripe;
-use crate::table::in_ring;
 
 /// How long the first write on each rail may take.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,7 +33,7 @@ impl EfaOutlet {
     pub async fn new(efa: &Efa, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
         let Agreement { profile, rails, closing_fences } =
             handshake::agree(efa, setup, &mut relay, Access::Source).await?;
-        let farewell = if closing_fences { None } else { handshake::introduce(&mut relay).await? };
+        let farewell = if closing_fences { None } else { Farewell::offer(&mut relay).await? };
         let count = rails.len();
         let (rails, roles) = rails.into_iter().map(|(rail, offer)| Sending::new(rail, offer, count)).unzip();
         let link = Link::start(roles, relay, farewell)?;
@@ -75,12 +76,12 @@ impl Outlet for EfaOutlet {
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
         let chunk = in_ring(u64::from(slot) * self.slot_bytes, payload.slot().len());
-        let parts = stripe(&[chunk], self.rails.len());
+        let parts = spread(&[chunk], self.rails.len());
         self.carry(slot as usize * parts.len(), parts).await
     }
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
-        let parts = stripe(runs, self.rails.len());
+        let parts = spread(runs, self.rails.len());
         self.carry(self.next_rail.fetch_add(parts.len(), Ordering::Relaxed) % self.rails.len(), parts).await
     }
 
@@ -91,4 +92,10 @@ impl Outlet for EfaOutlet {
     fn close(&self) {
         self.link.end();
     }
+}
+
+/// Bytes that go to the same place in the peer's ring.
+fn in_ring(offset: u64, len: u64) -> Run {
+    let start = Address { region: RING, offset };
+    Run { from: start, to: start, len }
 }

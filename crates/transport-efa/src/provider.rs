@@ -9,10 +9,11 @@ use disagg_memory::{Device, Region};
 use disagg_transport::{LinkSetup, Ring};
 
 use crate::fabric::{Access, Api, Endpoint, Nic, Registration};
+use crate::registry::RING;
 use crate::registry::{self, Registered, Registry};
-use crate::table::{RING, Segment};
 use crate::window::MAX_WINDOW;
 use crate::{Efa, pcie};
+use disagg_transport::onesided::Segment;
 
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;

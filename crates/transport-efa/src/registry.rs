@@ -4,11 +4,13 @@ use std::sync::{Arc, Weak};
 
 use disagg_core::{Result, ensure};
 use disagg_memory::Region;
+use disagg_transport::onesided::Segment;
 use parking_lot::Mutex;
 
 use crate::fabric::{Access, Domain, Nic, Registration};
-use crate::table::Segment;
 
+/// The ring counts as a region, after any pool.
+pub const RING: usize = u32::MAX as usize;
 /// EFA has been reported to fail on single registrations of 4 GiB.
 const LARGEST_SEGMENT: u64 = 1 << 30;
 /// Of one rank on one NIC. That is 128 GiB in the smallest VMM chunks, and about 2 MB of keys.

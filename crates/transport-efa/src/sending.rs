@@ -10,14 +10,13 @@ use std::time::{Duration, Instant};
 use disagg_core::planner::Run;
 use disagg_core::{Result, ensure, error};
 use disagg_transport::native::Next;
+use disagg_transport::onesided::{Segment, find_segment, rest_of};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::fabric::{Completion, Endpoint, Key, MAX_PIECES, Piece};
 use crate::handshake::Offer;
 use crate::link::{IDLE, MAX_WORDS, Role, SPIN, Word};
 use crate::provider::Rail;
-use crate::stripe::rest;
-use crate::table::{Segment, find};
 use crate::window::{Window, tag};
 
 /// A provider in software copies while it is called, so this also bounds a step, to about a millisecond.
@@ -129,7 +128,7 @@ impl Sending {
             self.posted_jobs.push_back((self.posted, job.done));
         } else if let Some(Job { runs, .. }) = &mut self.current {
             runs.drain(..cut.whole_runs);
-            runs[0] = rest(runs[0], cut.bytes_of_next);
+            runs[0] = rest_of(runs[0], cut.bytes_of_next);
         }
         Ok(Some(cut.bytes))
     }
@@ -141,16 +140,18 @@ impl Sending {
             && cut.count < self.limits.pieces
             && cut.bytes < self.limits.bytes
         {
-            let run = rest(run, cut.bytes_of_next);
-            let (from, offset, ours) = find(&self.rail.segments, run.from)?;
-            let (Key { base, key }, inside, theirs) = find(&self.theirs, run.to)?;
-            let len = run.len.min(ours).min(theirs).min(self.limits.bytes - cut.bytes);
-            cut.pieces[cut.count] =
-                Piece { from, offset, to: Key { base: base.wrapping_add(inside), key }, len };
-            (cut.count, cut.bytes, cut.bytes_of_next) =
-                (cut.count + 1, cut.bytes + len, cut.bytes_of_next + len);
+            let run = rest_of(run, cut.bytes_of_next);
+            let ours = find_segment(&self.rail.segments, run.from)?;
+            let theirs = find_segment(&self.theirs, run.to)?;
+            let len = run.len.min(ours.room).min(theirs.room).min(self.limits.bytes - cut.bytes);
+            let to = Key { base: theirs.handle.base.wrapping_add(theirs.offset), key: theirs.handle.key };
+            cut.pieces[cut.count] = Piece { from: *ours.handle, offset: ours.offset, to, len };
+            cut.count += 1;
+            cut.bytes += len;
+            cut.bytes_of_next += len;
             if len == run.len {
-                (cut.whole_runs, cut.bytes_of_next) = (cut.whole_runs + 1, 0);
+                cut.whole_runs += 1;
+                cut.bytes_of_next = 0;
             }
         }
         Ok(cut)

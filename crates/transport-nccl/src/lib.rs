@@ -17,8 +17,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
-use disagg_memory::process::freed_aside;
 use disagg_memory::{Device, Region};
+use disagg_transport::freed_aside;
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Ring, Transport, async_trait, blocking};
 
 use library::{Library, has_rdma};

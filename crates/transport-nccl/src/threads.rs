@@ -2,6 +2,8 @@
 //!
 //! A communicator has two threads. The worker makes its calls, and may be stuck in the driver behind a `cudaFree`
 //! that waits for our kernel. So the abort that ends that kernel comes from the other, its keeper.
+//!
+//! The worker also waits for its own kernels. The rank's poller cannot, since such a `cudaFree` may hold that up too.
 
 use std::sync::mpsc;
 use std::thread;

@@ -1,7 +1,6 @@
 //! Opens a link's streams. The receiver dials the port that it dialled for the control connection, so a context rank
 //! needs one open port and a generation rank none.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -10,7 +9,6 @@ use disagg_transport::entrance::{self, Entrance, Listener};
 use disagg_transport::{LinkSetup, Relay, Token, listen};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
 
 use crate::broken;
 
@@ -29,7 +27,7 @@ pub(crate) async fn accept(setup: &LinkSetup, relay: Relay) -> Result<Vec<TcpStr
     let entrance = listener.entrance().clone();
     tokio::select! {
         streams = invite(&entrance, setup, relay) => streams,
-        error = sort_arrivals(listener) => Err(broken(error)),
+        error = listener.admit_data() => Err(broken(error)),
     }
 }
 
@@ -41,19 +39,6 @@ async fn invite(entrance: &Arc<Entrance>, setup: &LinkSetup, relay: Relay) -> Re
         streams.push(arrivals.next().await.map_err(broken)?);
     }
     Ok(streams)
-}
-
-async fn sort_arrivals(mut listener: Listener) -> io::Error {
-    let mut sorting = JoinSet::new();
-    loop {
-        let (stream, _, stranger) = match listener.accept().await {
-            Ok(accepted) => accepted,
-            Err(cause) => return cause,
-        };
-        let entrance = listener.entrance().clone();
-        sorting.spawn(async move { _ = stranger.introduce(entrance.sort(stream)).await });
-        while sorting.try_join_next().is_some() {}
-    }
 }
 
 pub(crate) async fn dial(setup: &LinkSetup, mut relay: Relay) -> Result<Vec<TcpStream>> {

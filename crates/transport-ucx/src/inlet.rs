@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::neighbour::{Channel, Watch};
+use disagg_transport::neighbour::Watch;
 use disagg_transport::{Direct, Inlet, LinkSetup, Profile, Relay, async_trait, blocking};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -44,16 +44,13 @@ impl UcxInlet {
         setup: &LinkSetup,
         mut relay: Relay,
     ) -> Result<Self> {
-        let watch = match Channel::dial(&mut relay).await {
-            Ok(channel) => Watch::meet(&channel).await?,
-            Err(reason) => {
-                // A failure inside UCX would be printed.
-                let has_network = domain.lanes.any(|lane| lane.is_tcp() || lane.is_card());
-                ensure!(has_network || setup.named, Unavailable, "UCX has no RDMA device, and {reason}");
-                None
-            }
+        let when_elsewhere = |reason| {
+            // A failure inside UCX would be printed.
+            let has_network = domain.lanes.any(|lane| lane.is_tcp() || lane.is_card());
+            ensure!(has_network || setup.named, Unavailable, "UCX has no RDMA device, and {reason}");
+            Ok(())
         };
-        relay.send(&watch.is_some())?;
+        let watch = Watch::accept(&mut relay, when_elsewhere).await?;
         let mut exposure = Exposure { watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
 
         let targets = worker.targets();

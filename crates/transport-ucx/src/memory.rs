@@ -4,9 +4,10 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use disagg_core::planner::Address;
-use disagg_core::{ErrorKind, Result, ensure, error};
-use disagg_memory::process::freed_aside;
+use disagg_core::{ErrorKind, Result, ensure};
 use disagg_memory::{Device, Region};
+use disagg_transport::freed_aside;
+use disagg_transport::onesided::{Found, Segment, find_segment};
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
@@ -105,40 +106,29 @@ impl Operation {
 }
 
 /// A rank's pools, each cut into its allocations, since CUDA IPC and network cards take one at a time.
-pub struct Pools<T>(Vec<Vec<Part<T>>>);
-
-struct Part<T> {
-    start: u64,
-    end: u64,
-    memory: Arc<T>,
-}
+pub struct Pools<T>(Vec<Segment<Arc<T>>>);
 
 impl<T> Pools<T> {
-    fn new(pools: Vec<Vec<Arc<T>>>, len: impl Fn(&T) -> u64) -> Self {
-        let parts = |pool: Vec<Arc<T>>| {
-            let mut end = 0_u64;
-            let part = |memory: Arc<T>| {
-                let start = end;
-                end = start.saturating_add(len(&memory));
-                Part { start, end, memory }
-            };
-            pool.into_iter().map(part).collect()
-        };
-        Self(pools.into_iter().map(parts).collect())
+    fn new(pools: Vec<Vec<Arc<T>>>, len_of: impl Fn(&T) -> u64) -> Self {
+        let mut segments = Vec::new();
+        for (region, allocations) in pools.into_iter().enumerate() {
+            let mut offset = 0_u64;
+            for handle in allocations {
+                let len = len_of(&handle);
+                segments.push(Segment { region, offset, len, handle });
+                offset = offset.saturating_add(len);
+            }
+        }
+        Self(segments)
     }
 
-    /// The allocation that holds the byte `skip` after `address`, its offset there, and the bytes from it on.
-    pub fn find(&self, address: Address, skip: u64) -> Result<(&Arc<T>, u64, u64)> {
-        let at = address.offset.saturating_add(skip);
-        let pool = self.0.get(address.region);
-        let part = pool.and_then(|parts| parts.get(parts.partition_point(|part| part.end <= at)));
-        let part = part.ok_or_else(|| error!(Protocol, "a run lies outside the registered pools"))?;
-        Ok((&part.memory, at - part.start, part.end - at))
+    pub fn find(&self, address: Address) -> Result<Found<'_, Arc<T>>> {
+        find_segment(&self.0, address)
     }
 
     /// The first allocation of each pool.
     pub fn samples(&self) -> impl Iterator<Item = &Arc<T>> {
-        self.0.iter().filter_map(|parts| parts.first()).map(|part| &part.memory)
+        self.0.iter().filter(|segment| segment.offset == 0).map(|segment| &segment.handle)
     }
 }
 
@@ -151,7 +141,12 @@ impl Pools<Registration> {
     }
 
     pub fn keys(&self) -> Result<Vec<Vec<Key>>> {
-        self.0.iter().map(|parts| parts.iter().map(|part| part.memory.key()).collect()).collect()
+        let mut keys = Vec::new();
+        for segment in &self.0 {
+            keys.resize(segment.region + 1, Vec::new());
+            keys[segment.region].push(segment.handle.key()?);
+        }
+        Ok(keys)
     }
 }
 
@@ -172,13 +167,11 @@ mod tests {
     #[test]
     fn a_byte_is_found_in_its_allocation_or_not_at_all() {
         let pools = Pools::new(vec![vec![Arc::new(10), Arc::new(20)], vec![]], |len: &u64| *len);
-        let find = |region, offset, skip| {
-            pools.find(Address { region, offset }, skip).map(|(len, at, left)| (**len, at, left)).ok()
+        let find = |region, offset| {
+            let found = pools.find(Address { region, offset }).ok()?;
+            Some((**found.handle, found.offset, found.room))
         };
-        assert_eq!(
-            [find(0, 9, 0), find(0, 9, 1), find(0, 0, 29)],
-            [(10, 9, 1), (20, 0, 20), (20, 19, 1)].map(Some)
-        );
-        assert_eq!([find(0, 30, 0), find(0, u64::MAX, 2), find(1, 0, 0), find(2, 0, 0)], [None; 4]);
+        assert_eq!([find(0, 9), find(0, 10), find(0, 29)], [(10, 9, 1), (20, 0, 20), (20, 19, 1)].map(Some));
+        assert_eq!([find(0, 30), find(0, u64::MAX), find(1, 0), find(2, 0)], [None; 4]);
     }
 }

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use disagg_core::planner::Run;
 use disagg_core::{Error, Halt, Result, ensure, error};
 use disagg_memory::Device;
-use disagg_transport::neighbour::{Channel, Farewell};
+use disagg_transport::neighbour::Farewell;
+use disagg_transport::onesided::{rest_of, stripe};
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait, first_of};
 
 use crate::connection::{Connection, Pair};
@@ -37,7 +38,7 @@ impl UcxOutlet {
         setup: &LinkSetup,
         mut relay: Relay,
     ) -> Result<Self> {
-        let farewell = Arc::new(introduce(&mut relay).await?);
+        let farewell = Arc::new(Farewell::offer(&mut relay).await?);
         let mut first = Connection::new(&domain, worker, relay.receive().await?, &farewell).await?;
         relay.send(&Lanes::of_endpoint(&first.description))?;
 
@@ -109,8 +110,8 @@ impl Outlet for UcxOutlet {
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
         let (ours, theirs) = self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
-        let share = runs.iter().map(|run| run.len).sum::<u64>().div_ceil(self.engines.len() as u64);
-        let shares = deal(runs, ours, theirs, share.max(LEAST_SHARE))?;
+        let shares = stripe(runs, self.engines.len(), LEAST_SHARE);
+        let shares = shares.iter().map(|runs| puts(runs, ours, theirs)).collect::<Result<Vec<_>>>()?;
         let turn = self.turn.fetch_add(shares.len(), Ordering::Relaxed);
         let engines = self.engines.iter().cycle().skip(turn % self.engines.len());
         let writes = Vec::from_iter(engines.zip(shares).map(|(engine, puts)| engine.submit(self.verb, puts)));
@@ -137,47 +138,21 @@ impl Drop for UcxOutlet {
     }
 }
 
-/// Cuts runs where an allocation of either side ends, and where a share is full.
-fn deal(
-    runs: &[Run],
-    ours: &Pools<Registration>,
-    theirs: &Pools<Key>,
-    share: u64,
-) -> Result<Vec<Vec<Operation>>> {
-    let (mut shares, mut puts, mut room) = (Vec::new(), Vec::new(), share);
-    for run in runs {
-        let mut dealt = 0;
-        while dealt < run.len {
-            let ((source, from, readable), (key, to, writable)) =
-                (ours.find(run.from, dealt)?, theirs.find(run.to, dealt)?);
-            let len = (run.len - dealt).min(readable).min(writable).min(room);
-            puts.push(Operation { ours: (source.clone(), from), theirs: (key.clone(), to), len });
-            (dealt, room) = (dealt + len, room - len);
-            if room == 0 {
-                shares.push(std::mem::take(&mut puts));
-                room = share;
-            }
+/// Cuts runs where an allocation of either side ends.
+fn puts(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>) -> Result<Vec<Operation>> {
+    let mut puts = Vec::new();
+    for mut run in runs.iter().copied() {
+        while run.len > 0 {
+            let from = ours.find(run.from)?;
+            let to = theirs.find(run.to)?;
+            let len = run.len.min(from.room).min(to.room);
+            let ours = (from.handle.clone(), from.offset);
+            let theirs = (to.handle.clone(), to.offset);
+            puts.push(Operation { ours, theirs, len });
+            run = rest_of(run, len);
         }
     }
-    shares.extend(Some(puts).filter(|puts| !puts.is_empty()));
-    Ok(shares)
-}
-
-/// `None` if the receiver cannot watch this process.
-async fn introduce(relay: &mut Relay) -> Result<Option<Farewell>> {
-    // The socket's invitation takes a detour, so that the relay stays free to hear of a failed dial.
-    let (near, mut far) = Relay::pair();
-    let accept = async { Farewell::introduce(&Channel::accept(&near).await?).await };
-    let hear = async {
-        relay.send_bytes(far.receive_bytes().await.unwrap_or_default())?;
-        relay.receive::<bool>().await
-    };
-    tokio::pin!(hear);
-    tokio::select! {
-        biased;
-        farewell = accept => hear.await.and(farewell.map(Some)),
-        watched = &mut hear => watched.map(|_| None),
-    }
+    Ok(puts)
 }
 
 /// Shared memory gives no sign when the receiver's worker has gone, but its relay closes.

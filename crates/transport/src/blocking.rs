@@ -4,7 +4,7 @@
 //! not start one, or queue the job behind one that is stuck.
 
 use disagg_core::{Result, error};
-use disagg_memory::process;
+use disagg_memory::{Region, process};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
@@ -23,6 +23,25 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
 /// memory, can wait for a device.
 pub fn drop_aside(value: impl Send + 'static) {
     let _ = beside_runtime("disagg-free", || drop(value));
+}
+
+/// The same memory, which will be [dropped aside](drop_aside): a GPU's driver may make its freeing wait for kernels.
+///
+/// # Errors
+/// If the GPU has failed.
+#[allow(unsafe_code)]
+pub fn freed_aside(region: Region) -> Result<Region> {
+    struct Owner(Option<Region>);
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            drop_aside(self.0.take());
+        }
+    }
+    if !region.device().is_gpu() {
+        return Ok(region);
+    }
+    // SAFETY: the owner keeps this very memory, and a region is never lent as a reference.
+    unsafe { Region::from_raw(region.device(), region.as_ptr(), region.len(), Owner(Some(region))) }
 }
 
 /// `work` can reach the caller's runtime, if it has one.

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use crate::{Token, sockets};
 
@@ -93,6 +94,20 @@ impl Listener {
         let over = Halt::default();
         self.strangers.push_back(over.clone());
         Ok((stream, from, Stranger(over)))
+    }
+
+    /// Serves a port that has only data connections, until accepting fails.
+    pub async fn admit_data(mut self) -> io::Error {
+        let mut sorting = JoinSet::new();
+        loop {
+            let (stream, _, stranger) = match self.accept().await {
+                Ok(accepted) => accepted,
+                Err(cause) => return cause,
+            };
+            let entrance = self.entrance.clone();
+            sorting.spawn(async move { _ = stranger.introduce(entrance.sort(stream)).await });
+            while sorting.try_join_next().is_some() {}
+        }
     }
 }
 

@@ -15,6 +15,7 @@ mod link;
 #[allow(unsafe_code)]
 pub mod native;
 pub mod neighbour;
+pub mod onesided;
 mod payload;
 pub mod pipeline;
 mod relay;
@@ -23,7 +24,7 @@ pub mod sockets;
 mod token;
 
 pub use async_trait::async_trait;
-pub use blocking::{blocking, drop_aside};
+pub use blocking::{blocking, drop_aside, freed_aside};
 pub use disagg_core::planner::{Address, Run};
 pub use disagg_core::staging::RingShape;
 pub use first_of::first_of;

@@ -40,9 +40,9 @@ impl Clock {
         if keepers.is_empty() {
             return Ok(Self { keeper: None, line: None, offset_ns: 0, error: None });
         }
-        let door = (group.rank() == 0).then(|| site.door()).transpose()?;
+        let door = (group.rank() == 0).then(|| site.door(keepers.len())).transpose()?;
         let key = group.share(door.as_ref().map(|door| door.key.clone()))?;
-        if let Some(door) = door {
+        if let Some(mut door) = door {
             for _ in &keepers {
                 let line = door.admit()?;
                 std::thread::spawn(move || answer(line));

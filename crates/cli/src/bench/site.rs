@@ -1,17 +1,15 @@
 //! Where a process listens for the benchmark's own connections, and how it keeps strangers out of them.
 
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
-use std::time::Duration;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, TcpStream, ToSocketAddrs};
 
-use disagg_transceiver::transport::Token;
 use disagg_transceiver::{Error, ErrorKind, GroupListener, Result, TcpGroup};
+use disagg_transport::Token;
+use disagg_transport::entrance::{self, Arrivals, Listener};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::Runtime;
 
 use crate::failed;
-
-/// A stranger on the port holds the ranks up for no longer than this.
-const TOKEN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A host and a port.
 pub type Endpoint = (String, u16);
@@ -25,7 +23,9 @@ pub struct Site {
 
 /// A plain listener that admits only those who have its [`Key`].
 pub struct Door {
-    listener: TcpListener,
+    arrivals: Arrivals,
+    /// It runs only while a stream is awaited.
+    runtime: Runtime,
     pub key: Key,
 }
 
@@ -47,48 +47,47 @@ impl Site {
         Ok((listener, (self.host.clone(), port)))
     }
 
-    pub fn door(&self) -> Result<Door> {
-        let listener = TcpListener::bind((self.bind, 0)).map_err(failed)?;
-        let endpoint = (self.host.clone(), listener.local_addr().map_err(failed)?.port());
-        Ok(Door { listener, key: Key { endpoint, token: Token::random()? } })
+    /// A listener for `streams` connections.
+    pub fn door(&self, streams: usize) -> Result<Door> {
+        let runtime = runtime()?;
+        let socket = disagg_transport::listen(self.bind, 0..=0)?;
+        let listener = runtime.block_on(async { Listener::new(socket) })?;
+        let arrivals = listener.entrance().expect(streams)?;
+        let key = Key { endpoint: (self.host.clone(), listener.entrance().port()), token: arrivals.token() };
+        runtime.spawn(listener.admit_data());
+        Ok(Door { arrivals, runtime, key })
     }
 }
 
 impl Door {
-    pub fn admit(&self) -> Result<TcpStream> {
-        loop {
-            let mut stream = self.listener.accept().map_err(failed)?.0;
-            if self.welcome(&mut stream).is_ok() {
-                return Ok(stream);
-            }
-        }
-    }
-
-    fn welcome(&self, stream: &mut TcpStream) -> io::Result<()> {
-        let mut shown = [0; 16];
-        stream.set_read_timeout(Some(TOKEN_TIMEOUT))?;
-        stream.read_exact(&mut shown)?;
-        if !self.key.token.matches(shown) {
-            return Err(io::ErrorKind::PermissionDenied.into());
-        }
-        stream.set_read_timeout(None)?;
-        stream.set_nodelay(true)?;
-        stream.write_all(&[0])
+    pub fn admit(&mut self) -> Result<TcpStream> {
+        self.runtime.block_on(self.arrivals.next()).and_then(into_blocking).map_err(lost)
     }
 }
 
 impl Key {
     /// It waits to be admitted, so both ends count their streams in the same order.
     pub fn enter(&self) -> Result<TcpStream> {
-        let enter = || {
-            let mut stream = TcpStream::connect(&self.endpoint)?;
-            stream.set_nodelay(true)?;
-            stream.write_all(&self.token.bytes())?;
-            stream.read_exact(&mut [0]).map(|()| stream)
-        };
         let (host, port) = &self.endpoint;
-        enter().map_err(|cause| lost(cause).context(format_args!("{host} port {port}")))
+        let unreachable = |cause| lost(cause).context(format_args!("{host} port {port}"));
+        let runtime = runtime()?;
+        let mut entered = Err(io::ErrorKind::NotFound.into());
+        for address in self.endpoint.to_socket_addrs().map_err(unreachable)? {
+            entered = entered.or_else(|_| runtime.block_on(entrance::enter(address, self.token)));
+        }
+        entered.and_then(into_blocking).map_err(unreachable)
     }
+}
+
+fn runtime() -> Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)
+}
+
+fn into_blocking(stream: tokio::net::TcpStream) -> io::Result<TcpStream> {
+    let stream = stream.into_std()?;
+    stream.set_nonblocking(false)?;
+    stream.set_nodelay(true)?;
+    Ok(stream)
 }
 
 /// A broken stream is mostly the effect of another process's failure, and must not pass for the cause.
@@ -102,7 +101,7 @@ mod tests {
 
     #[test]
     fn a_door_admits_only_its_own_key() {
-        let door = Site::loopback().door().unwrap();
+        let mut door = Site::loopback().door(1).unwrap();
         let key = door.key.clone();
         let admitted = std::thread::spawn(move || door.admit().unwrap().peer_addr().unwrap());
         assert!(Key { token: Token::random().unwrap(), ..key.clone() }.enter().is_err());

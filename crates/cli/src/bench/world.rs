@@ -58,9 +58,12 @@ impl World {
 
     /// Plain streams between the sender and the receiver. An onlooker gets none.
     pub fn connect(&mut self, part: Part, count: usize) -> Result<Vec<TcpStream>> {
-        let door = (part == Part::Sender).then(|| self.site.door()).transpose()?;
+        let mut door = (part == Part::Sender).then(|| self.site.door(count)).transpose()?;
         let key = self.share(door.as_ref().map(|door| door.key.clone()))?;
-        let stream = |_| door.as_ref().map_or_else(|| key.enter(), |door| door.admit());
+        let stream = |_| match &mut door {
+            Some(door) => door.admit(),
+            None => key.enter(),
+        };
         (0..if part == Part::Onlooker { 0 } else { count }).map(stream).collect()
     }
 }

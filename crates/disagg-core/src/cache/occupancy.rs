@@ -47,6 +47,8 @@ pub struct Occupancy {
     neighbours: Vec<Vec<Neighbour>>,
     /// By layer group and page, up to the highest page that has been used.
     uses: Mutex<Vec<Vec<Use>>>,
+    /// The pages of dropped holds. Whoever next looks at `uses` clears them, so a release costs the node one push.
+    returned: Mutex<Vec<Vec<Page>>>,
 }
 
 impl Occupancy {
@@ -60,6 +62,7 @@ impl Occupancy {
             has_allocator: false,
             neighbours: neighbours(&cache, region_starts)?,
             uses: Mutex::new(vec![Vec::new(); cache.table().groups.len()]),
+            returned: Mutex::default(),
             cache,
         })
     }
@@ -113,7 +116,15 @@ impl Occupancy {
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<Vec<Use>>> {
-        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut uses = self.uses.lock().unwrap_or_else(PoisonError::into_inner);
+        let returned = std::mem::take(&mut *self.returned.lock().unwrap_or_else(PoisonError::into_inner));
+        for page in returned.into_iter().flatten() {
+            match entry(&mut uses, page) {
+                Use::Readers(count) => *count = count.saturating_sub(1),
+                writer => *writer = FREE,
+            }
+        }
+        uses
     }
 
     /// A page that shares bytes with `page`, or is it, and whose use `clashes`.
@@ -192,12 +203,9 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut uses = self.occupancy.lock();
-        for &page in &self.pages {
-            match entry(&mut uses, page) {
-                Use::Readers(count) => *count = count.saturating_sub(1),
-                writer => *writer = FREE,
-            }
+        if !self.pages.is_empty() {
+            let pages = std::mem::take(&mut self.pages);
+            self.occupancy.returned.lock().unwrap_or_else(PoisonError::into_inner).push(pages);
         }
     }
 }

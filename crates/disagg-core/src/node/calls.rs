@@ -2,27 +2,26 @@
 
 use super::{Node, Phase};
 use crate::cache::Pages;
-use crate::request::{Aux, Grant, KvSlice, RequestParams};
-use crate::session::{AfterDelivery, Offer, SessionId, Source};
+use crate::request::{Aux, KvSlice, RequestParams};
+use crate::session::{AfterDelivery, HeldGrant, HeldSource, Offer, SessionId, SliceHold};
 use crate::{Error, Result, ensure, error};
 
 impl Node {
-    /// Opens a sending session. The prompt is as long as `pages` are for.
+    /// Opens a sending session. The prompt is as long as the pages are for.
     ///
     /// # Errors
     /// If the request is open or has been offered before, the pages do not exist, or no aux slot is free.
     pub fn open_send(
         &mut self,
         params: &RequestParams,
-        pages: Pages,
+        held: HeldSource,
         after_delivery: AfterDelivery,
     ) -> Result<SessionId> {
-        self.note_second_offer(params, &pages);
+        self.note_second_offer(params, &held.pages);
         let id = self.admit(params, !self.sending.has(params.key()?))?;
         self.sending.check_unused(id.key(), params.attempt)?;
         let offer = Offer::new(params, self.sending.origin.nonce(id.request, params), after_delivery);
-        let source = Source::new(id.request, pages, &self.occupancy)?;
-        Ok(self.sending.open(id, offer, source, &mut self.effects))
+        Ok(self.sending.open(id, offer, held.source?, &mut self.effects))
     }
 
     /// Tells the open offer with this id, if there is one, that it has been made again and refused.
@@ -33,6 +32,18 @@ impl Node {
             && params.is_generation_first()
         {
             self.sending.with_request(key, &mut self.effects, |session, _| session.contest(params, pages));
+        }
+    }
+
+    /// Checks a slice that brings pages of its own. Holding those takes long, so the caller may do it without the
+    /// node's lock, and [`push_slice`](Self::push_slice) then finds it done.
+    ///
+    /// # Errors
+    /// If the slice is malformed.
+    pub fn prepare_slice(&self, id: SessionId, slice: &KvSlice) -> Result<Option<SliceHold>> {
+        match self.sending.get(id).and_then(|session| session.open_source()) {
+            Some(source) => source.prepare(slice),
+            None => Ok(None),
         }
     }
 
@@ -55,7 +66,7 @@ impl Node {
     ///
     /// # Errors
     /// If the request is open already, the parameters or the grant are wrong, or no aux slot is free.
-    pub fn open_receive(&mut self, params: &RequestParams, grant: Option<Grant>) -> Result<SessionId> {
+    pub fn open_receive(&mut self, params: &RequestParams, grant: Option<HeldGrant>) -> Result<SessionId> {
         let id = self.admit(params, true)?;
         self.begin_receiving(id, params, grant)
     }
@@ -90,9 +101,9 @@ impl Node {
     ///
     /// # Errors
     /// If the grant is wrong, or the second. The claim stands.
-    pub fn grant(&mut self, id: SessionId, grant: Grant) -> Result<()> {
+    pub fn grant(&mut self, id: SessionId, grant: HeldGrant) -> Result<()> {
         self.receiving
-            .with(id, &mut self.effects, |session, effects| session.grant(grant, &self.occupancy, effects))
+            .with(id, &mut self.effects, |session, effects| session.grant(grant, effects))
             .unwrap_or(Ok(()))
     }
 
@@ -129,10 +140,14 @@ impl Node {
     }
 
     fn admit(&mut self, params: &RequestParams, is_new_work: bool) -> Result<SessionId> {
-        self.phase.refusal().filter(|_| is_new_work || self.phase == Phase::ShutDown).map_or(Ok(()), Err)?;
+        if let Some(refusal) = self.phase.refusal()
+            && (is_new_work || self.phase == Phase::ShutDown)
+        {
+            return Err(refusal);
+        }
         params.check()?;
         let slots = self.effects.limits.aux_slots;
-        let used = self.sending.counts().0 + self.receiving.len() + self.warmups.len();
+        let used = self.sending.opened() + self.receiving.len() + self.warmups.len();
         ensure!(
             used < slots,
             Exhausted,
@@ -145,10 +160,10 @@ impl Node {
         &mut self,
         id: SessionId,
         params: &RequestParams,
-        grant: Option<Grant>,
+        grant: Option<HeldGrant>,
     ) -> Result<SessionId> {
         let endpoint = endpoint_of(params)?;
-        self.receiving.open(id, params, grant, &self.occupancy, &mut self.effects)?;
+        self.receiving.open(id, params, grant, &mut self.effects)?;
         if self.directory.look_up(endpoint, &mut self.effects) {
             self.route(id, Ok(()));
         }

@@ -1,7 +1,11 @@
 //! One rank's whole protocol state: its sessions, its peers and their deadlines.
 //!
 //! A driver calls [`Node::at`] with the time, gives one input, and then carries out every
-//! [`Node::next_action`]. The tokio driver and the simulator both do no more than that.
+//! [`Node::next_action`]. The transceiver's driver and the simulator both do no more than that.
+//!
+//! A driver keeps the node under one lock, so no input may cost more for a longer prompt. Whatever looks at each page
+//! is done beforehand, by [`HeldSource`](crate::session::HeldSource), [`HeldGrant`](crate::session::HeldGrant) and
+//! [`Node::prepare_slice`].
 
 mod calls;
 mod directory;
@@ -16,7 +20,6 @@ mod tests;
 mod warmups;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use directory::Directory;
@@ -26,7 +29,6 @@ use sending::Sending;
 pub use survey::Census;
 use warmups::Warmups;
 
-use crate::cache::Occupancy;
 use crate::request::RequestKey;
 use crate::session::{Action, Effects, Limits, Origin, SessionId, Time};
 use crate::wire::Greeting;
@@ -38,7 +40,6 @@ const TIMER_STEP: Duration = Duration::from_millis(5);
 /// The sessions and peers of one rank.
 pub struct Node {
     greeting: Greeting,
-    occupancy: Arc<Occupancy>,
     effects: Effects,
     /// How far the driver's clock has run ahead of ours, which stops while the rank is paused.
     paused: Duration,
@@ -70,12 +71,11 @@ impl Phase {
 }
 
 impl Node {
-    /// A rank that introduces itself with `greeting`, and whose cache has this `occupancy`.
-    pub fn new(greeting: Greeting, occupancy: Arc<Occupancy>, limits: Limits) -> Self {
+    /// A rank that introduces itself with `greeting`.
+    pub fn new(greeting: Greeting, limits: Limits) -> Self {
         let origin = Origin::of(&greeting);
         Self {
             greeting,
-            occupancy,
             effects: Effects::new(limits),
             paused: Duration::ZERO,
             peers: Peers::default(),

@@ -1,12 +1,10 @@
 //! A rank's receiving sessions.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use super::keys;
-use crate::cache::Occupancy;
-use crate::request::{Grant, RequestParams};
-use crate::session::{Effects, RxSession, SessionId};
+use crate::request::RequestParams;
+use crate::session::{Effects, HeldGrant, RxSession, SessionId};
 use crate::wire::TransferId;
 use crate::{Result, ensure};
 
@@ -27,8 +25,7 @@ impl Receiving {
         &mut self,
         id: SessionId,
         params: &RequestParams,
-        grant: Option<Grant>,
-        occupancy: &Arc<Occupancy>,
+        grant: Option<HeldGrant>,
         effects: &mut Effects,
     ) -> Result<()> {
         let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
@@ -43,7 +40,7 @@ impl Receiving {
         );
         let mut session = RxSession::new(id, params.clone(), effects.now);
         if let Some(grant) = grant {
-            session.grant(grant, occupancy, effects)?;
+            session.grant(grant, effects)?;
         }
         self.0.insert(id, session);
         Ok(())

@@ -39,9 +39,18 @@ impl Sending {
         }
     }
 
-    /// The sessions that the engine has opened, and those that it has not.
-    pub fn counts(&self) -> (usize, usize) {
-        (self.opened, self.sessions.len() - self.opened)
+    /// The sessions that the engine has opened.
+    pub fn opened(&self) -> usize {
+        self.opened
+    }
+
+    /// The sessions that only a claim has begun.
+    pub fn only_claimed(&self) -> usize {
+        self.sessions.len() - self.opened
+    }
+
+    pub fn get(&self, id: SessionId) -> Option<&TxSession> {
+        self.sessions.get(&id.key()).filter(|session| session.id == id)
     }
 
     pub fn sessions(&self) -> impl Iterator<Item = &TxSession> {
@@ -161,7 +170,7 @@ impl Sending {
             self.endings.remove(&id.key());
         }
         let most = effects.limits.aux_slots;
-        if self.counts().1 >= most {
+        if self.only_claimed() >= most {
             return Err(error!(
                 Exhausted,
                 "{most} requests have been claimed but not offered; raise aux_slots"
@@ -190,7 +199,7 @@ impl Sending {
         effects: &mut Effects,
         input: impl FnOnce(&mut TxSession, &mut Effects) -> T,
     ) -> Option<T> {
-        self.sessions.get(&id.key()).filter(|session| session.id == id)?;
+        self.get(id)?;
         self.with_request(id.key(), effects, input)
     }
 

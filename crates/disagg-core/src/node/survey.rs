@@ -25,13 +25,12 @@ pub struct Census {
 }
 
 impl Node {
-    /// What is open. It looks at every page.
+    /// What is open. It looks at every session.
     pub fn census(&self) -> Census {
-        let (sending, unoffered) = self.sending.counts();
         let sources = self.sending.sessions().map(TxSession::pinned_pages);
         Census {
-            sending,
-            unoffered,
+            sending: self.sending.opened(),
+            unoffered: self.sending.only_claimed(),
             receiving: self.receiving.len(),
             pinned_pages: sources.chain(self.receiving.sessions().map(RxSession::pinned_pages)).sum(),
             quarantined_pages: self.receiving.sessions().map(RxSession::quarantined_pages).sum(),
@@ -40,7 +39,7 @@ impl Node {
 
     /// Whether it has no session of either kind.
     pub fn is_idle(&self) -> bool {
-        self.sending.counts() == (0, 0) && self.receiving.len() == 0
+        self.sending.opened() == 0 && self.sending.only_claimed() == 0 && self.receiving.len() == 0
     }
 
     /// Whether it refuses new requests.

@@ -4,11 +4,11 @@ use std::iter::from_fn;
 use std::sync::Arc;
 
 use super::*;
-use crate::cache::{Description, LayerGroup, PageTable, Pages, Placement, Strides};
+use crate::cache::{Description, LayerGroup, Occupancy, PageTable, Pages, Placement, Strides};
 use crate::model::{DType, LifeCycle, Model};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, KvSlice, RequestId, RequestParams};
-use crate::session::{AfterDelivery, Direction, Pairing, PeerId};
+use crate::session::{AfterDelivery, Direction, HeldGrant, HeldSource, Pairing, PeerId};
 use crate::topology::{InstanceId, RankId, Roster, Topology};
 use crate::wire::{Chunk, Claim, Granted, Message, ToSender, TransferId};
 
@@ -38,7 +38,11 @@ fn node(greeting: &Greeting) -> Node {
     let long = Duration::from_secs(60);
     let limits =
         Limits { lease: long, transfer_timeout: long, peer_timeout: long, idle_timeout: long, aux_slots: 1 };
-    Node::new(greeting.clone(), Occupancy::of_description(greeting.cache.clone()).unwrap(), limits)
+    Node::new(greeting.clone(), limits)
+}
+
+fn occupancy(greeting: &Greeting) -> Arc<Occupancy> {
+    Occupancy::of_description(greeting.cache.clone()).unwrap()
 }
 
 fn params() -> RequestParams {
@@ -61,8 +65,9 @@ fn failure(node: &mut Node) -> String {
 fn sender(slice: KvSlice, block_tokens: u32) -> Node {
     let ours = greeting("tp1", BLOCK);
     let mut node = node(&ours);
-    let (id, peer) =
-        (node.open_send(&params(), pages(), AfterDelivery::Release).unwrap(), node.accept().unwrap());
+    let source = HeldSource::new(RequestId(1), pages(), &occupancy(&ours));
+    let id = node.open_send(&params(), source, AfterDelivery::Release).unwrap();
+    let peer = node.accept().unwrap();
     node.push_slice(id, slice).unwrap();
     node.finish(id, Aux::default());
     node.on_connected(peer, Pairing::new(Direction::Send, &ours, &greeting("tp1", block_tokens)).unwrap());
@@ -84,7 +89,8 @@ fn sender(slice: KvSlice, block_tokens: u32) -> Node {
 fn discovering(theirs: &Greeting) -> (Node, Greeting) {
     let ours = greeting("tp8", BLOCK);
     let mut node = node(&ours);
-    node.open_receive(&params(), Some(pages().into())).unwrap();
+    node.open_receive(&params(), Some(HeldGrant::new(RequestId(1), pages().into(), &occupancy(&ours))))
+        .unwrap();
     node.on_discovered("a:1", Ok(theirs.clone()));
     (node, ours)
 }

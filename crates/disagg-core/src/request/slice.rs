@@ -98,6 +98,12 @@ impl KvSlice {
         !self.ready && self.after.is_none() && !self.area.is_empty()
     }
 
+    /// Whether it brings pages of its own.
+    #[doc(hidden)]
+    pub fn has_pages(&self) -> bool {
+        self.pages.is_some()
+    }
+
     /// Says that no slice follows, so that the cache can complete ahead of the aux.
     #[must_use]
     pub fn last(self) -> Self {

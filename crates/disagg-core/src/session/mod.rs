@@ -65,10 +65,13 @@ pub use action::{Action, Delivery, Digest, Limits, Note, PeerId, Placing, Sessio
 pub use pairing::{Direction, LinkFacts, Pairing, rank_name};
 pub(crate) use rx::RxSession;
 pub(crate) use rx_leg::RxLeg;
+pub use rx_pages::HeldGrant;
 pub use status::{Path, SessionState, Status};
 pub(crate) use tx::TxSession;
 pub(crate) use tx_ending::Ending;
 pub(crate) use tx_offer::Offer;
 pub use tx_offer::{AfterDelivery, Origin};
+pub use tx_pages::SliceHold;
+pub use tx_source::HeldSource;
 pub(crate) use tx_source::Source;
 pub use waiting::{Awaited, OpenRequest};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::rx_leg::{RxLeg, Told};
-use super::rx_pages::GrantedPages;
+use super::rx_pages::{GrantedPages, HeldGrant};
 use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
@@ -12,7 +12,6 @@ use super::{
     Action, Awaited, Digest, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
     SessionId, SessionState, Status, Time, Wait,
 };
-use crate::cache::Occupancy;
 use crate::request::{Aux, Grant, RequestParams};
 use crate::schedule::Ticket;
 use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
@@ -84,17 +83,13 @@ impl RxSession {
     }
 
     /// After the outcome a grant is dropped unused.
-    pub fn grant(
-        &mut self,
-        mut grant: Grant,
-        occupancy: &Arc<Occupancy>,
-        effects: &mut Effects,
-    ) -> Result<()> {
+    pub fn grant(&mut self, held: HeldGrant, effects: &mut Effects) -> Result<()> {
         if self.status.state.is_final() {
             return Ok(());
         }
         ensure!(self.grant.is_none(), Invalid, "request {} was granted pages twice", self.id.request);
-        self.held = Some(GrantedPages::hold(self.id.request, &grant, occupancy)?);
+        let HeldGrant { pages, mut grant } = held;
+        self.held = Some(pages?);
         match grant.after.take() {
             Some(signal) => effects.act(Action::Watch(Wait::Grant(self.id), signal, self.halt.clone())),
             None => self.grant_is_ready = true,

@@ -9,6 +9,21 @@ use crate::request::{Grant, RequestId};
 use crate::topology::Split;
 use crate::{Result, ensure, error};
 
+/// A grant whose pages have been looked at one by one. That is done before the node is locked.
+pub struct HeldGrant {
+    /// The node reports a fault of the pages only once it has found none with the request.
+    pub(super) pages: Result<GrantedPages>,
+    /// It is dropped after the hold, since its pins may hand the pages to the next request.
+    pub(super) grant: Grant,
+}
+
+impl HeldGrant {
+    /// Checks the grant's pages, and holds them for `request`.
+    pub fn new(request: RequestId, grant: Grant, occupancy: &Arc<Occupancy>) -> Self {
+        Self { pages: GrantedPages::hold(request, &grant, occupancy), grant }
+    }
+}
+
 pub(super) struct GrantedPages {
     /// The layer groups that context parallelism deals out, but in which the grant has pages for the other ranks'
     /// blocks too. No granted block is left unwritten, so this rank gets all of them.
@@ -18,7 +33,7 @@ pub(super) struct GrantedPages {
 
 impl GrantedPages {
     /// Checks that each wanted block has a page of its own, which no other session uses.
-    pub fn hold(request: RequestId, grant: &Grant, occupancy: &Arc<Occupancy>) -> Result<Self> {
+    fn hold(request: RequestId, grant: &Grant, occupancy: &Arc<Occupancy>) -> Result<Self> {
         let Grant { pages, wanted, .. } = grant;
         wanted.check()?;
         occupancy.check(pages)?;

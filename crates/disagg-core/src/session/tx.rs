@@ -93,6 +93,11 @@ impl TxSession {
         }
     }
 
+    /// The source, for as long as it takes slices.
+    pub fn open_source(&self) -> Option<&Source> {
+        self.source.as_ref().filter(|_| self.end.is_none())
+    }
+
     /// After the end a slice is dropped: the outcome says why, or that nobody needs it.
     pub fn push(&mut self, slice: KvSlice, effects: &mut Effects) -> Result<()> {
         let Some(source) = self.source.as_mut().filter(|_| self.end.is_none()) else { return Ok(()) };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::coverage::{Coverage, join};
-use super::tx_pages::SourcePages;
+use super::tx_pages::{SliceHold, SourcePages};
 use crate::cache::{Occupancy, Pages};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, KvSlice, RequestId};
@@ -26,46 +26,45 @@ pub(crate) struct Source {
     pages: Pages,
     slices: Vec<Slice>,
     closed: bool,
-    /// For each layer group, the positions at which some slice has brought a page.
-    pinned: Vec<Vec<bool>>,
     pub(super) pinned_pages: usize,
 }
 
+/// A request's pages, which have been looked at one by one. That is done before the node is locked.
+pub struct HeldSource {
+    /// The node reports a fault of the pages only once it has found none with the request.
+    pub(crate) source: Result<Source>,
+    pub(crate) pages: Pages,
+}
+
+impl HeldSource {
+    /// Checks the pages, and holds them for `request`.
+    pub fn new(request: RequestId, pages: Pages, occupancy: &Arc<Occupancy>) -> Self {
+        Self { source: Source::new(request, pages.clone(), occupancy), pages }
+    }
+}
+
 impl Source {
-    pub fn new(request: RequestId, pages: Pages, occupancy: &Arc<Occupancy>) -> Result<Self> {
+    fn new(request: RequestId, pages: Pages, occupancy: &Arc<Occupancy>) -> Result<Self> {
         Wanted::all(pages.tokens()).check()?;
-        let mut held = SourcePages::new(request, pages.tokens(), occupancy);
+        let held = SourcePages::new(request, pages.tokens(), occupancy);
+        let mut pinned_pages = 0;
         if !pages.blocks().is_empty() {
-            held.add(&pages, &(0..pages.tokens()))?;
+            pinned_pages = held.hold_for(&pages, 0..pages.tokens()).take()?;
         }
-        let mut source = Self {
+        Ok(Self {
             aux: None,
             coverage: Coverage::default(),
-            pages: pages.clone(),
             held,
+            pages,
             slices: Vec::new(),
             closed: false,
-            pinned: Vec::new(),
-            pinned_pages: 0,
-        };
-        source.pin(&pages);
-        Ok(source)
+            pinned_pages,
+        })
     }
 
     /// Whether prefill has offered anything.
     pub(super) fn has_begun(&self) -> bool {
         self.closed || !self.slices.is_empty()
-    }
-
-    fn pin(&mut self, pages: &Pages) {
-        self.pinned.resize(self.pinned.len().max(pages.blocks().len()), Vec::new());
-        for (pinned, list) in self.pinned.iter_mut().zip(pages.blocks()) {
-            pinned.resize(pinned.len().max(list.len()), false);
-            for (is_pinned, block) in pinned.iter_mut().zip(list) {
-                self.pinned_pages += usize::from(block.is_some() && !*is_pinned);
-                *is_pinned |= block.is_some();
-            }
-        }
     }
 
     /// Whether `pages` could hold another prompt of the same length.
@@ -79,8 +78,30 @@ impl Source {
         self.pages.tokens()
     }
 
+    /// Checks a slice, and says what must be held for it.
+    pub fn prepare(&self, slice: &KvSlice) -> Result<Option<SliceHold>> {
+        Ok(self.hold_for(slice, &self.area_of(slice)?))
+    }
+
     /// Adds a slice, and gives its number unless it is empty.
     pub(super) fn push(&mut self, slice: &KvSlice) -> Result<Option<usize>> {
+        let area = self.area_of(slice)?;
+        if let Some(hold) = self.hold_for(slice, &area) {
+            self.pinned_pages = hold.take()?;
+        }
+        let mut number = None;
+        if !area.is_empty() {
+            self.coverage.add(area.clone())?;
+            number = Some(self.slices.len());
+            let pages = slice.pages.as_ref().unwrap_or(&self.pages).clone();
+            self.slices.push(Slice { area, pages, ready: slice.after.is_none() });
+        }
+        self.closed = slice.last;
+        Ok(number)
+    }
+
+    /// What a slice covers, if it may come next.
+    fn area_of(&self, slice: &KvSlice) -> Result<Area> {
         ensure!(!self.closed, Invalid, "a slice cannot follow the last one");
         ensure!(self.slices.len() < MAX_SLICES, Exhausted, "a request has at most {MAX_SLICES} slices");
         let mut area = slice.area.clone();
@@ -94,29 +115,22 @@ impl Source {
             "a slice of tokens {:?} does not lie within the prompt, which has {prompt_tokens}",
             slice.area.tokens
         );
-        let mut number = None;
-        if !area.is_empty() {
-            let pages = slice.pages.as_ref().unwrap_or(&self.pages);
-            let Area { tokens, layers } = &area;
-            let from_here_on = Area { tokens: tokens.start..u32::MAX, layers: layers.clone() };
-            ensure!(
-                !self.coverage.touches(&from_here_on),
-                Invalid,
-                "a slice of tokens {tokens:?} repeats or precedes an earlier one; send each layer's tokens once, in order"
-            );
-            self.held.add(pages, tokens)?;
-            self.coverage.add(area.clone())?;
-            number = Some(self.slices.len());
-            let pages = pages.clone();
-            // The layers of one chunk all bring the same lists.
-            let last_pages = self.slices.last().map_or(&self.pages, |last| &last.pages);
-            if !pages.lists.is_same(&last_pages.lists) {
-                self.pin(&pages);
-            }
-            self.slices.push(Slice { area, pages, ready: slice.after.is_none() });
+        let from_here_on = Area { tokens: area.tokens.start..u32::MAX, layers: area.layers.clone() };
+        ensure!(
+            area.is_empty() || !self.coverage.touches(&from_here_on),
+            Invalid,
+            "a slice of tokens {:?} repeats or precedes an earlier one; send each layer's tokens once, in order",
+            area.tokens
+        );
+        Ok(area)
+    }
+
+    fn hold_for(&self, slice: &KvSlice, area: &Area) -> Option<SliceHold> {
+        let is_held_since_opening = slice.pages.is_none() && !self.pages.blocks().is_empty();
+        if area.is_empty() || is_held_since_opening {
+            return None;
         }
-        self.closed = slice.last;
-        Ok(number)
+        Some(self.held.hold_for(slice.pages.as_ref().unwrap_or(&self.pages), area.tokens.clone()))
     }
 
     pub(super) fn finish(&mut self, aux: Aux) -> Result<()> {

@@ -1,10 +1,12 @@
-//! The one thread of a rank that polls: its control connections, its signals and its GPU's copies.
+//! The one thread of a rank that polls: its control connections, its signals, its GPU's copies, and the C libraries
+//! while they wait.
 //!
 //! Waking a thread in a virtual machine takes 50 to 100 µs. So after any news the thread spins for a while, and then
 //! sleeps until a descriptor is readable or it is [woken](Poller::wake).
 
 pub(crate) mod sleep;
 
+use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -22,6 +24,8 @@ const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// Further descriptors stay readable, and are seen in the next turn.
 const EVENTS_IN_A_TURN: usize = 64;
 const DOORBELL: u64 = 0;
+
+thread_local!(static CURRENT: RefCell<Option<Poller>> = const { RefCell::new(None) });
 
 /// Something that the poller looks after.
 pub trait Source: Send + Sync + 'static {
@@ -105,6 +109,16 @@ impl Poller {
         let poller = Self(shared.clone());
         spawn("disagg-poll", move || shared.run())?;
         Ok(poller)
+    }
+
+    /// That of the rank which this thread works for, if it is one that makes links.
+    pub fn current() -> Option<Self> {
+        CURRENT.with_borrow(Clone::clone)
+    }
+
+    /// Makes it this thread's [`current`](Self::current) one.
+    pub fn make_current(&self) {
+        CURRENT.set(Some(self.clone()));
     }
 
     /// Polls `source` until it has [ended](Polled::Ended).

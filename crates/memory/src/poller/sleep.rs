@@ -19,7 +19,8 @@ pub fn unless_work(set_sleeping: impl Fn(bool), finds_work: impl FnOnce() -> boo
 }
 
 pub fn set_flag(flag: &AtomicU64, sleeps: bool) {
-    flag.store(sleeps.into(), Ordering::Relaxed);
+    // A store would do, but loom does not order one against the swap below.
+    flag.swap(sleeps.into(), Ordering::Relaxed);
 }
 
 /// Whether the caller, who has just published work, must wake the poller. One caller is told so for each sleep.

@@ -10,7 +10,7 @@ use disagg_core::{Result, ensure};
 
 pub use exit::{is_exiting, precede_exit_handlers};
 pub use fork::{OwningProcess, check_not_forked_amid_work};
-pub use threads::{Threads, freed_aside, no_thread, spawn};
+pub use threads::{Threads, no_thread, spawn};
 
 static ACTIVITIES: AtomicUsize = AtomicUsize::new(0);
 

@@ -9,7 +9,6 @@ use disagg_core::{Error, Result, error};
 use parking_lot::Mutex;
 
 use super::{Activity, OwningProcess, check_not_forked_amid_work};
-use crate::Region;
 
 /// A link's library may take two seconds to give up on a silent peer. An abort took 1.1 s with NCCL 2.28.
 pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -168,26 +167,6 @@ fn spawn_in(group: Option<Arc<Group>>, name: &str, work: impl FnOnce() + Send + 
 /// The error for a thread that could not be started.
 pub fn no_thread(cause: impl std::fmt::Display) -> Error {
     error!(Device, "cannot start a thread: {cause}; raise the limit on threads or on memory")
-}
-
-/// The same memory, which a thread of its own will free: a GPU's driver may make that wait for kernels.
-///
-/// # Errors
-/// If the GPU has failed.
-pub fn freed_aside(region: Region) -> Result<Region> {
-    struct Owner(Option<Region>);
-    impl Drop for Owner {
-        fn drop(&mut self) {
-            let region = self.0.take();
-            // Without a thread, it is freed here.
-            let _ = spawn("disagg-free", || drop(region));
-        }
-    }
-    if !region.device().is_gpu() {
-        return Ok(region);
-    }
-    // SAFETY: the owner keeps this very memory, and a region is never lent as a reference.
-    unsafe { Region::from_raw(region.device(), region.as_ptr(), region.len(), Owner(Some(region))) }
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use disagg_core::cache::Pages;
 use disagg_core::planner::{Area, Wanted};
 use disagg_core::request::{Aux, Grant, KvSlice, RequestId, RequestParams, Signal};
-use disagg_core::session::{AfterDelivery, Direction, SessionId, Status, Wait};
+use disagg_core::session::{AfterDelivery, Direction, HeldGrant, HeldSource, SessionId, Status, Wait};
 use disagg_core::{Error, Halt, Node, Result, error};
 
 use super::memory::Pin;
@@ -112,8 +112,8 @@ impl World {
     /// If the pool is full, or the node refuses.
     pub fn offer(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Send, request);
-        let pages = self.allocate(session)?;
-        self.open(session, |node| node.open_send(&request.params, pages, AfterDelivery::Release))
+        let source = self.new_source(session)?;
+        self.open(session, |node| node.open_send(&request.params, source, AfterDelivery::Release))
     }
 
     /// The same, with a source that stays after a success too.
@@ -122,8 +122,8 @@ impl World {
     /// The same.
     pub fn offer_and_keep(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Send, request);
-        let pages = self.allocate(session)?;
-        self.open(session, |node| node.open_send(&request.params, pages, AfterDelivery::KeepForAll))
+        let source = self.new_source(session)?;
+        self.open(session, |node| node.open_send(&request.params, source, AfterDelivery::KeepForAll))
     }
 
     /// Writes a slice's bytes, and pushes it.
@@ -185,7 +185,7 @@ impl World {
     /// # Errors
     /// If the pool is full.
     pub fn grant(&mut self, session: Session) -> Result<()> {
-        let grant = self.new_grant(session)?;
+        let grant = self.new_grant(session, None)?;
         self.call(session, |node, id| node.grant(id, grant)).expect("a valid grant");
         Ok(())
     }
@@ -195,9 +195,10 @@ impl World {
     /// # Errors
     /// If the pool is full.
     pub fn grant_later(&mut self, session: Session) -> Result<Gate> {
-        let (grant, flag) = (self.new_grant(session)?, Flag::default());
+        let flag = Flag::default();
+        let grant = self.new_grant(session, Some(flag.clone()))?;
         self.accounts[session.0].busy = true;
-        self.call(session, |node, id| node.grant(id, grant.after(flag.clone()))).expect("a valid grant");
+        self.call(session, |node, id| node.grant(id, grant)).expect("a valid grant");
         Ok(Gate { session, area: None, flag })
     }
 
@@ -207,7 +208,7 @@ impl World {
     /// If the pool is full, or the node refuses.
     pub fn receive(&mut self, rank: Rank, request: &Request) -> Result<Session> {
         let session = self.new_account(rank, Direction::Receive, request);
-        let grant = self.new_grant(session)?;
+        let grant = self.new_grant(session, None)?;
         self.open(session, |node| node.open_receive(&request.params, Some(grant)))
     }
 
@@ -310,9 +311,20 @@ impl World {
         account.content().inspect(|content| oracle::fill(&memory.cache, content, area, &mut memory.images));
     }
 
-    fn new_grant(&mut self, session: Session) -> Result<Grant> {
+    fn new_source(&mut self, session: Session) -> Result<HeldSource> {
+        let pages = self.allocate(session)?;
+        let account = &self.accounts[session.0];
+        Ok(HeldSource::new(account.request.params.id()?, pages, &self.processes[account.rank.0].occupancy))
+    }
+
+    fn new_grant(&mut self, session: Session, after: Option<Flag>) -> Result<HeldGrant> {
         let cached_tokens = self.accounts[session.0].request.wanted.cached_tokens;
-        Ok(Grant::new(self.allocate(session)?).cached_tokens(cached_tokens))
+        let mut grant = Grant::new(self.allocate(session)?).cached_tokens(cached_tokens);
+        if let Some(flag) = after {
+            grant = grant.after(flag);
+        }
+        let account = &self.accounts[session.0];
+        Ok(HeldGrant::new(account.request.params.id()?, grant, &self.processes[account.rank.0].occupancy))
     }
 
     fn allocate(&mut self, session: Session) -> Result<Pages> {

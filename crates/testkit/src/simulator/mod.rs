@@ -109,6 +109,7 @@ enum Life {
 
 struct Process {
     node: Node,
+    occupancy: Arc<Occupancy>,
     greeting: Greeting,
     memory: Memory,
     life: Life,
@@ -190,7 +191,8 @@ impl World {
             let rank = Rank(self.processes.len());
             self.addresses.insert(greeting.member().expect("a listed rank").endpoint.clone(), rank);
             self.processes.push(Process {
-                node: Node::new(greeting.clone(), occupancy, self.conditions.limits),
+                node: Node::new(greeting.clone(), self.conditions.limits),
+                occupancy,
                 greeting,
                 memory: Memory::new(cache.clone(), &mut self.rng),
                 life: Life::Running,

@@ -11,6 +11,8 @@ use parking_lot::{Mutex, MutexGuard};
 pub(super) struct Allocator {
     pool_group_of: Vec<usize>,
     pool_groups: Mutex<BTreeMap<usize, Slots>>,
+    /// The lists of dropped pins. Whoever next looks at the slots frees them, since a pin may go under the node's lock.
+    returned: Mutex<Vec<Vec<BlockList>>>,
     total: usize,
     process: OwningProcess,
 }
@@ -42,11 +44,17 @@ impl Allocator {
             slots.map(|count| Slots { free: (0..count).rev().collect(), holders: vec![0; count as usize] });
         let pool_groups = BTreeMap::from_iter(pool_group_of.iter().copied().zip(slots));
         let total = pool_groups.values().map(|slots| slots.holders.len()).sum();
-        Self { pool_groups: Mutex::new(pool_groups), pool_group_of, total, process: OwningProcess::current() }
+        Self {
+            pool_group_of,
+            pool_groups: Mutex::new(pool_groups),
+            returned: Mutex::default(),
+            total,
+            process: OwningProcess::current(),
+        }
     }
 
     /// A transceiver's threads return pages, so in a child that was forked beside them the lock may be held for good.
-    fn lock(&self) -> Result<MutexGuard<'_, BTreeMap<usize, Slots>>> {
+    fn check_process(&self) -> Result<()> {
         check_not_forked_amid_work()?;
         // Parent and child would each deal out the same pages of the memory that they share.
         ensure!(
@@ -54,7 +62,19 @@ impl Allocator {
             Invalid,
             "this KvCacheManager is the parent's; make one after the fork"
         );
-        Ok(self.pool_groups.lock())
+        Ok(())
+    }
+
+    fn lock(&self) -> Result<MutexGuard<'_, BTreeMap<usize, Slots>>> {
+        self.check_process()?;
+        let mut pool_groups = self.pool_groups.lock();
+        let returned = std::mem::take(&mut *self.returned.lock());
+        for (list, pool_group) in returned.iter().flat_map(|lists| lists.iter().zip(&self.pool_group_of)) {
+            if let Some(slots) = pool_groups.get_mut(pool_group) {
+                slots.give_back(list);
+            }
+        }
+        Ok(pool_groups)
     }
 
     /// Takes all that is needed, or nothing.
@@ -107,20 +127,22 @@ impl Slots {
         self.holders[slot as usize] += 1;
         Some(slot)
     }
+
+    fn give_back(&mut self, list: &BlockList) {
+        // In reverse, so that the next request gets neighbours in their order.
+        for &slot in list.iter().rev().flatten() {
+            self.holders[slot as usize] -= 1;
+            if self.holders[slot as usize] == 0 {
+                self.free.push(slot);
+            }
+        }
+    }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        let Ok(mut pool_groups) = self.allocator.lock() else { return };
-        for (list, pool_group) in self.lists.iter().zip(&self.allocator.pool_group_of) {
-            let Some(slots) = pool_groups.get_mut(pool_group) else { continue };
-            // In reverse, so that the next request gets neighbours in their order.
-            for &slot in list.iter().rev().flatten() {
-                slots.holders[slot as usize] -= 1;
-                if slots.holders[slot as usize] == 0 {
-                    slots.free.push(slot);
-                }
-            }
+        if self.allocator.check_process().is_ok() {
+            self.allocator.returned.lock().push(std::mem::take(&mut self.lists));
         }
     }
 }

@@ -26,8 +26,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use disagg_core::cache::Occupancy;
-use disagg_core::session::{Action, Digest, Note, PeerId, SessionId, Time};
+use disagg_core::cache::{Occupancy, Pages};
+use disagg_core::request::{Grant, RequestId};
+use disagg_core::session::{Action, Digest, HeldGrant, HeldSource, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Halt, Node, Result, error};
 use disagg_memory::Poller;
@@ -118,7 +119,7 @@ impl Driver {
     ) -> Result<Arc<Self>> {
         let _runtime = control.enter();
         let listener = entrance::Listener::new(listener)?;
-        let node = Node::new(greeting.clone(), occupancy.clone(), settings.limits());
+        let node = Node::new(greeting.clone(), settings.limits());
         let meters = Meters::new(&greeting.member()?.endpoint);
         let secrets = settings.read_secrets()?;
         let driver = Arc::new_cyclic(|driver| Self {
@@ -170,6 +171,18 @@ impl Driver {
         })
     }
 
+    /// Readies a request's pages for the node.
+    pub fn hold_source(&self, request: RequestId, pages: &Pages) -> Result<HeldSource> {
+        self.process.check()?;
+        Ok(HeldSource::new(request, pages.clone(), &self.occupancy))
+    }
+
+    /// Readies a grant for the node.
+    pub fn hold_grant(&self, request: RequestId, grant: Grant) -> Result<HeldGrant> {
+        self.process.check()?;
+        Ok(HeldGrant::new(request, self.time_grant(grant)?, &self.occupancy))
+    }
+
     /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.
     pub fn wait_until(&self, timeout: Duration, mut done: impl FnMut() -> bool) {
         if self.process.is_inherited() {
@@ -188,7 +201,7 @@ impl Driver {
     fn step_state<T>(self: &Arc<Self>, input: impl FnOnce(&mut State) -> T) -> T {
         if self.process.is_inherited() {
             // The requests are the parent's, so a forked child gets a node that has none and that reaches nobody.
-            let node = Node::new(self.greeting.clone(), self.occupancy.clone(), self.settings.limits());
+            let node = Node::new(self.greeting.clone(), self.settings.limits());
             return input(&mut State::new(node));
         }
         let mut state = self.state.lock();
@@ -316,7 +329,7 @@ impl State {
             match action {
                 Action::Send(id, message) => {
                     let Some(peer) = self.peers.get(&id) else { continue };
-                    if peer.outbox.push(&message) {
+                    if peer.outbox.push(message) {
                         errands.flushes.push(peer.clone());
                     }
                 }

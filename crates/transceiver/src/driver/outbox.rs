@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use disagg_core::wire::{self, Message};
-use disagg_core::{Result, error};
+use disagg_core::{Result, ensure};
 use disagg_memory::{MailWriter, Poller};
 use parking_lot::Mutex;
 
@@ -20,6 +20,8 @@ const DRAIN_PAUSE: Duration = Duration::from_millis(1);
 pub(super) struct Outbox {
     /// It does not block. Beside a mailbox it carries only the bytes that wake a sleeping reader.
     pub socket: TcpStream,
+    /// Messages are queued under the node's lock, so encoding them is left to the flush.
+    queued: Mutex<Vec<Message>>,
     state: Mutex<State>,
     /// Whether a flush has left bytes behind, or has failed. The poller then goes on with it.
     is_stuck: AtomicBool,
@@ -35,22 +37,14 @@ struct State {
 impl Outbox {
     pub fn new(socket: TcpStream, mail: Option<MailWriter>, poller: Poller) -> Self {
         let state = Mutex::new(State { unsent: Ok(Vec::new()), mail });
-        Self { socket, state, is_stuck: AtomicBool::new(false), poller }
+        Self { socket, queued: Mutex::default(), state, is_stuck: AtomicBool::new(false), poller }
     }
 
-    /// Queues a frame. Returns whether the caller must flush: otherwise someone else is about to.
-    pub fn push(&self, message: &Message) -> bool {
-        let unsent = &mut self.state.lock().unsent;
-        let Ok(bytes) = unsent else { return false };
-        let was_empty = bytes.is_empty();
-        let queued = if bytes.len() > MAX_BACKLOG_BYTES {
-            Err(error!(PeerLost, "it has stopped reading"))
-        } else {
-            wire::encode(message, bytes)
-        };
-        let Err(error) = queued else { return was_empty };
-        *unsent = Err(error);
-        true
+    /// Queues a message. Returns whether the caller must flush: otherwise someone else is about to.
+    pub fn push(&self, message: Message) -> bool {
+        let mut queued = self.queued.lock();
+        queued.push(message);
+        queued.len() == 1
     }
 
     /// Writes what there is room for, and leaves the rest to the poller.
@@ -60,7 +54,7 @@ impl Outbox {
         }
     }
 
-    pub fn send(&self, message: &Message) {
+    pub fn send(&self, message: Message) {
         if self.push(message) {
             self.flush();
         }
@@ -84,8 +78,11 @@ impl Outbox {
     /// Whether nothing is left.
     fn write_some(&self) -> Result<bool> {
         let State { unsent, mail } = &mut *self.state.lock();
+        let messages = std::mem::take(&mut *self.queued.lock());
         let is_done = match unsent {
-            Ok(bytes) => self.write_from(bytes, mail.as_mut()).map(|()| bytes.is_empty()),
+            Ok(bytes) => encode(&messages, bytes)
+                .and_then(|()| self.write_from(bytes, mail.as_mut()))
+                .map(|()| bytes.is_empty()),
             Err(error) => Err(error.clone()),
         };
         if let Err(error) = &is_done {
@@ -115,6 +112,14 @@ impl Outbox {
         }
         Ok(())
     }
+}
+
+fn encode(messages: &[Message], bytes: &mut Vec<u8>) -> Result<()> {
+    for message in messages {
+        ensure!(bytes.len() <= MAX_BACKLOG_BYTES, PeerLost, "it has stopped reading");
+        wire::encode(message, bytes)?;
+    }
+    Ok(())
 }
 
 /// The peer then sees an orderly end, even if we have left some of its bytes unread.

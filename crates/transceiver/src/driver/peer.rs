@@ -99,7 +99,7 @@ pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Establis
 /// Sends on what our end of the link tells the other. It never resolves.
 async fn relay(mut bridge: Relay, outbox: &Outbox) {
     while let Some(bytes) = bridge.receive_bytes().await {
-        outbox.send(&Message::Relay(bytes));
+        outbox.send(Message::Relay(bytes));
     }
     std::future::pending().await
 }
@@ -152,7 +152,7 @@ impl PeerControl {
 impl Control for PeerControl {
     fn send(&self, message: Message) {
         if let Some(outbox) = self.outbox.upgrade() {
-            outbox.send(&message);
+            outbox.send(message);
         }
     }
 

@@ -34,8 +34,7 @@ impl RxSession {
     /// # Errors
     /// If a wanted block has no page of its own, or this is the second grant. The claim stands.
     pub fn grant(&self, grant: impl Into<Grant>) -> Result<()> {
-        self.0.driver.process.check()?;
-        let grant = self.0.driver.time_grant(grant.into())?;
+        let grant = self.0.driver.hold_grant(self.id(), grant.into())?;
         self.0.driver.step(|node| node.grant(self.0.id, grant))
     }
 

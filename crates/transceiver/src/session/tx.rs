@@ -30,12 +30,17 @@ impl TxSession {
     /// # Errors
     /// If the slice repeats tokens, follows the last, or names pages that do not exist. The session goes on.
     pub fn send(&self, slice: KvSlice) -> Result<()> {
-        self.0.driver.process.check()?;
-        let slice = self.0.driver.time_slice(slice)?;
-        self.0
-            .driver
-            .step(|node| node.push_slice(self.0.id, slice))
-            .inspect(|()| self.0.driver.recount.notify_one())
+        let Session { driver, id, .. } = &self.0;
+        driver.process.check()?;
+        let slice = driver.time_slice(slice)?;
+        if slice.has_pages()
+            && let Some(hold) = driver.step(|node| node.prepare_slice(*id, &slice))?
+        {
+            hold.take()?;
+        }
+        driver.step(|node| node.push_slice(*id, slice))?;
+        driver.recount.notify_one();
+        Ok(())
     }
 
     /// Ends the slices and supplies the aux, at once. Await the result for the outcome, now or later.

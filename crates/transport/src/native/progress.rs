@@ -1,14 +1,25 @@
 //! Drives a library that does nothing unless it is polled, without keeping an idle rank awake.
+//!
+//! A library that copies bytes does so in its steps, so those run in a task, and several libraries on several threads.
+//! While it only waits for something that nothing announces, it is lent to the rank's [`Poller`].
 
 use std::future::pending;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use disagg_core::{Result, error};
+use disagg_memory::{Polled, Poller, Source, Turn};
+use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Notify;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, oneshot};
+
+/// A step that takes longer is copying bytes, and would hold up the poller's other sources.
+const LONGEST_POLL: Duration = Duration::from_micros(50);
+
+type Step = Box<dyn FnMut() -> Next + Send>;
 
 /// When a library wants its next step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +46,7 @@ impl Progress {
     pub fn start(
         &self,
         events: Option<BorrowedFd>,
-        mut step: impl FnMut() -> Next + Send + 'static,
+        step: impl FnMut() -> Next + Send + 'static,
     ) -> Result<()> {
         let watch = |events: BorrowedFd| {
             // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
@@ -44,10 +55,20 @@ impl Progress {
         let events: std::io::Result<_> = events.map(watch).transpose();
         let events = events.map_err(|cause| error!(Device, "cannot watch a library's events: {cause}"))?;
         let woken = self.0.clone();
+        let poller = Poller::current();
+        let mut step: Step = Box::new(step);
         tokio::spawn(async move {
             loop {
-                match step() {
+                let mut next = step();
+                if let Some(poller) = &poller
+                    && next == Next::Spin
+                {
+                    let Ok(returned) = lend(poller, step).await else { return };
+                    (step, next) = returned;
+                }
+                match next {
                     Next::Again => tokio::task::yield_now().await,
+                    // A link that was made without a transceiver has no poller.
                     Next::Spin => {
                         std::thread::yield_now();
                         tokio::task::yield_now().await;
@@ -66,6 +87,46 @@ impl Progress {
     }
 }
 
+/// Resolves once the library wants anything but a quick next step.
+fn lend(poller: &Poller, step: Step) -> oneshot::Receiver<(Step, Next)> {
+    let (task, returned) = oneshot::channel();
+    poller.add(Arc::new(Lent { runtime: Handle::current(), loan: Mutex::new(Some(Loan { step, task })) }));
+    returned
+}
+
+struct Lent {
+    runtime: Handle,
+    loan: Mutex<Option<Loan>>,
+}
+
+struct Loan {
+    step: Step,
+    /// Takes the step back, with its last answer.
+    task: oneshot::Sender<(Step, Next)>,
+}
+
+impl Source for Lent {
+    fn poll(&self, _: Turn) -> Polled {
+        let _runtime = self.runtime.enter();
+        let mut loan = self.loan.lock();
+        let Some(Loan { mut step, task }) = loan.take().filter(|loan| !loan.task.is_closed()) else {
+            return Polled::Ended;
+        };
+        let start = Instant::now();
+        let polled = match step() {
+            Next::Spin => Polled::Running,
+            Next::Again if start.elapsed() < LONGEST_POLL => Polled::Worked,
+            next => {
+                // If the runtime has just ended, the library is dropped here.
+                let _ = task.send((step, next));
+                return Polled::Ended;
+            }
+        };
+        *loan = Some(Loan { step, task });
+        polled
+    }
+}
+
 async fn sleep(woken: &Notify, events: Option<&AsyncFd<OwnedFd>>, limit: Option<Duration>) {
     let readable = async {
         match events {
@@ -77,5 +138,33 @@ async fn sleep(woken: &Notify, events: Option<&AsyncFd<OwnedFd>>, limit: Option<
         () = woken.notified() => {}
         () = readable => {}
         () = async { tokio::time::sleep(limit.unwrap_or_default()).await }, if limit.is_some() => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use super::*;
+
+    #[test]
+    fn a_library_waits_on_the_poller_and_works_and_sleeps_in_its_task() {
+        let poller = Poller::start().unwrap();
+        let current = poller.clone();
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder.worker_threads(1).thread_name("task").on_thread_start(move || current.make_current());
+        let runtime = builder.enable_all().build().unwrap();
+        let nap = Next::Sleep(Some(Duration::from_millis(1)));
+        let mut answers = [Next::Spin, Next::Spin, Next::Again, Next::Spin, nap, Next::Stop].into_iter();
+        let (ran_on, threads) = mpsc::channel();
+        let step = move || {
+            ran_on.send(std::thread::current().name().unwrap().to_owned()).unwrap();
+            std::thread::sleep(LONGEST_POLL);
+            answers.next().unwrap()
+        };
+        runtime.spawn(async { Progress::default().start(None, step) });
+        let [task, poll] = ["task", "disagg-poll"];
+        assert_eq!(Vec::from_iter(threads), [task, poll, poll, task, poll, task]);
+        poller.close();
     }
 }

@@ -5,13 +5,14 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use disagg_core::Result;
+use disagg_core::{Error, Result};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Channel;
+use crate::Relay;
 
 const INTRODUCTION: u8 = b'i';
 const FAREWELL: u8 = b'b';
@@ -21,6 +22,29 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub struct Farewell(Channel);
 
 impl Farewell {
+    /// Lets a receiver on this host [watch](Watch::accept) us. `None` if it says that it cannot.
+    ///
+    /// # Errors
+    /// If the receiver has gone.
+    pub async fn offer(relay: &mut Relay) -> Result<Option<Self>> {
+        // The invitation takes a relay of its own, so that ours is free to hear of a failed dial meanwhile.
+        let (inviting, mut invitation) = Relay::pair();
+        let introduction = async { Self::introduce(&Channel::accept(&inviting).await?).await };
+        let answer = async {
+            relay.send_bytes(invitation.receive_bytes().await.unwrap_or_default())?;
+            relay.receive::<bool>().await
+        };
+        tokio::pin!(answer);
+        tokio::select! {
+            biased;
+            farewell = introduction => {
+                let farewell = farewell?;
+                Ok(answer.await?.then_some(farewell))
+            }
+            is_watched = &mut answer => is_watched.map(|_| None),
+        }
+    }
+
     /// Passes a pidfd of this process, which works even where the peer cannot see our process id.
     ///
     /// # Errors
@@ -56,6 +80,23 @@ enum Process {
 }
 
 impl Watch {
+    /// Answers [`Farewell::offer`]. `None` if the sender cannot be watched. If that is because it cannot be reached,
+    /// `when_elsewhere` is told why, and may refuse the link.
+    ///
+    /// # Errors
+    /// That refusal, or that the sender has gone.
+    pub async fn accept(
+        relay: &mut Relay,
+        when_elsewhere: impl FnOnce(Error) -> Result<()>,
+    ) -> Result<Option<Self>> {
+        let watch = match Channel::dial(relay).await {
+            Ok(channel) => Self::meet(&channel).await?,
+            Err(reason) => when_elsewhere(reason).map(|()| None)?,
+        };
+        relay.send(&watch.is_some())?;
+        Ok(watch)
+    }
+
     /// `None` if the sender's exit could not be noticed.
     ///
     /// # Errors

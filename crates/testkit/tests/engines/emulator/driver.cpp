@@ -105,7 +105,7 @@ template <class Value> Value argument(void** arguments, int index) {
   return value;
 }
 
-std::function<void()> bind(const std::string& name, void** arguments) {
+std::function<void()> find_kernel(const std::string& name, void** arguments) {
   const auto number = [&](int index) { return argument<u64>(arguments, index); };
   if (name.find("copy_") == 0) {
     const auto shape = argument<kernels::TableShape>(arguments, 0);
@@ -157,7 +157,7 @@ int cuLaunchKernel(std::string* name, unsigned blocks, unsigned, unsigned, unsig
                    Stream* stream, void** arguments) {
   if (blocks == 0) return INVALID_VALUE;
   if (*name == "sum_cells") threads = 1;
-  return enqueue(stream, [=, kernel = bind(*name, arguments)] {
+  return enqueue(stream, [=, kernel = find_kernel(*name, arguments)] {
     using namespace kernels;
     gridDim.x = blocks;
     blockDim.x = threads;
