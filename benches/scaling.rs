@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion};
-use disagg_core::cache::{Occupancy, Pages};
+use disagg_core::cache::{Description, Occupancy, Pages};
 use disagg_core::model::{DType, Model};
 use disagg_core::planner::Wanted;
 use disagg_core::request::{Aux, KvSlice, RequestParams};
@@ -48,7 +48,7 @@ struct Times {
 
 fn greetings(instance: &Instance, id: u64) -> Vec<Greeting> {
     let roster = Arc::new(instance.roster(InstanceId(id), 1));
-    let greeting = |(rank, cache): (u32, &Arc<_>)| Greeting {
+    let greeting = |(rank, cache): (u32, &Arc<Description>)| Greeting {
         roster: roster.clone(),
         rank: RankId(rank),
         cache: cache.clone(),

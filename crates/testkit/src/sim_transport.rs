@@ -29,6 +29,7 @@ pub struct SimTransport(Arc<Network>);
 struct Network {
     carriage: Carriage,
     gate: Gate,
+    fences: Gate,
     rng: Mutex<Rng>,
     failure: Mutex<Option<Error>>,
     /// The links whose inlet is made, until their outlet takes them.
@@ -71,9 +72,15 @@ impl SimTransport {
         self.0.gate.hold_after(count);
     }
 
+    /// Holds every fence, like a link that cannot prove at once that its writes have stopped.
+    pub fn hold_fences(&self) {
+        self.0.fences.hold_after(0);
+    }
+
     /// Lets all go on.
     pub fn release(&self) {
         self.0.gate.open();
+        self.0.fences.open();
     }
 
     /// Resolves once an operation is being held. It runs on any executor.
@@ -92,8 +99,14 @@ impl SimTransport {
     }
 
     fn new(carriage: Carriage, seed: u64) -> Self {
-        let (gate, failure, offers) = Default::default();
-        Self(Arc::new(Network { carriage, gate, rng: Mutex::new(Rng::with_seed(seed)), failure, offers }))
+        Self(Arc::new(Network {
+            carriage,
+            gate: Gate::default(),
+            fences: Gate::default(),
+            rng: Mutex::new(Rng::with_seed(seed)),
+            failure: Mutex::default(),
+            offers: Mutex::default(),
+        }))
     }
 
     fn profile(&self, setup: &LinkSetup) -> Result<(Ring, Profile)> {
@@ -258,6 +271,7 @@ impl Inlet for SimInlet {
     }
 
     async fn fence(&self) {
+        self.network.fences.pass().await;
         self.wire.cut.set();
         drop(self.wire.landing.lock());
     }

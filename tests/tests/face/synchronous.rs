@@ -61,6 +61,8 @@ fn a_synchronous_timeout_returns_while_its_pages_are_in_quarantine_and_a_status_
     context.admit(&mut generation, 1, 30);
     context.run(&Prefill(1, Part::ALL));
     sim.hold();
+    // The link that stands still is closed, and its fence would free the pages at once.
+    sim.hold_fences();
     generation.tell(&ReceiveSync(1));
     within(sim.holding());
     for answer in generation.answers() {

@@ -98,7 +98,10 @@ fn a_peer_that_sends_unknown_fields_is_served() {
         if fields.len() > 1 || fields.iter().any(|(name, _)| name.as_str() == Some("nonce")) {
             fields.insert(
                 1,
-                ("priority".into(), Value::Array(vec![7.into(), Value::Map(vec![("a".into(), Value::Nil)])])),
+                (
+                    "of_a_later_release".into(),
+                    Value::Array(vec![7.into(), Value::Map(vec![("a".into(), Value::Nil)])]),
+                ),
             );
         }
     });
