@@ -53,7 +53,8 @@ impl Pair {
 
     /// Keeps `at_once` tiny requests open, each from `send` to both outcomes.
     fn stream(&self, count: u64, at_once: usize) -> Result<Duration> {
-        let (start, mut open) = (Instant::now(), VecDeque::new());
+        let start = Instant::now();
+        let mut open = VecDeque::new();
         let end = |(tx, rx): (TxSession, RxSession)| rx.wait().and_then(|_| tx.wait());
         for _ in 0..count {
             let tx = self.offer(TINY)?;

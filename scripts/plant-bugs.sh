@@ -30,7 +30,7 @@ plant() {
 plant "a release before the sender is quiet" session/rx.rs 'leg.exposed' 'false' 'self.legs().any(|leg| '
 plant "a repeated message that counts twice" session/rx_leg.rs 'self.covered.touches(&area)' 'false'
 plant "a lease that never ends" session/tx.rs 'self.lease_end' 'self.lease_end + Time::from_secs(1 << 20)' 'then_some('
-plant "a checksum that is not compared" session/rx_checks.rs 'found.get(cell) != Some(&u32::from_le_bytes(*sum))' 'false'
+plant "a checksum that is not compared" session/rx_checksums.rs 'found.get(cell) != Some(&u32::from_le_bytes(*sum))' 'false'
 plant "a pause that counts as silence" node/mod.rs 'self.peers.paused_after(&self.effects)' 'None'
 
 # Each guard against a router's or an engine's mistake, taken out.

@@ -31,7 +31,8 @@ fn describe(model: &Model, holding: Holding, block_tokens: u32) -> Description {
     });
     let held = model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty());
     let placements = held.map(|buffer| {
-        let (at, strides) = (buffer.layer as usize, Strides::new(256, 128, 8));
+        let at = buffer.layer as usize;
+        let strides = Strides::new(256, 128, 8);
         let place = |strides| Placement::new(buffer.layer, Role::KEY, at, strides).in_group(at);
         if at == 1 { place(strides.sub_blocks(4, 32)).opaque() } else { place(strides) }
     });

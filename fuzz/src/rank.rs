@@ -7,7 +7,8 @@ use disagg_core::cache::{Description, Occupancy, Pages};
 use disagg_core::planner::View;
 use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
 use disagg_core::session::{
-    HeldGrant, HeldSource,    Action, AfterDelivery, Delivery, Direction, Limits, LinkFacts, Pairing, Path, PeerId, SessionId, SessionState, Write,
+    Action, AfterDelivery, Delivery, Direction, HeldGrant, HeldSource, Limits, LinkFacts, Pairing, Path,
+    PeerId, SessionId, SessionState, Write,
 };
 use disagg_core::wire::{self, Chunk, Greeting, Message};
 use disagg_core::{Node, error};
@@ -103,7 +104,8 @@ impl Rank {
 
     /// Takes the second request one step on. A refusal is as good an answer as any.
     pub fn run_engine(&mut self) {
-        let (node, id) = (&mut self.node, self.sessions[1]);
+        let node = &mut self.node;
+        let id = self.sessions[1];
         match (self.direction, self.engine_turns) {
             (Direction::Receive, _) => {
                 let grant = Grant::new(pages()).cached_tokens(9);
@@ -127,7 +129,7 @@ impl Rank {
         self.node.at(self.now).on_time();
     }
 
-    /// Carries out the actions so far. Until then, writes and digests are in flight.
+    /// Carries out the actions so far. Until then, writes and checksums are in flight.
     pub fn answer(&mut self) {
         while let Some(action) = self.node.next_action() {
             match action {
@@ -143,15 +145,15 @@ impl Rank {
                 }
                 Action::Close(peer) => self.node.on_fenced(peer),
                 Action::Write(peer, write) => self.write(peer, &write),
-                Action::Digest(digest) => {
-                    assert_inside(&digest.pages, &self.ours.cache);
-                    self.node.on_digested(&digest, Ok(vec![0; digest.pages.cell_count()]));
+                Action::Checksum(job) => {
+                    assert_inside(&job.pages, &self.ours.cache);
+                    self.node.on_checksummed(&job, Ok(vec![0; job.pages.cell_count()]));
                 }
                 Action::Report(_, status) => {
                     self.successes +=
                         usize::from(status.state == SessionState::FullyTransferred && status.released)
                 }
-                Action::Watch(..) | Action::Note(_) => {}
+                Action::PollSignal(..) | Action::Note(_) => {}
             }
         }
     }
@@ -188,7 +190,8 @@ impl Rank {
             assert!(write.source.pairs_with(destination));
             Delivery::Direct
         } else {
-            let (transfer, len) = (write.transfer, write.source.len() / 2);
+            let transfer = write.transfer;
+            let len = write.source.len() / 2;
             let half =
                 |offset| Message::Chunk(Chunk { transfer, area: write.area.clone(), offset, len, slot: 0 });
             self.outbox.extend([0, len].map(half));

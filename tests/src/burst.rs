@@ -74,7 +74,8 @@ impl Sessions {
     }
 
     fn settle(mut self, engine: &Engine) -> Result<Endings> {
-        let (mut endings, mut contents) = (Endings::default(), Vec::new());
+        let mut endings = Endings::default();
+        let mut contents = Vec::new();
         eventually(|| {
             for (id, tx) in self.sending.extract_if(.., |_, tx| tx.status().released) {
                 endings.note(id, tx.status().error);

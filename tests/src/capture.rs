@@ -16,9 +16,11 @@ pub(crate) struct Capture {
 impl Capture {
     /// Returns once the capture is under way.
     pub fn begin() -> Self {
-        let ((began, has_begun), (end, has_ended)) = (channel(), channel());
+        let (began, has_begun) = channel();
+        let (end, has_ended) = channel();
         let thread = thread::spawn(move || {
-            let (stream, word) = (CudaStream::new(0)?, ProgressWord::new(Device::Cuda(0))?);
+            let stream = CudaStream::new(0)?;
+            let word = ProgressWord::new(Device::Cuda(0))?;
             let graph = stream.capture(|| {
                 stream.keep_busy(Duration::from_micros(10))?;
                 let _ = began.send(());

@@ -86,7 +86,8 @@ impl Engine {
 
     /// Prefills a prompt and offers all of it. Only the session holds its pages.
     pub fn offer(&self, id: u64, tokens: u32) -> TxSession {
-        let (transceiver, pages) = (self.transceiver(), self.prefill(id, tokens).pages);
+        let transceiver = self.transceiver();
+        let pages = self.prefill(id, tokens).pages;
         let session = transceiver.send(&transceiver.params().with_id(id), &pages).expect("a new request");
         session.send(KvSlice::all()).expect("a valid slice");
         session.finish(aux(id));

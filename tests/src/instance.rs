@@ -132,7 +132,8 @@ impl Instance {
     }
 
     pub(crate) fn dp_groups(&self) -> u32 {
-        let (topology, model) = (self.spec.topology(), &self.spec.model);
+        let topology = self.spec.topology();
+        let model = &self.spec.model;
         topology
             .ranks()
             .map(|rank| rank.holding(model).expect("a valid rank").dp_rank() + 1)

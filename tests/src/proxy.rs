@@ -17,7 +17,8 @@ pub fn proxy(
 ) -> RequestParams {
     let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
     let real = params.ctx_info_endpoint.clone().expect("an endpoint");
-    let (ours, mut params) = (listener.local_addr().expect("an address").to_string(), params.clone());
+    let ours = listener.local_addr().expect("an address").to_string();
+    let mut params = params.clone();
     params.ctx_info_endpoint = Some(ours.clone());
     thread::spawn(move || {
         for near in listener.incoming().flatten().take(connections) {
@@ -44,7 +45,8 @@ fn forward(
     to.set_nodelay(true)?;
     io::copy(&mut from.take(Preamble::BYTES as u64), &mut to)?;
     loop {
-        let (mut header, mut body) = ([0; 4], Vec::new());
+        let mut header = [0; 4];
+        let mut body = Vec::new();
         from.read_exact(&mut header)?;
         from.take(u32::from_le_bytes(header).into()).read_to_end(&mut body)?;
         let mut value = rmpv::decode::read_value(&mut &body[..])?;

@@ -106,7 +106,8 @@ impl Traffic {
         generation.run(&Command::Wipe(MARKER));
         let first = NEXT_ID.fetch_add(self.requests.len() as u64, Ordering::Relaxed);
         let ids = Vec::from_iter(first..first + self.requests.len() as u64);
-        let (senders, receivers) = (context.dp_groups(), generation.dp_groups());
+        let senders = context.dp_groups();
+        let receivers = generation.dp_groups();
         // Over the workflows, each group sends to more than one other.
         let turns = |index: usize| [index as u32 % senders, (index as u32 + workflow as u32) % receivers];
         let job = |index: usize, params: RequestParams, side: usize| {

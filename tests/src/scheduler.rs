@@ -110,7 +110,8 @@ impl Scheduler {
         if job.dp_rank != self.engine.dp_rank() {
             return;
         }
-        let (id, rank) = (request.id().0, self.engine.cache.description());
+        let id = request.id().0;
+        let rank = self.engine.cache.description();
         let samples =
             rank.model().buffers().last().is_some_and(|last| !rank.holding().heads(last).is_empty());
         if request.state() == RequestState::ContextInit {
@@ -122,7 +123,8 @@ impl Scheduler {
 
     fn prefill(&mut self, id: u64, part: Part, hold: impl FnOnce(KvSlice) -> KvSlice) -> Result<()> {
         let Some(open) = self.open.get_mut(&id) else { return Ok(()) };
-        let (start, end) = (part.tokens.start, part.tokens.end.min(open.wanted.prompt_tokens));
+        let start = part.tokens.start;
+        let end = part.tokens.end.min(open.wanted.prompt_tokens);
         // A prompt in one piece keeps only its windows, which leaves holes in the block lists.
         let history = if (start, end) == (0, open.wanted.prompt_tokens) { end } else { start };
         open.pages = self.engine.manager.advance(&open.pages, history, end)?;
@@ -161,15 +163,16 @@ impl Scheduler {
     }
 
     fn view(&self) -> View {
-        let (face, transceiver) = (&self.engine.face, self.engine.transceiver());
+        let face = &self.engine.face;
+        let transceiver = self.engine.transceiver();
         let describe = |Open { request, .. }: &Open| RequestView {
             state: format!("{:?}", request.state()),
             params: request.params(),
             error: request.error(),
             in_flight: face.has_inflight_transfer(request),
         };
-        let (Snapshot { census, peers, fallbacks, unfenced, .. }, settings) =
-            (transceiver.snapshot(), transceiver.settings());
+        let Snapshot { census, peers, fallbacks, unfenced, .. } = transceiver.snapshot();
+        let settings = transceiver.settings();
         View {
             params: face.get_disaggregated_params(),
             requests: self.open.iter().map(|(&id, open)| (id, describe(open))).collect(),

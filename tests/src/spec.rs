@@ -185,7 +185,8 @@ impl Spec {
         if self.memory != Memory::OneCudaMalloc {
             return sizes.iter().map(|&size| allocator.allocate(OFFSET_IN_ALLOCATION, size)).collect();
         }
-        let (whole, mut end) = (allocator.allocate(OFFSET_IN_ALLOCATION, sizes.iter().sum())?, 0);
+        let whole = allocator.allocate(OFFSET_IN_ALLOCATION, sizes.iter().sum())?;
+        let mut end = 0;
         let next = |size: &u64| {
             end += size;
             whole.slice(end - size..end)

@@ -47,7 +47,9 @@ impl Worker {
         ours.set_read_timeout(Some(PATIENCE)).expect("a timeout");
         let mut worker = Self { line: Line(BufReader::new(ours)), thread: None, process: None };
         if let Hosting::Threads(sim) = hosting {
-            let (spec, sim, mut line) = (spec.clone(), sim.clone(), Line(BufReader::new(theirs)));
+            let spec = spec.clone();
+            let sim = sim.clone();
+            let mut line = Line(BufReader::new(theirs));
             worker.thread = Some(std::thread::spawn(move || _ = serve(&spec, rank, Some(&sim), &mut line)));
             return worker;
         }

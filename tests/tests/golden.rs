@@ -21,7 +21,8 @@ const GREETINGS: &str = include_str!("../golden/greetings-v2.json");
 fn request_parameters_are_read_and_written_as_before() {
     let text = include_str!("../golden/params-v1.json");
     let mut expected = RequestParams::default().with_id(7);
-    (expected.ctx_request_id, expected.ctx_dp_rank) = (Some(RequestId(8)), Some(2));
+    expected.ctx_request_id = Some(RequestId(8));
+    expected.ctx_dp_rank = Some(2);
     expected.ctx_info_endpoint = Some("10.0.0.7:7400".into());
     let expected = expected.with_tag("lora-1").generation_first().next_attempt();
     assert_eq!(RequestParams::from_json(text).as_ref(), Ok(&expected));
@@ -101,8 +102,8 @@ fn messages_are_read_and_written_as_before() {
 fn the_routing_and_the_packed_order_are_as_before() {
     let [context, generation] = ["context", "generation"].map(|side| messages::<Greeting>(GREETINGS, side));
     let groups = [&context, &generation].map(|side| side[0].roster.group(0));
-    let (routing, mut found) =
-        (Routing::new(context[0].cache.model(), &groups[0], &groups[1]).unwrap(), String::new());
+    let routing = Routing::new(context[0].cache.model(), &groups[0], &groups[1]).unwrap();
+    let mut found = String::new();
     for (from, to) in context.iter().flat_map(|from| generation.iter().map(move |to| (from, to))) {
         let Some(pair) = routing.pair(from.rank, to.rank) else { continue };
         let plan = Plan::new(pair, &from.cache, &to.cache, ["", ""]).unwrap();
@@ -111,7 +112,8 @@ fn the_routing_and_the_packed_order_are_as_before() {
             groups.map(|group| Vec::from_iter([2, 1, 0].map(|id| Some(id % group.blocks)))),
         );
         let view = plan.source(Wanted::all(5), &Area::ALL, &blocks).unwrap();
-        let (RankId(from), RankId(to)) = (from.rank, to.rank);
+        let RankId(from) = from.rank;
+        let RankId(to) = to.rank;
         write!(found, "{from} to {to}{}:", if pair.aux { ", with the aux" } else { "" }).unwrap();
         let _ = walk(Side::Pages(&view), Side::Packed, 0..view.len(), |run| {
             write!(found, " {}@{}+{}", run.from.region, run.from.offset, run.len).unwrap();

@@ -18,7 +18,8 @@ fn spec() -> Spec {
 
 #[test]
 fn the_metrics_count_bytes_stages_failures_leases_and_pages() {
-    let (metrics, log) = (PrometheusBuilder::new().install_recorder().unwrap(), Log::capture());
+    let metrics = PrometheusBuilder::new().install_recorder().unwrap();
+    let log = Log::capture();
     let [context, generation] =
         [(); 2].map(|()| Engine::alone(&spec().over("local").set("force_staging", true), None));
     let impatient = Engine::alone(&spec().set("lease_ms", 1), None);
@@ -26,7 +27,8 @@ fn the_metrics_count_bytes_stages_failures_leases_and_pages() {
         .map(|engine| engine.transceiver().params().ctx_info_endpoint.unwrap());
     let expect = |name: &str, rank: &str, labels: &[&str], test: fn(f64) -> bool| {
         eventually(|| {
-            let (page, start) = (metrics.render(), format!("disagg_{name}{{rank=\"{rank}\""));
+            let page = metrics.render();
+            let start = format!("disagg_{name}{{rank=\"{rank}\"");
             let line = page
                 .lines()
                 .find(|line| line.starts_with(&start) && labels.iter().all(|label| line.contains(label)));
@@ -113,7 +115,8 @@ fn connecting_ahead_makes_the_link_or_says_why_not() {
     }
     let unlike = Engine::alone(&Spec::new(&models::typed(4, DType::Bf16), "tp1"), None);
     assert_error(&connect(&unlike.transceiver().params()).unwrap_err(), ErrorKind::Mismatch, &["bf16"]);
-    let (port, mut nobody) = (ClosedPort::reserve(), RequestParams::default());
+    let port = ClosedPort::reserve();
+    let mut nobody = RequestParams::default();
     nobody.ctx_info_endpoint = Some(port.address.to_string());
     assert_error(&connect(&nobody).unwrap_err(), ErrorKind::PeerLost, &[&port.address.to_string()]);
     generation.wait_until_idle();
@@ -122,7 +125,8 @@ fn connecting_ahead_makes_the_link_or_says_why_not() {
 #[test]
 fn a_drain_ends_with_the_last_request() {
     let [context, generation] = [(); 2].map(|()| Engine::alone(&spec(), None));
-    let (tx, transceiver) = (context.offer(1, TOKENS), context.transceiver());
+    let tx = context.offer(1, TOKENS);
+    let transceiver = context.transceiver();
     transceiver.drain();
     let refusal = transceiver.send(&transceiver.params().with_id(2), &context.allocate(2, TOKENS).pages);
     assert_error(&refusal.unwrap_err(), ErrorKind::Shutdown, &["draining"]);

@@ -31,10 +31,12 @@ fn start(
 }
 
 fn verify(seed: u64, device: Device, transport: &str) {
-    let (case, sim) = (Case::random(seed), SimTransport::one_sided(seed));
+    let case = Case::random(seed);
+    let sim = SimTransport::one_sided(seed);
     let context = start(&case.context, device, STALE, transport, &sim);
     let generation = start(&case.generation, device, MARKER, transport, &sim);
-    let (mut sending, mut receiving) = (Vec::new(), Vec::new());
+    let mut sending = Vec::new();
+    let mut receiving = Vec::new();
     for (id, transfer) in (1..).zip(&case.transfers) {
         let params = context[0].1.params().with_id(id).generation_first();
         for (rank, request) in &transfer.generation {

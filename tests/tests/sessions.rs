@@ -44,7 +44,8 @@ fn transfer(id: u64, context: &[&Engine], generation: &[&Engine], sender_leads: 
 
 fn verify(model: &Model, pairs: &str) {
     for (seed, pair) in (0..).zip(pairs.split(' ')) {
-        let (sim, topologies) = (SimTransport::one_sided(seed), pair.split_once('>').unwrap_or((pair, pair)));
+        let sim = SimTransport::one_sided(seed);
+        let topologies = pair.split_once('>').unwrap_or((pair, pair));
         let [context, generation] =
             <[_; 2]>::from(topologies).map(|topology| engines(&Spec::new(model, topology), Some(&sim)));
         for (id, sender_leads) in [(1, true), (2, false)] {
@@ -76,7 +77,8 @@ fn one_transceiver_sends_and_receives_at_once() {
         let peers = [(); 2].map(|()| Engine::alone(&Spec::new(&models::wide(), "tp1").over(transport), None));
         let mut open = Vec::new();
         for (id, from, to) in [(1, &peers[0], &peers[1]), (2, &peers[1], &peers[0])] {
-            let (source, destination) = (from.allocate(id, 80), to.allocate(id, 80));
+            let source = from.allocate(id, 80);
+            let destination = to.allocate(id, 80);
             let tx =
                 from.transceiver().send(&from.transceiver().params().with_id(id), &source.pages).unwrap();
             let rx = to.transceiver().receive(tx.params(), destination.pages.clone()).unwrap();

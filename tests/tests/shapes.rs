@@ -39,8 +39,8 @@ fn engines<const N: usize>(specs: [Spec; N]) -> [Engine; N] {
 fn eight_heads_go_between_eight_ranks_and_sixteen_and_every_rank_releases() {
     let model = Model::attention(2, 8, 8, DType::Bf16).unwrap();
     for topologies in [["tp8", "tp16"], ["tp16", "tp8"]] {
-        let (specs, sim) =
-            (topologies.map(|topology| Spec::new(&model, topology)), SimTransport::one_sided(0));
+        let specs = topologies.map(|topology| Spec::new(&model, topology));
+        let sim = SimTransport::one_sided(0);
         for_case(topologies, || Traffic::prompts(&[40]).run_all_workflows(specs, &Hosting::Threads(sim)));
     }
 }
@@ -93,7 +93,8 @@ fn scattered_pieces_take_one_operation_a_chunk_and_adjacent_ones_a_single_write(
         (SimTransport::one_sided(0), 1, (Path::Direct, 1)),
     ];
     for (sim, stride, expected) in cases {
-        let (id, [context, generation]) = (1, [(); 2].map(|()| Engine::alone(&spec, Some(&sim))));
+        let id = 1;
+        let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, Some(&sim)));
         let request =
             oracle::Request::new(id, Pages::new(PIECES, [(0..PIECES).map(|piece| Some(piece * stride))]));
         context.compute(&request, &disagg_core::planner::Area::ALL);

@@ -45,7 +45,8 @@ struct Finding {
 }
 
 pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
-    let (settings, on_gpu) = (arguments.links.settings()?, arguments.links.on_gpu()?);
+    let settings = arguments.links.settings()?;
+    let on_gpu = arguments.links.on_gpu()?;
     let gpu =
         |device: Device| Ok(Gpu { pci_address: device.pci_address()?, free_bytes: device.free_bytes()? });
     let gpus =
@@ -77,7 +78,8 @@ pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
 impl Report {
     fn to_text(&self) -> String {
         let gpu = |(ordinal, gpu): (usize, &Gpu)| {
-            let (address, free) = (gpu.pci_address.clone().unwrap_or_default(), output::size(gpu.free_bytes));
+            let address = gpu.pci_address.clone().unwrap_or_default();
+            let free = output::size(gpu.free_bytes);
             format!("GPU {ordinal} at {address} has {free} free")
         };
         let mut lines: Vec<_> =

@@ -32,8 +32,8 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
 
 pub fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
-    let (amount, unit) =
-        (bytes as f64 / (1_u64 << (10 * power)) as f64, ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]);
+    let amount = bytes as f64 / (1_u64 << (10 * power)) as f64;
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
     if amount.fract() == 0.0 { format!("{amount} {unit}") } else { format!("{} {unit}", figure(amount)) }
 }
 

@@ -40,7 +40,8 @@ struct Pair {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let (shape, rate) = (arguments.shape.resolve()?, arguments.link_gb_per_s);
+    let shape = arguments.shape.resolve()?;
+    let rate = arguments.link_gb_per_s;
     if !(rate.is_normal() && rate > 0.0) {
         return Err(invalid(format!("--link-gb-per-s must be above 0, not {rate}")));
     }

@@ -101,7 +101,8 @@ impl Shape {
     /// A few MiB between two ranks.
     pub fn small() -> Result<Self> {
         let side = Side { topology: Topology::default(), layout: Layout::V2, block_tokens: 32 };
-        let (title, model) = (String::new(), Model::named("smollm2-135m", DType::Bf16)?);
+        let title = String::new();
+        let model = Model::named("smollm2-135m", DType::Bf16)?;
         Ok(Self { title, model, tokens: 128, cached_tokens: 0, context: side.clone(), generation: side })
     }
 
@@ -141,8 +142,10 @@ impl Shape {
         } else {
             String::new()
         };
-        let (title, tokens, context, generation) =
-            (&self.title, self.tokens, side(&self.context), side(&self.generation));
+        let title = &self.title;
+        let tokens = self.tokens;
+        let context = side(&self.context);
+        let generation = side(&self.generation);
         format!(
             "model        {title}, {tokens} tokens{cached}\ncontext      {context}\ngeneration   {generation}"
         )

@@ -11,8 +11,8 @@ pub mod agreement;
 pub mod cache;
 mod error;
 mod guarded;
-mod halt;
 mod hash;
+mod latch;
 pub mod model;
 mod node;
 pub mod planner;
@@ -24,5 +24,5 @@ pub mod topology;
 pub mod wire;
 
 pub use error::{Error, ErrorKind, Remedy, Result};
-pub use halt::Halt;
+pub use latch::{Halt, Latch};
 pub use node::{Census, Node};

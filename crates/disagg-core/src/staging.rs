@@ -41,11 +41,9 @@ impl RingShape {
     /// If it is outside the limits.
     #[doc(hidden)]
     pub fn meet(self, other: Self) -> Result<Self> {
-        let (streams, depth, slot_bytes) = (
-            self.streams.min(other.streams),
-            self.depth.min(other.depth),
-            self.slot_bytes.min(other.slot_bytes),
-        );
+        let streams = self.streams.min(other.streams);
+        let depth = self.depth.min(other.depth);
+        let slot_bytes = self.slot_bytes.min(other.slot_bytes);
         ensure!((1..=64).contains(&streams), Invalid, "a link has 1 to 64 streams, not {streams}");
         ensure!((1..=8).contains(&depth), Invalid, "a stream has 1 to 8 chunks in flight, not {depth}");
         ensure!(
@@ -60,27 +58,27 @@ impl RingShape {
 /// Which slots of a ring are out on credit. Each end keeps one, so that neither trusts the other's count.
 #[derive(Debug)]
 pub struct Credits {
-    lent: Vec<bool>,
+    spent: Vec<bool>,
 }
 
 impl Credits {
     /// A ring of `slots` free slots.
     pub fn new(slots: u32) -> Self {
-        Self { lent: vec![false; slots as usize] }
+        Self { spent: vec![false; slots as usize] }
     }
 
     /// Whether a slot is free.
     pub fn is_free(&self, slot: u32) -> bool {
-        self.lent.get(slot as usize) == Some(&false)
+        self.spent.get(slot as usize) == Some(&false)
     }
 
     /// Marks a slot as holding a chunk.
     ///
     /// # Errors
     /// If it holds one already, or does not exist.
-    pub fn lend(&mut self, slot: u32) -> Result<()> {
+    pub fn spend(&mut self, slot: u32) -> Result<()> {
         ensure!(self.is_free(slot), Protocol, "staging slot {slot} was used without credit");
-        self.lent[slot as usize] = true;
+        self.spent[slot as usize] = true;
         Ok(())
     }
 
@@ -90,11 +88,11 @@ impl Credits {
     /// If it held no chunk.
     pub fn repay(&mut self, slot: u32) -> Result<()> {
         ensure!(
-            self.lent.get(slot as usize) == Some(&true),
+            self.spent.get(slot as usize) == Some(&true),
             Protocol,
             "staging slot {slot} was credited twice"
         );
-        self.lent[slot as usize] = false;
+        self.spent[slot as usize] = false;
         Ok(())
     }
 }
@@ -170,7 +168,7 @@ impl<T: Clone> SendingRing<T> {
     /// # Errors
     /// If it still has the slot's last one.
     pub fn announce(&mut self, slot: u32) -> Result<()> {
-        self.credits.lend(slot)
+        self.credits.spend(slot)
     }
 
     /// The sender is done with a slot that it was given.
@@ -213,9 +211,9 @@ mod tests {
     #[test]
     fn a_slot_is_lent_and_repaid_once_each() {
         let mut credits = Credits::new(2);
-        assert!(credits.repay(0).is_err() && credits.lend(2).is_err() && credits.repay(2).is_err());
-        credits.lend(0).unwrap();
-        assert!(credits.lend(0).is_err());
+        assert!(credits.repay(0).is_err() && credits.spend(2).is_err() && credits.repay(2).is_err());
+        credits.spend(0).unwrap();
+        assert!(credits.spend(0).is_err());
         credits.repay(0).unwrap();
         assert!(credits.is_free(0));
     }

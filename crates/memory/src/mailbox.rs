@@ -94,7 +94,8 @@ impl MailReader {
     /// If the peer has spoilt its count.
     pub fn read(&mut self, into: &mut Vec<u8>) -> Result<bool> {
         let stream = &mut self.0;
-        let (start, len) = (into.len(), unread(stream.word(WRITTEN).load(SeqCst), stream.position)? as usize);
+        let start = into.len();
+        let len = unread(stream.word(WRITTEN).load(SeqCst), stream.position)? as usize;
         if len > 0 {
             into.resize(start + len, 0);
             let (first, wrapped) = into[start..].split_at_mut(stream.before_wrap(len));
@@ -146,7 +147,8 @@ mod tests {
     #[test]
     fn bytes_arrive_in_order_through_wraps_and_a_full_stream() {
         let (_, [mut here, mut there]) = pair();
-        let (sent, mut arrived) = (Vec::from_iter((0..1_000_000).map(|at| (at % 251) as u8)), Vec::new());
+        let sent = Vec::from_iter((0..1_000_000).map(|at| (at % 251) as u8));
+        let mut arrived = Vec::new();
         for mut part in sent.chunks(200_003) {
             while !part.is_empty() {
                 part = &part[here.writer.write(part).unwrap()..];

@@ -167,7 +167,8 @@ impl Region {
     pub fn unite(parts: impl IntoIterator<Item = Self>) -> (Vec<Self>, Vec<(usize, u64)>) {
         let mut parts = Vec::from_iter(parts.into_iter().enumerate());
         parts.sort_by_key(|(_, part)| (part.device.ordinal(), part.address));
-        let (mut runs, mut places) = (Vec::<(Self, Vec<Self>)>::new(), vec![(0, 0); parts.len()]);
+        let mut runs = Vec::<(Self, Vec<Self>)>::new();
+        let mut places = vec![(0, 0); parts.len()];
         for (index, part) in parts {
             let overlaps =
                 |whole: &Self| whole.device == part.device && whole.addresses().contains(&part.address);
@@ -206,7 +207,8 @@ impl Region {
     /// If the device fails.
     #[doc(hidden)]
     pub fn allocations(&self) -> Result<Vec<Self>> {
-        let (mut parts, mut start) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut start = 0;
         while start < self.len {
             let end = match self.device {
                 Device::Host => self.len,
@@ -225,7 +227,8 @@ impl Region {
     #[doc(hidden)]
     pub fn dma_buf(&self) -> Result<(OwnedFd, u64)> {
         let gpu = self.device.ordinal().ok_or_else(|| error!(Invalid, "host memory has no dma-buf"))?;
-        let (page, Range { start, end }) = (rustix::param::page_size() as u64, self.addresses());
+        let page = rustix::param::page_size() as u64;
+        let Range { start, end } = self.addresses();
         Ok((cuda::dma_buf(gpu, start - start % page..end.next_multiple_of(page))?, start % page))
     }
 

@@ -152,7 +152,8 @@ fn read(capsule: &Bound<'_, PyCapsule>) -> Result<DlTensor> {
 /// The tensor's arrays must be alive.
 unsafe fn dimensions(tensor: &DlTensor) -> Option<Vec<(u64, u64)>> {
     let count = usize::try_from(tensor.ndim).ok().filter(|count| *count <= MAX_DIMENSIONS)?;
-    let (mut dimensions, mut packed) = (vec![(0, 0); count], 1_i64);
+    let mut dimensions = vec![(0, 0); count];
+    let mut packed = 1_i64;
     for axis in (0..count).rev() {
         // SAFETY: the caller's promise. No strides mean a packed tensor.
         let (len, stride) = unsafe {
@@ -203,7 +204,8 @@ impl Tensor {
             strides: strides.as_ptr(),
             byte_offset: 0,
         };
-        let (kept, context) = (([shape, strides], memory.clone()), null_mut());
+        let kept = ([shape, strides], memory.clone());
+        let context = null_mut();
         if max_version.is_some_and(|(major, _)| major >= VERSION[0]) {
             let deleter = Loan::<Versioned>::delete;
             Loan { head: Versioned { version: VERSION, context, deleter, flags: 0, tensor }, kept }.wrap(py)

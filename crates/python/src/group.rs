@@ -21,7 +21,8 @@ pub struct PythonGroup {
 
 impl PythonGroup {
     pub fn new(group: Bound<'_, PyAny>) -> PyResult<Self> {
-        let (rank, size) = (group.getattr("rank")?.extract()?, group.getattr("size")?.extract()?);
+        let rank = group.getattr("rank")?.extract()?;
+        let size = group.getattr("size")?.extract()?;
         Ok(Self { group: group.unbind(), rank, size })
     }
 }
@@ -81,7 +82,8 @@ impl TcpGroup {
     /// Gives every rank each rank's `value`, in order, within `timeout` seconds.
     fn all_gather(&self, py: Python<'_>, value: &[u8], timeout: f64) -> Result<Vec<Vec<u8>>> {
         let mut group = self.group.try_lock().ok_or_else(|| invalid("the group is in another collective"))?;
-        let (group, timeout) = (&mut *group, seconds(timeout)?);
+        let group = &mut *group;
+        let timeout = seconds(timeout)?;
         blocking(py, None, || group.all_gather(value, timeout))
     }
 }

@@ -23,7 +23,8 @@ impl RequestParams {
     #[pyo3(signature = (keys=None))]
     fn new(keys: Option<&Bound<'_, PyAny>>) -> Result<Self> {
         let Some(keys) = keys else { return Ok(Self(rust::RequestParams::default())) };
-        let (dict, json) = (PyDict::new(keys.py()), keys.py().import("json")?);
+        let dict = PyDict::new(keys.py());
+        let json = keys.py().import("json")?;
         dict.update(keys.cast::<PyMapping>().map_err(|_| invalid("request parameters must be a mapping"))?)?;
         let text = json.call_method1("dumps", (dict,)).and_then(|text| text.extract::<String>());
         Self::from_json(&text.map_err(|cause| invalid(format_args!("bad request parameters: {cause}")))?)

@@ -35,7 +35,8 @@ pub fn blocking<T: Send>(
     timeout: Option<f64>,
     call: impl FnOnce() -> rust::Result<T> + Send,
 ) -> Result<T> {
-    let (start, timeout) = (Instant::now(), timeout.map_or(Ok(Duration::MAX), seconds)?);
+    let start = Instant::now();
+    let timeout = timeout.map_or(Ok(Duration::MAX), seconds)?;
     let ask = move || {
         Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(interrupt_with)?;
         // Not a `disagg.Error`, which would say that the request has ended.

@@ -41,7 +41,8 @@ impl Gate {
     }
 
     pub async fn pass(&self) {
-        let (mut changes, waiting) = (self.0.subscribe(), Waiting::new(self));
+        let mut changes = self.0.subscribe();
+        let waiting = Waiting::new(self);
         let try_to_pass = |state: &mut State| {
             let passes = state.allowed != Some(0);
             if passes {

@@ -13,7 +13,8 @@ use serde_json::Value as Json;
 pub fn messages<T: Serialize + DeserializeOwned>(file: &str, name: &str) -> Vec<T> {
     let file: Json = serde_json::from_str(file).unwrap();
     let read = |example: &Json| {
-        let (old, mut bytes) = (packed(example), Vec::new());
+        let old = packed(example);
+        let mut bytes = Vec::new();
         rmpv::encode::write_value(&mut bytes, &old).unwrap();
         let message = wire::decode(&bytes).unwrap_or_else(|error| panic!("{name}: {old}: {error}"));
         let new = rmpv::decode::read_value(&mut &wire::to_body(&message).unwrap()[..]).unwrap();

@@ -122,7 +122,8 @@ pub fn fill_regions(rank: &Description, request: &Request, area: &Area, regions:
         let bytes = run
             .iter()
             .flat_map(|row| content(request.id, row.buffer, row.head, row.token).take(row.bytes.len()));
-        let (region, offset) = (&regions[run[0].region], run[0].bytes.start as u64);
+        let region = &regions[run[0].region];
+        let offset = run[0].bytes.start as u64;
         region.write(offset, &bytes.collect::<Vec<_>>()).expect("writing a region");
     }
 }
@@ -157,7 +158,8 @@ pub fn check(rank: &Description, requests: &[Request], images: &[Vec<u8>]) -> Re
                 && request.finished
                 && let Some(byte) = pairs.position(|(found, expected)| *found != expected)
             {
-                let (id, found) = (request.id, explain(images[region][bytes.start + byte]));
+                let id = request.id;
+                let found = explain(images[region][bytes.start + byte]);
                 return Err(format!(
                     "request {id}, {buffer}, head {head}, token {token}: byte {byte} {found}"
                 ));
@@ -193,7 +195,8 @@ fn is_alive(life: LifeCycle, prompt: u32, token: u32) -> bool {
 }
 
 fn prefilled_rows<'a>(rank: &'a Description, request: &Request, area: &Area) -> Vec<Row<'a>> {
-    let (mut rows, prompt) = (Vec::new(), request.wanted.prompt_tokens);
+    let mut rows = Vec::new();
+    let prompt = request.wanted.prompt_tokens;
     for held in Held::all(rank).filter(|held| area.layers.contains(&held.buffer.layer)) {
         let written_with = |token| match held.buffer.life {
             LifeCycle::PerRequest => prompt - 1,
@@ -275,7 +278,8 @@ impl<'a> Held<'a> {
 
     fn rows(self, ordinal: u32, page: u32, wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = Row<'a>> {
         let Self { buffer, placement: &Placement { region, offset, strides, .. }, .. } = self;
-        let (heads, (sub_tokens, sub_stride)) = (self.rank.holding().heads(buffer), self.sub_block());
+        let heads = self.rank.holding().heads(buffer);
+        let (sub_tokens, sub_stride) = self.sub_block();
         let len = (u64::from(buffer.values) * u64::from(buffer.dtype.bits()) / 8) as usize;
         self.tokens(ordinal).zip(0..).flat_map(move |(token, position): (u32, u32)| {
             let wanted = wanted(token);

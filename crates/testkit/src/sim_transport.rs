@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::planner::{Address, Run};
-use disagg_core::{Error, Halt, Result, ensure, error};
+use disagg_core::{Error, Latch, Result, ensure, error};
 use disagg_memory::Region;
 use disagg_transport::{
     Carriage, Direct, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait,
@@ -46,7 +46,7 @@ struct Wire {
     /// In two-sided mode, the chunks on their way through each stream.
     streams: Vec<mpsc::Sender<Parcel>>,
     /// Set when either end goes, and by the fence.
-    cut: Halt,
+    cut: Latch,
     /// Held while bytes land, so that the fence can wait for them.
     landing: Mutex<()>,
 }
@@ -131,7 +131,8 @@ impl Transport for SimTransport {
         let wire = self.0.offers.lock().remove(&offer);
         let wire =
             wire.ok_or_else(|| error!(Unavailable, "the two ends do not share one simulated transport"))?;
-        let (network, pools) = (self.0.clone(), setup.pools.clone());
+        let network = self.0.clone();
+        let pools = setup.pools.clone();
         let outlet = SimOutlet { profile: self.profile(setup)?.1, network, pools, wire };
         relay.send(&())?;
         Ok(Box::new(outlet))
@@ -202,7 +203,8 @@ impl Outlet for SimOutlet {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        let (wire, from) = (&self.wire, payload.slot());
+        let wire = &self.wire;
+        let from = payload.slot();
         let send = async {
             self.network.begin().await?;
             if self.network.carriage == Carriage::OneSided {

@@ -13,7 +13,8 @@ const RANK: RankId = RankId(1);
 fn received() -> (Case, Request, Vec<Vec<u8>>) {
     let side = || Blueprint::new(&Model::attention(2, 4, 4, DType::Bf16).unwrap(), "tp2", Layout::hnd(4));
     let case = Case::new(side(), side(), &[Wanted { prompt_tokens: 13, cached_tokens: 6 }]);
-    let (rank, request) = (case.generation.rank(RANK), case.transfers[0].generation[&RANK].clone());
+    let rank = case.generation.rank(RANK);
+    let request = case.transfers[0].generation[&RANK].clone();
     let mut images = oracle::blank(rank, MARKER);
     oracle::fill(rank, &request, &Area { tokens: 4..13, ..Area::ALL }, &mut images);
     case.check(RANK, &images).unwrap();

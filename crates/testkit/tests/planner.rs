@@ -29,7 +29,8 @@ fn blank(side: &Instance, byte: u8) -> Vec<Vec<Vec<u8>>> {
 #[test]
 fn every_wanted_byte_is_written_exactly_once_and_no_other() {
     cases::for_each(1500, |case| {
-        let (mut senders, mut receivers) = (blank(&case.context, STALE), blank(&case.generation, MARKER));
+        let mut senders = blank(&case.context, STALE);
+        let mut receivers = blank(&case.generation, MARKER);
         let mut written = 0;
         for slice in case.moves().chunk_by(|a, b| (a.transfer, &a.area) == (b.transfer, &b.area)) {
             for (&rank, request) in &case.transfers[slice[0].transfer].context {

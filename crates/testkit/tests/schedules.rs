@@ -30,9 +30,11 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
     if let Some(seed) = setting("DISAGG_TEST_SEED") {
         return println!("{:?}", run(seed));
     }
-    let (count, start) = (setting("DISAGG_TEST_SCHEDULES"), Instant::now());
+    let count = setting("DISAGG_TEST_SCHEDULES");
+    let start = Instant::now();
     let first = setting("DISAGG_TEST_FIRST_SEED").unwrap_or(0);
-    let (next, mut tally) = (AtomicU64::new(0), Tally::default());
+    let next = AtomicU64::new(0);
+    let mut tally = Tally::default();
     let goes_on = || !HAS_FAILED.load(Ordering::Relaxed) && (count.is_some() || start.elapsed() < BUDGET);
     let take_seeds = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));

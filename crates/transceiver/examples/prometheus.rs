@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let model = Model::named("smollm2-135m", DType::Bf16)?;
     let builder = KvCacheManager::builder(&model).capacity_tokens(1024);
-    let (prefill, decode) = (builder.clone().build()?, builder.build()?);
+    let prefill = builder.clone().build()?;
+    let decode = builder.build()?;
     let context = Transceiver::builder(&prefill).start_blocking()?;
     let generation = Transceiver::builder(&decode).start_blocking()?;
     let tx = context.send(&context.params().with_id(1), &prefill.allocate(1000)?)?;

@@ -134,7 +134,8 @@ impl TransceiverBuilder {
         let port = listener.local_addr().map_err(|cause| error!(Device, "cannot listen: {cause}"))?.port();
         let endpoint = address::endpoint(settings.bind, settings.advertise.as_deref(), port);
         let mut options = EngineOptions::default();
-        (options.threads, options.max_sms) = (settings.copy_threads, settings.max_sms);
+        options.threads = settings.copy_threads;
+        options.max_sms = settings.max_sms;
         let threads = Threads::new()?;
         let owned = Arc::<[_]>::from(transports);
         let transports = Arc::downgrade(&owned);

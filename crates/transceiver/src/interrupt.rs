@@ -51,7 +51,8 @@ pub fn interruptible<T>(
 /// The future's own, or that of an [interruption](interruptible).
 pub fn wait<T>(future: impl IntoFuture<Output = Result<T>>) -> Result<T> {
     let (parker, unparker) = parking::pair();
-    let (mut future, waker) = (pin!(future.into_future()), Waker::from(unparker));
+    let mut future = pin!(future.into_future());
+    let waker = Waker::from(unparker);
     loop {
         if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return result;
@@ -92,7 +93,8 @@ mod tests {
 
     #[test]
     fn a_group_that_is_forming_can_be_left() {
-        let (settings, listener) = (Settings::default(), TcpGroup::listen("127.0.0.1:0").unwrap());
+        let settings = Settings::default();
+        let listener = TcpGroup::listen("127.0.0.1:0").unwrap();
         assert!(interrupted(|| TcpGroup::join(listener.address(), 1, 2, &settings)));
         assert!(interrupted(|| listener.accept(2, &settings)));
     }

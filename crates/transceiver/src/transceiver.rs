@@ -54,7 +54,8 @@ impl Transceiver {
     /// Parameters that name this instance as the context side, and no request yet. They are the same on all
     /// its ranks; under attention DP they leave the group open.
     pub fn params(&self) -> RequestParams {
-        let (roster, mut params) = (&self.driver.greeting.roster, RequestParams::default());
+        let roster = &self.driver.greeting.roster;
+        let mut params = RequestParams::default();
         let groups = roster.dp_ranks();
         params.ctx_info_endpoint = roster.member(RankId(0)).map(|member| member.endpoint.clone());
         params.ctx_host =

@@ -46,7 +46,8 @@ pub struct Agreement {
 }
 
 pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Access) -> Result<Agreement> {
-    let (efa, (device, ip)) = (efa.clone(), (setup.device, setup.local_ip));
+    let efa = efa.clone();
+    let (device, ip) = (setup.device, setup.local_ip);
     let find =
         move || Provider::load(&efa).and_then(|found| Ok((found.nics(device, false, ip)?, Arc::new(found))));
     let (nics, provider) = blocking(find).await?;
@@ -72,7 +73,8 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
 
     let mut failures = Vec::new();
     for reach in reaches(setup) {
-        let (provider, setup) = (provider.clone(), setup.clone());
+        let provider = provider.clone();
+        let setup = setup.clone();
         let opened = blocking(move || provider.open(&setup, reach, count, access)).await;
         let offers = opened.as_ref().map_err(Error::clone).and_then(|(_, rails)| offer(rails, access));
         relay.send(&offers)?;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use disagg_core::{Error, Result, error};
 use disagg_transport::native::Next;
-use disagg_transport::neighbour::Watch;
+use disagg_transport::same_host::SenderWatch;
 use disagg_transport::{Inlet, LinkSetup, Profile, Relay, async_trait};
 
 use crate::Efa;
@@ -24,7 +24,7 @@ pub struct EfaInlet {
 enum Fence {
     Closing,
     /// The sender is on this host, and has closed its endpoints too, or has exited.
-    Neighbour(Watch),
+    Neighbour(SenderWatch),
     None,
 }
 
@@ -34,7 +34,7 @@ impl EfaInlet {
             handshake::agree(efa, setup, &mut relay, Access::Target).await?;
         let fence = match closing_fences {
             true => Fence::Closing,
-            false => Watch::accept(&mut relay, |_| Ok(())).await?.map_or(Fence::None, Fence::Neighbour),
+            false => SenderWatch::accept(&mut relay, |_| Ok(())).await?.map_or(Fence::None, Fence::Neighbour),
         };
         let role = |(rail, _)| Receiving { rail, arrived: Window::new(), awake_since: Some(Instant::now()) };
         let link = Link::start(rails.into_iter().map(role).collect(), relay, None)?;
@@ -82,7 +82,8 @@ impl Role for Receiving {
     }
 
     fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
-        let (endpoint, mut asked) = (&mut self.rail.endpoint, false);
+        let endpoint = &mut self.rail.endpoint;
+        let mut asked = false;
         let worked = endpoint.poll(|completion| match completion {
             Completion::Arrived(tag) => self.arrived.note(tag).map(|asks| asked |= asks),
             Completion::Sent(_) => Err(error!(Device, "libfabric reports a write that we did not make")),

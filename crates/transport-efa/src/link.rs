@@ -4,9 +4,9 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use disagg_core::{Error, Halt, Result, error};
+use disagg_core::{Error, Latch, Result, error};
 use disagg_transport::native::{Next, Progress};
-use disagg_transport::neighbour::Farewell;
+use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{Relay, drop_aside};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
@@ -56,16 +56,16 @@ struct State {
     rails: Vec<Progress>,
     mouth: mpsc::Sender<Message>,
     /// Set once [`Message::Proven`] has passed this end of the relay.
-    proven: Halt,
+    proven: Latch,
     reason: OnceLock<Error>,
-    ending: Halt,
-    closed: Halt,
+    ending: Latch,
+    closed: Latch,
 }
 
 /// Every endpoint holds this until it is closed.
 struct Witness {
-    closed: Halt,
-    _farewell: Option<Farewell>,
+    closed: Latch,
+    _release_guard: Option<ReleaseGuard>,
 }
 
 impl Drop for Witness {
@@ -75,11 +75,13 @@ impl Drop for Witness {
 }
 
 impl Link {
-    /// `farewell` is said once all endpoints are closed.
-    pub fn start(roles: Vec<impl Role>, relay: Relay, farewell: Option<Farewell>) -> Result<Self> {
-        let (rails, closed) = (roles.iter().map(|_| Progress::default()).collect(), Halt::default());
-        let witness = Arc::new(Witness { closed: closed.clone(), _farewell: farewell });
-        let ((mouth, said), mut ears) = (mpsc::channel(MAX_WORDS), Vec::new());
+    /// `release_guard` is dropped once all endpoints are closed.
+    pub fn start(roles: Vec<impl Role>, relay: Relay, release_guard: Option<ReleaseGuard>) -> Result<Self> {
+        let rails = roles.iter().map(|_| Progress::default()).collect();
+        let closed = Latch::default();
+        let witness = Arc::new(Witness { closed: closed.clone(), _release_guard: release_guard });
+        let (mouth, said) = mpsc::channel(MAX_WORDS);
+        let mut ears = Vec::new();
         let (proven, reason, ending) = Default::default();
         let link = Self(Arc::new(State { rails, mouth, proven, reason, ending, closed }));
         for (index, mut role) in roles.into_iter().enumerate() {
@@ -162,7 +164,8 @@ impl State {
         mut role: impl Role,
         mut heard: mpsc::Receiver<Word>,
     ) -> Result<()> {
-        let (state, device) = (self.clone(), role.endpoint().device());
+        let state = self.clone();
+        let device = role.endpoint().device();
         let events = role.endpoint().events().map(|events| events.try_clone_to_owned()).transpose();
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch libfabric's events: {cause}"))?;
         let mut role = Some(role);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use disagg_core::planner::{Address, Run};
 use disagg_core::{Error, Result, error};
-use disagg_transport::neighbour::Farewell;
+use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 use tokio::sync::{mpsc, oneshot};
 
@@ -33,10 +33,10 @@ impl EfaOutlet {
     pub async fn new(efa: &Efa, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
         let Agreement { profile, rails, closing_fences } =
             handshake::agree(efa, setup, &mut relay, Access::Source).await?;
-        let farewell = if closing_fences { None } else { Farewell::offer(&mut relay).await? };
+        let release_guard = if closing_fences { None } else { ReleaseGuard::offer(&mut relay).await? };
         let count = rails.len();
         let (rails, roles) = rails.into_iter().map(|(rail, offer)| Sending::new(rail, offer, count)).unzip();
-        let link = Link::start(roles, relay, farewell)?;
+        let link = Link::start(roles, relay, release_guard)?;
         let outlet = Self { profile, link, rails, next_rail: 0.into(), slot_bytes: setup.ring.slot_bytes };
 
         // RDM endpoints connect on first use. Doing that now lets another transport take over if it fails.
@@ -55,7 +55,8 @@ impl EfaOutlet {
     /// Gives one part to each rail, from `first` on. It waits for all, since any may still read its source.
     async fn carry(&self, first: usize, parts: Vec<Vec<Run>>) -> Result<()> {
         let start = |(rail, runs): (usize, Vec<Run>)| {
-            let ((done, end), rail) = (oneshot::channel(), rail % self.rails.len());
+            let (done, end) = oneshot::channel();
+            let rail = rail % self.rails.len();
             let _ = self.rails[rail].send(Job { runs: runs.into(), done });
             self.link.wake(rail);
             end

@@ -52,7 +52,8 @@ impl Provider {
 
     /// The cards that are nearest to `device`; for a provider in software, the one interface that has `ip`.
     pub fn nics(&self, device: Device, gpu_memory: bool, ip: IpAddr) -> Result<Vec<Nic>> {
-        let (name, version) = (&self.name, self.api.version());
+        let name = &self.name;
+        let version = self.api.version();
         // As EFA's provider starts, it allocates on the current GPU, and would make a context on GPU 0 for that.
         let _current = device.enter()?;
         let mut nics = Nic::list(self.api, name, gpu_memory, None)?;
@@ -91,7 +92,8 @@ impl Provider {
         access: Access,
     ) -> Result<(Ring, Vec<Rail>)> {
         let device = if reach.pools || reach.ring_on_gpu { setup.device } else { Device::Host };
-        let (nics, _current) = (self.nics(setup.device, device.is_gpu(), setup.local_ip)?, device.enter()?);
+        let nics = self.nics(setup.device, device.is_gpu(), setup.local_ip)?;
+        let _current = device.enter()?;
         let ring = match reach.ring_on_gpu {
             true => Ring::new(Region::allocate_plain(device, Ring::bytes(setup.ring))?, setup.ring)?,
             false => Ring::on_host(setup.ring, setup.device)?,
@@ -101,8 +103,8 @@ impl Provider {
             let queue = if access == Access::Source { nic.transmit_queue } else { nic.receive_queue };
             // With a power of two, a place in the queue tells a write's number by wrapping arithmetic.
             let depth = 1 << queue.clamp(1, MAX_WINDOW).ilog2();
-            let (mut endpoint, mut memory) =
-                (Endpoint::open(&pools.domain, device, depth)?, pools.segments.clone());
+            let mut endpoint = Endpoint::open(&pools.domain, device, depth)?;
+            let mut memory = pools.segments.clone();
             registry::register(&pools.domain, RING, ring.region(), access, &mut memory)?;
             let pools = Some(pools).filter(|_| !nic.binds_registrations());
             let adopt = |segment: &Segment<Arc<Registration>>| {

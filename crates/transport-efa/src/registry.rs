@@ -35,7 +35,8 @@ impl Registry {
     /// but has one lock for each domain, so there every rail gets its own.
     pub fn open(&self, nic: &Nic, pools: Option<&Arc<[Region]>>, access: Access) -> Result<Arc<Registered>> {
         let open = || {
-            let (domain, mut segments) = (Domain::open(nic)?, Vec::new());
+            let domain = Domain::open(nic)?;
+            let mut segments = Vec::new();
             for (index, pool) in pools.into_iter().flat_map(|pools| pools.iter()).enumerate() {
                 register(&domain, index, pool, access, &mut segments)?;
             }
@@ -73,7 +74,9 @@ pub fn register(
     access: Access,
     segments: &mut Segments,
 ) -> Result<()> {
-    let (mut offset, mut by_dma_buf, mut refusal) = (0, 0, None);
+    let mut offset = 0;
+    let mut by_dma_buf = 0;
+    let mut refusal = None;
     while offset < region.len() {
         let span = region.slice(offset..region.len().min(offset + LARGEST_SEGMENT))?;
         let registrations = match domain.register_dma_buf(span.clone(), access) {

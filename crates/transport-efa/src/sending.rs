@@ -113,11 +113,13 @@ impl Sending {
     /// Posts the current job's next write, and gives its size; nothing if the provider refuses it for now.
     fn post(&mut self) -> Result<Option<u64>> {
         let Some(job) = &self.current else { return Ok(None) };
-        let (cut, is_tagged) = (self.cut(&job.runs)?, self.limits.is_tagged);
+        let cut = self.cut(&job.runs)?;
+        let is_tagged = self.limits.is_tagged;
         let is_last = cut.whole_runs == job.runs.len();
         // Asking twice in each window keeps it open.
         let asks = is_tagged && (is_last || (self.posted + 1).is_multiple_of(self.limits.writes.div_ceil(2)));
-        let (pieces, place) = (&cut.pieces[..cut.count], self.posted as usize % self.rail.depth);
+        let pieces = &cut.pieces[..cut.count];
+        let place = self.posted as usize % self.rail.depth;
         if !self.rail.endpoint.write(pieces, place, is_tagged.then(|| tag(self.posted, asks)))? {
             return Ok(None);
         }
@@ -158,7 +160,8 @@ impl Sending {
     }
 
     fn collect(&mut self) -> Result<bool> {
-        let (depth, posted) = (self.rail.depth as u64, self.posted);
+        let depth = self.rail.depth as u64;
+        let posted = self.posted;
         let worked = self.rail.endpoint.poll(|completion| {
             let unknown = || error!(Device, "libfabric reports a write that we did not make");
             let Completion::Sent(place) = completion else { return Err(unknown()) };
@@ -183,7 +186,8 @@ impl Role for Sending {
             Word::Arrived(count) => {
                 let is_possible = (self.arrived..=self.posted).contains(&count);
                 ensure!(is_possible, Protocol, "the receiver counts {count} of {} writes", self.posted);
-                (self.arrived, self.last_work) = (count, Instant::now());
+                self.arrived = count;
+                self.last_work = Instant::now();
                 self.questions.retain(|&question| question > count);
             }
             Word::Dozing => self.peer_dozes = true,
@@ -193,10 +197,12 @@ impl Role for Sending {
     }
 
     fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
-        let (mut bytes, mut refused) = (0, false);
+        let mut bytes = 0;
+        let mut refused = false;
         while !refused && bytes < LARGEST_WRITE && self.can_post() {
             let posted = self.post()?;
-            (bytes, refused) = (bytes + posted.unwrap_or(0), posted.is_none());
+            bytes += posted.unwrap_or(0);
+            refused = posted.is_none();
         }
         let worked = self.collect()? || bytes > 0;
         let is_busy = self.current.is_some() || !self.posted_jobs.is_empty();

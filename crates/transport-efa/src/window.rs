@@ -38,7 +38,8 @@ impl Window {
         ensure!(is_new, Protocol, "a write has ended twice");
         let mut asked = false;
         while let Some(asks) = self.early[self.ended as usize % MAX_WINDOW].take() {
-            (self.ended, asked) = (self.ended + 1, asked || asks);
+            self.ended += 1;
+            asked = asked || asks;
         }
         Ok(asked)
     }

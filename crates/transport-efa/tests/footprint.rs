@@ -26,11 +26,13 @@ fn descriptors() -> usize {
 
 #[test]
 fn loading_and_linking_leave_no_signal_handler_variable_or_descriptor() {
-    let (runtime, before) = (runtime(), process_state());
+    let runtime = runtime();
+    let before = process_state();
     for provider in ["tcp", "shm"] {
         let efa = Efa::default().provider(Some(provider.into()));
         let Some(_) = present("libfabric", efa.probe(Device::Host)) else { return };
-        let (setups, open) = ([(); 2].map(|()| setup(1 << 20, RING)), descriptors());
+        let setups = [(); 2].map(|()| setup(1 << 20, RING));
+        let open = descriptors();
         wait(&runtime, async {
             for _ in 0..10 {
                 let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Mailbox, Region};
-use disagg_transport::neighbour::{Channel, Farewell, Watch};
+use disagg_transport::same_host::{Channel, ReleaseGuard, SenderWatch};
 use disagg_transport::{
     Carriage, Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Ring, Transport, async_trait, blocking,
 };
@@ -34,7 +34,7 @@ impl Transport for Local {
     async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
         let relay = &mut relay;
         let channel = Channel::accept(relay).await?;
-        let farewell = Farewell::introduce(&channel).await?;
+        let release_guard = ReleaseGuard::introduce(&channel).await?;
         let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
         let unmapped = match map(&channel, relay, setup.device).await? {
             Ok(pools) => {
@@ -42,7 +42,7 @@ impl Transport for Local {
                 return Ok(Box::new(LocalOutlet {
                     profile: with(mailbox, Profile::mapped()),
                     mapping,
-                    _farewell: farewell,
+                    _release_guard: release_guard,
                 }));
             }
             Err(reason) => reason,
@@ -59,14 +59,14 @@ impl Transport for Local {
         Ok(Box::new(LocalOutlet {
             profile: with(mailbox, staged(ring?, setup, &unmapped)?),
             mapping: None,
-            _farewell: farewell,
+            _release_guard: release_guard,
         }))
     }
 
     async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let relay = &mut relay;
         let channel = Channel::dial(relay).await?;
-        let watch = Watch::meet(&channel).await?;
+        let watch = SenderWatch::meet(&channel).await?;
         let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
         let pools = match (setup.allow_direct, setup.device.is_gpu() == setup.peer_on_gpu, &watch) {
             (false, ..) => Err(error!(Unavailable, "the settings force staging")),
@@ -79,7 +79,8 @@ impl Transport for Local {
         };
         let mut ring = Err(no_ring());
         for device in ring_devices(setup) {
-            let (bytes, cache) = (Ring::bytes(setup.ring), setup.device);
+            let bytes = Ring::bytes(setup.ring);
+            let cache = setup.device;
             let region = blocking(move || Region::allocate(device, bytes)?.reachable_from(cache)).await;
             ring = share(&channel, relay, region).await?;
             if ring.is_ok() {
@@ -122,7 +123,7 @@ fn no_ring() -> Error {
 struct LocalOutlet {
     profile: Profile,
     mapping: Option<Arc<[Region]>>,
-    _farewell: Farewell,
+    _release_guard: ReleaseGuard,
 }
 
 #[async_trait]
@@ -144,7 +145,7 @@ impl Outlet for LocalOutlet {
 struct LocalInlet {
     profile: Profile,
     /// Only a sender that has mapped the pools needs watching.
-    watch: Option<Watch>,
+    watch: Option<SenderWatch>,
 }
 
 #[async_trait]

@@ -4,7 +4,7 @@
 
 use disagg_core::{Result, error};
 use disagg_memory::{Descriptor, Device, Export, Region};
-use disagg_transport::neighbour::Channel;
+use disagg_transport::same_host::Channel;
 use disagg_transport::{Relay, blocking};
 use tokio::runtime::Handle;
 
@@ -44,7 +44,8 @@ pub(crate) async fn share(
 
 pub(crate) async fn map(channel: &Channel, relay: &mut Relay, device: Device) -> Result<Result<Vec<Region>>> {
     let descriptors: Result<Vec<Descriptor>> = relay.receive().await?;
-    let (files, runtime) = (channel.clone(), Handle::current());
+    let files = channel.clone();
+    let runtime = Handle::current();
     let fetch = async move || {
         files.send(NEXT_FILE, None).await?;
         files

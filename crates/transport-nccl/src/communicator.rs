@@ -122,7 +122,8 @@ impl Communicator {
             max_ctas: MAX_CTAS,
             net_name: null(),
         };
-        let (mut comm, init) = (null_mut(), self.library.functions.comm_init_rank_config);
+        let mut comm = null_mut();
+        let init = self.library.functions.comm_init_rank_config;
         // SAFETY: both pointers are valid, and NCCL is done with them when it returns.
         let status = unsafe { init(&mut comm, 2, id, self.role as c_int, &mut config) };
         if !comm.is_null() {
@@ -134,7 +135,8 @@ impl Communicator {
     /// # Safety
     /// The GPU must reach each range, of an address and a length, until the kernel has ended.
     unsafe fn launch(&self, ranges: impl Iterator<Item = (u64, usize)>) -> Result<()> {
-        let (nccl, rank) = (&self.library.functions, self.role as c_int);
+        let nccl = &self.library.functions;
+        let rank = self.role as c_int;
         let mut calls = Vec::new();
         if self.role == Role::Sender {
             self.launched.bump();
@@ -163,7 +165,8 @@ impl Communicator {
     fn finish(&self, limit: Duration) -> Result<()> {
         // NCCL launches from a thread of its own, so until then an event would come before the kernel.
         self.wait(Ok)?;
-        let (end, start) = (self.stream.record()?, Instant::now());
+        let end = self.stream.record()?;
+        let start = Instant::now();
         self.wait(|_| {
             let fired = end.fired()?;
             ensure!(

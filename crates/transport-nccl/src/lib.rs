@@ -64,7 +64,8 @@ impl Nccl {
     }
 
     async fn parts(&self, setup: &LinkSetup) -> Result<Parts> {
-        let (device, ordinal) = (setup.device, gpu(setup.device)?);
+        let device = setup.device;
+        let ordinal = gpu(setup.device)?;
         ensure!(
             setup.peer_on_gpu,
             Unavailable,

@@ -53,8 +53,10 @@ impl Backend for Gpu {
     }
 
     async fn join(&self, id: UniqueId, role: Role) -> Result<Box<dyn Pipe>> {
-        let ((jobs, queue), (alive, dropped)) = (mpsc::channel(), mpsc::channel());
-        let (gpu, (report, reports)) = (*self, tokio::sync::mpsc::channel(1));
+        let (jobs, queue) = mpsc::channel();
+        let (alive, dropped) = mpsc::channel();
+        let gpu = *self;
+        let (report, reports) = tokio::sync::mpsc::channel(1);
         let keep = move || {
             let joined = |result| _ = report.try_send(result);
             let work = |communicator: &Communicator| {

@@ -63,9 +63,11 @@ mod tests {
     #[tokio::test]
     async fn strangers_on_the_data_port_do_not_keep_the_peer_out() {
         let setup = LinkSetup::new(Arc::new([]), Default::default(), RingShape::new(2, 1, 64));
-        let ((here, mut overheard), (forwarded, there)) = (Relay::pair(), Relay::pair());
+        let (here, mut overheard) = Relay::pair();
+        let (forwarded, there) = Relay::pair();
         let visit = async {
-            let (invitation, mut strangers) = (overheard.receive::<Invitation>().await?, Vec::new());
+            let invitation = overheard.receive::<Invitation>().await?;
+            let mut strangers = Vec::new();
             for number in 0..200 {
                 strangers.push(TcpStream::connect((setup.peer_ip, invitation.port)).await.map_err(broken)?);
                 strangers[number].write_all(&[0; 17][..number % 3 * 8]).await.map_err(broken)?;

@@ -17,7 +17,8 @@ pub(crate) struct Lender {
 impl Lender {
     /// `ring` is a whole allocation. There is no lender if its file cannot be found.
     pub fn new(ring: &Region) -> Option<Self> {
-        let (file, start) = (ring.export().ok()?.files.next()?.ok()?, ring.as_ptr().addr());
+        let file = ring.export().ok()?.files.next()?.ok()?;
+        let start = ring.as_ptr().addr();
         Some(Self { file, addresses: start..start + ring.len() as usize })
     }
 

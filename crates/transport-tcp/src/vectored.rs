@@ -44,6 +44,7 @@ async fn pump(
 fn header(extents: &[Extent]) -> libc::msghdr {
     // SAFETY: all zeros is a valid, empty `msghdr`.
     let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-    (header.msg_iov, header.msg_iovlen) = (extents.as_ptr().cast_mut().cast(), extents.len() as _);
+    header.msg_iov = extents.as_ptr().cast_mut().cast();
+    header.msg_iovlen = extents.len() as _;
     header
 }

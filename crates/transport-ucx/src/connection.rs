@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
 use disagg_memory::Device;
-use disagg_transport::neighbour::Farewell;
+use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Ring};
 
 use crate::domain::Domain;
@@ -33,12 +33,12 @@ impl Connection {
         domain: &Domain,
         worker: Worker,
         address: Address,
-        farewell: &Arc<Option<Farewell>>,
+        release_guard: &Arc<Option<ReleaseGuard>>,
     ) -> Result<Self> {
         let (worker, description) = domain.prepare(worker, move |worker| worker.connect(&address)).await?;
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
         let engine = Engine::start(worker, domain.scope.device, copies)?;
-        engine.keep(farewell.clone());
+        engine.keep(release_guard.clone());
         Ok(Self { engine, description, over_a_card: false })
     }
 
@@ -105,7 +105,8 @@ impl Connection {
         rings: &Pair<Registration, Key>,
         offer: Result<Vec<Vec<Key>>>,
     ) -> Result<Option<Pair<Pools<Registration>, Pools<Key>>>> {
-        let (theirs, ours) = (Pools::of_peer(offer?)?, domain.pools(setup).await?);
+        let theirs = Pools::of_peer(offer?)?;
+        let ours = domain.pools(setup).await?;
         if setup.device.is_gpu() {
             if domain.emulates_gets() {
                 return Ok(None);

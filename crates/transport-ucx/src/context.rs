@@ -35,7 +35,8 @@ impl Context {
             ..Default::default()
         };
         undisturbed(|| {
-            let (config, mut handle) = (Config::read(api)?, null_mut());
+            let config = Config::read(api)?;
+            let mut handle = null_mut();
             settings.iter().try_for_each(|setting| config.set(setting))?;
             let (major, minor) = sys::API_VERSION;
             // SAFETY: the parameters and the configuration are valid, and are copied.

@@ -96,7 +96,8 @@ impl Domain {
 
     /// Registers them the first time that they are asked for.
     pub async fn pools(self: &Arc<Self>, setup: &LinkSetup) -> Result<Registered> {
-        let (domain, pools) = (self.clone(), setup.pools.clone());
+        let domain = self.clone();
+        let pools = setup.pools.clone();
         blocking(move || {
             let mut known = domain.pools.lock();
             known.retain(|(pools, _)| Arc::strong_count(pools) > 1);
@@ -142,7 +143,9 @@ mod tests {
             let pools = [Region::allocate_private(4096).unwrap()].into();
             LinkSetup::new(pools, Device::Host, RingShape::new(1, 1, 64))
         };
-        let (ucx, first, second) = (Ucx::default(), setup(), setup());
+        let ucx = Ucx::default();
+        let first = setup();
+        let second = setup();
         let Some(domain) = present("ucx", ucx.domain(Scope::of(&first)).await) else { return };
         let registered = Arc::downgrade(&domain.pools(&first).await.unwrap());
         let again = ucx.domain(Scope::of(&first)).await.unwrap().pools(&first).await.unwrap();

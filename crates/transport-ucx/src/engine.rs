@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use disagg_core::{Error, Halt, Result, error};
+use disagg_core::{Error, Latch, Result, error};
 use disagg_memory::Device;
 use disagg_transport::native::{Next, Progress};
 use parking_lot::Mutex;
@@ -36,8 +36,8 @@ pub struct Engine {
 
 #[derive(Default)]
 struct Shared {
-    closing: Halt,
-    ended: Halt,
+    closing: Latch,
+    ended: Latch,
     /// Why it closed. Shared apart, so that a batch's future does not hold what is kept.
     reason: Arc<OnceLock<Error>>,
     kept: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -58,8 +58,9 @@ struct Batch {
 impl Engine {
     /// `copies` says that only its polling reads our memory: no card and no GPU does so behind its back.
     pub fn start(worker: Worker, device: Device, copies: bool) -> Result<Self> {
-        let ((batches, inbox), progress, shared) =
-            (mpsc::unbounded_channel(), Progress::default(), Arc::default());
+        let (batches, inbox) = mpsc::unbounded_channel();
+        let progress = Progress::default();
+        let shared = Arc::default();
         let events = worker.events().try_clone_to_owned();
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch a UCX worker: {cause}"))?;
         let state = State {
@@ -92,7 +93,8 @@ impl Engine {
         verb: Verb,
         operations: Vec<Operation>,
     ) -> impl Future<Output = Result<String>> + use<> {
-        let ((done, outcome), (started, flushed, description)) = (oneshot::channel(), Default::default());
+        let (done, outcome) = oneshot::channel();
+        let (started, flushed, description) = Default::default();
         let last = operations.last().filter(|_| verb == Verb::Put).zip(self.scratch.as_ref());
         let read_back = last.map(|(put, scratch)| put.read_back(scratch)).into_iter().collect();
         let _ = self.batches.send(Batch {

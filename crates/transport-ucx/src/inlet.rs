@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::neighbour::Watch;
+use disagg_transport::same_host::SenderWatch;
 use disagg_transport::{Direct, Inlet, LinkSetup, Profile, Relay, async_trait, blocking};
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -50,7 +50,7 @@ impl UcxInlet {
             ensure!(has_network || setup.named, Unavailable, "UCX has no RDMA device, and {reason}");
             Ok(())
         };
-        let watch = Watch::accept(&mut relay, when_elsewhere).await?;
+        let watch = SenderWatch::accept(&mut relay, when_elsewhere).await?;
         let mut exposure = Exposure { watch, gone: false, rings: Vec::new(), runtime: Handle::current() };
 
         let targets = worker.targets();
@@ -83,7 +83,8 @@ impl UcxInlet {
             }
         };
 
-        let (mut pools, mut direct) = (None, Ok(None));
+        let mut pools = None;
+        let mut direct = Ok(None);
         if handshake::may_write_pools(setup, &ring) {
             let registered = domain.pools(setup).await;
             pools = registered.clone().ok();
@@ -93,7 +94,8 @@ impl UcxInlet {
             direct = relay.receive().await?;
         }
 
-        let (mut engines, mut addresses) = (vec![first], Vec::new());
+        let mut engines = vec![first];
+        let mut addresses = Vec::new();
         let wanted = handshake::workers(setup, &data);
         for _ in 1..wanted {
             let Some(worker) = domain.worker_if_room(targets.clone()).await? else { break };
@@ -145,7 +147,7 @@ fn bounded(lanes: Lanes) -> Result<Lanes> {
 
 /// A sender's reach into this process.
 struct Exposure {
-    watch: Option<Watch>,
+    watch: Option<SenderWatch>,
     gone: bool,
     /// Those that it writes by their address. Freed, that address would soon be somebody else's, so they outlive
     /// the link until the sender has stopped, and for good if that is never known.

@@ -27,7 +27,8 @@ unsafe impl Sync for Registration {}
 
 impl Registration {
     pub fn new(context: &Arc<Context>, region: Region) -> Result<Arc<Self>> {
-        let (_current, mut handle) = (context.device.enter()?, null_mut());
+        let _current = context.device.enter()?;
+        let mut handle = null_mut();
         let params = sys::MemMapParams {
             field_mask: sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
@@ -44,7 +45,9 @@ impl Registration {
     }
 
     pub fn key(&self) -> Result<Key> {
-        let (Context { api, handle, device }, mut bytes, mut len) = (&*self.context, null_mut(), 0);
+        let Context { api, handle, device } = &*self.context;
+        let mut bytes = null_mut();
+        let mut len = 0;
         let _current = device.enter()?;
         // SAFETY: the handle is this context's. The call yields `len` bytes, which are copied and released.
         let packed = unsafe {
@@ -99,7 +102,8 @@ impl Operation {
 
     /// Fills `scratch` with the peer's bytes around its last, as far as their allocation has that many.
     pub fn read_back(&self, scratch: &Arc<Registration>) -> Self {
-        let (key, end) = (self.theirs.0.clone(), self.theirs.1.saturating_add(self.len));
+        let key = self.theirs.0.clone();
+        let end = self.theirs.1.saturating_add(self.len);
         let len = scratch.region.len().min(key.len);
         Self { ours: (scratch.clone(), 0), theirs: (key, end.saturating_sub(len)), len }
     }

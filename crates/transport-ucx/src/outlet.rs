@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use disagg_core::planner::Run;
-use disagg_core::{Error, Halt, Result, ensure, error};
+use disagg_core::{Error, Latch, Result, ensure, error};
 use disagg_memory::Device;
-use disagg_transport::neighbour::Farewell;
 use disagg_transport::onesided::{rest_of, stripe};
+use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait, first_of};
 
 use crate::connection::{Connection, Pair};
@@ -28,7 +28,7 @@ pub struct UcxOutlet {
     pools: Option<Pair<Pools<Registration>, Pools<Key>>>,
     verb: Verb,
     turn: AtomicUsize,
-    closed: Halt,
+    closed: Latch,
 }
 
 impl UcxOutlet {
@@ -38,8 +38,8 @@ impl UcxOutlet {
         setup: &LinkSetup,
         mut relay: Relay,
     ) -> Result<Self> {
-        let farewell = Arc::new(Farewell::offer(&mut relay).await?);
-        let mut first = Connection::new(&domain, worker, relay.receive().await?, &farewell).await?;
+        let release_guard = Arc::new(ReleaseGuard::offer(&mut relay).await?);
+        let mut first = Connection::new(&domain, worker, relay.receive().await?, &release_guard).await?;
         relay.send(&Lanes::of_endpoint(&first.description))?;
 
         let mut off_gpu = None;
@@ -54,7 +54,8 @@ impl UcxOutlet {
             }
         };
 
-        let (mut pools, mut direct) = (None, Ok(None));
+        let mut pools = None;
+        let mut direct = Ok(None);
         if handshake::may_write_pools(setup, &ring) {
             let tried = first.try_pools(&domain, setup, &rings, relay.receive().await?).await;
             if let Err(reason) = &tried {
@@ -78,7 +79,7 @@ impl UcxOutlet {
         let wanted = 1 + addresses.len();
         for address in addresses {
             let Some(worker) = domain.worker_if_room(Arc::default()).await? else { break };
-            let mut next = Connection::new(&domain, worker, address, &farewell).await?;
+            let mut next = Connection::new(&domain, worker, address, &release_guard).await?;
             // The receiver has chosen its fence by the first.
             let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
                 && next.takes_parcels(&rings.0) == (verb == Verb::Parcel);
@@ -87,7 +88,7 @@ impl UcxOutlet {
             engines.push(next.into_engine(&domain, &ring).await?);
         }
 
-        let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Halt::default());
+        let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Latch::default());
         tokio::spawn(close_with_relay(relay, closed.clone(), engines.clone()));
         let profile = Terms { data, off_gpu, direct }.profile(ring);
         let profile = domain.note_shortage(profile, setup, engines.len() < wanted);
@@ -156,7 +157,7 @@ fn puts(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>) -> Result
 }
 
 /// Shared memory gives no sign when the receiver's worker has gone, but its relay closes.
-async fn close_with_relay(mut relay: Relay, closed: Halt, engines: Arc<[Engine]>) {
+async fn close_with_relay(mut relay: Relay, closed: Latch, engines: Arc<[Engine]>) {
     tokio::select! {
         () = closed.wait() => {}
         _ = relay.receive_bytes() => engines.iter().for_each(Engine::close),

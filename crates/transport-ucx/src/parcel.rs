@@ -32,7 +32,8 @@ pub struct Parcel {
 impl Parcel {
     /// Takes as much of `puts` as fits, and gives its data: a lone part where it lies, and several in a buffer.
     pub fn pack(&mut self, puts: &mut VecDeque<Operation>) -> Result<Region> {
-        let (mut parts, mut len) = (Vec::new(), 0);
+        let mut parts = Vec::new();
+        let mut len = 0;
         self.header.clear();
         while len < BYTES
             && parts.len() < MAX_PARTS
@@ -68,10 +69,12 @@ impl Targets {
 
     /// Copies a parcel's parts to their places, up to the first that has none.
     pub fn unpack(&self, header: &[u8], mut data: &[u8]) -> Result<()> {
-        let (regions, stray) = (self.0.read(), || error!(Protocol, "a parcel strays outside the pools"));
+        let regions = self.0.read();
+        let stray = || error!(Protocol, "a parcel strays outside the pools");
         for part in header.as_chunks::<PART_BYTES>().0 {
             let part = u128::from_le_bytes(*part);
-            let (address, len) = (part as u64, (part >> 64) as u64);
+            let address = part as u64;
+            let len = (part >> 64) as u64;
             let bytes = data.split_off(..len as usize).ok_or_else(stray)?;
             let holds = |(start, size): (u64, u64)| (address - start).saturating_add(len) <= size;
             let found = regions.range(..=(address, u64::MAX)).rfind(|(extent, _)| holds(**extent));
@@ -88,7 +91,8 @@ mod tests {
 
     #[test]
     fn a_part_lands_only_inside_memory_that_is_allowed() {
-        let (whole, targets) = (Region::allocate_private(30).unwrap(), Targets::default());
+        let whole = Region::allocate_private(30).unwrap();
+        let targets = Targets::default();
         targets.allow([&whole.slice(10..20).unwrap()]);
         let unpack = |offset: u64, len: u64, data: &[u8]| {
             let address = (whole.as_ptr().addr() as u64).wrapping_add(offset);

@@ -122,7 +122,8 @@ mod tests {
     #[test]
     fn a_setting_is_made_only_for_the_lanes_and_versions_that_need_it() {
         let Some(api) = present("ucx", Api::load(None)) else { return };
-        let (host, gpu) = (Device::Host, Device::Cuda(0));
+        let host = Device::Host;
+        let gpu = Device::Cuda(0);
         for (device, minor, lane, expected) in [
             (gpu, 16, "rc/mlx5_0:1", "MAX_RMA_RAILS=1"),
             (host, 16, "rc/mlx5_0:1", "ZCOPY_THRESH=4k MAX_RMA_RAILS=1"),

@@ -246,7 +246,8 @@ impl Api {
 
 /// What `print` writes to the stream that it is given.
 pub fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
-    let (mut text, mut len) = (std::ptr::null_mut(), 0);
+    let mut text = std::ptr::null_mut();
+    let mut len = 0;
     // SAFETY: both variables outlive the stream, whose closing leaves a buffer of `len` bytes for us to free.
     unsafe {
         let stream = libc::open_memstream(&raw mut text, &raw mut len);

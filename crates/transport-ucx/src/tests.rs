@@ -33,11 +33,13 @@ impl Scene {
             present("ucx", Ucx::default().transports(transports).choices.survey(Device::Host))?;
         alter(&mut api);
         let domain = Arc::new(Domain::open(api, Scope::of(&setup), &found).unwrap());
-        let (ring, targets) = (domain.ring(&setup, Device::Host).await.unwrap().1, Arc::<Targets>::default());
+        let ring = domain.ring(&setup, Device::Host).await.unwrap().1;
+        let targets = Arc::<Targets>::default();
         targets.allow([&ring.region]);
         let worker = domain.worker(targets).await.unwrap();
         let (worker, address) = domain.prepare(worker, |worker| worker.address()).await.unwrap();
-        let (receiver, key) = (Engine::start(worker, Device::Host, true).unwrap(), ring.key().unwrap());
+        let receiver = Engine::start(worker, Device::Host, true).unwrap();
+        let key = ring.key().unwrap();
         receiver.keep(ring);
         Some(Self { setup, domain, receiver, address: address.into(), key })
     }
@@ -88,7 +90,8 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
 #[tokio::test]
 async fn a_batch_that_is_read_back_ends_only_with_its_last_byte_in_hand() {
     let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
-    let (mut engine, key) = (scene.connect().await.engine, Arc::new(scene.key.clone()));
+    let mut engine = scene.connect().await.engine;
+    let key = Arc::new(scene.key.clone());
     let source = scene.domain.allocate(Device::Host, key.len).await.unwrap();
     let scratch = scene.domain.allocate(Device::Host, 4096).await.unwrap();
     engine.read_back_into(scratch.clone());
@@ -120,7 +123,8 @@ async fn an_idle_endpoint_outlives_its_keys() {
     }
     let record = |api: &mut Api| {
         REAL.get_or_init(|| *api);
-        (api.ucp_rkey_destroy, api.ucp_ep_close_nbx) = (destroy, close);
+        api.ucp_rkey_destroy = destroy;
+        api.ucp_ep_close_nbx = close;
     };
     let Some(scene) = Scene::new("sysv", record).await else { return };
     let mut connection = scene.connect().await;

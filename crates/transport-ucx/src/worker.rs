@@ -62,7 +62,8 @@ unsafe impl Send for Worker {}
 impl Worker {
     /// It takes parcels for `targets`.
     pub fn new(context: &Arc<Context>, targets: Arc<Targets>) -> Result<Self> {
-        let (api, mut handle) = (&context.api, null_mut());
+        let api = &context.api;
+        let mut handle = null_mut();
         let params = sys::WorkerParams {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
@@ -102,7 +103,9 @@ impl Worker {
     }
 
     pub fn address(&self) -> Result<Vec<u8>> {
-        let (api, mut bytes, mut len) = (&self.context.api, null_mut(), 0);
+        let api = &self.context.api;
+        let mut bytes = null_mut();
+        let mut len = 0;
         // SAFETY: the call yields `len` bytes, which are copied and released.
         unsafe {
             let status = (api.ucp_worker_get_address)(self.handle, &mut bytes, &mut len);
@@ -115,7 +118,9 @@ impl Worker {
 
     /// Returns UCX's description of the endpoint.
     pub fn connect(&mut self, address: &[u8]) -> Result<String> {
-        let (api, address, mut endpoint) = (&self.context.api, padded(address)?, null_mut());
+        let api = &self.context.api;
+        let address = padded(address)?;
+        let mut endpoint = null_mut();
         let params = sys::EpParams {
             field_mask: sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
                 | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
@@ -148,7 +153,8 @@ impl Worker {
         }
         let Some(operation) = operations.pop_front() else { return Ok(None) };
         let Operation { ours: (ours, offset), theirs: (theirs, _), len } = &operation;
-        let (bytes, key) = (ours.region.slice(*offset..offset + len)?, self.unpack(theirs)?);
+        let bytes = ours.region.slice(*offset..offset + len)?;
+        let key = self.unpack(theirs)?;
         let api = &self.context.api;
         let call = if matches!(verb, Verb::Get | Verb::TrialGet) { api.ucp_get_nbx } else { api.ucp_put_nbx };
         let with_request =
@@ -169,15 +175,18 @@ impl Worker {
     }
 
     fn send_parcel(&mut self, puts: &mut VecDeque<Operation>) -> Result<Option<Request>> {
-        let (endpoint, first) = (self.endpoint()?, puts.front().map(|put| put.ours.0.clone()));
-        let (data, header) = (self.parcel.pack(puts)?, &self.parcel.header);
+        let endpoint = self.endpoint()?;
+        let first = puts.front().map(|put| put.ours.0.clone());
+        let data = self.parcel.pack(puts)?;
+        let header = &self.parcel.header;
         let params = sys::RequestParam {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             flags: sys::UCP_AM_SEND_FLAG_EAGER,
             memory_type: memory_type(&data),
             ..Default::default()
         };
-        let (send, len) = (self.context.api.ucp_am_send_nbx, data.len() as usize);
+        let send = self.context.api.ucp_am_send_nbx;
+        let len = data.len() as usize;
         // SAFETY: the endpoint is open. The bytes are the first put's, which are kept with the request, or the
         // parcel's, which is not packed again while that is open.
         unsafe {
@@ -188,7 +197,8 @@ impl Worker {
 
     /// It ends once all earlier puts are in the peer's memory or, over RDMA, only acknowledged by its card.
     pub fn flush(&mut self) -> Result<Option<Request>> {
-        let (flush, endpoint) = (self.context.api.ucp_ep_flush_nbx, self.endpoint()?);
+        let flush = self.context.api.ucp_ep_flush_nbx;
+        let endpoint = self.endpoint()?;
         // SAFETY: the endpoint is open.
         unsafe { self.requests.track(flush(endpoint, &Default::default()), None) }
     }
@@ -196,7 +206,8 @@ impl Worker {
     /// Closes the endpoint without waiting for the peer. Its operations then end, most with an error.
     pub fn abort(&mut self) {
         let Ok(endpoint) = self.endpoint() else { return };
-        let (op_attr_mask, flags) = (sys::UCP_OP_ATTR_FIELD_FLAGS, sys::UCP_EP_CLOSE_FLAG_FORCE);
+        let op_attr_mask = sys::UCP_OP_ATTR_FIELD_FLAGS;
+        let flags = sys::UCP_EP_CLOSE_FLAG_FORCE;
         let params = sys::RequestParam { op_attr_mask, flags, ..Default::default() };
         self.endpoint = null_mut();
         if self.requests.count() == 0 {
@@ -243,11 +254,14 @@ impl Worker {
 
     /// A pool may have thousands of keys, so each waits for its first use.
     fn unpack(&mut self, key: &Arc<Key>) -> Result<Handle> {
-        let (api, endpoint, id) = (&self.context.api, self.endpoint()?, Arc::as_ptr(key).addr());
+        let api = &self.context.api;
+        let endpoint = self.endpoint()?;
+        let id = Arc::as_ptr(key).addr();
         if let Some(&(_, handle)) = self.keys.get(&id) {
             return Ok(handle);
         }
-        let (packed, mut handle) = (padded(&key.packed)?, null_mut());
+        let packed = padded(&key.packed)?;
+        let mut handle = null_mut();
         // SAFETY: the endpoint is open, and the key is that of an authenticated peer.
         let status = unsafe { (api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr(), &mut handle) };
         api.check(status, ErrorKind::PeerLost, "use the peer's memory key")?;
@@ -260,7 +274,8 @@ impl Drop for Worker {
     fn drop(&mut self) {
         let _current = self.context.device.enter();
         self.abort();
-        let (api, _memory) = (&self.context.api, self.requests.free_all());
+        let api = &self.context.api;
+        let _memory = self.requests.free_all();
         // SAFETY: the worker makes no progress meanwhile and is not used again. Keys are left only if requests
         // were open at the abort. `ucp.h` wants a key destroyed after its requests and before its endpoint, but
         // only closing that ends them. We rely on `ucp_rkey_destroy` touching the worker and not the endpoint.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use disagg_core::wire::Preamble;
-use disagg_core::{Halt, Result, error};
+use disagg_core::{Latch, Result, error};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -31,11 +31,11 @@ pub struct Listener {
     listener: TcpListener,
     entrance: Arc<Entrance>,
     /// Each is set by its connection once that is no stranger, or by us to close it.
-    strangers: VecDeque<Halt>,
+    strangers: VecDeque<Latch>,
 }
 
 /// A connection's place among those that have not said who they are. Dropping it gives the place up.
-pub struct Stranger(Halt);
+pub struct Stranger(Latch);
 
 /// Where the links that are being made wait for their data connections.
 pub struct Entrance {
@@ -91,7 +91,7 @@ impl Listener {
             tokio::time::sleep(ACCEPT_PAUSE).await;
         }
         let (stream, from) = accepted?;
-        let over = Halt::default();
+        let over = Latch::default();
         self.strangers.push_back(over.clone());
         Ok((stream, from, Stranger(over)))
     }

@@ -14,12 +14,12 @@ mod link;
 #[cfg(feature = "native")]
 #[allow(unsafe_code)]
 pub mod native;
-pub mod neighbour;
 pub mod onesided;
 mod payload;
 pub mod pipeline;
 mod relay;
 mod ring;
+pub mod same_host;
 pub mod sockets;
 mod token;
 

@@ -263,7 +263,8 @@ impl Profile {
             Direct::Writes { .. } => Some(Path::Direct),
         };
         let mut facts = LinkFacts::new(transport, direct, staged);
-        (facts.lanes, facts.fallback) = (self.lanes.clone(), self.fallback.clone());
+        facts.lanes = self.lanes.clone();
+        facts.fallback = self.fallback.clone();
         facts
     }
 }

@@ -53,7 +53,8 @@ impl Payload {
         if regions.iter().any(|region| region.device().is_gpu()) || pages.check(&range).is_err() {
             return None;
         }
-        let (mut extents, most) = (Vec::new(), (range.end - range.start).div_ceil(least.max(1)) as usize + 1);
+        let mut extents = Vec::new();
+        let most = (range.end - range.start).div_ceil(least.max(1)) as usize + 1;
         let listed = walk(pages.side(), Side::Packed, range, |run| {
             let address = regions[run.from.region].as_ptr().expose_provenance() + run.from.offset as usize;
             extents.push(Extent { address, len: run.len as usize });

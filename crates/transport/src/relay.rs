@@ -19,7 +19,8 @@ pub struct Relay {
 impl Relay {
     /// Two ends that talk to each other.
     pub fn pair() -> (Self, Self) {
-        let ((a_out, b_in), (b_out, a_in)) = (mpsc::channel(RELAY_MESSAGES), mpsc::channel(RELAY_MESSAGES));
+        let (a_out, b_in) = mpsc::channel(RELAY_MESSAGES);
+        let (b_out, a_in) = mpsc::channel(RELAY_MESSAGES);
         (Self { outgoing: a_out, incoming: a_in }, Self { outgoing: b_out, incoming: b_in })
     }
 

@@ -45,7 +45,8 @@ impl Config {
             let size = optional(&json, key)?.or(default).filter(|&size| size > 0);
             size.with_context(|| format!("{key} is missing or zero"))
         };
-        let (hidden, heads) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
+        let hidden = size("hidden_size", None)?;
+        let heads = size("num_attention_heads", None)?;
         let kv = KvShape {
             layers: size("num_hidden_layers", None)?,
             kv_heads: size("num_key_value_heads", Some(heads))?,

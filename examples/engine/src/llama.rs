@@ -139,7 +139,8 @@ impl Llama {
             Tensor::from_vec(data, (tokens, kv_heads, ()), &Device::Cpu)?.transpose(0, 1)
         };
         let queries = by_kv_head(queries, total - position)?;
-        let (keys, values) = (by_kv_head(keys, total)?, by_kv_head(values, total)?);
+        let keys = by_kv_head(keys, total)?;
+        let values = by_kv_head(values, total)?;
 
         let mut blocks = Vec::new();
         for start in (position..total).step_by(QUERY_BLOCK) {

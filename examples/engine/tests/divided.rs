@@ -53,9 +53,11 @@ fn run(flags: &str, prompts: Range<usize>) -> Vec<Answer> {
 /// Checks all that holds of every honest run. Each context rank must send `slices` slices of a request.
 fn check(topologies: &str, transport: &str, workflow: &str, prompts: Range<usize>, slices: &[usize]) {
     let flags = format!("{topologies} --transport {transport} --workflow {workflow}");
-    let (mut prefilled, mut decoded) = (0, 0);
+    let mut prefilled = 0;
+    let mut decoded = 0;
     for (index, answer) in prompts.clone().zip(run(&flags, prompts)) {
-        let (case, expected) = (format!("{flags}, prompt {index}"), &UNDIVIDED[index].completion);
+        let case = format!("{flags}, prompt {index}");
+        let expected = &UNDIVIDED[index].completion;
         assert!(!expected.logit_hashes.is_empty(), "{case} decodes nothing, so it proves nothing");
         assert_eq!(answer.completion.tokens, expected.tokens, "{case}");
         assert_eq!(answer.completion.logit_hashes, expected.logit_hashes, "{case}");
@@ -107,7 +109,8 @@ fn tp2pp2_hands_over_to_tp4_in_every_workflow() {
 #[test]
 fn withholding_one_layer_changes_the_first_decode_logits() {
     for (answer, honest) in run("--withhold-layer 17", 0..3).iter().zip(&*UNDIVIDED) {
-        let (damaged, honest) = (&answer.completion, &honest.completion);
+        let damaged = &answer.completion;
+        let honest = &honest.completion;
         assert_eq!(damaged.tokens[0], honest.tokens[0], "prefill itself must be unharmed");
         assert_ne!(damaged.logit_hashes[0], honest.logit_hashes[0]);
     }
@@ -124,7 +127,8 @@ fn the_ranks_end_when_the_router_is_killed() {
     assert!(first_answer.is_some(), "the ranks never started");
 
     // The ranks inherit the router's standard error, so it closes when the last of them has ended.
-    let (mut errors, (sender, closed)) = (router.stderr.take().unwrap(), mpsc::channel());
+    let mut errors = router.stderr.take().unwrap();
+    let (sender, closed) = mpsc::channel();
     thread::spawn(move || sender.send(io::copy(&mut errors, &mut io::sink())));
     closed.recv_timeout(Duration::from_secs(30)).expect("a rank outlived the router").unwrap();
 }

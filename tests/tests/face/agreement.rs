@@ -121,8 +121,8 @@ fn the_ranks_can_agree_over_the_engines_own_group() {
     let [mut context, mut generation] = ["pp2", "tp4"].map(|topology| engines(&spec(topology), None));
     let offers: Vec<_> = context.iter().map(|rank| rank.offer(1, 30)).collect();
     concurrently(&mut generation, |rank| {
-        let (request, pages) =
-            (Request::generation(offers[0].params().clone()).unwrap(), rank.allocate(1, 30));
+        let request = Request::generation(offers[0].params().clone()).unwrap();
+        let pages = rank.allocate(1, 30);
         rank.face.request_and_receive_async(&request, pages.pages.clone()).unwrap();
         assert_eq!(rank.face.check_gen_transfer_status(None).unwrap().completed, [RequestId(1)]);
         assert_eq!(request.aux(), aux(1));

@@ -30,7 +30,8 @@ fn fail_once_it_has(state: SessionState, session: &RxSession) {
 }
 
 fn prefill_to_the_end(context: &mut Engine, generation: &Engine, params: RequestParams) {
-    let (session, request) = (receive(generation, &params), Request::context(params, TOKENS).unwrap());
+    let session = receive(generation, &params);
+    let request = Request::context(params, TOKENS).unwrap();
     eventually(|| {
         context.face.prepare_context_requests([&request]).unwrap();
         (request.state() == RequestState::ContextInit).then_some(()).ok_or(request.error())
@@ -43,7 +44,8 @@ fn prefill_to_the_end(context: &mut Engine, generation: &Engine, params: Request
 #[test]
 fn a_request_that_fails_in_mid_stream_is_released_and_can_be_prefilled_again() {
     let (mut context, generation, params) = pair(600_000);
-    let (request, first) = (Request::context(params.clone(), TOKENS).unwrap(), receive(&generation, &params));
+    let request = Request::context(params.clone(), TOKENS).unwrap();
+    let first = receive(&generation, &params);
     let slice = KvSlice::layer(0).pages(context.manager.allocate(TOKENS).unwrap());
     context.face.respond_and_send_async(&request, slice).unwrap();
     fail_once_it_has(SessionState::Transferring, &first);

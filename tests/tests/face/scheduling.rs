@@ -56,7 +56,8 @@ fn attention_dp_groups_that_were_asked_in_vain_keep_nothing() {
 fn a_request_completes_only_with_its_cache_and_its_aux() {
     let [context, mut generation] = [(); 2].map(|()| Engine::alone(&spec("tp1"), None));
     let params = context.transceiver().params().with_id(1).generation_first();
-    let (request, pages) = (Request::generation(params.clone()).unwrap(), generation.allocate(1, 30));
+    let request = Request::generation(params.clone()).unwrap();
+    let pages = generation.allocate(1, 30);
     generation.face.request_and_receive_async(&request, pages.pages.clone()).unwrap();
     let tx = context.transceiver().send(&params, &context.prefill(1, 30).pages).unwrap();
     tx.send(KvSlice::all().last()).unwrap();
@@ -121,7 +122,8 @@ fn a_duplicate_id_is_refused_and_the_first_request_is_unharmed() {
     let [mut context, mut generation] = [(); 2].map(|()| Engine::alone(&spec("tp1"), None));
     let params = context.face.get_disaggregated_params().with_id(1);
     let [first, second, third] = [(); 3].map(|()| Request::generation(params.clone()).unwrap());
-    let (kept, spare) = (generation.allocate(1, 30), generation.allocate(1, 30).pages);
+    let kept = generation.allocate(1, 30);
+    let spare = generation.allocate(1, 30).pages;
     let face = &mut generation.face;
     face.request_and_receive_async(&first, kept.pages.clone()).unwrap();
     for refusal in [

@@ -45,7 +45,8 @@ fn a_cancel_is_reported_at_once_but_pages_wait_for_the_write_in_flight() {
         for_case(name, || {
             let (context, generation, sim) = start([spec(), spec()]);
             let (tx, rx) = stall(&context, &generation, &sim);
-            let (mut tx, mut rx) = (Some(tx), Some(rx));
+            let mut tx = Some(tx);
+            let mut rx = Some(rx);
             end(&mut tx, &mut rx);
             for session in [tx.as_deref(), rx.as_deref()].into_iter().flatten() {
                 assert_error(&within(session.outcome()).unwrap_err(), ErrorKind::Cancelled, &["request 1"]);
@@ -116,7 +117,8 @@ fn a_claim_keeps_a_request_beyond_its_lease() {
     let (context, generation, _) = start([spec().set("lease_ms", 1500), spec()]);
     let claim = generation.transceiver().claim(&context.transceiver().params().with_id(1)).unwrap();
     eventually(|| (context.transceiver().census().unoffered == 1).then_some(()).ok_or("no claim"));
-    let (claimed, unclaimed) = (context.offer(1, 30), context.offer(2, 30));
+    let claimed = context.offer(1, 30);
+    let unclaimed = context.offer(2, 30);
     within(&unclaimed).unwrap_err();
     let request = generation.allocate(1, 30);
     claim.grant(request.pages.clone()).unwrap();

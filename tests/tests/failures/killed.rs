@@ -76,7 +76,8 @@ fn an_instance_of_another_topology_can_retry_what_a_killed_one_began() {
     for transport in ["local", "tcp"] {
         let specs = ["tp2", "tp1", "pp2"].map(|topology| spec(topology, transport));
         let [mut context, mut doomed, mut successor] = Instance::start(specs, &Hosting::Processes);
-        let (job, folder) = (begin(&mut context, &mut doomed, true), tempfile::tempdir().unwrap());
+        let job = begin(&mut context, &mut doomed, true);
+        let folder = tempfile::tempdir().unwrap();
         let computed = folder.path().join("computed");
         context.run(&PrefillAfter(1, Part::OTHER_LAYERS, computed.clone()));
         doomed.ranks[0].kill();

@@ -46,8 +46,8 @@ fn a_mismatch_is_named_with_both_values_on_every_rank_of_both_sides() {
 
 #[test]
 fn nobody_listening_fails_at_once_with_the_address() {
-    let ([mut generation], port) =
-        (Instance::start([spec("tp2")], &Hosting::Processes), ClosedPort::reserve());
+    let [mut generation] = Instance::start([spec("tp2")], &Hosting::Processes);
+    let port = ClosedPort::reserve();
     let mut params = RequestParams::default().with_id(1);
     params.ctx_info_endpoint = Some(port.address.to_string());
     generation.run(&Expect(Job::new(params, 30)));
@@ -85,7 +85,8 @@ fn a_full_pool_says_so_and_the_request_can_still_be_turned_down() {
 fn aux_slots_are_bounded_and_come_back() {
     let [context, generation] =
         [spec("tp1").set("aux_slots", 1), spec("tp1")].map(|spec| Engine::alone(&spec, None));
-    let (first, transceiver) = (context.offer(1, 30), context.transceiver());
+    let first = context.offer(1, 30);
+    let transceiver = context.transceiver();
     let refusal =
         transceiver.send(&transceiver.params().with_id(2), &context.allocate(2, 30).pages).unwrap_err();
     assert_error(&refusal, ErrorKind::Exhausted, &["aux_slots"]);

@@ -64,7 +64,8 @@ fn half_a_header_is_not_waited_for_beyond_the_connect_timeout() {
 fn a_flood_of_silent_connections_is_bounded_and_locks_no_peer_out() {
     let specs = [(); 2].map(|()| Spec::new(&models::attention(4), "tp1"));
     let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
-    let (endpoint, before) = (context.params().ctx_info_endpoint.unwrap(), context.ranks[0].usage());
+    let endpoint = context.params().ctx_info_endpoint.unwrap();
+    let before = context.ranks[0].usage();
     let greeted = |_| {
         let mut stream = TcpStream::connect(&endpoint).unwrap();
         stream.read_exact(&mut [0; Preamble::BYTES]).map(|()| stream).unwrap()

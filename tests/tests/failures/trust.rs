@@ -28,7 +28,8 @@ fn failure(generation: &Engine, params: &RequestParams) -> Error {
 
 /// Runs `trouble` while a request from `context` to `good` is half done, and then completes that.
 fn beside_a_good_transfer(context: &Engine, good: &Engine, trouble: impl FnOnce()) {
-    let (source, request) = (context.prefill(100, TOKENS), good.allocate(100, TOKENS));
+    let source = context.prefill(100, TOKENS);
+    let request = good.allocate(100, TOKENS);
     let tx = context.transceiver().send(&context.transceiver().params().with_id(100), &source.pages).unwrap();
     let rx = good.transceiver().receive(tx.params(), request.pages.clone()).unwrap();
     tx.send(KvSlice::layer(0)).unwrap();
@@ -41,7 +42,8 @@ fn beside_a_good_transfer(context: &Engine, good: &Engine, trouble: impl FnOnce(
 
 #[test]
 fn only_peers_that_share_a_secret_meet_and_no_secret_is_logged() {
-    let (log, folder) = (Log::capture(), tempfile::tempdir().unwrap());
+    let log = Log::capture();
+    let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("secrets");
     std::fs::write(&file, format!("\u{feff}# the secrets of the cluster\r\n{NEW}\r\n{OLD}\r\n")).unwrap();
     let context = Engine::alone(&spec().set("secrets_file", file.display()), None);
@@ -68,7 +70,8 @@ fn only_peers_that_share_a_secret_meet_and_no_secret_is_logged() {
 
 #[test]
 fn an_endpoint_that_is_not_allowed_is_never_dialled() {
-    let (context, bystander) = (Engine::alone(&spec(), None), TcpListener::bind("127.0.0.1:0").unwrap());
+    let context = Engine::alone(&spec(), None);
+    let bystander = TcpListener::bind("127.0.0.1:0").unwrap();
     let tx = context.offer(1, TOKENS);
     let generation = Engine::alone(
         &spec().set("allowed_endpoints", tx.params().ctx_info_endpoint.as_ref().unwrap()),
@@ -171,7 +174,8 @@ impl Outlet for NoisyOutlet {
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
         // A block of 8 tokens has 2 KiB of each layer's keys, and as much of its values.
-        let (at, mut byte) = ((2 * 8 + 3) * 2048 + 77, [0]);
+        let at = (2 * 8 + 3) * 2048 + 77;
+        let mut byte = [0];
         self.1.call_once(|| {
             payload
                 .slot()

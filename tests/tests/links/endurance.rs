@@ -79,7 +79,9 @@ pub fn soak(link: &Link, count: u64) {
     });
     let mut ranks = Instance::start(specs.clone(), &Hosting::Processes);
     let waves = count.div_ceil(AT_ONCE);
-    let (period, mut baseline, mut totals) = ((waves / 4).clamp(2, 10), None, [0; 4]);
+    let period = (waves / 4).clamp(2, 10);
+    let mut baseline = None;
+    let mut totals = [0; 4];
     for wave in 0..waves {
         let ids = wave * AT_ONCE..(wave + 1) * AT_ONCE;
         let parties = |id: u64| [id as usize % 2, 2 + id as usize / 2 % 2];
@@ -138,7 +140,8 @@ pub fn cancelling_most_of_a_crowd_harms_no_survivor(link: &Link) {
     let [mut context, mut generation] =
         Instance::start([spec(link, CROWD), spec(link, CROWD)], &Hosting::Processes);
     exchange(&mut context, &mut generation, CROWD..CROWD + 1);
-    let (asked, doomed) = (requests(&context.params(), 0..CROWD), (0..CROWD).filter(|id| id % 10 != 0));
+    let asked = requests(&context.params(), 0..CROWD);
+    let doomed = (0..CROWD).filter(|id| id % 10 != 0);
     context.run(&Command::Burst(Offer((0..CROWD).collect())));
     // The sender starts on the first grants while the cancels are still on their way.
     context.ranks[0].freeze();
@@ -162,10 +165,13 @@ pub fn cancelling_most_of_a_crowd_harms_no_survivor(link: &Link) {
 
 /// Half of them send and half receive; half are killed and half shut down. All use one port.
 pub fn passing_peers_leave_nothing_behind(link: &Link, peers: u64) {
-    let (port, mut resident) = (ClosedPort::reserve(), start(&spec(link, 4)));
-    let (passing, mut baseline) = (pinned(spec(link, 4), &port), None);
+    let port = ClosedPort::reserve();
+    let mut resident = start(&spec(link, 4));
+    let passing = pinned(spec(link, 4), &port);
+    let mut baseline = None;
     for number in 0..peers.max(8) {
-        let (mut peer, ids) = (start(&passing), 4 * number..4 * number + 4);
+        let mut peer = start(&passing);
+        let ids = 4 * number..4 * number + 4;
         if number % 2 == 0 {
             exchange(&mut resident, &mut peer, ids)
         } else {

@@ -49,14 +49,16 @@ impl Bench {
     }
 
     pub fn offer(&self, id: u64, tokens: u32) -> TxSession {
-        let (source, transceiver) = (self.context.allocate(id, tokens), self.context.transceiver());
+        let source = self.context.allocate(id, tokens);
+        let transceiver = self.context.transceiver();
         oracle::fill_regions(self.answers.description(), &source, &Area::ALL, self.answers.regions());
         transceiver.send(&transceiver.params().with_id(id), &source.pages).unwrap()
     }
 
     /// Returns once the pages are granted, so that only its signal holds a slice back.
     pub fn open(&self, id: u64, tokens: u32) -> (TxSession, RxSession, oracle::Request) {
-        let (tx, destination) = (self.offer(id, tokens), self.generation.allocate(id, tokens));
+        let tx = self.offer(id, tokens);
+        let destination = self.generation.allocate(id, tokens);
         let rx = self.generation.transceiver().receive(tx.params(), destination.pages.clone()).unwrap();
         within(tx.ready()).unwrap();
         (tx, rx, destination)
@@ -92,7 +94,8 @@ fn a_grant_waits_for_the_gpu_to_be_done_with_its_pages() {
     let Some(_) = gpu() else { return };
     let bench = Bench::new("local");
     bench.generation.fetch(bench.context.offer(1, 30).params(), 30);
-    let (tx, destination) = (bench.context.offer(2, 80), bench.generation.allocate(2, 80));
+    let tx = bench.context.offer(2, 80);
+    let destination = bench.generation.allocate(2, 80);
     // The pages' last user overwrites them late, which would wipe out a transfer that had not waited.
     let pool = &bench.generation.cache.regions()[0];
     let markers = Region::allocate(pool.device(), pool.len()).unwrap();
@@ -110,11 +113,13 @@ fn a_grant_waits_for_the_gpu_to_be_done_with_its_pages() {
 fn one_graph_on_the_gpu_streams_changing_batches() {
     let Some(device) = gpu() else { return };
     for transport in ["local", "tcp"] {
-        let (bench, word) = (Bench::new(transport), ProgressWord::new(device).unwrap());
+        let bench = Bench::new(transport);
+        let word = ProgressWord::new(device).unwrap();
         let forward = || {
             (0..LAYERS).try_for_each(|layer| bench.queue_layer(layer).and_then(|()| bench.stream.bump(&word)))
         };
-        let (graph, mut ids) = (bench.stream.capture(forward).unwrap(), 1..);
+        let graph = bench.stream.capture(forward).unwrap();
+        let mut ids = 1..;
         for (step, prompts) in (0..).zip([&[30, 60][..], &[80], &[9, 1, 33, 70]]) {
             let batch: Vec<_> =
                 prompts.iter().zip(&mut ids).map(|(&tokens, id)| bench.open(id, tokens)).collect();

@@ -51,7 +51,8 @@ fn slices_arrive_between_processes() {
 fn thousands_of_chunks_that_alternate_between_ranks_arrive() {
     const CHUNKS: u32 = 8400;
     let spec = |topology| Spec::new(&models::mla(1), topology).block_tokens(1).capacity_tokens(CHUNKS);
-    let (context, generation) = (Engine::alone(&spec("tp1"), None), engines(&spec("cp2"), None));
+    let context = Engine::alone(&spec("tp1"), None);
+    let generation = engines(&spec("cp2"), None);
     let params = context.transceiver().params().with_id(1);
     let session = context.transceiver().send(&params, &context.prefill(1, CHUNKS).pages).unwrap();
     let requests: Vec<_> = generation.iter().map(|rank| rank.allocate(1, CHUNKS)).collect();

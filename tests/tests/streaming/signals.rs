@@ -22,8 +22,10 @@ fn layer(layer: u32) -> Area {
 #[test]
 fn nothing_is_sent_before_its_signal_fires_and_nothing_else_waits_for_it() {
     for transport in ["local", "tcp"] {
-        let ([context, generation], word) = (start(transport), ProgressWord::new(Device::Host).unwrap());
-        let (source, destination) = (context.allocate(1, 30), generation.allocate(1, 30));
+        let [context, generation] = start(transport);
+        let word = ProgressWord::new(Device::Host).unwrap();
+        let source = context.allocate(1, 30);
+        let destination = generation.allocate(1, 30);
         let tx =
             context.transceiver().send(&context.transceiver().params().with_id(1), &source.pages).unwrap();
         tx.send(KvSlice::all().after(word.reaches(1))).unwrap();
@@ -46,8 +48,10 @@ fn nothing_is_sent_before_its_signal_fires_and_nothing_else_waits_for_it() {
 #[test]
 fn a_grant_is_held_back_until_its_signal_fires() {
     for transport in ["local", "tcp"] {
-        let ([context, generation], word) = (start(transport), ProgressWord::new(Device::Host).unwrap());
-        let (tx, destination) = (context.offer(1, 30), generation.allocate(1, 30));
+        let [context, generation] = start(transport);
+        let word = ProgressWord::new(Device::Host).unwrap();
+        let tx = context.offer(1, 30);
+        let destination = generation.allocate(1, 30);
         let grant = Grant::new(destination.pages.clone()).after(word.reaches(1));
         let rx = generation.transceiver().receive(tx.params(), grant).unwrap();
         generation.fetch(context.offer(2, 30).params(), 30);
@@ -63,10 +67,12 @@ fn a_grant_is_held_back_until_its_signal_fires() {
 #[test]
 fn one_progress_word_serves_a_changing_batch() {
     const CHUNK: u32 = 16;
-    let ([context, generation], word) = (start("local"), ProgressWord::new(Device::Host).unwrap());
+    let [context, generation] = start("local");
+    let word = ProgressWord::new(Device::Host).unwrap();
     // Each joins at its step, and stays for as many as it has chunks.
     let open = [(0, 60), (0, 9), (1, 32), (3, 40)].into_iter().zip(1..).map(|((joins, tokens), id)| {
-        let (source, destination) = (context.allocate(id, tokens), generation.allocate(id, tokens));
+        let source = context.allocate(id, tokens);
+        let destination = generation.allocate(id, tokens);
         let tx =
             context.transceiver().send(&context.transceiver().params().with_id(id), &source.pages).unwrap();
         let rx = generation.transceiver().receive(tx.params(), destination.pages.clone()).unwrap();
@@ -79,7 +85,8 @@ fn one_progress_word_serves_a_changing_batch() {
             let end = source.pages.tokens().min(start + CHUNK);
             (start < end).then_some((source, tx, start..end))
         });
-        let (batch, before) = (Vec::from_iter(chunks), word.value());
+        let batch = Vec::from_iter(chunks);
+        let before = word.value();
         for (_, tx, tokens) in &batch {
             for index in 0..4 {
                 let written = word.reaches(before + u64::from(index) + 1);
@@ -104,8 +111,10 @@ fn one_progress_word_serves_a_changing_batch() {
 
 #[test]
 fn a_layer_arrives_while_the_next_is_still_being_computed() {
-    let ([context, generation], word) = (start("tcp"), ProgressWord::new(Device::Host).unwrap());
-    let (source, destination) = (context.allocate(1, 30), generation.allocate(1, 30));
+    let [context, generation] = start("tcp");
+    let word = ProgressWord::new(Device::Host).unwrap();
+    let source = context.allocate(1, 30);
+    let destination = generation.allocate(1, 30);
     let tx = context.transceiver().send(&context.transceiver().params().with_id(1), &source.pages).unwrap();
     let rx = generation.transceiver().receive(tx.params(), destination.pages.clone()).unwrap();
     (0..4)
@@ -136,8 +145,8 @@ fn a_signal_that_fails_or_never_fires_strands_no_page() {
             Err(error!(Device, "the kernel trapped"))
         }
     }
-    let ([context, generation], never) =
-        (start("local"), ProgressWord::new(Device::Host).unwrap().reaches(1));
+    let [context, generation] = start("local");
+    let never = ProgressWord::new(Device::Host).unwrap().reaches(1);
     for (id, slice, kind, words) in [
         (1, KvSlice::all().after(Broken), ErrorKind::Device, "the kernel trapped"),
         (2, KvSlice::all().after(never), ErrorKind::Cancelled, "cancelled"),

@@ -89,7 +89,8 @@ fn estimate(line: &mut TcpStream) -> io::Result<Estimate> {
     let mut best = Estimate { offset_ns: 0, round_trip: Duration::MAX };
     for _ in 0..QUESTIONS {
         let start = now();
-        let (theirs, round_trip) = (ask(line)?, now() - start);
+        let theirs = ask(line)?;
+        let round_trip = now() - start;
         if round_trip < best.round_trip {
             let offset_ns = theirs.as_nanos() as i64 - (start + round_trip / 2).as_nanos() as i64;
             best = Estimate { offset_ns, round_trip };

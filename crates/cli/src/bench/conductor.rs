@@ -64,7 +64,9 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
     world.share::<RequestParams>(None)?;
     progress.phase("connecting");
     world.gather(&())?;
-    let (mut measured, mut links, mut first_link) = (Measured::default(), Vec::new(), None);
+    let mut measured = Measured::default();
+    let mut links = Vec::new();
+    let mut first_link = None;
     for wave in job.waves() {
         progress.phase(match wave.kind {
             WaveKind::WarmUp => "warming up",

@@ -61,7 +61,8 @@ pub fn check_and_wipe(
     let wrong = for_each_window(cache, requests, |pool, slots, bytes| {
         // Waiting for the GPU would hide a copy that was reported before its end.
         pool.region.clone().ready().read(slots.start * pool.slot_bytes, bytes)?;
-        let (mut expected, mut wrong) = (Vec::new(), None);
+        let mut expected = Vec::new();
+        let mut wrong = None;
         for (slot, bytes) in slots.zip(bytes.chunks(pool.slot_bytes as usize)) {
             let mut was_granted = false;
             pool.for_each_row(slot, is_wanted, |row| {
@@ -119,7 +120,8 @@ struct Row<'a> {
 
 impl<'a> Pool<'a> {
     fn new(cache: &'a KvCache, index: usize, requests: &[(u64, Pages)]) -> Self {
-        let (rank, region) = (cache.description(), &cache.regions()[index]);
+        let rank = cache.description();
+        let region = &cache.regions()[index];
         let held = rank.held().filter(|(_, placement, _)| placement.region == index);
         let buffers: Vec<_> = held
             .map(|(buffer, placement, group)| {
@@ -197,12 +199,15 @@ fn for_each_window(
 ) -> Result<Option<String>> {
     let pools: Vec<_> = (0..cache.regions().len()).map(|index| Pool::new(cache, index, requests)).collect();
     let windows = pools.iter().flat_map(|pool| {
-        let (slots, step) = (pool.owners.len() as u64, (window_bytes(cache) / pool.slot_bytes).max(1));
+        let slots = pool.owners.len() as u64;
+        let step = (window_bytes(cache) / pool.slot_bytes).max(1);
         (0..slots).step_by(step as usize).map(move |first| (pool, first..slots.min(first + step)))
     });
-    let (windows, next) = (windows.collect::<Vec<_>>(), AtomicU64::new(0));
+    let windows = windows.collect::<Vec<_>>();
+    let next = AtomicU64::new(0);
     let take_windows = || -> Result<_> {
-        let (mut bytes, mut finding) = (windows_at_rest().pop().unwrap_or_default(), None);
+        let mut bytes = windows_at_rest().pop().unwrap_or_default();
+        let mut finding = None;
         while let Some((pool, slots)) = windows.get(next.fetch_add(1, Ordering::Relaxed) as usize) {
             bytes.resize(((slots.end - slots.start) * pool.slot_bytes) as usize, 0);
             finding = finding.or(work(pool, slots.clone(), &mut bytes)?);

@@ -27,8 +27,9 @@ impl Crew {
     }
 
     pub fn meet(rendezvous: &str, links: &links::Flags, verbose: bool) -> Result<Self> {
-        let (launch, address, settings) =
-            (Launch::from_environment()?, resolve(rendezvous)?, links.settings()?);
+        let launch = Launch::from_environment()?;
+        let address = resolve(rendezvous)?;
+        let settings = links.settings()?;
         let route = route_to(address)?;
         let bind = if links.gives_bind() { settings.bind } else { route };
         // A group of one tries the address and the secret, so that no rank waits for a leader that has refused.

@@ -70,7 +70,8 @@ pub fn watch_kill(world: &mut World) -> Result<Aftermath> {
 impl Rank {
     /// The receiver cancels. Its pages must be released, and stay as it refills them while another request comes.
     pub fn cancel(&mut self, pair: Pair) -> Result<()> {
-        let (doomed, mut took) = (self.begin()?, None);
+        let doomed = self.begin()?;
+        let mut took = None;
         match (pair.part(self.seat.rank), &doomed) {
             (Part::Receiver, Some(doomed)) => {
                 self.await_first_bytes(doomed)?;
@@ -101,7 +102,8 @@ impl Rank {
         let mut survivors = Group::new(self.world.split(team)?, PATIENCE);
         let mut line = self.world.connect(part, 1)?.pop();
         let is_bereft = self.job.pairs()?.contains(&Pair { receiver: self.seat.rank, ..pair });
-        let (doomed, mut sighting) = (self.begin()?, Sighting::default());
+        let doomed = self.begin()?;
+        let mut sighting = Sighting::default();
         match (part, &mut line, &doomed) {
             (Part::Sender, Some(line), _) => {
                 line.read_exact(&mut [0]).map_err(lost)?;
@@ -131,7 +133,8 @@ impl Rank {
             content::fill(&self.cache, &requests)?;
         }
         self.world.barrier()?;
-        let (transceiver, params) = (self.face.transceiver(), self.params.clone().with_id(DOOMED));
+        let transceiver = self.face.transceiver();
+        let params = self.params.clone().with_id(DOOMED);
         let Some((_, pages)) = requests.into_iter().next() else {
             return self.world.agree_on_start().map(|_| None);
         };

@@ -123,7 +123,8 @@ impl Job {
     }
 
     pub fn waves(&self) -> impl Iterator<Item = Wave> + use<> {
-        let (count, step) = (u64::from(self.requests), u64::from(self.concurrency));
+        let count = u64::from(self.requests);
+        let step = u64::from(self.concurrency);
         let waves = move |ids: Range<u64>, kind| {
             ids.clone()
                 .step_by(step as usize)

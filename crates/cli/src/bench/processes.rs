@@ -49,10 +49,12 @@ pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress
     progress.phase(&format!("starting {} ranks", job.ranks()));
     let (listener, world) = crew.agree(crew.leads().then(|| crew.site.listen()).transpose())?.unzip();
     let world = crew.group.share(world)?;
-    let (mut ranks, (events, inbox)) = (Ranks(Vec::new()), mpsc::channel());
+    let mut ranks = Ranks(Vec::new());
+    let (events, inbox) = mpsc::channel();
     let started = seats.iter().enumerate().try_for_each(|(index, seat)| {
         let mut child = start(crew, *seat, job, &world)?;
-        let (output, events) = (child.stdout.take(), events.clone());
+        let output = child.stdout.take();
+        let events = events.clone();
         ranks.0.push(child);
         std::thread::spawn(move || listen(output, |said| _ = events.send(Event::Ended(index, said))));
         Ok(())
@@ -63,10 +65,13 @@ pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress
         start_conductor(listener, crew, job, progress, events);
     }
 
-    let (mut measured, mut errors, mut quiet) = (Measured::default(), Vec::new(), 0);
+    let mut measured = Measured::default();
+    let mut errors = Vec::new();
+    let mut quiet = 0;
     let mut measured_at = None;
     while quiet < AFTERMATH {
-        let (deadline, mut news) = (Instant::now() + ROUND, Vec::new());
+        let deadline = Instant::now() + ROUND;
+        let mut news = Vec::new();
         while running > 0
             && let Ok(event) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
@@ -128,7 +133,9 @@ fn start_conductor(
     progress: &Progress,
     events: mpsc::Sender<Event>,
 ) {
-    let (site, job, progress) = (crew.site.clone(), job.clone(), progress.clone());
+    let site = crew.site.clone();
+    let job = job.clone();
+    let progress = progress.clone();
     let run = move || {
         let settings = job.links.settings()?;
         conduct(&job, World::new(listener.accept(job.ranks() + 1, &settings)?, site, settings)?, &progress)

@@ -228,7 +228,8 @@ impl Rank {
             )
         };
         let calls: Vec<_> = requests.iter().map(call).collect();
-        let (mut timing, mut sessions) = (Timing::default(), Vec::<RxSession>::new());
+        let mut timing = Timing::default();
+        let mut sessions = Vec::<RxSession>::new();
         let mut paths = Vec::new();
         wait_until(self.world.agree_on_start()?);
         for (id, params, grant) in calls {

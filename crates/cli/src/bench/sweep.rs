@@ -72,7 +72,8 @@ pub fn run(crew: &mut Crew, seats: &[Seat], job: &Job, json: bool) -> Result<()>
 }
 
 fn examine(crew: &mut Crew, seats: &[Seat], job: &Job, pair: Pair) -> Result<Row> {
-    let (transport, leads) = (job.links.transport.clone(), crew.leads());
+    let transport = job.links.transport.clone();
+    let leads = crew.leads();
     let announce = |step: &str| _ = leads.then(|| eprintln!("{transport}: {step}"));
     announce("measuring");
     let measured = supervise(crew, seats, job, &if leads { Progress::new(job) } else { Progress::silent() });
@@ -147,7 +148,8 @@ impl Sweep {
 
 impl Row {
     fn cells(&self) -> [String; 9] {
-        let (name, none) = (self.transport.clone(), || String::from("-"));
+        let name = self.transport.clone();
+        let none = || String::from("-");
         let (Some(bench), Some(cancel), Some(kill)) = (&self.bench, &self.cancel, &self.kill) else {
             let verdict = if self.available { "FAILED" } else { "unavailable" };
             return [name, none(), verdict.into(), none(), none(), none(), none(), none(), none()];

@@ -31,7 +31,8 @@ pub enum Team {
 
 impl World {
     pub fn new(group: TcpGroup, site: Site, settings: Settings) -> Result<Self> {
-        let (size, mut group) = (group.size(), Group::new(group, PATIENCE));
+        let size = group.size();
+        let mut group = Group::new(group, PATIENCE);
         Ok(Self { clock: Clock::connect(&mut group, &site)?, group, size, site, settings })
     }
 
@@ -47,7 +48,8 @@ impl World {
     pub fn split(&mut self, team: Team) -> Result<TcpGroup> {
         let teams = self.gather(&team)?;
         let members = Vec::from_iter((0..teams.len()).filter(|&other| teams[other] == team));
-        let (rank, size) = (members.partition_point(|&other| other < self.rank()), members.len() as u32);
+        let rank = members.partition_point(|&other| other < self.rank());
+        let size = members.len() as u32;
         let (listener, endpoint) = (rank == 0).then(|| self.site.listen()).transpose()?.unzip();
         let leader = self.gather(&endpoint)?.swap_remove(members[0]).unwrap_or_default();
         match listener {

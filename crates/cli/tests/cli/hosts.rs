@@ -34,8 +34,8 @@ fn the_requests_and_the_limit_both_cross_between_the_hosts() {
 #[test]
 fn a_sweep_between_hosts_finds_that_only_tcp_reaches() {
     let Some(network) = present("netns", Network::new()) else { return };
-    let (line, opt_out) =
-        (format!("{SMALL} --ctx tp1 --sweep --json"), ("DISAGG_ALLOW_UNAUTHENTICATED", "true"));
+    let line = format!("{SMALL} --ctx tp1 --sweep --json");
+    let opt_out = ("DISAGG_ALLOW_UNAUTHENTICATED", "true");
     let sweep =
         Ranks::start(TORCHRUN, 2, |rank| without_libraries(rank_on(&network, rank, &line, opt_out))).report();
     assert_eq!(crate::sweep::passed(&sweep), ["tcp"]);

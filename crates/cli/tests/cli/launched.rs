@@ -128,7 +128,8 @@ fn one_ranks_trouble_is_told_by_rank_0_and_sets_every_status() {
 
 #[test]
 fn a_rank_binds_what_its_settings_give() {
-    let (port, file) = (ClosedPort::reserve(), tempfile::NamedTempFile::new().unwrap());
+    let port = ClosedPort::reserve();
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "bind = '127.0.0.2'").unwrap();
     // With no transport in common, the ranks say where they are.
     let ranks = Ranks::start(TORCHRUN, 2, |rank| {

@@ -160,7 +160,8 @@ impl Description {
     }
 
     fn check_placements(&self) -> Result<BTreeMap<(u32, Role), usize>> {
-        let (mut index, mut starts) = (BTreeMap::new(), BTreeSet::new());
+        let mut index = BTreeMap::new();
+        let mut starts = BTreeSet::new();
         for (at, placement) in self.table.placements.iter().enumerate() {
             let Placement { layer, role, group, region, offset, .. } = placement;
             let buffer =
@@ -214,7 +215,8 @@ impl Description {
             Invalid,
             "sub-blocks of {tokens} tokens do not divide its blocks"
         );
-        let (heads, row) = (self.holding.heads(buffer).len() as u32, buffer.row_bytes());
+        let heads = self.holding.heads(buffer).len() as u32;
+        let row = buffer.row_bytes();
         let block_bytes = u128::from(heads) * u128::from(group.block_tokens) * u128::from(row);
         ensure!(block_bytes <= MAX_BLOCK_BYTES, Invalid, "one block of it takes more than 2 GiB");
         ensure!(

@@ -89,7 +89,8 @@ impl Node {
     /// # Errors
     /// As for [`open_receive`](Self::open_receive).
     pub fn connect(&mut self, params: &RequestParams) -> Result<SessionId> {
-        let (id, endpoint) = (self.admit(&params.clone().with_id(0), true)?, endpoint_of(params)?);
+        let id = self.admit(&params.clone().with_id(0), true)?;
+        let endpoint = endpoint_of(params)?;
         self.warmups.open(id, params.clone());
         if self.directory.look_up(endpoint, &mut self.effects) {
             self.route_warmups(endpoint, &Ok(()));

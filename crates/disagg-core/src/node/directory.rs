@@ -41,14 +41,17 @@ impl Directory {
         let generation = ours.roster.group(ours.cache.holding().dp_rank());
         let mut senders = BTreeMap::new();
         // Groups are nearly always alike, so each is routed by position, and only if it differs from the last.
-        let (mut effort, mut last, mut positions) = (Effort::default(), Vec::new(), Vec::new());
+        let mut effort = Effort::default();
+        let mut last = Vec::new();
+        let mut positions = Vec::new();
         for dp_rank in roster.dp_ranks() {
             let group = roster.group(dp_rank);
             let shape: Vec<_> = group.iter().map(|(_, member)| anonymous(member)).collect();
             if shape != last {
                 let context: Vec<_> = (0..).map(RankId).zip(&shape).collect();
                 let routing = Routing::within(&mut effort, cache.model(), &context, &generation)?;
-                (positions, last) = (routing.senders(ours.rank).collect(), shape);
+                positions = routing.senders(ours.rank).collect();
+                last = shape;
             }
             senders.insert(dp_rank, positions.iter().map(|at| group[at.0 as usize].0).collect());
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Node;
-use crate::session::{Action, Delivery, Digest, Direction, Pairing, PeerId, Placing, Wait, Write};
+use crate::session::{Action, ChecksumJob, Delivery, Direction, Pairing, PeerId, Placing, Wait, Write};
 use crate::wire::{Chunk, Greeting, Message};
 use crate::{Error, Result, error};
 
@@ -127,20 +127,21 @@ impl Node {
         self.close_on_error(peer, result.unwrap_or(Ok(())));
     }
 
-    /// Answers [`Action::Digest`], with one checksum for each cell. After a halt they may be too few.
-    pub fn on_digested(&mut self, digest: &Digest, sums: Result<Vec<u32>>) {
-        let (effects, transfer) = (&mut self.effects, digest.transfer);
-        match digest.direction {
+    /// Answers [`Action::Checksum`], with one checksum for each cell. After a halt they may be too few.
+    pub fn on_checksummed(&mut self, job: &ChecksumJob, sums: Result<Vec<u32>>) {
+        let effects = &mut self.effects;
+        let transfer = job.transfer;
+        match job.direction {
             Direction::Send => self.sending.with_request(transfer.key(), effects, |session, effects| {
-                session.on_digested(digest, sums, effects)
+                session.on_checksummed(job, sums, effects)
             }),
             Direction::Receive => self
                 .receiving
-                .with_transfer(transfer, effects, |session, _| session.on_digested(digest, sums)),
+                .with_transfer(transfer, effects, |session, _| session.on_checksummed(job, sums)),
         };
     }
 
-    /// Answers [`Action::Watch`].
+    /// Answers [`Action::PollSignal`].
     pub fn on_signal(&mut self, wait: Wait, fired: Result<()>) {
         match wait {
             Wait::Slice(id, number) => self

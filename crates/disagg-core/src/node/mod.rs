@@ -10,11 +10,11 @@
 mod calls;
 mod directory;
 mod inputs;
+mod introspection;
 mod peers;
 mod receiving;
 mod sending;
 mod spent;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod warmups;
@@ -23,10 +23,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use directory::Directory;
+pub use introspection::Census;
 use peers::Peers;
 use receiving::Receiving;
 use sending::Sending;
-pub use survey::Census;
 use warmups::Warmups;
 
 use crate::request::RequestKey;
@@ -122,7 +122,8 @@ impl Node {
     }
 
     fn route(&mut self, id: SessionId, discovered: Result<()>) {
-        let (directory, peers) = (&mut self.directory, &mut self.peers);
+        let directory = &mut self.directory;
+        let peers = &mut self.peers;
         self.receiving.with(id, &mut self.effects, |session, effects| {
             session.route(discovered.and_then(|()| directory.senders(&session.params, peers, effects)));
         });

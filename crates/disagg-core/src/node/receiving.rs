@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 
 use super::keys;
 use crate::request::RequestParams;
-use crate::session::{Effects, HeldGrant, RxSession, SessionId};
+use crate::session::{Effects, HeldGrant, RxMachine, SessionId};
 use crate::wire::TransferId;
 use crate::{Result, ensure};
 
 /// A request may have several: one that is open, and earlier attempts whose pages are in quarantine.
 #[derive(Default)]
-pub(super) struct Receiving(BTreeMap<SessionId, RxSession>);
+pub(super) struct Receiving(BTreeMap<SessionId, RxMachine>);
 
 impl Receiving {
     pub fn len(&self) -> usize {
         self.0.len()
     }
 
-    pub fn sessions(&self) -> impl Iterator<Item = &RxSession> {
+    pub fn sessions(&self) -> impl Iterator<Item = &RxMachine> {
         self.0.values()
     }
 
@@ -29,7 +29,7 @@ impl Receiving {
         effects: &mut Effects,
     ) -> Result<()> {
         let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
-        let is_twin = |session: &RxSession| {
+        let is_twin = |session: &RxMachine| {
             !session.status().state.is_final() && session.params.may_be_same_request(params)
         };
         ensure!(
@@ -38,7 +38,7 @@ impl Receiving {
             "request {} is already being received",
             id.request
         );
-        let mut session = RxSession::new(id, params.clone(), effects.now);
+        let mut session = RxMachine::new(id, params.clone(), effects.now);
         if let Some(grant) = grant {
             session.grant(grant, effects)?;
         }
@@ -48,13 +48,13 @@ impl Receiving {
 
     /// The sessions that wait to learn the ranks at `endpoint`.
     pub fn unrouted(&self, endpoint: &str) -> Vec<SessionId> {
-        let waits = |session: &&RxSession| {
+        let waits = |session: &&RxMachine| {
             !session.is_routed() && session.params.ctx_info_endpoint.as_deref() == Some(endpoint)
         };
         self.0.values().filter(waits).map(|session| session.id).collect()
     }
 
-    pub fn each(&mut self, effects: &mut Effects, mut input: impl FnMut(&mut RxSession, &mut Effects)) {
+    pub fn each(&mut self, effects: &mut Effects, mut input: impl FnMut(&mut RxMachine, &mut Effects)) {
         for id in keys(&self.0) {
             self.with(id, effects, &mut input);
         }
@@ -65,7 +65,7 @@ impl Receiving {
         &mut self,
         transfer: TransferId,
         effects: &mut Effects,
-        input: impl FnOnce(&mut RxSession, &mut Effects) -> T,
+        input: impl FnOnce(&mut RxMachine, &mut Effects) -> T,
     ) -> Option<T> {
         let id = SessionId::new(transfer.key(), transfer.serial);
         self.0.get(&id).filter(|session| session.transfer() == transfer)?;
@@ -77,7 +77,7 @@ impl Receiving {
         &mut self,
         id: SessionId,
         effects: &mut Effects,
-        input: impl FnOnce(&mut RxSession, &mut Effects) -> T,
+        input: impl FnOnce(&mut RxMachine, &mut Effects) -> T,
     ) -> Option<T> {
         let session = self.0.get_mut(&id)?;
         let output = input(session, effects);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::spent::SpentIds;
 use super::{TIMER_STEP, keys};
 use crate::request::RequestKey;
-use crate::session::{Effects, Ending, Offer, Origin, Pairing, PeerId, SessionId, Source, Time, TxSession};
+use crate::session::{Effects, Ending, Offer, Origin, Pairing, PeerId, SessionId, Source, Time, TxMachine};
 use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, Result, ensure, error};
 
@@ -17,7 +17,7 @@ const MAX_DISMISSED: usize = 1 << 20;
 
 pub(super) struct Sending {
     pub origin: Origin,
-    sessions: BTreeMap<RequestKey, TxSession>,
+    sessions: BTreeMap<RequestKey, TxMachine>,
     opened: usize,
     endings: BTreeMap<RequestKey, (SessionId, Ending)>,
     ending_order: VecDeque<SessionId>,
@@ -49,11 +49,11 @@ impl Sending {
         self.sessions.len() - self.opened
     }
 
-    pub fn get(&self, id: SessionId) -> Option<&TxSession> {
+    pub fn get(&self, id: SessionId) -> Option<&TxMachine> {
         self.sessions.get(&id.key()).filter(|session| session.id == id)
     }
 
-    pub fn sessions(&self) -> impl Iterator<Item = &TxSession> {
+    pub fn sessions(&self) -> impl Iterator<Item = &TxMachine> {
         self.sessions.values()
     }
 
@@ -67,7 +67,7 @@ impl Sending {
 
     /// Refuses a request that is open, or has been offered under this attempt or a later one.
     pub fn check_unused(&self, request: RequestKey, attempt: u32) -> Result<()> {
-        let is_open = self.sessions.get(&request).is_some_and(TxSession::is_opened);
+        let is_open = self.sessions.get(&request).is_some_and(TxMachine::is_opened);
         ensure!(!is_open, Duplicate, "request {} is already being sent", request.id);
         self.spent.check(request, attempt)
     }
@@ -75,7 +75,7 @@ impl Sending {
     /// The request must be [unused](Self::check_unused). `id` is for its session, unless a claim has begun that.
     pub fn open(&mut self, id: SessionId, offer: Offer, source: Source, effects: &mut Effects) -> SessionId {
         let attempt = offer.attempt();
-        let session = self.sessions.entry(id.key()).or_insert_with(|| TxSession::new(id, effects));
+        let session = self.sessions.entry(id.key()).or_insert_with(|| TxMachine::new(id, effects));
         let id = session.id;
         session.open(offer, source, effects);
         self.opened += 1;
@@ -119,8 +119,8 @@ impl Sending {
                 }
             }
         }
-        let (is_claim, is_abandon) =
-            (matches!(message, ToSender::Claim(_)), matches!(message, ToSender::Abandon(_)));
+        let is_claim = matches!(message, ToSender::Claim(_));
+        let is_abandon = matches!(message, ToSender::Abandon(_));
         let is_probe = matches!(&message, ToSender::Claim(claim) if claim.probe);
         let is_bare = transfer.nonce.is_none()
             && matches!(&message, ToSender::Claim(claim) if claim.prompt_hash.is_none());
@@ -129,13 +129,13 @@ impl Sending {
         }
         let admitted = self.admit(id, refusal, transfer, &message, effects);
         let result = admitted.and_then(|()| {
-            let deliver = |session: &mut TxSession, effects: &mut Effects| {
+            let deliver = |session: &mut TxMachine, effects: &mut Effects| {
                 session.on_message(peer, pairing, transfer, message, effects)
             };
             self.with_request(id.key(), effects, deliver).unwrap_or(Ok(()))
         });
         let Err(error) = result else { return Ok(()) };
-        let was_offered = self.sessions.get(&id.key()).is_some_and(TxSession::is_opened)
+        let was_offered = self.sessions.get(&id.key()).is_some_and(TxMachine::is_opened)
             || self.endings.get(&id.key()).is_some_and(|(_, ending)| ending.offered_attempt.is_some());
         if is_probe && was_offered && self.origin.check(transfer).is_ok() {
             let attempt = self.spent.attempt(id.key()).unwrap_or(0);
@@ -176,18 +176,18 @@ impl Sending {
                 "{most} requests have been claimed but not offered; raise aux_slots"
             ));
         }
-        self.sessions.insert(id.key(), TxSession::new(id, effects));
+        self.sessions.insert(id.key(), TxMachine::new(id, effects));
         Ok(())
     }
 
     pub fn on_time(&mut self, effects: &mut Effects) {
         if self.wake.take_if(|due| *due <= effects.now).is_some() {
-            self.each(effects, TxSession::on_time);
+            self.each(effects, TxMachine::on_time);
             self.wake = self.wake.map(|due| due.max(effects.now + TIMER_STEP));
         }
     }
 
-    pub fn each(&mut self, effects: &mut Effects, mut input: impl FnMut(&mut TxSession, &mut Effects)) {
+    pub fn each(&mut self, effects: &mut Effects, mut input: impl FnMut(&mut TxMachine, &mut Effects)) {
         for request in keys(&self.sessions) {
             self.with_request(request, effects, &mut input);
         }
@@ -197,7 +197,7 @@ impl Sending {
         &mut self,
         id: SessionId,
         effects: &mut Effects,
-        input: impl FnOnce(&mut TxSession, &mut Effects) -> T,
+        input: impl FnOnce(&mut TxMachine, &mut Effects) -> T,
     ) -> Option<T> {
         self.get(id)?;
         self.with_request(id.key(), effects, input)
@@ -208,7 +208,7 @@ impl Sending {
         &mut self,
         request: RequestKey,
         effects: &mut Effects,
-        input: impl FnOnce(&mut TxSession, &mut Effects) -> T,
+        input: impl FnOnce(&mut TxMachine, &mut Effects) -> T,
     ) -> Option<T> {
         let session = self.sessions.get_mut(&request)?;
         let output = input(session, effects);

@@ -21,7 +21,8 @@ fn greeting(topology: &str, block_tokens: u32) -> Greeting {
     let model = Model::attention(64, 8, 1, DType::Byte).unwrap();
     let topology: Topology = topology.parse().unwrap();
     let mut holdings = topology.ranks().map(|rank| rank.holding(&model).unwrap()).peekable();
-    let (holding, head) = (holdings.peek().unwrap().clone(), u64::from(block_tokens));
+    let holding = holdings.peek().unwrap().clone();
+    let head = u64::from(block_tokens);
     let held = model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty());
     let placements = held.enumerate().map(|(region, buffer)| {
         Placement::new(buffer.layer, buffer.role.clone(), region, Strides::new(8 * head, head, 1))

@@ -13,7 +13,8 @@ pub const MAX_CELLS: usize = 8 << 20;
 
 /// The checksum of a cell's packed bytes.
 pub fn checksum(cell: &[u8], row_bytes: usize) -> u32 {
-    let (mut sum, mut number) = (0_u64, 0_u64);
+    let mut sum = 0_u64;
+    let mut number = 0_u64;
     let mut add = |word: [u8; 8]| {
         number += 1;
         let mixed = u64::from_le_bytes(word).wrapping_add(number.wrapping_mul(0x9e37_79b9_7f4a_7c15));

@@ -117,7 +117,8 @@ impl Routing {
         effort: &mut Effort,
     ) -> Result<()> {
         effort.spend(2 * (context.len() + generation.len()) + Effort::ALLOCATION)?;
-        let (senders, receivers) = (holders(buffer, context), holders(buffer, generation));
+        let senders = holders(buffer, context);
+        let receivers = holders(buffer, generation);
         let cuts = senders.iter().chain(&receivers).flat_map(|holder| [holder.heads.start, holder.heads.end]);
         let mut cuts: Vec<_> = cuts.chain([0, buffer.heads]).collect();
         cuts.sort_unstable();
@@ -311,7 +312,8 @@ mod tests {
             (1024, 1, "cp1024", "tp8", false),
         ] {
             let model = Model::attention(layers, heads, 8, DType::Bf16).unwrap();
-            let (senders, receivers) = (members(&model, context), members(&model, generation));
+            let senders = members(&model, context);
+            let receivers = members(&model, generation);
             let error = Routing::new(&model, &ranks(&senders), &ranks(&receivers)).err();
             assert_eq!(error.is_none(), is_routed, "{context} to {generation}");
             assert!(error.is_none_or(|error| error.to_string().contains("too many pieces")));

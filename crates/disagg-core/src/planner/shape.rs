@@ -68,7 +68,8 @@ fn whole_blocks([sinks, rest]: [Range<u32>; 2], slice: &Range<u32>, block: u32) 
     let share_a_block = !sinks.is_empty() && !rest.is_empty() && floor(sinks.end - 1) == floor(rest.start);
     let ranges = if share_a_block { [0..0, sinks.start..rest.end] } else { [sinks, rest] };
     ranges.map(|range| {
-        let (start, end) = (range.start.max(slice.start), range.end.min(slice.end));
+        let start = range.start.max(slice.start);
+        let end = range.end.min(slice.end);
         match start < end {
             true if end == range.end => floor(start)..end.next_multiple_of(block),
             true => floor(start)..floor(end),

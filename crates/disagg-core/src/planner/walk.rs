@@ -105,7 +105,9 @@ struct Grid {
 impl Grid {
     #[inline]
     fn new(shape: &Band, sides: [Option<&Band>; 2], tokens: u32) -> Self {
-        let (heads, tokens, mut run) = (u64::from(shape.heads), u64::from(tokens), shape.row_bytes);
+        let heads = u64::from(shape.heads);
+        let tokens = u64::from(tokens);
+        let mut run = shape.row_bytes;
         let bytes = heads * tokens * run;
         let mut columns = if shape.token_major { heads } else { tokens };
         let strides = sides.map(|side| match side.map(|band| &band.paging().strides) {
@@ -114,7 +116,8 @@ impl Grid {
             None => (columns * run, run),
         });
         if columns == 1 || strides.iter().all(|stride| stride.1 == run) {
-            (run, columns) = (run * columns, 1);
+            run *= columns;
+            columns = 1;
             if strides.iter().all(|stride| stride.0 == run) {
                 run = bytes;
             }
@@ -141,9 +144,12 @@ impl Grid {
             });
             let len = left.min(self.run - skip);
             visit(Run { from, to, len })?;
-            (left, skip, column) = (left - len, 0, column + 1);
+            left -= len;
+            skip = 0;
+            column += 1;
             if column == self.columns {
-                (row, column) = (row + 1, 0);
+                row += 1;
+                column = 0;
             }
         }
         ControlFlow::Continue(())

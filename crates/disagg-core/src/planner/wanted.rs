@@ -27,7 +27,8 @@ impl Wanted {
 
     /// The sinks, then the rest, for a receiver with this block size. A per-request slot counts as token 0.
     pub fn ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
-        let (cached, end) = (self.cached_tokens / block_tokens * block_tokens, self.prompt_tokens);
+        let cached = self.cached_tokens / block_tokens * block_tokens;
+        let end = self.prompt_tokens;
         match life {
             LifeCycle::Full => [0..0, cached..end],
             LifeCycle::PerRequest => [0..0, 0..1],

@@ -75,10 +75,10 @@ pub enum Action {
     Close(PeerId),
     /// Move a slice, and answer with [`Node::on_written`](crate::Node::on_written).
     Write(PeerId, Write),
-    /// Compute a slice's checksums, and answer with [`Node::on_digested`](crate::Node::on_digested).
-    Digest(Digest),
+    /// Compute a slice's checksums, and answer with [`Node::on_checksummed`](crate::Node::on_checksummed).
+    Checksum(ChecksumJob),
     /// Poll a signal, and answer with [`Node::on_signal`](crate::Node::on_signal) unless it is halted.
-    Watch(Wait, Arc<dyn Signal>, Halt),
+    PollSignal(Wait, Arc<dyn Signal>, Halt),
     /// Tell the session's owner.
     Report(SessionId, Status),
     /// Tell the metrics.
@@ -98,7 +98,7 @@ pub enum Note {
 
 /// One slice's pages on this rank, which stay pinned until their checksums are known.
 #[derive(Clone, Debug)]
-pub struct Digest {
+pub struct ChecksumJob {
     /// The other side.
     pub peer: PeerId,
     /// This rank's part.

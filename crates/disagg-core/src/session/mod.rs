@@ -46,7 +46,7 @@ mod action;
 mod coverage;
 mod pairing;
 mod rx;
-mod rx_checks;
+mod rx_checksums;
 mod rx_leg;
 mod rx_pages;
 mod rx_probe;
@@ -61,13 +61,15 @@ mod tx_source;
 mod waiting;
 
 pub(crate) use action::Effects;
-pub use action::{Action, Delivery, Digest, Limits, Note, PeerId, Placing, SessionId, Time, Wait, Write};
+pub use action::{
+    Action, ChecksumJob, Delivery, Limits, Note, PeerId, Placing, SessionId, Time, Wait, Write,
+};
 pub use pairing::{Direction, LinkFacts, Pairing, rank_name};
-pub(crate) use rx::RxSession;
+pub(crate) use rx::RxMachine;
 pub(crate) use rx_leg::RxLeg;
 pub use rx_pages::HeldGrant;
 pub use status::{Path, SessionState, Status};
-pub(crate) use tx::TxSession;
+pub(crate) use tx::TxMachine;
 pub(crate) use tx_ending::Ending;
 pub(crate) use tx_offer::Offer;
 pub use tx_offer::{AfterDelivery, Origin};

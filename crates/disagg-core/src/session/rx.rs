@@ -9,7 +9,7 @@ use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, Digest, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
+    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
     SessionId, SessionState, Status, Time, Wait,
 };
 use crate::request::{Aux, Grant, RequestParams};
@@ -18,7 +18,7 @@ use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
 /// It has no clock of its own: the senders enforce its deadline, and their silence ends their connections.
-pub(crate) struct RxSession {
+pub(crate) struct RxMachine {
     pub id: SessionId,
     pub params: RequestParams,
     transfer: TransferId,
@@ -39,7 +39,7 @@ pub(crate) struct RxSession {
     halt: Halt,
 }
 
-impl RxSession {
+impl RxMachine {
     pub fn new(id: SessionId, params: RequestParams, now: Time) -> Self {
         let status = Status::default();
         Self {
@@ -91,7 +91,7 @@ impl RxSession {
         let HeldGrant { pages, mut grant } = held;
         self.held = Some(pages?);
         match grant.after.take() {
-            Some(signal) => effects.act(Action::Watch(Wait::Grant(self.id), signal, self.halt.clone())),
+            Some(signal) => effects.act(Action::PollSignal(Wait::Grant(self.id), signal, self.halt.clone())),
             None => self.grant_is_ready = true,
         }
         self.grant = Some(grant);
@@ -145,7 +145,8 @@ impl RxSession {
         effects: &mut Effects,
     ) -> Result<()> {
         let Some(leg) = self.legs.as_mut().and_then(|legs| legs.get_mut(&peer)) else { return Ok(()) };
-        let (ended, grant) = (self.status.state.is_final(), self.grant.as_ref());
+        let ended = self.status.state.is_final();
+        let grant = self.grant.as_ref();
         let grant = || grant.ok_or_else(|| error!(Protocol, "it sent data before the grant"));
         let group = leg.dp_rank;
         match message {
@@ -206,11 +207,10 @@ impl RxSession {
         Ok(())
     }
 
-    pub fn on_digested(&mut self, digest: &Digest, found: Result<Vec<u32>>) {
+    pub fn on_checksummed(&mut self, job: &ChecksumJob, found: Result<Vec<u32>>) {
         let wanted = self.grant.as_ref().map(|grant| grant.wanted);
-        let checked = wanted
-            .zip(self.leg(digest.peer))
-            .map(|(wanted, leg)| leg.on_digested(&digest.area, found, wanted));
+        let checked =
+            wanted.zip(self.leg(job.peer)).map(|(wanted, leg)| leg.on_checksummed(&job.area, found, wanted));
         if let Some(Err(error)) = checked {
             self.fail(&error);
         }
@@ -300,7 +300,7 @@ impl RxSession {
             _ if self.grant.is_none() => (Awaited::Grant, None),
             _ if !self.grant_is_ready => (Awaited::Consumer, None),
             _ if self.group.is_none() => (Awaited::Offer, None),
-            _ if ours().any(|leg| leg.checks.is_computing()) => (Awaited::Checksum, None),
+            _ if ours().any(|leg| leg.checksums.is_computing()) => (Awaited::Checksum, None),
             _ => {
                 (Awaited::Sender, ours().find(|leg| !leg.is_complete()).or_else(|| ours().find(carries_aux)))
             }
@@ -308,7 +308,7 @@ impl RxSession {
     }
 
     fn is_reachable(&self) -> bool {
-        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checks.is_computing())
+        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checksums.is_computing())
     }
 
     /// Fits the plan of each sender that has not had the grant yet to it.
@@ -325,12 +325,13 @@ impl RxSession {
     }
 
     fn begin_checks(&mut self, effects: &mut Effects) {
-        let (transfer, direction, is_open) =
-            (self.transfer, Direction::Receive, !self.status.state.is_final());
+        let transfer = self.transfer;
+        let direction = Direction::Receive;
+        let is_open = !self.status.state.is_final();
         for (&peer, leg) in self.legs.iter_mut().flatten().filter(|_| is_open) {
-            while let Some((area, pages)) = leg.checks.begin() {
+            while let Some((area, pages)) = leg.checksums.begin() {
                 let halt = self.halt.clone();
-                effects.act(Action::Digest(Digest { peer, direction, transfer, area, pages, halt }));
+                effects.act(Action::Checksum(ChecksumJob { peer, direction, transfer, area, pages, halt }));
             }
         }
     }
@@ -431,7 +432,7 @@ impl RxSession {
     }
 }
 
-impl Drop for RxSession {
+impl Drop for RxMachine {
     fn drop(&mut self) {
         if self.is_reachable() {
             std::mem::forget(self.grant.take());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::coverage::{ByteRanges, Coverage, intersect};
-use super::rx_checks::Checks;
+use super::rx_checksums::Checksums;
 use super::{Pairing, Path};
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
@@ -42,7 +42,7 @@ pub(crate) struct RxLeg {
     /// Set with the grant. The covered areas are disjoint, so none are missing exactly when this is 0.
     missing_bytes: Option<u64>,
     owed_nothing: bool,
-    pub(super) checks: Checks,
+    pub(super) checksums: Checksums,
     covered: Coverage,
     open: Vec<OpenSlice>,
 }
@@ -58,7 +58,7 @@ impl RxLeg {
             exposed: false,
             missing_bytes: None,
             owed_nothing: true,
-            checks: Checks::default(),
+            checksums: Checksums::default(),
             covered,
             open,
         }
@@ -66,12 +66,13 @@ impl RxLeg {
 
     pub fn on_granted(&mut self, pairing: &Pairing, wanted: Wanted) {
         let bytes = pairing.plan.bytes(wanted, &Area::ALL);
-        (self.missing_bytes, self.owed_nothing) = (Some(bytes), bytes == 0);
+        self.missing_bytes = Some(bytes);
+        self.owed_nothing = bytes == 0;
         self.exposed = bytes > 0 && pairing.direct_path().is_some();
     }
 
     pub fn is_complete(&self) -> bool {
-        self.missing_bytes == Some(0) && self.checks.is_idle()
+        self.missing_bytes == Some(0) && self.checksums.is_idle()
     }
 
     /// Whether the sender's deadline runs until it hears that its bytes have landed.
@@ -82,7 +83,8 @@ impl RxLeg {
     /// Gives the new bytes and their path, unless this is a repeat.
     pub fn on_written(&mut self, area: Area, wanted: Wanted) -> Result<Option<(u64, Path)>> {
         let pairing = self.granted()?;
-        let (bytes, path) = (pairing.plan.bytes(wanted, &area), pairing.direct_path());
+        let bytes = pairing.plan.bytes(wanted, &area);
+        let path = pairing.direct_path();
         ensure!(bytes == 0 || path.is_some(), Protocol, "it claims a direct write on a staged link");
         let is_new = self.cover(area, bytes)?;
         Ok(path.filter(|_| is_new && bytes > 0).map(|path| (bytes, path)))
@@ -92,12 +94,13 @@ impl RxLeg {
         let pairing = self.granted()?;
         ensure!(pairing.checksums, Protocol, "it sent checksums that were not agreed on");
         let pages = pairing.plan.destination(grant.wanted, &area, &grant.pages.lists)?;
-        self.checks.on_sums(area, pages, sums)
+        self.checksums.on_sums(area, pages, sums)
     }
 
     /// Compares a slice's checksums with the sender's.
-    pub fn on_digested(&mut self, area: &Area, found: Result<Vec<u32>>, wanted: Wanted) -> Result<()> {
-        let (wrong, pairing) = (self.checks.end(area, found.as_deref().unwrap_or_default()), self.granted()?);
+    pub fn on_checksummed(&mut self, area: &Area, found: Result<Vec<u32>>, wanted: Wanted) -> Result<()> {
+        let wrong = self.checksums.end(area, found.as_deref().unwrap_or_default());
+        let pairing = self.granted()?;
         let Some(cell) = found.map(|_| wrong)? else { return Ok(()) };
         let (layer, block) = pairing.plan.locate_cell(wanted, area, cell).unwrap_or_default();
         Err(error!(Corrupt, "block {block} of layer {layer} does not match the checksum of {}", pairing.name))
@@ -133,7 +136,9 @@ impl RxLeg {
                 view
             }
         };
-        let (offset, len, size) = (chunk.offset, chunk.len, view.len());
+        let offset = chunk.offset;
+        let len = chunk.len;
+        let size = view.len();
         ensure!(
             len > 0 && offset.checked_add(len).is_some_and(|end| end <= size),
             Protocol,
@@ -170,7 +175,7 @@ impl RxLeg {
         }
         self.covered.add(area.clone())?;
         if bytes > 0 && self.granted()?.checksums {
-            self.checks.on_arrived(area)?;
+            self.checksums.on_arrived(area)?;
         }
         self.missing_bytes = self.missing_bytes.map(|missing| missing.saturating_sub(bytes));
         // A sender writes each byte once and reports it afterwards, so it has nothing left in flight.

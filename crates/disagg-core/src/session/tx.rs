@@ -9,8 +9,8 @@ use super::tx_leg::{Attempt, TxLeg};
 use super::tx_legs::{LegId, Legs, Milestone};
 use super::tx_offer::ambiguous;
 use super::{
-    Action, AfterDelivery, Awaited, Delivery, Digest, Direction, Effects, Ending, Note, Offer, OpenRequest,
-    Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
+    Action, AfterDelivery, Awaited, ChecksumJob, Delivery, Direction, Effects, Ending, Note, Offer,
+    OpenRequest, Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
 };
 use crate::cache::Pages;
 use crate::request::{Aux, KvSlice, RequestParams};
@@ -22,7 +22,7 @@ const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
 const MAX_ATTEMPTS: usize = 64;
 
 /// A claim may come first: the session then exists before the engine opens it.
-pub(crate) struct TxSession {
+pub(crate) struct TxMachine {
     pub id: SessionId,
     /// `None` until the engine opens the session.
     offer: Option<Offer>,
@@ -44,7 +44,7 @@ pub(crate) struct TxSession {
     signals: Halt,
 }
 
-impl TxSession {
+impl TxMachine {
     pub fn new(id: SessionId, effects: &Effects) -> Self {
         let status = Status::default();
         Self {
@@ -102,7 +102,7 @@ impl TxSession {
     pub fn push(&mut self, slice: KvSlice, effects: &mut Effects) -> Result<()> {
         let Some(source) = self.source.as_mut().filter(|_| self.end.is_none()) else { return Ok(()) };
         if let (Some(number), Some(signal)) = (source.push(&slice)?, slice.after) {
-            effects.act(Action::Watch(Wait::Slice(self.id, number), signal, self.signals.clone()));
+            effects.act(Action::PollSignal(Wait::Slice(self.id, number), signal, self.signals.clone()));
         }
         self.legs.touch_all();
         self.renew_lease(effects);
@@ -200,12 +200,12 @@ impl TxSession {
         }
     }
 
-    pub fn on_digested(&mut self, digest: &Digest, sums: Result<Vec<u32>>, effects: &mut Effects) {
-        let id = LegId { peer: digest.peer, serial: digest.transfer.serial };
+    pub fn on_checksummed(&mut self, job: &ChecksumJob, sums: Result<Vec<u32>>, effects: &mut Effects) {
+        let id = LegId { peer: job.peer, serial: job.transfer.serial };
         let news = match sums {
             Ok(sums) => {
                 let bytes = sums.into_iter().flat_map(u32::to_le_bytes).collect();
-                Some(ToReceiver::Checksums(digest.area.clone(), bytes))
+                Some(ToReceiver::Checksums(job.area.clone(), bytes))
             }
             Err(error) => {
                 let is_its = |leg: &TxLeg| leg.peer == id.peer && leg.transfer.serial == id.serial;
@@ -224,7 +224,8 @@ impl TxSession {
 
     pub fn on_time(&mut self, effects: &mut Effects) {
         self.fail_legs(effects, |leg, effects| {
-            let (name, timeout) = (&leg.pairing.name, leg.timeout(effects));
+            let name = &leg.pairing.name;
+            let timeout = leg.timeout(effects);
             let stage = if leg.is_writing() {
                 "a slice was still being sent to"
             } else {
@@ -238,7 +239,8 @@ impl TxSession {
         self.legs.touch_all();
         self.legs.recount();
         if self.lease().is_some_and(|end| end <= effects.now) {
-            let (request, lease) = (self.id.request, effects.limits.lease);
+            let request = self.id.request;
+            let lease = effects.limits.lease;
             let error = match self.is_opened() {
                 true if self.legs.have_all(Milestone::Claimed) => {
                     error!(Missing, "the prefill of request {request} stopped after a failed attempt")
@@ -453,7 +455,7 @@ impl TxSession {
     }
 }
 
-impl Drop for TxSession {
+impl Drop for TxMachine {
     fn drop(&mut self) {
         if self.legs.iter().any(TxLeg::is_writing) {
             std::mem::forget(self.source.take());

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::tx_legs::Milestone;
 use super::waiting::Waiting;
-use super::{Action, Awaited, Digest, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write};
+use super::{
+    Action, Awaited, ChecksumJob, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write,
+};
 use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
 use crate::schedule::Ticket;
@@ -29,7 +31,7 @@ pub(super) struct TxLeg {
     owed_bytes: u64,
     issued_bytes: u64,
     slices_taken: usize,
-    /// The writes and the digests that read the source.
+    /// The writes and the checksums that read the source.
     writes_in_flight: u32,
     offered: bool,
     aux_sent: bool,
@@ -134,7 +136,8 @@ impl TxLeg {
         let name = &self.pairing.name;
         offer.check_claim(self.transfer, &claim, name)?;
         let Some(grant) = &claim.grant else { return Ok(()) };
-        let (ours, theirs) = (source.prompt_tokens(), grant.wanted.prompt_tokens);
+        let ours = source.prompt_tokens();
+        let theirs = grant.wanted.prompt_tokens;
         ensure!(
             ours == theirs,
             Mismatch,
@@ -208,8 +211,9 @@ impl TxLeg {
             effects.act(Action::Write(self.peer, write));
             if self.pairing.checksums {
                 self.writes_in_flight += 1;
-                let (peer, direction) = (self.peer, Direction::Send);
-                effects.act(Action::Digest(Digest { peer, direction, transfer, area, pages, halt }));
+                let peer = self.peer;
+                let direction = Direction::Send;
+                effects.act(Action::Checksum(ChecksumJob { peer, direction, transfer, area, pages, halt }));
             }
         } else if self.issued_bytes < self.owed_bytes {
             // The receiver's account stays small only if it has no gaps.
@@ -223,7 +227,7 @@ impl TxLeg {
         effects.limits.transfer_timeout.min(theirs)
     }
 
-    /// A write or a digest has ended, and the receiver may have to hear of it.
+    /// A write or a checksum has ended, and the receiver may have to hear of it.
     pub fn on_read(&mut self, news: Option<ToReceiver>, effects: &mut Effects) {
         self.writes_in_flight = self.writes_in_flight.saturating_sub(1);
         if self.is_stopped() {

@@ -136,7 +136,8 @@ impl Source {
     pub(super) fn finish(&mut self, aux: Aux) -> Result<()> {
         aux.check()?;
         ensure!(self.aux.is_none(), Invalid, "the request was finished twice");
-        (self.closed, self.aux) = (true, Some(aux));
+        self.closed = true;
+        self.aux = Some(aux);
         Ok(())
     }
 
@@ -154,7 +155,8 @@ impl Source {
         *next += 1;
         for slice in ready.take_while(|slice| slice.pages.lists.is_same(&first.pages.lists)) {
             let Some(joined) = join(&area, &slice.area) else { break };
-            (area, *next) = (joined, *next + 1);
+            area = joined;
+            *next += 1;
         }
         Some((area, &first.pages))
     }

@@ -64,9 +64,10 @@ impl Heads {
         match self {
             Self::Split(split) => split.range(count),
             Self::Range { range, of } => {
-                let (count, of) = (u64::from(count), u64::from(*of).max(1));
-                let (start, end) =
-                    (u64::from(range.start) * count / of, (u64::from(range.end) * count).div_ceil(of));
+                let count = u64::from(count);
+                let of = u64::from(*of).max(1);
+                let start = u64::from(range.start) * count / of;
+                let end = (u64::from(range.end) * count).div_ceil(of);
                 start as u32..end as u32
             }
         }

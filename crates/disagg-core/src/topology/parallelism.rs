@@ -113,7 +113,8 @@ impl Rank {
     /// # Errors
     /// If the topology has no such rank, or its stages do not fit the model's layers.
     pub fn holding(&self, model: &Model) -> Result<Holding> {
-        let (topology, index) = (&self.topology, self.index);
+        let topology = &self.topology;
+        let index = self.index;
         topology.check_size()?;
         ensure!(index < topology.size(), Invalid, "{topology} has no rank {index}");
         let Topology { tp, dp, pp, cp, .. } = *topology;

@@ -47,7 +47,8 @@ struct Bounded<'a, T> {
 
 impl<T> Bounded<'_, T> {
     fn count<Entry, E: Error>(&mut self, entry: Option<Entry>) -> Result<Option<Entry>, E> {
-        let (Budget { most, spent }, more) = (self.budget, usize::from(entry.is_some()));
+        let Budget { most, spent } = self.budget;
+        let more = usize::from(entry.is_some());
         self.len += more;
         spent.set(spent.get() + more);
         if spent.get() > *most {

@@ -38,7 +38,8 @@ impl Preamble {
     pub fn agree(&self, theirs: [u8; Self::BYTES]) -> Result<u16> {
         ensure!(theirs.starts_with(MAGIC), Protocol, "the peer does not speak disagg's protocol");
         let [oldest, newest] = [8, 10].map(|at| u16::from_le_bytes([theirs[at], theirs[at + 1]]));
-        let (ours, version) = (&self.0, newest.min(*self.0.end()));
+        let ours = &self.0;
+        let version = newest.min(*self.0.end());
         let older = if newest < *ours.start() { "the peer" } else { "this side" };
         ensure!(
             version >= oldest && ours.contains(&version),

@@ -113,7 +113,8 @@ mod tests {
     #[test]
     fn long_lists_maps_and_texts_are_refused_while_decoding() {
         let over = MAX_LEN + 1;
-        let (empty, bytes) = ([0_u8; 0], ByteBuf::from(vec![1; over]));
+        let empty = [0_u8; 0];
+        let bytes = ByteBuf::from(vec![1; over]);
         let member = json!(["", [[], {"split": [0, 1]}, {"split": [0, 1]}, [0, 1], 0], 1]);
         let votes = std::collections::BTreeMap::from_iter((0..over).map(|request| ((request, 0), empty)));
         for refusal in [

@@ -22,7 +22,8 @@ mod tests {
 
     #[test]
     fn ranges_travel_as_pairs() {
-        let (area, form) = (Area { tokens: 1..2, layers: 3..4 }, json!({"tokens": [1, 2], "layers": [3, 4]}));
+        let area = Area { tokens: 1..2, layers: 3..4 };
+        let form = json!({"tokens": [1, 2], "layers": [3, 4]});
         assert_eq!(to_value(&area).unwrap(), form);
         assert_eq!(decode(&to_body(&form).unwrap()), Ok(area));
         let holding = Holding::layers([0]).head_range(2..4, 8);

@@ -52,8 +52,9 @@ impl Checksummer {
         );
         scratch.write(0, &Vec::from_iter(table.into_iter().flat_map(u64::to_ne_bytes)))?;
 
-        let (_current, at, buffers) =
-            (stream.gpu.enter()?, scratch.address_from(device)?, band.bases().len());
+        let _current = stream.gpu.enter()?;
+        let at = scratch.address_from(device)?;
+        let buffers = band.bases().len();
         let Band { heads, row_bytes, token_major, .. } = *band;
         let strides = band.paging().strides;
         let arguments = [

@@ -20,7 +20,8 @@ const OLDEST_DRIVER: i32 = 12_000;
 pub(crate) fn device_count() -> Result<u32> {
     static COUNT: OnceLock<Result<u32>> = OnceLock::new();
     let count = || {
-        let (mut version, mut count) = (0, 0);
+        let mut version = 0;
+        let mut count = 0;
         ensure!(driver::is_installed(), Unavailable, "libcuda.so.1 is not installed");
         // SAFETY: the calls get valid pointers.
         unsafe {
@@ -42,7 +43,9 @@ pub(crate) fn enter(ordinal: u32) -> Result<Current> {
 }
 
 pub(crate) fn free_bytes(ordinal: u32) -> Result<u64> {
-    let (_current, mut free, mut total) = (Gpu::get(ordinal)?.enter()?, 0, 0);
+    let _current = Gpu::get(ordinal)?.enter()?;
+    let mut free = 0;
+    let mut total = 0;
     // SAFETY: both pointers are valid.
     unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut total))? };
     Ok(free as u64)
@@ -50,7 +53,8 @@ pub(crate) fn free_bytes(ordinal: u32) -> Result<u64> {
 
 /// The ordinal's UUID, and its handle.
 pub(super) fn identify(ordinal: u32) -> Result<([u8; 16], sys::CUdevice)> {
-    let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+    let mut device = 0;
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: both pointers are valid.
     unsafe {
         cu!(cuDeviceGet(&mut device, ordinal as i32))?;
@@ -99,7 +103,9 @@ impl Gpu {
 
     fn open(ordinal: u32) -> Result<Self> {
         let (uuid, device) = identify(ordinal)?;
-        let (mut context, mut module, mut service) = (null_mut(), null_mut(), null_mut());
+        let mut context = null_mut();
+        let mut module = null_mut();
+        let mut service = null_mut();
         // SAFETY: every pointer is valid, the PTX ends with a zero, and nothing made here is ever destroyed.
         unsafe {
             cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;

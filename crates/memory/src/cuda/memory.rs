@@ -50,7 +50,8 @@ fn properties(gpu: &Gpu, shared_as: HandleType) -> Result<AllocationProperties> 
 
 /// What the size of every allocation must be a multiple of.
 pub(super) fn granularity(gpu: &Gpu) -> Result<u64> {
-    let (mut bytes, kind) = (0, sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED);
+    let mut bytes = 0;
+    let kind = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
     // SAFETY: both pointers are valid.
     unsafe { cu!(cuMemGetAllocationGranularity(&mut bytes, &properties(gpu, FILE_HANDLE)?, kind as u32))? };
     Ok(bytes.max(1) as u64)
@@ -65,7 +66,8 @@ pub(crate) fn allocate(ordinal: u32, len: u64) -> Result<Region> {
 
 pub(crate) fn allocate_plain(ordinal: u32, len: u64) -> Result<Region> {
     let gpu = Gpu::get(ordinal)?;
-    let (_current, mut start) = (gpu.enter()?, 0);
+    let _current = gpu.enter()?;
+    let mut start = 0;
     // SAFETY: the pointer is valid, and the region owns the allocation.
     unsafe {
         cu!(cuMemAlloc_v2(&mut start, len as usize))?;
@@ -104,9 +106,11 @@ pub(super) fn map_chunks(
 /// Pins a host region for a GPU. Gives the pin, which keeps the region, and the GPU's address for it.
 pub(crate) fn pin(ordinal: u32, region: &Region) -> Result<(impl Any + Send + Sync + use<>, u64)> {
     let gpu = Gpu::get(ordinal)?;
-    let (_current, region, mut address) = (gpu.enter()?, region.clone(), 0);
-    let (start, flags) =
-        (region.as_ptr().cast(), sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP);
+    let _current = gpu.enter()?;
+    let region = region.clone();
+    let mut address = 0;
+    let start = region.as_ptr().cast();
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the range is a live host region, which the guard keeps until it has unpinned it.
     unsafe {
         cu!(cuMemHostRegister_v2(start, region.len() as usize, flags))?;
@@ -119,11 +123,13 @@ pub(crate) fn pin(ordinal: u32, region: &Region) -> Result<(impl Any + Send + Sy
 pub(crate) fn check_on_device(ordinal: u32, addresses: Range<u64>) -> Result<()> {
     let _current = Gpu::get(ordinal)?.enter()?;
     for address in [addresses.start, addresses.end - 1] {
-        let (mut kind, mut owner) = (0_u32, -1_i32);
+        let mut kind = 0_u32;
+        let mut owner = -1_i32;
         let mut attributes =
             [Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL];
         let mut values = [null_mut(); 2];
-        (values[0], values[1]) = ((&raw mut kind).cast(), (&raw mut owner).cast());
+        values[0] = (&raw mut kind).cast();
+        values[1] = (&raw mut owner).cast();
         // SAFETY: each value has its attribute's type. The address is only looked up.
         unsafe { cu!(cuPointerGetAttributes(2, attributes.as_mut_ptr(), values.as_mut_ptr(), address))? };
         let on_device = kind == sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32 && owner == ordinal as i32;

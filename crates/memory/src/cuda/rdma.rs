@@ -22,7 +22,9 @@ pub(crate) fn dma_buf(ordinal: u32, addresses: Range<u64>) -> Result<OwnedFd> {
     let gpu = Gpu::get(ordinal)?;
     let supported = gpu.attribute(driver::ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0;
     ensure!(supported, Unavailable, "dma-bufs need Linux 5.12 and NVIDIA's open kernel modules");
-    let (_current, mut file, len) = (gpu.enter()?, -1, (addresses.end - addresses.start) as usize);
+    let _current = gpu.enter()?;
+    let mut file = -1;
+    let len = (addresses.end - addresses.start) as usize;
     let kind = driver::RANGE_HANDLE_DMA_BUF;
     // SAFETY: for this kind the driver writes one new file descriptor, which is then ours.
     unsafe {

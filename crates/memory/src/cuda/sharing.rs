@@ -34,7 +34,8 @@ pub(crate) fn export(ordinal: u32, region: &Region) -> Result<(CudaBacking, u64,
             CudaBacking::Ipc { gpu: gpu.uuid, handle: handle.reserved.map(|byte| byte as u8).into() };
         return Ok((backing, offset, Box::new(std::iter::empty())));
     }
-    let (mut chunks, mut at) = (Vec::new(), first);
+    let mut chunks = Vec::new();
+    let mut at = first;
     while at < addresses.end {
         let (start, size) = allocation_at(at)?;
         ensure!(start == at && size > 0, Unavailable, "the GPU memory is not made of whole VMM allocations");
@@ -72,7 +73,8 @@ fn map_backing(
 ) -> Result<Region> {
     match backing {
         CudaBacking::Vmm { chunks, .. } => map_chunks(gpu, chunks, |_| {
-            let (file, mut handle) = (next_file()?, 0);
+            let file = next_file()?;
+            let mut handle = 0;
             let as_pointer = without_provenance_mut(file.as_raw_fd() as usize);
             // SAFETY: the pointer is valid and the file open. The driver refuses a file that is not its own.
             unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, as_pointer, FILE_HANDLE))? };
@@ -81,7 +83,8 @@ fn map_backing(
         CudaBacking::Ipc { handle, .. } => {
             let bytes = <[u8; 64]>::try_from(&handle[..])
                 .map_err(|_| error!(Protocol, "a CUDA IPC handle is not 64 bytes"))?;
-            let (handle, mut start) = (sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) }, 0);
+            let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| byte as _) };
+            let mut start = 0;
             let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
             // SAFETY: the driver checks the handle, and counts its openings, so each region closes its own.
             // The size is the driver's word, not the peer's.
@@ -98,7 +101,8 @@ fn map_backing(
 /// A GPU that this process cannot see may still be reachable, so only the mapping itself can tell.
 fn check_reachable(gpu: &Gpu, owner: &[u8; 16]) -> Result<()> {
     for ordinal in (0..device_count()?).filter(|_| gpu.uuid != *owner) {
-        let ((uuid, device), mut reachable) = (identify(ordinal)?, 0);
+        let (uuid, device) = identify(ordinal)?;
+        let mut reachable = 0;
         if uuid == *owner {
             // SAFETY: the pointer is valid.
             unsafe { cu!(cuDeviceCanAccessPeer(&mut reachable, gpu.device, device))? };
@@ -116,7 +120,8 @@ pub(crate) fn allocation_end(ordinal: u32, address: u64) -> Result<u64> {
 
 /// The start and size of the `cudaMalloc` allocation, or of the one VMM chunk, that holds `address`.
 fn allocation_at(address: u64) -> Result<(u64, u64)> {
-    let (mut start, mut size) = (0, 0);
+    let mut start = 0;
+    let mut size = 0;
     // SAFETY: both pointers are valid. The address is only looked up.
     unsafe { cu!(cuMemGetAddressRange_v2(&mut start, &mut size, address))? };
     Ok((start, size as u64))
@@ -138,7 +143,8 @@ fn is_shareable(handle: &Handle) -> Result<bool> {
 }
 
 fn file_of(gpu: &Gpu, chunk: u64) -> Result<OwnedFd> {
-    let (_current, mut file) = (gpu.enter()?, -1);
+    let _current = gpu.enter()?;
+    let mut file = -1;
     let handle = retain(chunk)?;
     // SAFETY: for this handle type the driver writes one new file descriptor, which is then ours.
     unsafe {

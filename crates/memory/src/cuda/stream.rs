@@ -36,7 +36,8 @@ impl CudaStream {
     /// The blocks of a stream with a lower number start first.
     pub(super) fn with_priority(ordinal: u32, priority: i32) -> Result<Self> {
         let gpu = Gpu::get(ordinal)?;
-        let (_current, mut stream) = (gpu.enter()?, null_mut());
+        let _current = gpu.enter()?;
+        let mut stream = null_mut();
         // SAFETY: the pointer is valid.
         unsafe {
             cu!(cuStreamCreateWithPriority(
@@ -91,7 +92,8 @@ impl CudaStream {
     /// # Errors
     /// If the word was made for another device, or the device fails.
     pub fn bump(&self, word: &ProgressWord) -> Result<()> {
-        let (_current, address) = (self.gpu.enter()?, word.address(Device::Cuda(self.gpu.ordinal))?);
+        let _current = self.gpu.enter()?;
+        let address = word.address(Device::Cuda(self.gpu.ordinal))?;
         self.keep(&word.0);
         // SAFETY: the kernel takes one address, of a word that this stream now keeps alive.
         unsafe { self.gpu.bump.launch(self.raw(), 1, 1, [address]) }
@@ -127,7 +129,8 @@ impl CudaEvent {
     }
 
     pub(super) fn new(gpu: &'static Gpu) -> Result<Self> {
-        let (_current, mut event) = (gpu.enter()?, null_mut());
+        let _current = gpu.enter()?;
+        let mut event = null_mut();
         // SAFETY: the pointer is valid.
         unsafe { cu!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))? };
         let handle = event.expose_provenance();

@@ -76,7 +76,8 @@ impl CudaStream {
     /// The same.
     #[doc(hidden)]
     pub fn copy_unkept(&self, from: &Region, to: &Region) -> Result<()> {
-        let (_current, device) = (self.gpu.enter()?, Device::Cuda(self.gpu.ordinal));
+        let _current = self.gpu.enter()?;
+        let device = Device::Cuda(self.gpu.ordinal);
         ensure!(from.len() == to.len(), Invalid, "the regions differ in size");
         // SAFETY: both are whole regions that a GPU can reach, which outlive the work that is queued.
         unsafe {
@@ -95,7 +96,8 @@ impl CudaStream {
     /// If `work` fails, or the capture was spoilt.
     #[doc(hidden)]
     pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph<'_>> {
-        let (mut template, mut graph) = (null_mut(), null_mut());
+        let mut template = null_mut();
+        let mut graph = null_mut();
         // SAFETY: the stream is live, and every pointer valid. The template is not needed once instantiated.
         unsafe {
             self.gpu.enter().and_then(|_current| {
@@ -104,7 +106,8 @@ impl CudaStream {
                     sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
                 ))
             })?;
-            let (worked, _current) = (work(), self.gpu.enter()?);
+            let worked = work();
+            let _current = self.gpu.enter()?;
             cu!(cuStreamEndCapture(self.raw(), &mut template))?;
             let made = worked.and_then(|()| cu!(cuGraphInstantiateWithFlags(&mut graph, template, 0)));
             driver::cuGraphDestroy(template);

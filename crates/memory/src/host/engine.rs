@@ -120,7 +120,8 @@ fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
             if streaming { stores::copy_streaming(from, to, len) } else { stores::copy_cached(from, to, len) }
         }
     };
-    let (mut ahead, mut seen) = ([None; RUNS_AHEAD], 0);
+    let mut ahead = [None; RUNS_AHEAD];
+    let mut seen = 0;
     let _ = walk(job.from.side(), job.to.side(), range, |run| {
         let from = bases[FROM][run.from.region] + run.from.offset + from_shift;
         let to = bases[TO][run.to.region] + run.to.offset + to_shift;

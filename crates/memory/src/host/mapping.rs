@@ -90,7 +90,8 @@ pub(crate) fn map_file(file: OwnedFd, range: Range<u64>) -> Result<Region> {
 fn map(file: &OwnedFd, range: Range<u64>) -> Result<(Reservation, u64)> {
     let len = range.end - range.start;
     let reservation = Reservation::new(len, ProtFlags::empty())?;
-    let (start, flags) = (reservation.aligned(), MapFlags::SHARED | MapFlags::FIXED);
+    let start = reservation.aligned();
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: it replaces only a part of our own, unused reservation.
     unsafe { rustix::mm::mmap(pointer(start), len as usize, READ_WRITE, flags, file, range.start) }
         .map_err(failed("mmap"))?;

@@ -54,7 +54,8 @@ fn find(maps: &str, addresses: &Range<u64>) -> Option<Mapping> {
         maps.lines().filter_map(parse).skip_while(|mapping| !mapping.addresses.contains(&addresses.start));
     let mut found = mappings.next()?;
     while found.addresses.end < addresses.end {
-        let (end, len) = (found.addresses.end, found.addresses.end - found.addresses.start);
+        let end = found.addresses.end;
+        let len = found.addresses.end - found.addresses.start;
         let next = mappings.next().filter(|next| {
             (next.addresses.start, next.offset, next.file) == (end, found.offset + len, found.file)
         })?;

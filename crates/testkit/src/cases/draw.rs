@@ -33,7 +33,9 @@ pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 }
 
 fn model(rng: &mut Rng) -> Model {
-    let (layers, heads, latent) = (rng.u32(1..=5), pick(rng, &[1, 2, 2, 3, 4, 4, 6]), one_in(rng, 4));
+    let layers = rng.u32(1..=5);
+    let heads = pick(rng, &[1, 2, 2, 3, 4, 4, 6]);
+    let latent = one_in(rng, 4);
     let (dtype, values) = match rng.u32(..6) {
         0 => (DType::Nvfp4, pick(rng, &[16, 32])),
         1 => (DType::Fp8, pick(rng, &[4, 8, 16])),
@@ -142,7 +144,8 @@ fn layout(rng: &mut Rng, opaque: Option<u32>) -> Layout {
         .collect();
     if opaque.is_some() {
         layout.order.sort_by_key(|axis| *axis == Axis::Token);
-        (layout.opaque, layout.padding[4]) = (true, 0);
+        layout.opaque = true;
+        layout.padding[4] = 0;
     }
     layout
 }

@@ -82,7 +82,9 @@ impl Layout {
                 .or_default();
             pools.entry(buffer.layer % self.regions).or_default().push(buffer);
         }
-        let (mut table, mut region_bytes, mut regions) = (PageTable::default(), Vec::new(), BTreeMap::new());
+        let mut table = PageTable::default();
+        let mut region_bytes = Vec::new();
+        let mut regions = BTreeMap::new();
         for ((life, _, turn), pools) in groups {
             let group = if life == LifeCycle::PerRequest {
                 LayerGroup::per_request(prompts.len() as u32 + 1)
@@ -129,7 +131,8 @@ impl Layout {
         for (axis, padding) in self.order.into_iter().zip(self.padding).rev() {
             let mut total = 0;
             for ((placement, extent), &heads) in placements.iter_mut().zip(&mut extents).zip(&heads) {
-                let (stride, strides) = (*extent + padding, &mut placement.strides);
+                let stride = *extent + padding;
+                let strides = &mut placement.strides;
                 let count;
                 match axis {
                     Axis::Block => (strides.block, count) = (stride, group.blocks),

@@ -168,7 +168,8 @@ impl Case {
             });
         let routing = Routing::new(self.context.ranks[0].model(), &senders, &receivers).expect("a routing");
         let plan = |(sender, receiver)| {
-            let (from, to) = (self.context.rank(sender), self.generation.rank(receiver));
+            let from = self.context.rank(sender);
+            let to = self.generation.rank(receiver);
             let plan = Plan::new(routing.pair(sender, receiver)?, from, to, ["context", "generation"]);
             Some(((sender, receiver), plan.expect("a plan")))
         };
@@ -183,12 +184,13 @@ impl Case {
             let plans = self.plans(transfer);
             for area in &transfer.slices {
                 for (&(sender, receiver), plan) in &plans {
-                    let (from, to) =
-                        (&transfer.context[&sender].pages, &transfer.generation[&receiver].pages);
+                    let from = &transfer.context[&sender].pages;
+                    let to = &transfer.generation[&receiver].pages;
                     let source = plan.source(transfer.wanted, area, &from.into()).expect("a source");
                     let destination =
                         plan.destination(transfer.wanted, area, &to.into()).expect("a destination");
-                    let (source, destination) = (source.into(), destination.into());
+                    let source = source.into();
+                    let destination = destination.into();
                     moves.push(Move {
                         transfer: index,
                         sender,
@@ -254,7 +256,8 @@ fn requests(
     let mut free: Vec<_> = side.ranks.iter().map(|rank| FreePages::new(rng, rank)).collect();
     let groups: Vec<_> = side.ranks.iter().map(|rank| rank.holding().dp_rank()).collect();
     let place = |(id, &wanted): (u64, &Wanted)| {
-        let (group, mut requests) = (draw::pick(rng, &groups), BTreeMap::new());
+        let group = draw::pick(rng, &groups);
+        let mut requests = BTreeMap::new();
         for (index, rank) in side.ranks.iter().enumerate().filter(|(index, _)| groups[*index] == group) {
             let needs = |life, size, token| needs(life, wanted, size, token);
             let pages = free[index].take(rng, rank, wanted.prompt_tokens, needs);

@@ -24,7 +24,8 @@ impl FreePages {
         needs: impl Fn(LifeCycle, u32, u32) -> bool,
     ) -> Pages {
         let lists = rank.table().groups.iter().zip(&mut self.0).enumerate().map(|(index, (group, free))| {
-            let (size, split) = (group.block_tokens, rank.group_blocks(index));
+            let size = group.block_tokens;
+            let split = rank.group_blocks(index);
             let blocks = if group.life == LifeCycle::PerRequest { 1 } else { prompt.div_ceil(size) };
             let lives: Vec<_> = rank
                 .held()

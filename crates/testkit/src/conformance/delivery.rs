@@ -46,11 +46,13 @@ pub(super) fn operations_follow_bytes_and_not_fragments(rig: &Rig) {
     let slot_bytes = 256 << 10;
     for link in rig.links(RingShape::new(2, 2, slot_bytes)) {
         for (workload, run) in rig.long_and_short.iter().zip([32 << 10, 64]) {
-            let (step, before) = (&workload.moves[0], link.operations.passed());
+            let step = &workload.moves[0];
+            let before = link.operations.passed();
             rig.load(workload);
             let delivery = link.carry([step])[0];
             rig.check(workload, [0]);
-            let (operations, len) = ((link.operations.passed() - before) as u64, step.source.len());
+            let operations = (link.operations.passed() - before) as u64;
+            let len = step.source.len();
             let expected = match link.direct {
                 Direct::Mapped => (Delivery::Direct, 0),
                 Direct::Writes { from } if from <= run => (Delivery::Direct, 1),
@@ -92,8 +94,8 @@ pub(super) fn many_writes_run_at_once(rig: &Rig) {
 
 /// With one slot the order of the chunks does not depend on timing.
 pub(super) fn a_large_write_does_not_starve_a_small_one(rig: &Rig) {
-    let (link, workload) =
-        (rig.connect(ONE_SLOT, false), Workload::rows(ONE_SLOT.slot_bytes as u32, &[10, 1]));
+    let link = rig.connect(ONE_SLOT, false);
+    let workload = Workload::rows(ONE_SLOT.slot_bytes as u32, &[10, 1]);
     rig.load(&workload);
     link.notices.hold_after(0);
     let [large, small] = [0, 1].map(|index| link.start(&workload.moves[index]));
@@ -117,7 +119,8 @@ pub(super) fn bad_notices_and_credits_are_errors(rig: &Rig) {
             let chunk = Chunk { transfer: write.transfer, area: Area::ALL, offset: 0, len, slot };
             link.receiver().on_chunk(chunk).map_err(|error| error.kind())
         };
-        let (slots, size) = (SMALL_RING.slots(), SMALL_RING.slot_bytes);
+        let slots = SMALL_RING.slots();
+        let size = SMALL_RING.slot_bytes;
         for (slot, len) in [(slots, 1), (u32::MAX, 1), (0, 0), (0, size + 1), (0, u64::MAX)] {
             assert_eq!(notice(slot, len), Err(ErrorKind::Protocol), "{len} bytes in slot {slot}");
         }

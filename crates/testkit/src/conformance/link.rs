@@ -45,7 +45,8 @@ pub(super) struct Started {
 
 impl<'a> Link<'a> {
     pub fn new(rig: &'a Rig, ring: RingShape, allow_direct: bool) -> Self {
-        let (([from, to], outlet, inlet), transport) = (rig.ends(ring, allow_direct), &rig.transport);
+        let ([from, to], outlet, inlet) = rig.ends(ring, allow_direct);
+        let transport = &rig.transport;
         let summary = |profile: &Profile, setup| {
             let staging = profile.staging.as_ref().map(|(ring, carriage)| (ring.shape(), *carriage));
             (profile.facts(transport.name(), setup).staged, profile.direct, staging)
@@ -57,7 +58,8 @@ impl<'a> Link<'a> {
         assert!(staging.is_some() || direct == Direct::Mapped, "only a mapped link can do without a ring");
         assert_eq!(outlet.mapping().is_some(), direct == Direct::Mapped);
 
-        let ((notices, chunks), (credits, slots)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (notices, chunks) = mpsc::unbounded_channel();
+        let (credits, slots) = mpsc::unbounded_channel();
         let wire = Arc::new(Wire { record: watch::Sender::default(), notices, credits });
         let (operations, notices) = <(Arc<Gate>, Arc<Gate>)>::default();
         let resources = |setup: LinkSetup| Resources {
@@ -75,8 +77,9 @@ impl<'a> Link<'a> {
 
     /// Carries notices and credits across, for as long as their end lives.
     fn deliver(&self, mut chunks: mpsc::UnboundedReceiver<Chunk>, mut slots: mpsc::UnboundedReceiver<u32>) {
-        let (receiver, wire, gate) =
-            (Arc::downgrade(self.receiver()), self.wire.clone(), self.notices.clone());
+        let receiver = Arc::downgrade(self.receiver());
+        let wire = self.wire.clone();
+        let gate = self.notices.clone();
         self.rig.runtime.spawn(async move {
             while let Some(chunk) = chunks.recv().await {
                 gate.pass().await;
@@ -84,7 +87,8 @@ impl<'a> Link<'a> {
                 receiver.on_chunk(chunk).unwrap_or_else(|error| wire.fail(error));
             }
         });
-        let (sender, wire) = (Arc::downgrade(self.sender()), self.wire.clone());
+        let sender = Arc::downgrade(self.sender());
+        let wire = self.wire.clone();
         self.rig.runtime.spawn(async move {
             while let Some(slot) = slots.recv().await {
                 let Some(sender) = sender.upgrade() else { return };
@@ -122,7 +126,8 @@ impl<'a> Link<'a> {
                 (step.area.tokens.start, step.area.layers.start) > (area.tokens.start, area.layers.start);
             transfer.request == fresh.request && after
         });
-        let (transfer, receiver_halt) = (goes_on.map_or(fresh, |last| last.0), Halt::default());
+        let transfer = goes_on.map_or(fresh, |last| last.0);
+        let receiver_halt = Halt::default();
         let Move { area, source, destination, .. } = step.clone();
         let ticket = Ticket::numbered(transfer.serial);
         let write = Write {
@@ -133,7 +138,8 @@ impl<'a> Link<'a> {
             destination: self.facts.direct.map(|_| destination.clone()),
             halt: sender_halt.clone(),
         };
-        let (halt, record) = (receiver_halt.clone(), self.wire.record.clone());
+        let halt = receiver_halt.clone();
+        let record = self.wire.record.clone();
         let slice =
             Slice { transfer, area, ticket, destination, halt, end: None, placed: Default::default() };
         record.send_modify(|record| record.slices.push(slice));

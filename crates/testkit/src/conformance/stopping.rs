@@ -182,7 +182,8 @@ pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
     for mut link in rig.links(RING) {
         rig.load(workload);
         link.operations.hold_after(0);
-        let (early, receiver) = (link.start(&workload.moves[0]), link.receiver().clone());
+        let early = link.start(&workload.moves[0]);
+        let receiver = link.receiver().clone();
         let mut fence = Box::pin(receiver.fence());
         let cuts_off = rig.within(GRACE, &mut fence).is_some();
         let let_go = |link: &Link| {

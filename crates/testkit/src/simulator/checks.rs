@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use disagg_core::Census;
 use disagg_core::planner::{View, checksum};
-use disagg_core::session::{Digest, Direction, SessionId, SessionState, Status, Write};
+use disagg_core::session::{ChecksumJob, Direction, SessionId, SessionState, Status, Write};
 use disagg_core::wire::TransferId;
 
 use super::engine::Account;
@@ -19,9 +19,11 @@ impl World {
     /// # Panics
     /// If that takes longer than the deadlines can explain.
     pub fn settle(&mut self) {
-        let (limits, start) = (self.conditions.limits, self.now());
+        let limits = self.conditions.limits;
+        let start = self.now();
         let patience = 8 * (limits.lease + limits.transfer_timeout + limits.peer_timeout);
-        let (mut stride, mut last_call) = (self.conditions.delay, start);
+        let mut stride = self.conditions.delay;
+        let mut last_call = start;
         loop {
             let is_quiet = self.is_quiet();
             match self.unfinished() {
@@ -39,7 +41,8 @@ impl World {
     }
 
     pub(super) fn read_pages(&mut self, rank: Rank, write: &Write, range: Range<u64>) -> Vec<u8> {
-        let (memory, request) = (&self.processes[rank.0].memory, write.transfer.request);
+        let memory = &self.processes[rank.0].memory;
+        let request = write.transfer.request;
         let owner = memory.owner(&write.source, range.clone()).map(|owner| &self.accounts[owner.0]);
         assert!(
             owner.is_some_and(|owner| owner.part == Direction::Send && owner.request.id() == request),
@@ -52,7 +55,7 @@ impl World {
     pub(super) fn sum_pages(
         &self,
         rank: Rank,
-        Digest { pages, direction, transfer, .. }: &Digest,
+        ChecksumJob { pages, direction, transfer, .. }: &ChecksumJob,
     ) -> Vec<u32> {
         let memory = &self.processes[rank.0].memory;
         let owner = memory.owner(pages, 0..pages.len()).map(|owner| &self.accounts[owner.0]);
@@ -122,7 +125,8 @@ impl World {
 
     fn check_bytes(&self, session: Session) {
         let account = &self.accounts[session.0];
-        let (memory, content) = (&self.processes[account.rank.0].memory, account.content());
+        let memory = &self.processes[account.rank.0].memory;
+        let content = account.content();
         let content = content.expect("pages for a request that has arrived");
         for Row { buffer, head, token, region, bytes, wanted } in
             oracle::granted_rows(&memory.cache, &content)
@@ -140,8 +144,8 @@ impl World {
     /// What the operator is shown is what the engine knows.
     fn check_survey(&self) {
         for process in &self.processes {
-            let (census, accounts) =
-                (process.node.census(), process.sessions.values().map(|session| &self.accounts[session.0]));
+            let census = process.node.census();
+            let accounts = process.sessions.values().map(|session| &self.accounts[session.0]);
             let held = accounts.filter_map(|account| account.pages.as_ref()).flat_map(|pages| pages.blocks());
             assert_eq!(census.pinned_pages, held.flatten().flatten().count());
             assert_eq!(
@@ -160,7 +164,8 @@ impl World {
     fn unfinished(&self) -> Option<String> {
         let running = (0..self.processes.len()).map(Rank).filter(|&rank| self.life(rank) == Life::Running);
         running.into_iter().find_map(|rank| {
-            let (process, excused) = (&self.processes[rank.0], self.has_unfenced_sender(rank));
+            let process = &self.processes[rank.0];
+            let excused = self.has_unfenced_sender(rank);
             for (id, session) in &process.sessions {
                 let Account { part, status, .. } = &self.accounts[session.0];
                 let is_quarantined = excused && *part == Direction::Receive && status.state.is_final();

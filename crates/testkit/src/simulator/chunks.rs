@@ -140,7 +140,7 @@ impl World {
         let rank = receiver.rank;
         let peer = receiver.peer;
         if let Some(slot) = sent.slot {
-            ring.receiving.lend(slot).expect("a slot that the receiver has emptied");
+            ring.receiving.spend(slot).expect("a slot that the receiver has emptied");
         }
         let Some(placing) = self.step(rank, |node| node.place(peer, &sent.chunk)) else {
             return self.return_credit(&sent);

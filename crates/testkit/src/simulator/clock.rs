@@ -32,7 +32,7 @@ pub enum Step {
     /// A chunk is put into its pages.
     Scatter,
     /// A slice's checksums are computed.
-    Digest,
+    Checksum,
     /// A receiver learns that a link is fenced.
     Fence,
     /// Signals are polled.

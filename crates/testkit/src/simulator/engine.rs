@@ -329,7 +329,8 @@ impl World {
 
     fn allocate(&mut self, session: Session) -> Result<Pages> {
         let account = &mut self.accounts[session.0];
-        let (wanted, part) = (account.request.wanted, account.part);
+        let wanted = account.request.wanted;
+        let part = account.part;
         let needs =
             |life, size, token| part == Direction::Send || oracle::is_wanted(life, wanted, size, token);
         let slip = account.request.slip;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use disagg_core::session::{Delivery, Digest, LinkFacts, Path, PeerId, Write};
+use disagg_core::session::{ChecksumJob, Delivery, LinkFacts, Path, PeerId, Write};
 use disagg_core::{Result, error};
 
 use super::network::{Connection, RECEIVER, SENDER, State};
@@ -11,11 +11,11 @@ use super::{Label, Life, Rank, Step, World};
 /// A kind of link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
-    /// The sender writes through a mapping. Only its farewell or its exit fences it.
+    /// The sender writes through a mapping. Only its release_guard or its exit fences it.
     Mapped,
     /// The sender writes most slices page to page, and stages the rest. The receiver can fence it.
     OneSided,
-    /// The same, but only the sender's farewell or the operator can say that it has stopped.
+    /// The same, but only the sender's release guard or the operator can say that it has stopped.
     Unfenced,
     /// The receiver places chunks, which come in any order.
     Staged,
@@ -81,7 +81,8 @@ impl World {
         if receiver.state != State::Closed || !is_proved {
             return;
         }
-        let (rank, peer) = (receiver.rank, receiver.peer);
+        let rank = receiver.rank;
+        let peer = receiver.peer;
         self.soon(Label::on(rank, Step::Fence).with(sender.rank), move |world| {
             if !std::mem::replace(&mut world.connections[index].fenced, true) {
                 world.step(rank, |node| node.on_fenced(peer));
@@ -90,10 +91,10 @@ impl World {
     }
 
     /// Reads the pages some time later, as a driver would.
-    pub(super) fn digest(&mut self, rank: Rank, digest: Digest) {
-        self.soon(Label::on(rank, Step::Digest).about(digest.transfer.request), move |world| {
-            let sums = world.sum_pages(rank, &digest);
-            world.step(rank, |node| node.on_digested(&digest, Ok(sums)));
+    pub(super) fn checksum(&mut self, rank: Rank, job: ChecksumJob) {
+        self.soon(Label::on(rank, Step::Checksum).about(job.transfer.request), move |world| {
+            let sums = world.sum_pages(rank, &job);
+            world.step(rank, |node| node.on_checksummed(&job, Ok(sums)));
         });
     }
 
@@ -177,7 +178,9 @@ impl World {
 
     /// A one-sided write that has failed may still be in the network, until the receiver fences.
     fn land_late(&mut self, copy: &Copy, piece: Range<u64>, bytes: Vec<u8>) {
-        let (connection, write, delay) = (copy.connection, copy.write.clone(), 4 * self.delay());
+        let connection = copy.connection;
+        let write = copy.write.clone();
+        let delay = 4 * self.delay();
         self.after(
             delay,
             Label { rank: None, ..self.label(connection, &write, Step::Piece) },

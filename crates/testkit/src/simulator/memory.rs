@@ -85,7 +85,8 @@ impl Memory {
 
     /// The one session that owns `range` of a view.
     pub fn owner(&self, view: &View, range: Range<u64>) -> Option<Session> {
-        let (mut first, mut same) = (None, true);
+        let mut first = None;
+        let mut same = true;
         each_run(view, range, |region, bytes, _| {
             let owners = &self.owners[region][bytes];
             let first = *first.get_or_insert(owners[0]);
@@ -112,7 +113,8 @@ impl Memory {
         needs: impl Fn(LifeCycle, u32, u32) -> bool,
     ) -> Vec<bool> {
         let group = self.cache.table().groups[index];
-        let (size, split) = (group.block_tokens, self.cache.group_blocks(index));
+        let size = group.block_tokens;
+        let split = self.cache.group_blocks(index);
         let held = self.cache.held().filter(|(buffer, place, _)| place.group == index && !buffer.one_sided);
         let lives: Vec<_> = held.map(|(buffer, ..)| buffer.life).collect();
         let is_needed = |ordinal: u32| {
@@ -127,8 +129,10 @@ impl Memory {
     /// Gives pages a new owner, and wipes them.
     fn hand_over(&mut self, lists: &[BlockList], owner: u16) {
         for (buffer, placement, group) in self.cache.held() {
-            let (heads, len) = (self.cache.holding().heads(buffer).len() as u32, buffer.row_bytes() as usize);
-            let (image, owners) = (&mut self.images[placement.region], &mut self.owners[placement.region]);
+            let heads = self.cache.holding().heads(buffer).len() as u32;
+            let len = buffer.row_bytes() as usize;
+            let image = &mut self.images[placement.region];
+            let owners = &mut self.owners[placement.region];
             for &page in lists[placement.group].iter().flatten() {
                 for (head, token) in
                     (0..heads).flat_map(|head| (0..group.block_tokens).map(move |at| (head, at)))

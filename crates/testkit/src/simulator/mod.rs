@@ -226,9 +226,9 @@ impl World {
                 Action::Send(peer, message) => self.send_message(rank, peer, message),
                 Action::Close(peer) => self.close(rank, peer),
                 Action::Write(peer, write) => self.write(rank, peer, write),
-                Action::Digest(digest) => self.digest(rank, digest),
+                Action::Checksum(job) => self.checksum(rank, job),
                 Action::Note(note) => self.traffic.expired_leases += usize::from(note == Note::LeaseExpired),
-                Action::Watch(wait, signal, halt) => self.watch(rank, (wait, signal, halt)),
+                Action::PollSignal(wait, signal, halt) => self.watch(rank, (wait, signal, halt)),
                 Action::Report(id, status) => self.report(rank, id, status),
             }
         }

@@ -118,7 +118,8 @@ impl World {
     }
 
     pub(super) fn discover(&mut self, rank: Rank, endpoint: String) {
-        let (listener, answered) = (self.addresses.get(&endpoint).copied(), Rc::new(Cell::new(false)));
+        let listener = self.addresses.get(&endpoint).copied();
+        let answered = Rc::new(Cell::new(false));
         let lost = error!(PeerLost, "the context instance at {endpoint} does not answer");
         let answer = move |world: &mut Self, greeting: Option<Greeting>| {
             if !answered.replace(true) {
@@ -137,7 +138,8 @@ impl World {
     }
 
     pub(super) fn dial(&mut self, rank: Rank, peer: PeerId, endpoint: &str, expected: (InstanceId, RankId)) {
-        let (listener, index) = (self.addresses[endpoint], self.connections.len());
+        let listener = self.addresses[endpoint];
+        let index = self.connections.len();
         let name = rank_name(Direction::Send, expected.1, endpoint);
         let ends = [End::new(listener, PeerId(0), String::new()), End::new(rank, peer, name)];
         let ring = Ring::new(self.conditions.ring);
@@ -200,7 +202,8 @@ impl World {
 
     fn answer(&mut self, index: usize, expected: (InstanceId, RankId)) {
         let Connection { ends: [sender, receiver], severed, .. } = &self.connections[index];
-        let (ranks, given_up) = ([sender.rank, receiver.rank], *severed || receiver.state == State::Closed);
+        let ranks = [sender.rank, receiver.rank];
+        let given_up = *severed || receiver.state == State::Closed;
         let [ours, theirs] = ranks.map(|rank| &self.processes[rank.0]);
         let is_expected = (ours.greeting.roster.instance(), ours.greeting.rank) == expected;
         if given_up || !ours.listening || !is_expected {
@@ -251,7 +254,8 @@ impl World {
 
     fn read(&mut self, index: usize, side: usize) {
         let end = &mut self.connections[index].ends[side];
-        let (rank, peer) = (end.rank, end.peer);
+        let rank = end.rank;
+        let peer = end.peer;
         end.reading = false;
         match end.inbox.pop_front().filter(|_| end.state != State::Closed) {
             None => {}
@@ -269,7 +273,8 @@ impl World {
 
     pub(super) fn disconnect(&mut self, index: usize, side: usize, why: &str) {
         let end = &self.connections[index].ends[side];
-        let (peer, error) = (end.peer, error!(PeerLost, "{}: {why}", end.name));
+        let peer = end.peer;
+        let error = error!(PeerLost, "{}: {why}", end.name);
         self.step(end.rank, |node| node.on_disconnected(peer, &error));
     }
 }

@@ -56,7 +56,8 @@ impl AddAssign for Tally {
 /// # Panics
 /// If a promise is broken.
 pub fn run_schedule(seed: u64) -> Tally {
-    let (case, mut rng) = (Case::random(seed), Rng::with_seed(!seed));
+    let case = Case::random(seed);
+    let mut rng = Rng::with_seed(!seed);
     let faulty = rng.u32(..4) > 0;
     let mut world = World::new(rng.u64(..), conditions(&mut rng, faulty));
     let mut instances = vec![world.start(&case.context), world.start(&case.generation)];
@@ -208,7 +209,8 @@ impl Router {
         let count = self.instances.len();
         let skip = if self.world.chance(60) { 1 } else { self.world.rng.usize(1..count) };
         let (_, receivers) = self.some_group((context + skip) % count);
-        let (start, declines) = (self.world.up_to(6 * MS), self.faulty && self.world.chance(6));
+        let start = self.world.up_to(6 * MS);
+        let declines = self.faulty && self.world.chance(6);
         for rank in receivers {
             let mut script = Script::new(&mut self.world, rank, request, start, self.faulty);
             match declines {
@@ -276,8 +278,10 @@ impl Router {
         let Some(victim) = self.world.rng.choice(&open).map(|session| &self.world.accounts[session.0]) else {
             return;
         };
-        let (request, part) = (victim.request.id(), victim.part);
-        let (both_sides, share) = (self.world.chance(30), if self.world.chance(70) { 100 } else { 50 });
+        let request = victim.request.id();
+        let part = victim.part;
+        let both_sides = self.world.chance(30);
+        let share = if self.world.chance(70) { 100 } else { 50 };
         for session in open {
             let account = &self.world.accounts[session.0];
             let label = Label::on(account.rank, Step::Fault("cancel")).about(request);
@@ -312,7 +316,8 @@ impl Router {
     }
 
     fn end(self) -> Tally {
-        let (mut world, mut tally) = (self.world, Tally::default());
+        let mut world = self.world;
+        let mut tally = Tally::default();
         world.settle();
         for rank in (0..world.processes.len()).map(Rank) {
             if world.life(rank) == Life::Running {

@@ -58,7 +58,8 @@ impl<'a> Script<'a> {
 
     pub fn receive(&mut self) {
         if self.world.chance(10) {
-            let (rank, request) = (self.rank, self.request.clone());
+            let rank = self.rank;
+            let request = self.request.clone();
             self.later("connect ahead", move |world| world.connect_ahead(rank, &request));
         }
         if self.world.chance(40) || self.request.slip == Some(Slip::TakenPage) {
@@ -75,7 +76,9 @@ impl<'a> Script<'a> {
     }
 
     pub fn open(&mut self, name: &'static str, open: fn(&mut World, Rank, &Request) -> Result<Session>) {
-        let (rank, request, session) = (self.rank, self.request.clone(), self.session.clone());
+        let rank = self.rank;
+        let request = self.request.clone();
+        let session = self.session.clone();
         self.later(name, move |world| match open(world, rank, &request) {
             Ok(opened) => session.set(Some(opened)),
             Err(error) if error.kind() == ErrorKind::Invalid && request.slip == Some(Slip::TakenPage) => {
@@ -100,7 +103,8 @@ impl<'a> Script<'a> {
     ) {
         let fails = self.faulty && self.world.chance(2);
         let result = if fails { Err(error!(Device, "the device failed")) } else { Ok(()) };
-        let (label, delay) = (self.label("fire"), 4 * self.world.delay());
+        let label = self.label("fire");
+        let delay = 4 * self.world.delay();
         self.then(name, move |world, session| match call(world, session) {
             Ok(gate) => world.after(delay, label, |world| world.fire(gate, result)),
             Err(error) => world.abort(session, &error),

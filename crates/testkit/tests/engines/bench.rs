@@ -74,7 +74,8 @@ impl Pools {
 impl Bench {
     pub fn new(device: Device) -> Self {
         let mut small = EngineOptions::default();
-        (small.threads, small.max_sms) = (Some(1), Some(2));
+        small.threads = Some(1);
+        small.max_sms = Some(2);
         let allocate = || match device {
             Device::Host => Region::allocate_private(ARENA_BYTES).unwrap(),
             _ => Region::allocate(device, ARENA_BYTES).unwrap(),
@@ -101,7 +102,8 @@ impl Bench {
 
     /// On each engine: from pages to pages, and then through chunks that are cut at multiples of `unit`.
     pub fn run(&self, case: &Case, unit: u64) {
-        let ([from, to], moves) = (self.load(case), case.moves());
+        let [from, to] = self.load(case);
+        let moves = case.moves();
         let (chunks, expected) = chunks(&from, &moves, unit);
         let source = |step: &Move| from.end(step.sender, &step.source);
         let destination = |step: &Move| to.end(step.receiver, &step.destination);
@@ -159,10 +161,13 @@ struct Chunk<'a> {
 
 /// Cuts each move in up to three, and gives the image of all chunks with gaps between them.
 fn chunks<'a>(from: &Pools, moves: &'a [Move], unit: u64) -> (Vec<Chunk<'a>>, Vec<u8>) {
-    let (mut rng, whole) = (Rng::with_seed(unit), from.image());
-    let (mut chunks, mut image) = (Vec::new(), vec![MARKER; unit as usize]);
+    let mut rng = Rng::with_seed(unit);
+    let whole = from.image();
+    let mut chunks = Vec::new();
+    let mut image = vec![MARKER; unit as usize];
     for step in moves {
-        let (len, mut packed) = (step.source.len(), Vec::<u8>::new());
+        let len = step.source.len();
+        let mut packed = Vec::<u8>::new();
         let _ = walk(Side::Pages(&step.source), Side::Packed, 0..len, |run| {
             let start = from.ranks[step.sender.0 as usize][run.from.region].start + run.from.offset as usize;
             packed.extend(&whole[start..][..run.len as usize]);
@@ -182,7 +187,8 @@ fn chunks<'a>(from: &Pools, moves: &'a [Move], unit: u64) -> (Vec<Chunk<'a>>, Ve
 
 /// Submits all at once, which is more than an engine has threads or launches under way.
 fn copy_all(engine: &CopyEngine, jobs: impl Iterator<Item = (End, End, Range<u64>)>) {
-    let ((sender, ends), mut count) = (mpsc::channel(), 0);
+    let (sender, ends) = mpsc::channel();
+    let mut count = 0;
     for (from, to, range) in jobs {
         let sender = sender.clone();
         let job =

@@ -115,7 +115,8 @@ fn large_jobs_of_long_and_short_runs_arrive_intact(bench: &Bench) {
 fn two_jobs(bench: &Bench, halts: [Halt; 2]) -> (Pools, [CopyJob; 2]) {
     let model = Model::attention(2, 4, 128, DType::Bf16).unwrap();
     let case = case(&model, [("tp1", Layout::hnd(64)), ("tp2", Layout::hnd(64))], 2048);
-    let ([from, to], mut moves) = (bench.load(&case), case.moves().into_iter());
+    let [from, to] = bench.load(&case);
+    let mut moves = case.moves().into_iter();
     let jobs = halts.map(|halt| {
         let step = moves.next().unwrap();
         let ends = (from.end(step.sender, &step.source), to.end(step.receiver, &step.destination));
@@ -130,14 +131,16 @@ fn written(pools: &Pools) -> usize {
 
 /// Runs `job` on the small engine, which then does nothing else until the answer is dropped.
 fn occupy(bench: &Bench, job: CopyJob) -> mpsc::Sender<()> {
-    let ((ended, end), (hold, held)) = (mpsc::channel(), mpsc::channel());
+    let (ended, end) = mpsc::channel();
+    let (hold, held) = mpsc::channel();
     bench.engines[1].submit(job, move |copied| _ = (ended.send(copied), held.recv_timeout(TIMEOUT)));
     assert_eq!(end.recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
     hold
 }
 
 fn a_job_halted_before_its_turn_touches_nothing(bench: &Bench) {
-    let (halt, (ended, end)) = (Halt::default(), mpsc::channel());
+    let halt = Halt::default();
+    let (ended, end) = mpsc::channel();
     let (pools, [first, second]) = two_jobs(bench, [Halt::default(), halt.clone()]);
     let hold = occupy(bench, first);
     let submit = |engine: usize| {
@@ -156,11 +159,14 @@ fn a_job_halted_before_its_turn_touches_nothing(bench: &Bench) {
 
 #[test]
 fn host_jobs_take_turns_and_a_halt_stops_one_midway() {
-    let (bench, halt, (ended, end)) = (HOST.lock(), Halt::default(), mpsc::channel());
+    let bench = HOST.lock();
+    let halt = Halt::default();
+    let (ended, end) = mpsc::channel();
     let model = Model::attention(1, 1, 128, DType::Bf16).unwrap();
     let side = || Blueprint::new(&model, "tp1", Layout::hnd(64));
     let case = Case::new(side(), side(), &[512, 16_384, 512].map(Wanted::all));
-    let ([from, to], moves) = (bench.load(&case), case.moves());
+    let [from, to] = bench.load(&case);
+    let moves = case.moves();
     let job = |index: usize| {
         let step = &moves[index];
         let ends = (from.end(step.sender, &step.source), to.end(step.receiver, &step.destination));
@@ -168,7 +174,9 @@ fn host_jobs_take_turns_and_a_halt_stops_one_midway() {
             .unwrap()
             .with_ticket(Ticket::numbered(index as u64))
     };
-    let (hold, large, small) = (occupy(&bench, job(0)), job(1), job(2));
+    let hold = occupy(&bench, job(0));
+    let large = job(1);
+    let small = job(2);
     bench.engines[1].submit(large, move |copied| _ = ended.send(copied));
     bench.engines[1].submit(small, move |_| halt.set());
     drop(hold);

@@ -25,7 +25,8 @@ fn windowed(windows: &[u32]) -> Model {
 
 /// Checks a prompt that ends inside its fourth block, and gives one of four whole blocks.
 fn example(model: &Model, from: impl Into<Slots>, to: impl Into<Slots>) -> Example {
-    let (from, to) = (from.into(), to.into());
+    let from = from.into();
+    let to = to.into();
     Example::new(model, from.clone(), to.clone(), Wanted::all(30));
     Example::new(model, from, to, Wanted::all(32))
 }
@@ -69,7 +70,8 @@ fn one_head_of_all_layers_becomes_two_stages_of_two_heads() {
 
 #[test]
 fn a_duplicated_head_is_sent_once_to_each_rank_that_holds_it() {
-    let (model, head) = (attention(4, 2), 131_072);
+    let model = attention(4, 2);
+    let head = 131_072;
     for (from, to, bytes) in [
         ("tp4", "tp1".into(), &[2 * head][..]),
         ("tp4", in_dp_group("dp2", 1), &[0, 2 * head]),
@@ -106,7 +108,8 @@ fn a_latent_comes_once_from_whichever_replica() {
 
 #[test]
 fn uneven_stages_exchange_the_layers_that_they_share() {
-    let (model, layer) = (attention(7, 4), 32768);
+    let model = attention(7, 4);
+    let layer = 32768;
     let wide = example(&model, "tp2pp2", "pp4");
     assert_eq!([0, 1, 2, 3].map(|receiver| wide.writers(receiver)), [[0, 1], [0, 1], [2, 3], [2, 3]]);
     let narrow =
@@ -169,7 +172,8 @@ fn a_window_moves_the_blocks_that_the_next_token_sees() {
 #[test]
 fn only_blocks_that_the_receiver_lacks_and_needs_move() {
     let full = Model::attention(1, 1, 4, DType::Fp32).unwrap();
-    let (short, long) = (windowed(&[16]), windowed(&[24]));
+    let short = windowed(&[16]);
+    let long = windowed(&[24]);
     for (model, prompt_tokens, cached_tokens, from, to, expected) in [
         (
             &full,

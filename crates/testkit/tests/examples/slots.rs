@@ -45,19 +45,23 @@ impl Slots {
         let in_order = || (0..wanted.prompt_tokens.div_ceil(self.block_tokens)).map(Some).collect();
         let list = self.pages.clone().unwrap_or_else(in_order);
         let slots = list.iter().flatten().max().map_or(1, |last| last + 2);
-        let (mut ranks, mut requests) = (Vec::new(), BTreeMap::new());
+        let mut ranks = Vec::new();
+        let mut requests = BTreeMap::new();
         for (id, rank) in (0..).map(RankId).zip(self.topology.ranks()) {
             let holding = rank.holding(model).unwrap();
             let held: Vec<_> =
                 model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty()).collect();
-            let (mut table, mut region_bytes) = (PageTable::default(), Vec::new());
+            let mut table = PageTable::default();
+            let mut region_bytes = Vec::new();
             for (group, life) in
                 BTreeSet::from_iter(held.iter().map(|buffer| buffer.life)).into_iter().enumerate()
             {
                 let tokens = if life == LifeCycle::PerRequest { 1 } else { self.block_tokens };
-                let (first, mut slot) = (table.placements.len(), 0);
+                let first = table.placements.len();
+                let mut slot = 0;
                 for buffer in held.iter().filter(|buffer| buffer.life == life) {
-                    let (row, heads) = (buffer.row_bytes(), holding.heads(buffer).len() as u64);
+                    let row = buffer.row_bytes();
+                    let heads = holding.heads(buffer).len() as u64;
                     let strides = match self.token_major {
                         true => Strides::new(0, row, heads * row),
                         false => Strides::new(0, u64::from(tokens) * row, row),

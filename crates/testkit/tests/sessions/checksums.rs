@@ -56,7 +56,7 @@ fn swapped_blocks_are_named_by_layer_and_block() {
 fn a_request_waits_for_its_check_and_a_cancel_keeps_the_pages_that_are_being_summed() {
     let mut scene = scene(Link::Staged, ["tp1", "tp1"]);
     let receiver = scene.receiver;
-    let hold = scene.world.hold(move |label| label.step == Step::Digest && label.rank == Some(receiver));
+    let hold = scene.world.hold(move |label| label.step == Step::Checksum && label.rank == Some(receiver));
     let (_, rx) = scene.run(&scene.request(1));
     assert_eq!(scene.awaited(receiver), [Awaited::Checksum]);
     scene.world.cancel(rx);

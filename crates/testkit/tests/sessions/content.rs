@@ -158,7 +158,8 @@ fn a_different_tag_or_prompt_length_is_named_on_both_sides() {
     let cases = [("lora-8", PROMPT, ["\"lora-7\"", "\"lora-8\""]), ("lora-7", 31, ["32 tokens", "and 31"])];
     for (tag, prompt, words) in cases {
         let mut scene = Scene::one_to_one(Link::Mapped);
-        let (mut sent, mut asked) = (scene.request(1), Request::new(1, &scene.context, Wanted::all(prompt)));
+        let mut sent = scene.request(1);
+        let mut asked = Request::new(1, &scene.context, Wanted::all(prompt));
         (sent.params.tag, asked.params.tag) = (Some("lora-7".into()), Some(tag.into()));
         let sessions = [scene.send(&sent)[0], scene.receive(&asked)[0]];
         scene.pause();
@@ -171,7 +172,8 @@ fn a_different_tag_or_prompt_length_is_named_on_both_sides() {
 #[test]
 fn a_duplicate_request_id_does_not_harm_the_first() {
     let mut scene = Scene::one_to_one(Link::Mapped);
-    let (request, hold) = (scene.request(1), scene.hold(Step::Piece));
+    let request = scene.request(1);
+    let hold = scene.hold(Step::Piece);
     let (tx, rx) = scene.run(&request);
     let twins = [
         scene.world.send(scene.sender, &request),

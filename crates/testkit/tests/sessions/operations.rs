@@ -49,7 +49,8 @@ fn a_kept_request_outlasts_another_ranks_timeout_even_if_its_receiver_was_done_b
     // Two of the context ranks hold duplicated heads, and so owe nothing.
     let model = Model::attention(2, 2, 8, DType::Bf16).unwrap();
     let mut scene = Scene::of(conditions, case([&model; 2], ["tp4", "tp2"], 16, &[PROMPT; 2]));
-    let (request, late) = (scene.request(1), scene.generation.ranks[1]);
+    let request = scene.request(1);
+    let late = scene.generation.ranks[1];
     let stall = scene.world.hold(move |label| label.step == Step::Piece && label.peer == Some(late));
     let first = scene.receive(&request);
     scene.pause();
@@ -99,8 +100,8 @@ fn a_connection_is_made_ahead_kept_by_an_open_request_closed_when_idle_and_made_
     assert!(scene.world.are_connected(scene.sender, scene.receiver));
     assert_eq!(scene.world.traffic().messages, 0);
 
-    let (tx, rx) =
-        (scene.send(&scene.request(1))[0], scene.world.claim(scene.receiver, &scene.request(1)).unwrap());
+    let tx = scene.send(&scene.request(1))[0];
+    let rx = scene.world.claim(scene.receiver, &scene.request(1)).unwrap();
     scene.world.run_for(60 * SECOND);
     scene.world.grant(rx).unwrap();
     scene.pause();
@@ -120,7 +121,8 @@ fn each_step_of_a_request_says_what_it_waits_for() {
         scene.pause();
         assert_eq!([scene.awaited(scene.sender), scene.awaited(scene.receiver)], [sender, receiver]);
     };
-    let (request, handshakes) = (scene.request(1), scene.hold(Step::Handshake));
+    let request = scene.request(1);
+    let handshakes = scene.hold(Step::Handshake);
     let rx = scene.world.claim(scene.receiver, &request).unwrap();
     expect(&mut scene, &[], &[Connection]);
     scene.world.release(handshakes);

@@ -26,7 +26,8 @@ fn an_unlike_model_is_refused_on_both_sides_before_any_byte_moves() {
 fn a_receiver_that_restarts_on_its_address_loses_only_what_was_under_way() {
     for link in Link::ALL {
         let mut scene = Scene::one_to_one(link);
-        let (other, hold) = (scene.world.start(&scene.case.generation), scene.hold_after_first(Step::Piece));
+        let other = scene.world.start(&scene.case.generation);
+        let hold = scene.hold_after_first(Step::Piece);
         let (lost, _) = scene.run(&scene.request(1));
         let beside = [
             scene.send(&scene.request(2))[0],

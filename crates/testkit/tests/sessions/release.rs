@@ -139,7 +139,8 @@ fn a_grant_that_crosses_the_refusal_of_its_claim_is_never_served() {
     let other = scene.world.start(&scene.case.generation);
     scene.world.claim(other.ranks[0], &scene.request(1)).unwrap();
     scene.pause();
-    let (refusal, grant) = (scene.hold(Step::Message("failed")), scene.hold(Step::Message("grant")));
+    let refusal = scene.hold(Step::Message("failed"));
+    let grant = scene.hold(Step::Message("grant"));
     let rx = scene.world.claim(scene.receiver, &scene.request(2)).unwrap();
     scene.pause();
     scene.world.grant(rx).unwrap();
@@ -180,7 +181,8 @@ fn a_decline_after_a_failed_attempt_releases_the_source_at_once() {
 #[test]
 fn a_cancel_that_crosses_a_timeout_releases_the_source_with_its_last_read() {
     let mut scene = Scene::one_to_one(Link::Mapped);
-    let (write, failure) = (scene.hold(Step::Piece), scene.hold(Step::Message("failed")));
+    let write = scene.hold(Step::Piece);
+    let failure = scene.hold(Step::Message("failed"));
     let (_, rx) = scene.run(&scene.request(1));
     scene.world.run_for(6 * SECOND);
     scene.world.cancel(rx);

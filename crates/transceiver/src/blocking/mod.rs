@@ -1,12 +1,12 @@
 //! TensorRT-LLM's blocking calls, for an engine's loop, over the awaitable sessions.
 
 mod entry;
-mod face;
+mod kv_cache_transceiver;
 mod ledger;
 mod news;
 mod request;
 mod rounds;
 
-pub use face::KvCacheTransceiver;
+pub use kv_cache_transceiver::KvCacheTransceiver;
 pub use news::TransferStatus;
 pub use request::{Request, RequestState};

@@ -68,7 +68,8 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
             .inspect_err(|error| _ = transceiver.group_failure.set(error.clone()))?;
         // Every rank finds the same fault, so all leave their calls together.
         for (rank, round) in all.iter().enumerate() {
-            let (led, call) = (&all[0].call, &round.call);
+            let led = &all[0].call;
+            let call = &round.call;
             ensure!(led == call, Invalid, "rank 0 called {led} while rank {rank} called {call}");
         }
         let done = all.iter().all(|round| round.satisfied);

@@ -89,7 +89,8 @@ impl Allocator {
                 .flat_map(|group| &needs[group])
                 .filter(|need| **need == Need::Fresh)
                 .count();
-            let (free, all) = (slots.free.len(), slots.holders.len());
+            let free = slots.free.len();
+            let all = slots.holders.len();
             ensure!(
                 fresh <= free,
                 Exhausted,

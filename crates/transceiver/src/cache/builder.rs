@@ -114,7 +114,8 @@ impl CacheBuilder {
     }
 
     fn arrange(&self) -> Result<(Description, Vec<usize>)> {
-        let (holding, block_tokens) = (self.holding.clone()?, self.block_tokens);
+        let holding = self.holding.clone()?;
+        let block_tokens = self.block_tokens;
         ensure!(block_tokens > 0, Invalid, "a block holds at least one token");
         ensure!(
             self.tokens > 0 && self.requests > 0,

@@ -102,7 +102,9 @@ pub(super) fn arrange(
         |group| (0..group).find(|&other| layout.coalesces() && slot_sizes(other) == slot_sizes(group));
     let pool_group_of: Vec<_> = (0..groups.len()).map(|group| first_alike(group).unwrap_or(group)).collect();
 
-    let (mut table, mut region_bytes, mut first_regions) = (PageTable::default(), Vec::new(), Vec::new());
+    let mut table = PageTable::default();
+    let mut region_bytes = Vec::new();
+    let mut first_regions = Vec::new();
     for (group, Group { life, pools, .. }) in groups.iter().enumerate() {
         let sharers = groups.iter().zip(&pool_group_of).filter(|(_, owner)| **owner == pool_group_of[group]);
         let slots =
@@ -116,8 +118,9 @@ pub(super) fn arrange(
         table.groups.push(LayerGroup::paged(*life, tokens_of(*life), slots));
         for (region, pool) in (first_regions[pool_group_of[group]]..).zip(pools) {
             for (position, buffer) in (0..).zip(&pool.buffers) {
-                let (row, heads, tokens) =
-                    (buffer.row_bytes(), holding.heads(buffer).len() as u64, u64::from(tokens_of(*life)));
+                let row = buffer.row_bytes();
+                let heads = holding.heads(buffer).len() as u64;
+                let tokens = u64::from(tokens_of(*life));
                 let (head, token) =
                     if layout.is_token_major() { (row, heads * row) } else { (tokens * row, row) };
                 let placement = Placement::new(

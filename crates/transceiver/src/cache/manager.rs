@@ -247,7 +247,8 @@ mod tests {
 
     #[test]
     fn an_impossible_holding_is_an_error() {
-        let (model, all) = (Model::attention(1, 2, 8, DType::Bf16).unwrap(), Holding::layers([0]));
+        let model = Model::attention(1, 2, 8, DType::Bf16).unwrap();
+        let all = Holding::layers([0]);
         let [none, beyond] = [0, 3].map(|of| Split { index: 3, of });
         for holding in
             [all.clone().split_heads(none), all.clone().split_blocks(beyond), all.head_range(0..1, 0)]
@@ -267,7 +268,8 @@ mod tests {
     fn what_is_written_is_read_back_across_blocks() {
         let cache = cache(32);
         cache.shuffle_free_pages(1);
-        let (pages, bytes) = (cache.allocate(20).unwrap(), Vec::from_iter(0..60));
+        let pages = cache.allocate(20).unwrap();
+        let bytes = Vec::from_iter(0..60);
         cache.write(&pages, 0, &Role::KEY, 5, &bytes).unwrap();
         assert_eq!(cache.read(&pages, 0, &Role::KEY, 6..20).unwrap(), bytes[4..]);
         assert!(

@@ -136,11 +136,13 @@ impl KvCache {
         tokens: impl FnOnce(usize) -> Result<Range<u32>>,
         mut visit: impl FnMut(u32, Option<(&Region, u64)>, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        let (rank, (buffer, placement)) = (self.description(), self.find(layer, role)?);
+        let rank = self.description();
+        let (buffer, placement) = self.find(layer, role)?;
         Blocks::from(pages).check(rank.table())?;
-        let (heads, row_bytes) = (rank.holding().heads(buffer).len(), buffer.row_bytes() as usize);
-        let (blocks, block_tokens) =
-            (&pages.blocks()[placement.group], rank.table().groups[placement.group].block_tokens);
+        let heads = rank.holding().heads(buffer).len();
+        let row_bytes = buffer.row_bytes() as usize;
+        let blocks = &pages.blocks()[placement.group];
+        let block_tokens = rank.table().groups[placement.group].block_tokens;
         // One wait serves every row.
         self.device().wait_for_queued_work()?;
         let region = self.regions[placement.region].clone().ready();

@@ -42,7 +42,8 @@ impl Tensor {
     /// The same view, of bytes. The last dimension grows if it is contiguous, and otherwise one is added.
     #[must_use]
     pub fn into_bytes(self) -> Self {
-        let (mut dimensions, width) = (self.dimensions, self.element_bytes);
+        let mut dimensions = self.dimensions;
+        let width = self.element_bytes;
         let last = dimensions.pop_if(|(_, stride)| *stride == 1).map_or(1, |(len, _)| len);
         dimensions.iter_mut().for_each(|(_, stride)| *stride = stride.saturating_mul(width));
         dimensions.push((last.saturating_mul(width), 1));
@@ -112,7 +113,8 @@ impl BufferTensor {
 
     /// Its strides, and the group that it would make alone.
     fn measure(&self, buffer: &Buffer, holding: &Holding) -> Result<(Strides, LayerGroup)> {
-        let (axes, count) = (&self.axes, self.tensor.dimensions.len());
+        let axes = &self.axes;
+        let count = self.tensor.dimensions.len();
         let is_spelt_well = axes.chars().all(|letter| "BSHND".contains(letter))
             && "BSHN".chars().all(|letter| axes.matches(letter).count() <= 1)
             && axes.contains('B');
@@ -127,7 +129,9 @@ impl BufferTensor {
             "the axes {axes:?} do not name the tensor's {count} dimensions"
         );
 
-        let (given, wanted, row) = (self.tensor.dtype, buffer.dtype, self.row_bytes()?);
+        let given = self.tensor.dtype;
+        let wanted = buffer.dtype;
+        let row = self.row_bytes()?;
         let is_alike = given == wanted || [given, wanted].contains(&DType::Byte);
         ensure!(is_alike, Invalid, "the tensor holds {given}, but the model says {wanted}");
         let wanted = buffer.row_bytes();
@@ -135,7 +139,8 @@ impl BufferTensor {
 
         let [blocks, subs, heads, tokens] =
             ['B', 'S', 'H', 'N'].map(|axis| self.along(axis).next().unwrap_or((1, row)));
-        let (given, held) = (heads.0, holding.heads(buffer).len() as u64);
+        let given = heads.0;
+        let held = holding.heads(buffer).len() as u64;
         ensure!(given == held, Invalid, "the tensor has {given} heads, but this rank holds {held}");
         let narrow =
             |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
@@ -143,7 +148,8 @@ impl BufferTensor {
         let strides = if subs.0 == 1 { strides } else { strides.sub_blocks(narrow(tokens.0)?, subs.1) };
         let group =
             LayerGroup::paged(buffer.life, narrow(subs.0.saturating_mul(tokens.0))?, narrow(blocks.0)?);
-        let (end, len) = (self.tensor.extent(), self.tensor.memory.len());
+        let end = self.tensor.extent();
+        let len = self.tensor.memory.len();
         ensure!(end <= len, Invalid, "the tensor ends at byte {end}, but its memory has {len}");
         Ok((strides, group))
     }
@@ -183,7 +189,8 @@ impl KvCache {
         // One tensor too many is enough to be refused, and an iterator may be endless.
         let tensors = Vec::from_iter(tensors.into_iter().take(model.buffers().len() + 1));
         let (regions, places) = Region::unite(tensors.iter().map(|view| view.tensor.memory.clone()));
-        let (mut groups, mut placements) = (std::collections::BTreeMap::new(), Vec::new());
+        let mut groups = std::collections::BTreeMap::new();
+        let mut placements = Vec::new();
         for (view, (region, offset)) in tensors.iter().zip(places) {
             let mut placement = view.placement.clone().at(offset);
             let Placement { layer, role, group, .. } = &view.placement;
@@ -191,7 +198,8 @@ impl KvCache {
             let buffer = buffer.ok_or_else(|| error!(Invalid, "the model has no layer {layer} {role}"))?;
             let (strides, alone) = view.measure(buffer, &holding).map_err(|error| error.context(buffer))?;
             join(groups.entry(*group).or_insert(alone), alone).map_err(|error| error.context(buffer))?;
-            (placement.region, placement.strides) = (region, strides);
+            placement.region = region;
+            placement.strides = strides;
             placements.push(placement);
         }
         ensure!(
@@ -209,7 +217,8 @@ impl KvCache {
     /// If this rank lacks the buffer.
     pub fn tensor(&self, layer: u32, role: &Role) -> Result<Tensor> {
         let (buffer, placement) = self.find(layer, role)?;
-        let (strides, group) = (placement.strides, self.description.table().groups[placement.group]);
+        let strides = placement.strides;
+        let group = self.description.table().groups[placement.group];
         let tokens = strides.sub_block.map_or(group.block_tokens, |(tokens, _)| tokens);
         let outer = [
             Some((group.blocks, strides.block)),

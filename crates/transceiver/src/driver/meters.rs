@@ -43,7 +43,8 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub fn begin(direction: Direction, params: &RequestParams) -> Self {
-        let (id, attempt) = (params.id().ok().map(|id| id.0), params.attempt);
+        let id = params.id().ok().map(|id| id.0);
+        let attempt = params.attempt;
         let span = tracing::info_span!("request", id, attempt, direction = label(direction));
         Self { span, direction, start: Some(Instant::now()) }
     }
@@ -63,7 +64,9 @@ impl Meters {
     }
 
     pub(super) fn peer(&self, pairing: &Pairing) -> PeerMeters {
-        let (rank, peer, direction) = (&self.rank, &pairing.endpoint, label(pairing.direction));
+        let rank = &self.rank;
+        let peer = &pairing.endpoint;
+        let direction = label(pairing.direction);
         let bytes = pairing.link.iter().flat_map(|link| {
             link.direct.into_iter().chain([link.staged]).map(|path| {
                 let bytes = counter!("disagg_bytes_total", "rank" => rank.clone(), "peer" => peer.clone(),
@@ -138,7 +141,8 @@ impl Warnings {
     fn once(&self, what: std::fmt::Arguments, reason: &str) {
         let (logged, since) = &mut *self.0.lock();
         if logged.len() == MAX_WARNINGS && since.elapsed() > MINUTE {
-            (*logged, *since) = (HashSet::new(), Instant::now());
+            *logged = HashSet::new();
+            *since = Instant::now();
         }
         if logged.len() < MAX_WARNINGS && logged.insert(reason.replace(char::is_numeric, "")) {
             tracing::warn!("{what}: {reason}");

@@ -28,9 +28,9 @@ use std::time::{Duration, Instant};
 
 use disagg_core::cache::{Occupancy, Pages};
 use disagg_core::request::{Grant, RequestId};
-use disagg_core::session::{Action, Digest, HeldGrant, HeldSource, Note, PeerId, SessionId, Time};
+use disagg_core::session::{Action, ChecksumJob, HeldGrant, HeldSource, Note, PeerId, SessionId, Time};
 use disagg_core::wire::{Greeting, Secrets};
-use disagg_core::{Halt, Node, Result, error};
+use disagg_core::{Latch, Node, Result, error};
 use disagg_memory::Poller;
 use disagg_memory::process::{OwningProcess, no_thread};
 use disagg_transport::Transport;
@@ -74,7 +74,7 @@ pub(crate) struct Driver {
     /// Tells the task that keeps the gauges that they are out of date.
     pub recount: Notify,
     /// Bounds the threads that compute checksums.
-    digesters: Semaphore,
+    checksum_threads: Semaphore,
     /// They go with the threads, since whoever holds the driver last may drop it while the process exits.
     transports: Weak<[Arc<dyn Transport>]>,
     resources: Resources,
@@ -84,7 +84,7 @@ pub(crate) struct Driver {
     epoch: Instant,
     timer: Notify,
     signals: Arc<Signals>,
-    stopping: Halt,
+    stopping: Latch,
     /// The listener and the connections that are still open.
     sockets: AtomicUsize,
 }
@@ -131,7 +131,7 @@ impl Driver {
             backoff: Backoff::default(),
             entrance: listener.entrance().clone(),
             recount: Notify::new(),
-            digesters: Semaphore::new(settings.ring().streams as usize),
+            checksum_threads: Semaphore::new(settings.ring().streams as usize),
             settings,
             news: Event::new(),
             occupancy,
@@ -143,7 +143,7 @@ impl Driver {
             epoch: Instant::now(),
             timer: Notify::new(),
             signals: Arc::new(Signals::new(driver.clone())),
-            stopping: Halt::default(),
+            stopping: Latch::default(),
             sockets: AtomicUsize::new(0),
         });
         driver.poller.add(driver.signals.clone());
@@ -215,7 +215,8 @@ impl Driver {
         }
         let has_news =
             state.sessions.len() > was_open || !errands.actions.is_empty() || !errands.watches.is_empty();
-        let (is_draining, has_retired) = (state.node.is_draining(), !was_idle && state.node.is_idle());
+        let is_draining = state.node.is_draining();
+        let has_retired = !was_idle && state.node.is_idle();
         let stays_busy = has_news && !state.sessions.is_empty();
         if let Some(deadline) =
             state.node.deadline().filter(|&deadline| state.timer_at.is_none_or(|at| deadline < at))
@@ -243,7 +244,8 @@ impl Driver {
     fn perform(self: &Arc<Self>, action: Action, peer: Option<Arc<Peer>>) {
         match action {
             Action::Write(id, write) => {
-                let (driver, written) = (self.clone(), write.clone());
+                let driver = self.clone();
+                let written = write.clone();
                 let done = move |result| driver.step(|node| node.on_written(id, &written, result));
                 match peer.as_ref().and_then(|peer| peer.link.sender()) {
                     Some(sender) => sender.write(write, done),
@@ -254,8 +256,8 @@ impl Driver {
             Action::Dial { peer, endpoint, expected } => {
                 _ = self.control.spawn(peer::dial(self.clone(), peer, endpoint, expected))
             }
-            Action::Digest(digest) => _ = self.resources.runtime.spawn(self.clone().digest(digest)),
-            Action::Watch(wait, signal, halt) => {
+            Action::Checksum(digest) => _ = self.resources.runtime.spawn(self.clone().digest(digest)),
+            Action::PollSignal(wait, signal, halt) => {
                 self.signals.add(wait, signal, halt);
                 self.poller.wake();
             }
@@ -264,20 +266,20 @@ impl Driver {
         }
     }
 
-    async fn digest(self: Arc<Self>, digest: Digest) {
-        let _turn = self.digesters.acquire().await;
+    async fn digest(self: Arc<Self>, digest: ChecksumJob) {
+        let _turn = self.checksum_threads.acquire().await;
         let digest = Arc::new(digest);
         let driver = self.clone();
         let asked = digest.clone();
         let work = move || {
             let Resources { pools, engine, .. } = &driver.resources;
             let sums = engine.checksums(pools, &asked.pages, &asked.halt);
-            driver.step(|node| node.on_digested(&asked, sums));
+            driver.step(|node| node.on_checksummed(&asked, sums));
         };
         // The pool spares a request the start of a thread, but panics if it has none and cannot start one.
         match catch_unwind(AssertUnwindSafe(|| tokio::task::spawn_blocking(work))) {
             Ok(working) => _ = working.await,
-            Err(_) => self.step(|node| node.on_digested(&digest, Err(no_thread("the system refused")))),
+            Err(_) => self.step(|node| node.on_checksummed(&digest, Err(no_thread("the system refused")))),
         }
     }
 
@@ -335,7 +337,8 @@ impl State {
                 }
                 Action::Report(id, status) => {
                     let Some((watch, trace)) = self.sessions.get_mut(&id) else { continue };
-                    let (settled, released) = (status.state.is_final(), status.released);
+                    let settled = status.state.is_final();
+                    let released = status.released;
                     trace.iter_mut().for_each(|trace| meters.report(trace, &status));
                     watch.record(status);
                     errands.watches.push((watch.clone(), settled));

@@ -60,9 +60,12 @@ pub(super) async fn negotiate(
     let device = driver.resources.engine.device();
     let settings = &driver.settings;
     let mut setup = LinkSetup::new(driver.resources.pools.clone(), device, ours.ring.meet(theirs.ring)?);
-    (setup.peer_on_gpu, setup.allow_direct) = (theirs.on_gpu, ours.direct && theirs.direct);
-    (setup.local_ip, setup.peer_ip) = (connection.local_ip, connection.peer_ip);
-    (setup.ports, setup.named) = (settings.ports.clone(), ours.named && theirs.named);
+    setup.peer_on_gpu = theirs.on_gpu;
+    setup.allow_direct = ours.direct && theirs.direct;
+    setup.local_ip = connection.local_ip;
+    setup.peer_ip = connection.peer_ip;
+    setup.ports = settings.ports.clone();
+    setup.named = ours.named && theirs.named;
     setup.entrance = Some(driver.entrance.clone());
     let (sender, receiver) = if direction == Direction::Send { (&ours, &theirs) } else { (&theirs, &ours) };
     let transports = driver.transports();
@@ -78,8 +81,10 @@ pub(super) async fn negotiate(
         )));
     }
 
-    let (strict, mut passed) = (ours.strict || theirs.strict, Vec::new());
-    let (start, count) = (Instant::now(), common.len());
+    let strict = ours.strict || theirs.strict;
+    let mut passed = Vec::new();
+    let start = Instant::now();
+    let count = common.len();
     for (index, transport) in common.into_iter().enumerate() {
         // One that hangs must leave time for the next, and one that is last, time to be named.
         let left = settings.connect_timeout.saturating_sub(start.elapsed());
@@ -110,8 +115,8 @@ pub(super) async fn negotiate(
 /// Beside what the transport says itself, a link is a fallback if a better one applied but failed, or if `auto`
 /// found nothing that keeps the bytes on the GPUs.
 fn judge(mut facts: LinkFacts, setup: &LinkSetup, chosen_by_user: bool, passed: &[Error]) -> LinkFacts {
-    let (name, failures) =
-        (&facts.transport, Vec::from_iter(passed.iter().filter(|error| is_failure(error)).cloned()));
+    let name = &facts.transport;
+    let failures = Vec::from_iter(passed.iter().filter(|error| is_failure(error)).cloned());
     let leaves_gpus = setup.device.is_gpu() && setup.peer_on_gpu && facts.staged == Path::HostStaged;
     let fallback = if !failures.is_empty() {
         Some(format!("{name} is used instead of {}", list(&failures)))
@@ -163,7 +168,8 @@ async fn attempt(
             .send(&result.as_ref().map_or_else(|error| LinkStep::Failed(error.clone()), |_| LinkStep::Ready));
         Some(result)
     };
-    let (mut ours, mut theirs) = (None, None);
+    let mut ours = None;
+    let mut theirs = None;
     loop {
         tokio::select! {
             biased;

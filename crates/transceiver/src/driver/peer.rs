@@ -7,7 +7,7 @@ use std::time::Duration;
 use disagg_core::session::{Direction, PeerId, Placing, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Chunk, Message};
-use disagg_core::{Error, Halt, Node};
+use disagg_core::{Error, Latch, Node};
 use disagg_transport::pipeline::{Control, Stage};
 use disagg_transport::{Relay, drop_aside};
 
@@ -26,7 +26,7 @@ pub(super) struct Peer {
     pub outbox: Arc<Outbox>,
     pub link: Link,
     pub watchdog: Watchdog,
-    pub closing: Halt,
+    pub closing: Latch,
     pub meters: Arc<PeerMeters>,
 }
 
@@ -64,7 +64,7 @@ pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Establis
         outbox,
         link: Link::new(end, driver.resources.clone(), control.clone()),
         watchdog: Watchdog::new(transfer_timeout),
-        closing: Halt::default(),
+        closing: Latch::default(),
         meters,
     });
     driver.step_state(|state| {

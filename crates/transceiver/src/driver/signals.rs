@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use disagg_core::request::{Grant, KvSlice, Signal};
 use disagg_core::session::{SessionId, Wait};
-use disagg_core::{Halt, Result};
+use disagg_core::{Halt, Latch, Result};
 use disagg_memory::{Polled, Source, Turn};
 use parking_lot::Mutex;
 
@@ -23,12 +23,12 @@ pub(super) struct Signals {
     fresh: Mutex<Vec<Awaited>>,
     /// A session's slices go in order, so only the first of each is asked.
     by_session: Mutex<BTreeMap<SessionId, VecDeque<Awaited>>>,
-    closed: Halt,
+    closed: Latch,
 }
 
 impl Signals {
     pub fn new(driver: Weak<Driver>) -> Self {
-        Self { driver, fresh: Mutex::default(), by_session: Mutex::default(), closed: Halt::default() }
+        Self { driver, fresh: Mutex::default(), by_session: Mutex::default(), closed: Latch::default() }
     }
 
     /// The poller must be woken afterwards.

@@ -256,7 +256,8 @@ impl RankGroup for TcpGroup {
 
 /// Exchanges preambles and challenges. Gives ours, and then theirs.
 fn challenge(stream: &mut TcpStream, mut deadline: Instant) -> Result<[Challenge; 2]> {
-    let (mut preamble, ours) = ([0; Preamble::BYTES], Challenge { nonce: Token::random()?.bytes() });
+    let mut preamble = [0; Preamble::BYTES];
+    let ours = Challenge { nonce: Token::random()?.bytes() };
     stream.set_nodelay(true).and_then(|()| stream.write_all(&Preamble::OURS.to_bytes())).map_err(lost(0))?;
     send(stream, 0, &ours, deadline)?;
     Timed { stream, deadline: &mut deadline }.read_exact(&mut preamble).map_err(lost(0))?;

@@ -50,7 +50,9 @@ pub struct Registration {
 
 impl Domain {
     pub fn open(nic: &Nic) -> Result<Arc<Self>> {
-        let (api, info, next_key) = (nic.api(), nic.info(), random_id()?.into());
+        let api = nic.api();
+        let info = nic.info();
+        let next_key = random_id()?.into();
         // SAFETY: the description is the library's own, and we keep it for as long as the objects.
         undisturbed(|| unsafe {
             let fabric =
@@ -98,7 +100,8 @@ impl Domain {
             ..Default::default()
         };
         if let Device::Cuda(ordinal) = region.device() {
-            (attributes.iface, attributes.device.0[0]) = (FI_HMEM_CUDA, ordinal as i32);
+            attributes.iface = FI_HMEM_CUDA;
+            attributes.device.0[0] = ordinal as i32;
         }
         let flags = if dma_buf.is_some() { FI_MR_DMABUF } else { 0 };
         // SAFETY: the domain is open, and the registration keeps the memory alive.

@@ -52,13 +52,17 @@ pub struct Endpoint {
 impl Endpoint {
     /// `depth` writes, ours or the peer's, may be in flight or wait in its queue.
     pub fn open(domain: &Arc<Domain>, device: Device, depth: usize) -> Result<Self> {
-        let (nic, raw, _current) = (&domain.nic, domain.object.raw(), device.enter()?);
+        let nic = &domain.nic;
+        let raw = domain.object.raw();
+        let _current = device.enter()?;
         // SAFETY: the domain is open, and the fields' order closes the endpoint before what it is bound to.
         undisturbed(|| unsafe {
-            let (api, operations) = (nic.api(), &*(*raw).ops);
+            let api = nic.api();
+            let operations = &*(*raw).ops;
             let mut attributes = fi_av_attr { kind: nic.av_type, count: 2, ..Default::default() };
             let open = |out| (operations.av_open)(raw, &raw mut attributes, out, null_mut());
-            let (addresses, queue) = (Object::open(api, "fi_av_open", open)?, Queue::open(domain, depth)?);
+            let addresses = Object::open(api, "fi_av_open", open)?;
+            let queue = Queue::open(domain, depth)?;
             let faults = nic.is_efa().then(|| Faults::open(domain)).transpose()?;
             let open = |out| (operations.endpoint)(raw, nic.info(), out, null_mut());
             let mut endpoint = Self {
@@ -109,7 +113,8 @@ impl Endpoint {
 
     /// What the peer needs in order to [`connect`](Self::connect).
     pub fn name(&self) -> Result<Vec<u8>> {
-        let (mut name, mut len) = (vec![0_u8; MAX_NAME_BYTES], MAX_NAME_BYTES);
+        let mut name = vec![0_u8; MAX_NAME_BYTES];
+        let mut len = MAX_NAME_BYTES;
         // SAFETY: the endpoint is open, and the buffer is as long as we say.
         let result = unsafe {
             ((*(*self.object.raw()).cm).getname)(self.object.fid(), name.as_mut_ptr().cast(), &raw mut len)
@@ -122,8 +127,10 @@ impl Endpoint {
     pub fn connect(&mut self, name: &[u8]) -> Result<()> {
         ensure!(name.len() <= MAX_NAME_BYTES, Protocol, "the peer's libfabric address is too long");
         // A provider reads as much as its own format takes, or up to a zero.
-        let (mut padded, mut peer) = ([0_u64; MAX_NAME_BYTES / 8 + 1], u64::MAX);
-        let (raw, start) = (self.addresses.raw(), padded.as_mut_ptr().cast::<u8>());
+        let mut padded = [0_u64; MAX_NAME_BYTES / 8 + 1];
+        let mut peer = u64::MAX;
+        let raw = self.addresses.raw();
+        let start = padded.as_mut_ptr().cast::<u8>();
         // SAFETY: the name fits, and the vector is open and takes one address.
         let inserted = unsafe {
             start.copy_from_nonoverlapping(name.as_ptr(), name.len());
@@ -159,15 +166,16 @@ impl Endpoint {
     /// taken until it is [sent](Completion::Sent). Without `data` to tell the peer, that means delivered.
     pub fn write(&mut self, pieces: &[Piece], place: usize, data: Option<u32>) -> Result<bool> {
         let invalid = || error!(Invalid, "a write lies outside the endpoint's memory or limits");
-        let (mut from, mut to) = ([iovec::default(); MAX_PIECES], [fi_rma_iov::default(); MAX_PIECES]);
+        let mut from = [iovec::default(); MAX_PIECES];
+        let mut to = [fi_rma_iov::default(); MAX_PIECES];
         let mut descriptors = [null_mut(); MAX_PIECES];
         for (index, piece) in pieces.iter().enumerate() {
             let fits = |memory: &&Arc<Registration>| {
                 index < MAX_PIECES
                     && piece.offset.checked_add(piece.len).is_some_and(|end| end <= memory.len())
             };
-            let (memory, len) =
-                (self.memory.get(piece.from).filter(fits).ok_or_else(invalid)?, piece.len as usize);
+            let memory = self.memory.get(piece.from).filter(fits).ok_or_else(invalid)?;
+            let len = piece.len as usize;
             let start = memory.region.as_ptr().wrapping_add(piece.offset as usize);
             from[index] = iovec { iov_base: start.cast(), iov_len: len };
             to[index] = fi_rma_iov { addr: piece.to.base, len, key: piece.to.key };
@@ -183,8 +191,8 @@ impl Endpoint {
             context: self.contexts.get(place).ok_or_else(invalid)?.get().cast(),
             data: data.unwrap_or(0).into(),
         };
-        let (raw, flags) =
-            (self.object.raw(), FI_COMPLETION | data.map_or(FI_DELIVERY_COMPLETE, |_| FI_REMOTE_CQ_DATA));
+        let raw = self.object.raw();
+        let flags = FI_COMPLETION | data.map_or(FI_DELIVERY_COMPLETE, |_| FI_REMOTE_CQ_DATA);
         // SAFETY: the lists are read during the call. The bytes and the context live as long as the endpoint.
         match unsafe { ((*(*raw).rma).writemsg)(raw, &raw const message, flags) } as c_int {
             result if result == -FI_EAGAIN => Ok(false),

@@ -18,8 +18,8 @@ pub(super) struct Faults {
 
 impl Faults {
     pub fn open(domain: &Arc<Domain>) -> Result<Self> {
-        let (raw, mut attributes) =
-            (domain.fabric.raw(), fi_eq_attr { wait_obj: FI_WAIT_NONE, ..Default::default() });
+        let raw = domain.fabric.raw();
+        let mut attributes = fi_eq_attr { wait_obj: FI_WAIT_NONE, ..Default::default() };
         // SAFETY: the fabric is open, and the queue keeps it so.
         let object = unsafe {
             let open = |out| ((*(*raw).ops).eq_open)(raw, &raw mut attributes, out, null_mut());
@@ -30,8 +30,11 @@ impl Faults {
 
     /// Fails if the next event is an error, and discards any other.
     pub fn check(&mut self) -> Result<()> {
-        let (api, raw) = (self.domain.nic.api(), self.object.raw());
-        let (mut kind, mut event, mut entry) = (0, [0_u64; 8], fi_eq_err_entry::default());
+        let api = self.domain.nic.api();
+        let raw = self.object.raw();
+        let mut kind = 0;
+        let mut event = [0_u64; 8];
+        let mut entry = fi_eq_err_entry::default();
         // SAFETY: the queue is open, and the buffer is as long as we say.
         let result = unsafe {
             ((*(*raw).ops).read)(raw, &raw mut kind, event.as_mut_ptr().cast(), size_of_val(&event), 0)

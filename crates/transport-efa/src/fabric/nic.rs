@@ -76,7 +76,8 @@ impl Nic {
         // SAFETY: an entry has all its attributes, but for those of the card, which are checked.
         unsafe {
             let info = &*list.entries[index];
-            let (transmit, domain) = (&*info.tx_attr, &*info.domain_attr);
+            let transmit = &*info.tx_attr;
+            let domain = &*info.domain_attr;
             let bus = info.nic.as_ref().and_then(|nic| nic.bus_attr.as_ref());
             let pci_address = bus.filter(|bus| bus.bus_type == FI_BUS_PCI).map(|bus| {
                 let fi_pci_attr { domain_id, bus_id, device_id, function_id } = bus.attr;
@@ -139,7 +140,8 @@ fn query(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> 
     // SAFETY: duplicating null gives zeroed hints with all their attributes. Our string is taken out of them
     // before they are freed, and the answer is a list that ends with null.
     unsafe {
-        let (hints, mut next) = ((api.dupinfo)(null()), null_mut());
+        let hints = (api.dupinfo)(null());
+        let mut next = null_mut();
         ensure!(!hints.is_null(), Exhausted, "libfabric is out of memory");
         (*hints).caps = FI_MSG | FI_RMA | FI_WRITE | FI_REMOTE_WRITE | if gpu_memory { FI_HMEM } else { 0 };
         if provider.eq_ignore_ascii_case("efa") {
@@ -150,7 +152,9 @@ fn query(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> 
         (*hints).mode = FI_CONTEXT;
         (*(*hints).ep_attr).kind = FI_EP_RDM;
         let domain = &mut *(*hints).domain_attr;
-        (domain.threading, domain.mr_mode, domain.cq_data_size) = (FI_THREAD_SAFE, MODES, size_of::<u32>());
+        domain.threading = FI_THREAD_SAFE;
+        domain.mr_mode = MODES;
+        domain.cq_data_size = size_of::<u32>();
         (*(*hints).fabric_attr).prov_name = name.as_ptr().cast_mut();
         let result = (api.getinfo)(api.level(), node, null(), flags, hints, &raw mut next);
         (*(*hints).fabric_attr).prov_name = null_mut();

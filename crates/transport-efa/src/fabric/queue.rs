@@ -61,7 +61,8 @@ impl Queue {
     /// Whether the wait object will announce the next work.
     pub fn may_sleep(&self) -> bool {
         let Some(events) = self.events() else { return false };
-        let (fabric, mut queue) = (self.domain.fabric.raw(), self.object.fid());
+        let fabric = self.domain.fabric.raw();
+        let mut queue = self.object.fid();
         // SAFETY: both are open, and the list has one entry.
         let is_armed = unsafe { ((*(*fabric).ops).trywait)(fabric, &raw mut queue, 1) } == 0;
         // The runtime hears only of changes, and so not of a descriptor that has stayed readable.
@@ -70,7 +71,8 @@ impl Queue {
 
     /// Passes on one batch of entries, and says whether it had any.
     pub fn read(&mut self, each: impl FnMut(&fi_cq_data_entry) -> Result<()>) -> Result<bool> {
-        let (raw, mut entries) = (self.object.raw(), [fi_cq_data_entry::default(); BATCH]);
+        let raw = self.object.raw();
+        let mut entries = [fi_cq_data_entry::default(); BATCH];
         // SAFETY: the queue is open, and has this format.
         let count = unsafe { ((*(*raw).ops).read)(raw, entries.as_mut_ptr(), BATCH) } as c_int;
         match -count {
@@ -84,7 +86,9 @@ impl Queue {
     }
 
     fn failure(&mut self) -> Error {
-        let (raw, mut entry, mut buffer) = (self.object.raw(), fi_cq_err_entry::default(), [0; 512]);
+        let raw = self.object.raw();
+        let mut entry = fi_cq_err_entry::default();
+        let mut buffer = [0; 512];
         // SAFETY: the queue is open. The entry's data stays valid until its next read, and the buffer keeps its
         // last zero.
         let detail = unsafe {

@@ -41,7 +41,8 @@ fn tcp_has_a_rail_for_each_stream() {
 #[test]
 fn a_write_crosses_the_registrations_of_a_very_large_pool() {
     let Some(shim) = Shim::build(&["CARDS=1"]) else { return };
-    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(1025 * MIB, RING)));
+    let efa = shim.efa();
+    let setups = [(); 2].map(|()| setup(1025 * MIB, RING));
     wait(&runtime(), async {
         let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
         check_write(&*outlet, &setups, run(1024 * MIB - 1000, 1024 * MIB - 70_000, 200_000)).await;
@@ -53,7 +54,8 @@ fn only_receivers_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_
     // Each of three links has two ends on two cards, with a ring of its own.
     for (binds, pools) in [("BINDS=0", 2 + 6), ("BINDS=1", 12)] {
         let Some(shim) = Shim::build(&["CARDS=2", binds]) else { return };
-        let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(5 * MIB, RING)));
+        let efa = shim.efa();
+        let setups = [(); 2].map(|()| setup(5 * MIB, RING));
         wait(&runtime(), async {
             let mut links = Vec::new();
             for _ in 0..3 {
@@ -75,7 +77,8 @@ fn pools_that_one_end_cannot_register_are_staged_and_both_ends_say_why() {
     let Some((able, unable)) = Shim::build(&["CARDS=1"]).zip(Shim::build(&["CARDS=1", "PINS=4096"])) else {
         return;
     };
-    let (efas, setups) = ([able.efa(), unable.efa()], [(); 2].map(|()| setup(MIB, RING)));
+    let efas = [able.efa(), unable.efa()];
+    let setups = [(); 2].map(|()| setup(MIB, RING));
     for efas in [[&efas[0], &efas[1]], [&efas[1], &efas[0]]] {
         let runtime = runtime();
         let (outlet, inlet) = wait(&runtime, connect(efas, &setups)).unwrap();
@@ -100,7 +103,8 @@ fn a_write_outside_the_peers_pools_ends_the_link() {
 #[test]
 fn a_card_that_cannot_reach_its_peer_fails_the_link_with_its_reason() {
     let Some(shim) = Shim::build(&["CARDS=1", "ISOLATED"]) else { return };
-    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(MIB, RING)));
+    let efa = shim.efa();
+    let setups = [(); 2].map(|()| setup(MIB, RING));
     let (here, there) = Relay::pair();
     let ends = async { tokio::join!(efa.outlet(&setups[0], here), efa.inlet(&setups[1], there)) };
     let (outlet, inlet) = wait(&runtime(), ends);
@@ -114,7 +118,8 @@ fn a_card_that_cannot_reach_its_peer_fails_the_link_with_its_reason() {
 #[test]
 fn a_close_that_fails_is_not_tried_again() {
     let Some(shim) = Shim::build(&["CARDS=1", "STUCK"]) else { return };
-    let (efa, setups) = (shim.efa(), [(); 2].map(|()| setup(MIB, RING)));
+    let efa = shim.efa();
+    let setups = [(); 2].map(|()| setup(MIB, RING));
     wait(&runtime(), async {
         drop(connect([&efa; 2], &setups).await.unwrap());
         // An endpoint, a ring and a pool at each end.
@@ -133,7 +138,8 @@ fn an_idle_link_uses_under_a_hundredth_of_a_core_and_then_carries_on() {
         wait(&runtime(), async {
             let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
             check_write(&*outlet, &setups, run(0, 1, 8 * MIB)).await;
-            let (before, idle) = (used(), Duration::from_millis(1500));
+            let before = used();
+            let idle = Duration::from_millis(1500);
             tokio::time::sleep(idle).await;
             let used = used() - before;
             assert!(used < idle / 100, "{} used {used:?}", outlet.profile().lanes);

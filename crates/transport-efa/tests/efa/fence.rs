@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use disagg_core::Halt;
+use disagg_core::Latch;
 use disagg_memory::Region;
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport};
 use disagg_transport_efa::Efa;
@@ -22,7 +22,7 @@ struct Scene {
     outlet: Arc<dyn Outlet>,
     inlet: Box<dyn Inlet>,
     setups: [LinkSetup; 2],
-    deaf: Halt,
+    deaf: Latch,
     sender: Runtime,
     receiver: Runtime,
 }
@@ -30,8 +30,12 @@ struct Scene {
 impl Scene {
     fn new(efa: &Efa) -> Self {
         let setups = [(); 2].map(|()| setup(BYTES, RING));
-        let ((here, mut near), (there, mut far)) = (Relay::pair(), Relay::pair());
-        let (sender, receiver, deaf, connected) = (runtime(), runtime(), Halt::default(), Halt::default());
+        let (here, mut near) = Relay::pair();
+        let (there, mut far) = Relay::pair();
+        let sender = runtime();
+        let receiver = runtime();
+        let deaf = Latch::default();
+        let connected = Latch::default();
         let is_deaf = deaf.clone();
         sender.spawn(async move {
             loop {
@@ -110,7 +114,8 @@ fn on_cards_the_fence_waits_until_the_sender_has_closed() {
 fn a_dropped_receivers_memory_lives_until_its_endpoint_is_closed() {
     let Some(shim) = Shim::build(&["CARDS=1"]) else { return };
     let scene = Scene::new(&shim.efa());
-    let (write, Scene { inlet, sender, receiver, .. }) = (scene.start(), scene);
+    let write = scene.start();
+    let Scene { inlet, sender, receiver, .. } = scene;
     let_run(&sender, GRACE / 10);
     drop(inlet);
     // A ring and a pool at each end.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use disagg_core::Halt;
+use disagg_core::Latch;
 use parking_lot::Mutex;
 
 /// A shorter pause may be a gap in one request, and making a communicator again took 0.1 s.
@@ -21,14 +21,14 @@ pub struct Cache {
 
 #[derive(Debug)]
 struct Entry {
-    evicted: Arc<Halt>,
+    evicted: Arc<Latch>,
     idle: bool,
 }
 
 /// One communicator's place in the cache.
 pub(super) struct Seat {
     cache: Arc<Cache>,
-    evicted: Arc<Halt>,
+    evicted: Arc<Latch>,
 }
 
 impl Cache {
@@ -37,7 +37,7 @@ impl Cache {
     }
 
     pub(super) fn admit(self: &Arc<Self>) -> Seat {
-        let evicted = Arc::new(Halt::default());
+        let evicted = Arc::new(Latch::default());
         let mut entries = self.entries.lock();
         entries.push(Entry { evicted: evicted.clone(), idle: false });
         self.trim(&mut entries);

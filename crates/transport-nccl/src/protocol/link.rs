@@ -19,7 +19,8 @@ struct Link<Queue> {
 
 /// The first communicator is made here, so that a pair on which NCCL fails can take another transport.
 pub async fn outlet(parts: Parts, relay: Relay) -> Result<Box<dyn Outlet>> {
-    let (profile, (queue, offers)) = (profile(&parts), mpsc::channel(parts.ring.shape().slots() as usize));
+    let profile = profile(&parts);
+    let (queue, offers) = mpsc::channel(parts.ring.shape().slots() as usize);
     let peer = Peer::greet(relay, parts.version).await?;
     let mut sending = Sending::new(parts, peer, offers);
     let first = sending.open().await?;
@@ -34,7 +35,8 @@ pub async fn inlet(parts: Parts, relay: Relay) -> Result<Box<dyn Inlet>> {
         let (landed, queue) = mpsc::channel(1);
         (landed, Mutex::new(queue))
     };
-    let (profile, (slots, queues)) = (profile(&parts), (0..parts.ring.shape().slots()).map(slot).unzip());
+    let profile = profile(&parts);
+    let (slots, queues) = (0..parts.ring.shape().slots()).map(slot).unzip();
     let mut receiving = Receiving { peer: Peer::greet(relay, parts.version).await?, parts, slots };
     let first = receiving.open().await?;
     Ok(Link::<Vec<_>>::spawn(profile, queues, async move {

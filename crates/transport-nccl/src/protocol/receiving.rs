@@ -40,7 +40,8 @@ impl Receiving {
 
     /// Returns how many chunks have landed, once the sender has closed the communicator.
     async fn serve(&mut self, (mut pipe, seat): (Box<dyn Pipe>, Seat)) -> Result<u64> {
-        let (mut landed, mut asked) = (0, false);
+        let mut landed = 0;
+        let mut asked = false;
         loop {
             let batch = tokio::select! {
                 biased;

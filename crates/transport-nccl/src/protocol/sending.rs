@@ -44,7 +44,8 @@ impl Sending {
     }
 
     pub async fn open(&mut self) -> Result<(Box<dyn Pipe>, Seat)> {
-        let (seat, id) = (self.parts.cache.admit(), self.parts.backend.unique_id().await?);
+        let seat = self.parts.cache.admit();
+        let id = self.parts.backend.unique_id().await?;
         self.peer.send(Message::Open(ByteArray::new(id.internal)))?;
         Ok((self.peer.during(PATIENCE, self.parts.backend.join(id, Role::Sender)).await??, seat))
     }
@@ -89,8 +90,9 @@ impl Sending {
 
     async fn send(&mut self, pipe: &mut dyn Pipe) -> Result<Result<()>> {
         let batch = self.next_batch();
-        let (count, allowance, (started, start)) =
-            (batch.chunks.len(), batch.allowance(), oneshot::channel());
+        let count = batch.chunks.len();
+        let allowance = batch.allowance();
+        let (started, start) = oneshot::channel();
         let mut sending = pin!(pipe.transfer(batch.buffers(&self.parts.ring)?, started));
         let starting = async {
             tokio::select! {
@@ -115,7 +117,8 @@ impl Sending {
 
     /// Up to half the ring, so that the rest is refilled meanwhile: 2.7 GB/s over sockets, against 2.4 for all.
     fn next_batch(&mut self) -> Batch {
-        let (slots, mut batch) = (self.parts.ring.shape().slots() as usize, Batch::default());
+        let slots = self.parts.ring.shape().slots() as usize;
+        let mut batch = Batch::default();
         while batch.chunks.len() < slots.div_ceil(2)
             && let Some(offer) = self.due.pop_front().or_else(|| self.offers.try_recv().ok())
         {

@@ -68,8 +68,10 @@ fn run(folder: &Path) {
             .and_then(|()| fs::rename(folder.join("draft"), folder.join(name)))
             .unwrap();
     };
-    let (_entered, stream) = (GPU.enter().unwrap(), CudaStream::new(0).unwrap());
-    let (mut id, mut comm) = (Id([0; _]), null_mut());
+    let _entered = GPU.enter().unwrap();
+    let stream = CudaStream::new(0).unwrap();
+    let mut id = Id([0; _]);
+    let mut comm = null_mut();
     // SAFETY: the library is NCCL, the signatures are those of `nccl.h`, and the pointers are valid.
     let all_reduce: AllReduce = unsafe {
         let nccl = Library::load(LibraryName { file: "libnccl.so.2", remedy: "" }, None).unwrap();
@@ -92,7 +94,8 @@ fn run(folder: &Path) {
             };
             assert_eq!(status, 0);
         }
-        let (end, mut stop) = (stream.record().unwrap(), [0]);
+        let end = stream.record().unwrap();
+        let mut stop = [0];
         eventually(|| end.fired().unwrap().then_some(()).ok_or("a step is stuck"));
         tensor.read(0, &mut stop).unwrap();
         if stop == [1] {

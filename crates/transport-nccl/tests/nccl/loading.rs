@@ -58,7 +58,8 @@ fn a_missing_library_says_what_to_install() {
 fn an_old_library_says_what_to_install() {
     let folder = tempfile::tempdir().unwrap();
     for (code, version) in [(2708, "2.7.8"), (22_605, "2.26.5")] {
-        let (source, library) = (folder.path().join("old.c"), folder.path().join(version));
+        let source = folder.path().join("old.c");
+        let library = folder.path().join(version);
         std::fs::write(&source, format!("int ncclGetVersion(int *code) {{ *code = {code}; return 0; }}"))
             .unwrap();
         let cc = Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status();

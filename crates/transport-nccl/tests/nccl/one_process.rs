@@ -42,7 +42,8 @@ impl TwoHosts {
     }
 
     fn link(&self, runtime: &Runtime) -> Link {
-        let ((here, there), setup) = (Relay::pair(), setup());
+        let (here, there) = Relay::pair();
+        let setup = setup();
         let ends = runtime
             .block_on(async { tokio::try_join!(self.outlet(&setup, here), self.inlet(&setup, there)) });
         let (outlet, inlet) = ends.unwrap();
@@ -71,7 +72,8 @@ fn copy_for_host(host: &str) -> PathBuf {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     let original = maps.split_whitespace().find(|word| word.contains("/libnccl.so")).unwrap();
     let folder = tempfile::tempdir().unwrap();
-    let (copy, mut comm) = (folder.path().join(host), 0);
+    let copy = folder.path().join(host);
+    let mut comm = 0;
     fs::copy(original, &copy).unwrap();
     let _entered = GPU.enter().unwrap();
     // SAFETY: no other thread is in NCCL, or in other C code that reads the environment. The file is NCCL, the
@@ -131,7 +133,8 @@ fn gpu_memory_is_staged_on_the_gpu() {
 #[test]
 fn an_evicted_communicator_is_freed_on_the_gpu_and_made_again() {
     let Some(hosts) = TwoHosts::new([32, 0]) else { return };
-    let (runtime, before) = (Runtime::new().unwrap(), process_state());
+    let runtime = Runtime::new().unwrap();
+    let before = process_state();
     let link = hosts.link(&runtime);
     let descriptors_after = |byte| {
         link.carry(byte);
@@ -146,7 +149,8 @@ fn an_evicted_communicator_is_freed_on_the_gpu_and_made_again() {
 #[test]
 fn an_end_whose_peer_never_joins_lets_go_of_the_gpu() {
     let Some(hosts) = TwoHosts::new([32; 2]) else { return };
-    let (runtime, setup) = (Runtime::new().unwrap(), setup());
+    let runtime = Runtime::new().unwrap();
+    let setup = setup();
     expect_ends(0);
     let (here, mut there) = Relay::pair();
     let abandon = async move {
@@ -166,7 +170,9 @@ fn an_end_whose_peer_never_joins_lets_go_of_the_gpu() {
 #[test]
 fn two_ranks_of_one_host_on_one_gpu_fail_in_the_handshake() {
     let Some(hosts) = TwoHosts::new([32; 2]) else { return };
-    let (nccl, setup, (here, there)) = (&hosts.ends[0], setup(), Relay::pair());
+    let nccl = &hosts.ends[0];
+    let setup = setup();
+    let (here, there) = Relay::pair();
     let ends = within(async { tokio::try_join!(nccl.outlet(&setup, here), nccl.inlet(&setup, there)) });
     assert_error(&ends.err().unwrap(), ErrorKind::Device, &["NCCL_HOSTID"]);
     expect_ends(0);

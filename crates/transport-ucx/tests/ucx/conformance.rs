@@ -32,7 +32,8 @@ impl Transport for AsIfApart {
     }
 
     async fn inlet(&self, setup: &LinkSetup, mut outer: Relay) -> Result<Box<dyn Inlet>> {
-        let ((relay, mut inner), id) = (Relay::pair(), std::process::id());
+        let (relay, mut inner) = Relay::pair();
+        let id = std::process::id();
         let disguise = move |bytes: &mut Vec<u8>| {
             let at = bytes.windows(4).position(|word| word == id.to_ne_bytes());
             at.map(|at| bytes[at..at + 4].copy_from_slice(&(id | 1 << 30).to_ne_bytes())).is_some()

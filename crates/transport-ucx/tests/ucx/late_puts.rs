@@ -118,7 +118,8 @@ fn byte_at(address: usize) -> Option<u8> {
 /// Maps a ring's worth of zeros at `address`, as an allocator might, if that is free.
 #[allow(unsafe_code)]
 fn inherit(address: usize) -> bool {
-    let (wanted, len) = (std::ptr::without_provenance_mut(address), Ring::bytes(RING) as usize);
+    let wanted = std::ptr::without_provenance_mut(address);
+    let len = Ring::bytes(RING) as usize;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
     // SAFETY: it replaces no mapping.
     unsafe { libc::mmap(wanted, len, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) == wanted }
@@ -128,7 +129,8 @@ fn inherit(address: usize) -> bool {
 fn abandon(rig: &Rig) -> (Arc<dyn Outlet>, usize, Payload) {
     let (outlet, inlet) = rig.connect().unwrap();
     let slot = |profile: &Profile| profile.staging.as_ref().unwrap().0.slot(0, RING.slot_bytes).unwrap();
-    let (chunk, ring) = (slot(outlet.profile()), slot(inlet.profile()).as_ptr().addr());
+    let chunk = slot(outlet.profile());
+    let ring = slot(inlet.profile()).as_ptr().addr();
     chunk.fill(SENT).unwrap();
     rig.relaying.send_replace(false);
     (outlet, ring, Payload::in_slot(chunk))

@@ -23,7 +23,8 @@ fn descriptors() -> Vec<String> {
 fn listeners() -> Vec<String> {
     let tables = ["tcp", "tcp6"]
         .map(|table| fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default());
-    let (tables, ours) = (tables.concat(), descriptors());
+    let tables = tables.concat();
+    let ours = descriptors();
     let rows = tables.lines().map(|row| Vec::from_iter(row.split_whitespace()));
     let listening = rows.filter(|row| row[3] == "0A" && ours.contains(&format!("socket:[{}]", row[9])));
     listening.map(|row| row[1].to_string()).collect()
@@ -75,7 +76,8 @@ fn its_ports_are_on_loopback_and_in_the_range() {
         let inherited = listeners();
         let Some(mut rig) = Rig::new("tcp") else { return };
         rig.setups.iter_mut().for_each(|setup| setup.ports = 0x7100..=0x71ff);
-        let (_link, found) = (rig.connect().unwrap(), listeners_but(&inherited));
+        let _link = rig.connect().unwrap();
+        let found = listeners_but(&inherited);
         assert!(
             found.len() == 4 && found.iter().all(|address| address.starts_with("0100007F:71")),
             "{found:?}"
@@ -153,8 +155,9 @@ fn an_idle_link_sleeps() {
 fn a_run_outside_either_pool_is_refused_whole() {
     let Some(rig) = Rig::new("tcp") else { return };
     let (outlet, _inlet) = rig.connect().unwrap();
-    let (start, end, other) =
-        (Address::default(), Address { region: 0, offset: POOL_BYTES - 1 }, Address { region: 1, offset: 0 });
+    let start = Address::default();
+    let end = Address { region: 0, offset: POOL_BYTES - 1 };
+    let other = Address { region: 1, offset: 0 };
     for (from, to) in [(start, end), (end, start), (start, other)] {
         let runs = [Run { len: 1, ..Run::default() }, Run { from, to, len: 2 }];
         assert_eq!(rig.wait(outlet.write(&runs)).unwrap_err().kind(), ErrorKind::Protocol);
@@ -165,7 +168,8 @@ fn a_run_outside_either_pool_is_refused_whole() {
 #[test]
 fn a_missing_or_old_library_is_an_error_that_says_what_to_install() {
     let folder = tempfile::tempdir().unwrap();
-    let (source, library) = (folder.path().join("old.c"), folder.path().join("libold.so"));
+    let source = folder.path().join("old.c");
+    let library = folder.path().join("libold.so");
     let refusal = |finding: &str| {
         let error = Ucx::default().library(Some(library.clone())).probe(Device::Host).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unavailable);

@@ -45,7 +45,8 @@ impl Rig {
     }
 
     pub fn connect(&self) -> Result<(Arc<dyn Outlet>, Box<dyn Inlet>)> {
-        let ((here, mut near), (there, mut far)) = (Relay::pair(), Relay::pair());
+        let (here, mut near) = Relay::pair();
+        let (there, mut far) = Relay::pair();
         let mut relaying = self.relaying.subscribe();
         self.sender.spawn(async move {
             loop {
@@ -57,7 +58,8 @@ impl Rig {
                 let Some(Ok(())) = bytes.map(|bytes| to.send_bytes(bytes)) else { return };
             }
         });
-        let (ucx, setup) = (self.ucx.clone(), self.setups[0].clone());
+        let ucx = self.ucx.clone();
+        let setup = self.setups[0].clone();
         let outlet = self.sender.spawn(async move { ucx.outlet(&setup, here).await });
         let (outlet, inlet) =
             self.wait(async { tokio::join!(outlet, self.ucx.inlet(&self.setups[1], there)) });

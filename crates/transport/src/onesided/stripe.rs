@@ -44,7 +44,8 @@ mod tests {
     fn the_parts_cover_every_byte_once_and_are_equally_large() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
-            let (rails, longest) = (random.usize(1..=16), 1 << random.u32(0..26));
+            let rails = random.usize(1..=16);
+            let longest = 1 << random.u32(0..26);
             let run = |region| {
                 let [from, to] = [(); 2].map(|()| Address { region, offset: random.u64(..1 << 40) });
                 Run { from, to, len: random.u64(0..=longest) }

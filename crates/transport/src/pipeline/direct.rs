@@ -6,7 +6,7 @@ use std::sync::Arc;
 use disagg_core::planner::{Run, Side, View, walk};
 use disagg_core::schedule::{Piece, Schedule};
 use disagg_core::session::{Delivery, Write};
-use disagg_core::{Halt, Result};
+use disagg_core::{Latch, Result};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -26,7 +26,7 @@ pub(super) struct DirectWriter {
     operations: Arc<Operations>,
     runtime: Handle,
     state: Mutex<State>,
-    closed: Halt,
+    closed: Latch,
 }
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ struct State {
 
 impl DirectWriter {
     pub fn new(outlet: Arc<Box<dyn Outlet>>, operations: Arc<Operations>, runtime: Handle) -> Arc<Self> {
-        Arc::new(Self { outlet, operations, runtime, state: Mutex::default(), closed: Halt::default() })
+        Arc::new(Self { outlet, operations, runtime, state: Mutex::default(), closed: Latch::default() })
     }
 
     pub fn close(&self) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use disagg_core::session::Placing;
 use disagg_core::staging::Credits;
 use disagg_core::wire::{Chunk, Message};
-use disagg_core::{Error, Halt, Result, error};
+use disagg_core::{Error, Latch, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -28,7 +28,7 @@ struct Shared {
     control: Arc<dyn Control>,
     credits: Mutex<Credits>,
     operations: Operations,
-    closed: Halt,
+    closed: Latch,
 }
 
 impl Receiver {
@@ -42,7 +42,7 @@ impl Receiver {
             control,
             credits,
             operations: Operations::default(),
-            closed: Halt::default(),
+            closed: Latch::default(),
         });
         let stream = |_| {
             let (queue, chunks) = mpsc::unbounded_channel();
@@ -61,7 +61,7 @@ impl Receiver {
         let (ring, _) = staging
             .ok_or_else(|| error!(Protocol, "it sent an empty chunk, or one on a link without a ring"))?;
         let buffer = ring.slot(chunk.slot, chunk.len)?;
-        self.shared.credits.lock().lend(chunk.slot)?;
+        self.shared.credits.lock().spend(chunk.slot)?;
         // The stream has stopped only if the link has failed, which is reported already.
         let _ = self.streams[ring.shape().stream_of(chunk.slot)].send((chunk, buffer));
         Ok(())

@@ -92,7 +92,8 @@ impl Sender {
     }
 
     fn time_wire<F: FnOnce(Result<Delivery>)>(&self, done: F) -> impl FnOnce(Result<Delivery>) + use<F> {
-        let (control, start) = (self.control.clone(), Instant::now());
+        let control = self.control.clone();
+        let start = Instant::now();
         move |result| {
             control.spent(Stage::Wire, start.elapsed());
             done(result);
@@ -113,7 +114,8 @@ impl Sender {
             Err(error) => return done(Err(error)),
         };
         // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
-        let (outlet, runtime) = (self.outlet.clone(), self.resources.runtime.clone());
+        let outlet = self.outlet.clone();
+        let runtime = self.resources.runtime.clone();
         self.resources.engine.submit(job, move |copied| {
             // If the link has gone, this unmaps, which can wait on the device. The thread may be the heartbeats'.
             if let Some(outlet) = Arc::into_inner(outlet) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use disagg_core::session::{Delivery, Write};
-use disagg_core::{Halt, Result};
+use disagg_core::{Latch, Result};
 use parking_lot::Mutex;
 
 pub(super) type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
@@ -16,13 +16,13 @@ pub(super) struct Slice {
     /// The bytes that have not left, or what went wrong.
     unread: Mutex<Result<u64>>,
     done: Mutex<Option<Done>>,
-    ended: Halt,
+    ended: Latch,
 }
 
 impl Slice {
     pub fn new(write: Write, delivery: Delivery, done: Done) -> Arc<Self> {
         let unread = Mutex::new(Ok(write.source.len()));
-        Arc::new(Self { write, delivery, unread, done: Mutex::new(Some(done)), ended: Halt::default() })
+        Arc::new(Self { write, delivery, unread, done: Mutex::new(Some(done)), ended: Latch::default() })
     }
 
     /// Counts bytes as having left, or keeps the first error.
@@ -39,7 +39,7 @@ impl Slice {
 
     /// Resolves with whether the slice was halted, or its link `closed`, before it had ended. Its pieces must then be
     /// taken out of their queue, where they could wait for ever behind a stalled peer.
-    pub fn is_given_up(&self, closed: &Halt) -> impl Future<Output = bool> + use<> {
+    pub fn is_given_up(&self, closed: &Latch) -> impl Future<Output = bool> + use<> {
         let ended = self.ended.clone();
         let halt = self.write.halt.clone();
         let closed = closed.clone();

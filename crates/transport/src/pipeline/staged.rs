@@ -11,7 +11,7 @@ use disagg_core::schedule::{Piece, Ticket};
 use disagg_core::session::{Delivery, Write};
 use disagg_core::staging::SendingRing;
 use disagg_core::wire::{Chunk, Message, TransferId};
-use disagg_core::{Halt, Result};
+use disagg_core::{Halt, Latch, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
@@ -33,7 +33,7 @@ pub(super) struct Staged {
     /// Held from a chunk's notice to the end of its send, so that both go in one order.
     streams: Vec<tokio::sync::Mutex<()>>,
     state: Mutex<State>,
-    closed: Halt,
+    closed: Latch,
 }
 
 struct State {
@@ -63,7 +63,7 @@ impl Staged {
             operations,
             streams,
             state: Mutex::new(state),
-            closed: Halt::default(),
+            closed: Latch::default(),
         })
     }
 
@@ -145,8 +145,9 @@ impl Staged {
     async fn move_chunk(&self, slot: u32, slice: Arc<Slice>, range: Range<u64>) -> Result<()> {
         let Write { transfer, area, ticket, source, halt, .. } = slice.write.clone();
         let chunk = Chunk { transfer, area, offset: range.start, len: range.end - range.start, slot };
-        let (buffer, pages, len) =
-            (self.ring.slot(slot, chunk.len)?, End::Pages(self.resources.pools.clone(), source), chunk.len);
+        let buffer = self.ring.slot(slot, chunk.len)?;
+        let pages = End::Pages(self.resources.pools.clone(), source);
+        let len = chunk.len;
         let in_place = match self.carriage {
             Carriage::InPlace { from } => Payload::in_place(&buffer, &pages, range.clone(), from),
             _ => None,

@@ -58,7 +58,8 @@ fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prom
     request.error().map_or(Ok(()), Err)?;
 
     // Each layer travels while the next is computed.
-    let (pages, mut slices) = (cache.allocate(prompt_tokens)?, 0);
+    let pages = cache.allocate(prompt_tokens)?;
+    let mut slices = 0;
     let send_layer = |layer| {
         slices += 1;
         Ok(face.respond_and_send_async(&request, KvSlice::layer(layer).pages(pages.clone()))?)

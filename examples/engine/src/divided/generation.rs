@@ -25,7 +25,8 @@ pub(super) fn serve(worker: &mut Worker, llama: Option<Llama>, mut pooling: Opti
         let mut report = RankReport::default();
         if let Some(llama) = &llama {
             let completion = decode(llama, &mut *store, prompt_tokens as usize, first_token, new_tokens)?;
-            (report.completion, report.tokens_run) = (Some(completion), llama.tokens_run());
+            report.completion = Some(completion);
+            report.tokens_run = llama.tokens_run();
         }
         // Pages return to the cache when their last holder is dropped.
         drop(store);

@@ -32,7 +32,8 @@ impl<F: FnMut(u32) -> Result<()>> KvStore for PrefillStore<'_, F> {
     fn append(&mut self, layer: usize, position: usize, keys: &[f32], values: &[f32]) -> Result<()> {
         self.whole.append(layer, position, keys, values)?;
 
-        let (layer, rank) = (layer as u32, self.cache.description());
+        let layer = layer as u32;
+        let rank = self.cache.description();
         let buffer = rank.model().buffer(layer, &Role::KEY).context("the cache lacks a layer")?;
         let heads = rank.holding().heads(buffer);
         if heads.is_empty() {
@@ -63,7 +64,8 @@ pub(super) struct DecodeStore<'a> {
 impl KvStore for DecodeStore<'_> {
     /// Decode appends one token at a time.
     fn append(&mut self, layer: usize, position: usize, keys: &[f32], values: &[f32]) -> Result<()> {
-        let (layer, position) = (layer as u32, position as u32);
+        let layer = layer as u32;
+        let position = position as u32;
         if position == self.pages.tokens() {
             self.pages = self.cache.advance(&self.pages, position, position + 1)?;
         }

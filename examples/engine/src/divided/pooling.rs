@@ -59,7 +59,8 @@ impl Pooling {
         layer: u32,
         role: &Role,
     ) -> Result<Vec<f32>> {
-        let (rank, tokens) = (cache.description(), 0..pages.tokens());
+        let rank = cache.description();
+        let tokens = 0..pages.tokens();
         let buffer = rank.model().buffer(layer, role).context("the model lacks a layer")?;
         let holds_layer = !rank.holding().heads(buffer).is_empty();
         let ours = if holds_layer { cache.read(pages, layer, role, tokens.clone())? } else { Vec::new() };

@@ -82,9 +82,11 @@ struct Instance(Vec<RankProcess>);
 
 impl Instance {
     fn spawn(deployment: &Deployment, side: Side, topology: &Topology) -> Result<Self> {
-        let (mut ranks, mut leader) = (Vec::new(), None);
+        let mut ranks = Vec::new();
+        let mut leader = None;
         for rank in 0..topology.size() {
-            let (deployment, topology) = (deployment.clone(), topology.to_string());
+            let deployment = deployment.clone();
+            let topology = topology.to_string();
             let mut process = RankProcess::spawn(&Setup { deployment, side, topology, rank, leader })?;
             if rank == 0 {
                 leader = Some(process.receive()?);

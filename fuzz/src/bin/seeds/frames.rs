@@ -30,7 +30,8 @@ fn step(step: Step, frame: &impl Serialize) -> Vec<u8> {
 }
 
 fn lone_frames() -> Vec<Vec<u8>> {
-    let (challenge, error) = (Challenge { nonce: [1; 16] }, error!(Timeout, "late"));
+    let challenge = Challenge { nonce: [1; 16] };
+    let error = error!(Timeout, "late");
     let transcript = Transcript { dialler: challenge, listener: challenge, address: "peer:1" };
     let transports = vec!["local".into(), "tcp".into()];
     let offer = LinkOffer {

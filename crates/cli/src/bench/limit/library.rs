@@ -37,12 +37,14 @@ pub fn transfers(
 
     let mut times = Vec::new();
     for links in counts.iter().copied().take_while(|&links| links <= MAX_LINKS) {
-        let (len, rounds) = (bytes.div_ceil(links as u64), rounds(bytes));
+        let len = bytes.div_ceil(links as u64);
+        let rounds = rounds(bytes);
         let ring = RingShape::new(1, 1, len.div_ceil(len.div_ceil(LARGEST_SLOT)));
         let share = |link: u64| Address { region: 0, offset: (link * len).min(bytes - len) };
         let runs = Vec::from_iter((0..links as u64).map(share).map(|at| Run { from: at, to: at, len }));
         let mut setup = LinkSetup::new(pools.clone(), device, ring);
-        let (mut outlets, mut inlets) = (Vec::new(), Vec::new());
+        let mut outlets = Vec::new();
+        let mut inlets = Vec::new();
         let streams = world.connect(part, links)?;
         runtime.block_on(async {
             for stream in streams {
@@ -57,7 +59,8 @@ pub fn transfers(
             }
             let mut spans = Vec::new();
             for _ in 0..rounds {
-                let (start, mut work) = (Instant::now(), JoinSet::new());
+                let start = Instant::now();
+                let mut work = JoinSet::new();
                 outlets
                     .iter()
                     .zip(&runs)
@@ -119,7 +122,8 @@ fn relay_over(stream: std::net::TcpStream) -> std::io::Result<Relay> {
                     stream.write_all(&[&(bytes.len() as u32).to_be_bytes()[..], &bytes].concat()).await?;
                 }
                 _ = async { stream.peek(&mut [0]).await } => {
-                    let (len, mut bytes) = (stream.read_u32().await?, Vec::new());
+                    let len = stream.read_u32().await?;
+                    let mut bytes = Vec::new();
                     (&mut stream).take(len.into()).read_to_end(&mut bytes).await?;
                     let _ = bridge.send_bytes(bytes);
                 }

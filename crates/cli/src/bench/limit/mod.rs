@@ -24,7 +24,8 @@ pub fn measure(
     device: Device,
     link: Option<LinkInfo>,
 ) -> Result<f64> {
-    let (link, bytes) = (world.share(link)?, job.shape.bytes()?.max(LEAST_BYTES));
+    let link = world.share(link)?;
+    let bytes = job.shape.bytes()?.max(LEAST_BYTES);
     // The two ends may have unlike hosts, and must try the same counts.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let cores = world.collect((part != Part::Onlooker).then_some(cores))?.into_iter().max().unwrap_or(1);

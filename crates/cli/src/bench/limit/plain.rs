@@ -16,12 +16,14 @@ use crate::failed;
 type Work<'a> = Box<dyn FnMut() -> Result<()> + Send + 'a>;
 
 pub fn copies(device: Device, bytes: u64, counts: &[usize]) -> Result<Vec<Duration>> {
-    let (source, target) = (Region::allocate(device, bytes)?, Region::allocate(device, bytes)?);
+    let source = Region::allocate(device, bytes)?;
+    let target = Region::allocate(device, bytes)?;
     source.fill(1)?;
     let time = |threads: usize| {
         let part = |index: usize| {
             let [start, end] = [index, index + 1].map(|at| at as u64 * bytes / threads as u64);
-            let (source, target) = (source.slice(start..end)?.ready(), target.slice(start..end)?.ready());
+            let source = source.slice(start..end)?.ready();
+            let target = target.slice(start..end)?.ready();
             Ok(Box::new(move || target.copy_from(&source)) as Work)
         };
         median_time(bytes, (0..threads).map(part).collect::<Result<_>>()?)
@@ -61,7 +63,8 @@ pub fn sockets(world: &mut World, part: Part, bytes: u64, counts: &[usize]) -> R
 
 /// Runs the pieces of work side by side several times, each from the first start to the last end.
 fn median_time(bytes: u64, work: Vec<Work>) -> Result<Duration> {
-    let (rounds, barrier) = (rounds(bytes), &Barrier::new(work.len()));
+    let rounds = rounds(bytes);
+    let barrier = &Barrier::new(work.len());
     let threads: Vec<Vec<_>> = std::thread::scope(|scope| {
         let repeat = |mut work: Work| {
             let round = |_| {

@@ -203,7 +203,8 @@ fn override_layers(shapes: &mut [Attention], overrides: &Section) -> Result<()> 
 
 fn shared_layers(config: &Config, default: u32) -> Result<u32> {
     const KEY: &str = "num_kv_shared_layers";
-    let (layers, shared) = (config.layers()?, config.number(KEY, 0..=u32::MAX)?.unwrap_or(default));
+    let layers = config.layers()?;
+    let shared = config.number(KEY, 0..=u32::MAX)?.unwrap_or(default);
     if shared >= layers {
         return Err(config.wrong(KEY, format_args!("if {shared} of {layers} layers share, none has a cache")));
     }

@@ -76,7 +76,9 @@ const fn row(model_type: &'static str, read: Reader, defaults: [u32; 6]) -> Fami
         if value == NO { None } else { Some(value) }
     }
     let [layers, hidden_size, heads, kv_heads, head_dim, window] = defaults;
-    let (kv_heads, head_dim, window) = (given(kv_heads), given(head_dim), given(window));
+    let kv_heads = given(kv_heads);
+    let head_dim = given(head_dim);
+    let window = given(window);
     Family { model_type, read, layers, hidden_size, heads, kv_heads, head_dim, window }
 }
 
@@ -148,7 +150,8 @@ impl Config<'_> {
     }
 
     pub fn hidden_per_head(&self) -> Result<u32> {
-        let (hidden_size, heads) = (self.hidden_size()?, self.heads()?);
+        let hidden_size = self.hidden_size()?;
+        let heads = self.heads()?;
         if !hidden_size.is_multiple_of(heads) {
             let why =
                 format_args!("{heads} heads do not divide {hidden_size}, so it does not give `head_dim`");

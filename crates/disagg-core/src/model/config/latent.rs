@@ -21,7 +21,8 @@ fn dense(config: &Config, default_rank: u32, dtype: DType) -> Result<Model> {
         let why = "this type has no indexer; if the model has one, its `model_type` is \"deepseek_v32\"";
         return Err(config.wrong("index_topk", why));
     }
-    let (layers, latent) = (config.layers()?, latent_size(config, default_rank)?);
+    let layers = config.layers()?;
+    let latent = latent_size(config, default_rank)?;
     layer_types(config, "layer_types", layers, &[("full_attention", ())])?;
     Model::new(layers, (0..layers).map(|layer| Buffer::new(layer, Role::LATENT, dtype, latent)))
 }
@@ -68,7 +69,8 @@ fn sparse(
     has_latent: impl Fn(u32) -> bool,
     has_indexer: impl Fn(u32) -> bool,
 ) -> Result<Model> {
-    let (layers, latent) = (config.layers()?, latent_size(config, 512)?);
+    let layers = config.layers()?;
+    let latent = latent_size(config, 512)?;
     layer_types(config, "layer_types", layers, INDEXED)?;
     // All of the indexer's heads score against one key.
     let index_key = config.size("index_head_dim", 128)?;
@@ -82,7 +84,8 @@ fn sparse(
 }
 
 fn latent_size(config: &Config, default_rank: u32) -> Result<u32> {
-    let (rank, rotary) = (config.size("kv_lora_rank", default_rank)?, config.size("qk_rope_head_dim", 64)?);
+    let rank = config.size("kv_lora_rank", default_rank)?;
+    let rotary = config.size("qk_rope_head_dim", 64)?;
     rank.checked_add(rotary)
         .ok_or_else(|| config.wrong("kv_lora_rank", "with `qk_rope_head_dim`, it overflows"))
 }

@@ -91,7 +91,8 @@ impl<'a> Section<'a> {
     pub fn per_layer<T: DeserializeOwned>(&self, key: &str, layers: u32) -> Result<Option<Vec<T>>> {
         match self.get::<Vec<T>>(key, "a list with an entry for each layer")? {
             Some(list) if list.len() != layers as usize => {
-                let (name, entries) = (self.name(key), list.len());
+                let name = self.name(key);
+                let entries = list.len();
                 Err(error!(Invalid, "{name} has {entries} entries, but the model has {layers} layers"))
             }
             list => Ok(list),

@@ -32,7 +32,8 @@ fn payload(profile: &Profile, slot: u32, len: u64) -> Payload {
 
 impl Link {
     async fn new(from: &Arc<Cache>, to: &Arc<Cache>) -> Self {
-        let (fabric, (here, there)) = (Arc::<Fabric>::default(), Relay::pair());
+        let fabric = Arc::<Fabric>::default();
+        let (here, there) = Relay::pair();
         let [from, to] = [from, to].map(|cache| Rank::new(&fabric, cache).parts(RING));
         let (outlet, inlet) = tokio::try_join!(outlet(from, here), inlet(to, there)).unwrap();
         Self { fabric, outlet, inlet }
@@ -49,7 +50,8 @@ impl Link {
     }
 
     async fn receive(&self, slot: u32) -> Result<u8> {
-        let (payload, mut byte) = (payload(self.inlet.profile(), slot, 8), [0]);
+        let payload = payload(self.inlet.profile(), slot, 8);
+        let mut byte = [0];
         self.inlet.receive(slot, &payload).await?;
         payload.slot().read(7, &mut byte).map(|()| byte[0])
     }
@@ -99,7 +101,8 @@ async fn no_receive_is_posted_before_the_senders_kernel_runs() {
 async fn either_ends_cache_evicts_the_least_recently_used_at_both() {
     for bounds in [[2, 9], [9, 2], [2, 2]] {
         let [from, to] = bounds.map(Cache::new);
-        let (first, second) = (Link::new(&from, &to).await, Link::new(&from, &to).await);
+        let first = Link::new(&from, &to).await;
+        let second = Link::new(&from, &to).await;
         settle().await;
         first.carry(1).await;
         settle().await;
@@ -141,7 +144,8 @@ async fn a_chunk_that_crosses_an_eviction_arrives() {
 
 #[tokio::test(start_paused = true)]
 async fn a_kernel_that_never_runs_fails_both_ends_and_is_aborted() {
-    let (link, start) = (Link::alone(1).await, Instant::now());
+    let link = Link::alone(1).await;
+    let start = Instant::now();
     link.fabric.queued.send_replace(true);
     let (sent, received) = tokio::join!(link.send(0, 1), link.receive(0));
     assert_eq!([sent.unwrap_err().kind(), received.unwrap_err().kind()], [ErrorKind::Timeout; 2]);
@@ -151,7 +155,8 @@ async fn a_kernel_that_never_runs_fails_both_ends_and_is_aborted() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_kernel_is_aborted_in_a_second_and_its_stale_bytes_never_land() {
-    let (link, start) = (Link::alone(1).await, Instant::now());
+    let link = Link::alone(1).await;
+    let start = Instant::now();
     link.fabric.hangs.store(1, SeqCst);
     link.carry(7).await;
     assert_eq!((start.elapsed().as_secs(), link.fabric.joins.load(SeqCst)), (STALL.as_secs(), 4));
@@ -179,7 +184,8 @@ async fn a_lasting_fault_fails_the_link_with_its_cause() {
 
 #[tokio::test(start_paused = true)]
 async fn a_receivers_count_of_more_than_was_sent_is_an_error() {
-    let (fabric, (here, mut there)) = (Arc::<Fabric>::default(), Relay::pair());
+    let fabric = Arc::<Fabric>::default();
+    let (here, mut there) = Relay::pair();
     there.send(&Message::Hello(VERSION)).unwrap();
     let outlet = outlet(Rank::new(&fabric, &Cache::new(0)).parts(RING), here).await.unwrap();
     while !matches!(there.receive().await.unwrap(), Message::Close) {}
@@ -190,9 +196,11 @@ async fn a_receivers_count_of_more_than_was_sent_is_an_error() {
 
 #[tokio::test(start_paused = true)]
 async fn dropping_one_end_aborts_both_at_once() {
-    let (link, start) = (Link::alone(1).await, Instant::now());
+    let link = Link::alone(1).await;
+    let start = Instant::now();
     link.fabric.queued.send_replace(true);
-    let (Link { fabric, outlet, inlet }, drop_after) = (link, Duration::from_secs(1));
+    let Link { fabric, outlet, inlet } = link;
+    let drop_after = Duration::from_secs(1);
     let payload = payload(outlet.profile(), 0, 8);
     let (sent, ()) = tokio::join!(outlet.send(0, &payload), async move {
         sleep(drop_after).await;
@@ -204,7 +212,8 @@ async fn dropping_one_end_aborts_both_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn ends_with_different_releases_make_no_communicator() {
-    let (fabric, (here, there)) = (Arc::<Fabric>::default(), Relay::pair());
+    let fabric = Arc::<Fabric>::default();
+    let (here, there) = Relay::pair();
     there.send(&Message::Hello(Version(22_705))).unwrap();
     let error = outlet(Rank::new(&fabric, &Cache::new(1)).parts(RING), here).await.err().unwrap();
     assert!(error.kind() == ErrorKind::Mismatch && error.to_string().contains("2.27.5"), "{error}");
@@ -218,7 +227,8 @@ async fn a_senders_bad_word_is_an_error_and_posts_no_receive() {
     let batch = |chunks, failed_tries| Message::Batch(Batch { chunks, failed_tries });
     let others = [batch(vec![(0, 8)], u32::MAX), open(), Message::Sent, Message::Evict];
     for bad in batches.map(|chunks| batch(chunks, 0)).into_iter().chain(others) {
-        let (fabric, (here, there)) = (Arc::<Fabric>::default(), Relay::pair());
+        let fabric = Arc::<Fabric>::default();
+        let (here, there) = Relay::pair();
         let rank = Rank::new(&fabric, &Cache::new(1));
         let _sender = rank.join(rank.unique_id().await.unwrap(), Role::Sender).await.unwrap();
         [Message::Hello(VERSION), open(), bad].iter().for_each(|message| there.send(message).unwrap());

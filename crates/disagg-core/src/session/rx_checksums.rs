@@ -10,7 +10,7 @@ use crate::{Result, ensure};
 const MAX_UNCHECKED: usize = 1 << 16;
 
 #[derive(Default)]
-pub(super) struct Checks {
+pub(super) struct Checksums {
     announced: Coverage,
     /// Slices whose bytes came first.
     arrived: Vec<Area>,
@@ -28,7 +28,7 @@ struct Expected {
     sums: Vec<u8>,
 }
 
-impl Checks {
+impl Checksums {
     pub fn is_idle(&self) -> bool {
         self.arrived.is_empty() && self.due.is_empty() && self.begun.is_empty()
     }

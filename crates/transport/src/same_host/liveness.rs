@@ -19,10 +19,10 @@ const FAREWELL: u8 = b'b';
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The sender's side. Dropping it says that nothing of ours will write again.
-pub struct Farewell(Channel);
+pub struct ReleaseGuard(Channel);
 
-impl Farewell {
-    /// Lets a receiver on this host [watch](Watch::accept) us. `None` if it says that it cannot.
+impl ReleaseGuard {
+    /// Lets a receiver on this host [watch](SenderWatch::accept) us. `None` if it says that it cannot.
     ///
     /// # Errors
     /// If the receiver has gone.
@@ -37,9 +37,9 @@ impl Farewell {
         tokio::pin!(answer);
         tokio::select! {
             biased;
-            farewell = introduction => {
-                let farewell = farewell?;
-                Ok(answer.await?.then_some(farewell))
+            release_guard = introduction => {
+                let release_guard = release_guard?;
+                Ok(answer.await?.then_some(release_guard))
             }
             is_watched = &mut answer => is_watched.map(|_| None),
         }
@@ -60,7 +60,7 @@ impl Farewell {
     }
 }
 
-impl Drop for Farewell {
+impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         // The socket is idle, so this fails only if the receiver has gone.
         let _ = self.0.try_send(FAREWELL, None);
@@ -68,7 +68,7 @@ impl Drop for Farewell {
 }
 
 /// The receiver's side.
-pub struct Watch {
+pub struct SenderWatch {
     channel: Channel,
     process: Process,
 }
@@ -79,8 +79,8 @@ enum Process {
     Polled(Pid),
 }
 
-impl Watch {
-    /// Answers [`Farewell::offer`]. `None` if the sender cannot be watched. If that is because it cannot be reached,
+impl SenderWatch {
+    /// Answers [`ReleaseGuard::offer`]. `None` if the sender cannot be watched. If that is because it cannot be reached,
     /// `when_elsewhere` is told why, and may refuse the link.
     ///
     /// # Errors
@@ -112,7 +112,7 @@ impl Watch {
         Ok(process.map(|process| Self { channel: channel.clone(), process }))
     }
 
-    /// Resolves once the sender has dropped its [`Farewell`], or exited.
+    /// Resolves once the sender has dropped its [`ReleaseGuard`], or exited.
     pub async fn gone(&self) {
         tokio::select! {
             Ok((FAREWELL, _)) = self.channel.receive() => {}

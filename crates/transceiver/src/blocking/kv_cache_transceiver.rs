@@ -265,7 +265,8 @@ impl KvCacheTransceiver {
     /// Takes part in the rounds even if this rank could not open the request, since the others may have.
     fn wait_for(&mut self, request: &Request, opened: Result<()>) -> Result<()> {
         let is_duplicate = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate);
-        let (mut failed_at, patience) = (None, self.transceiver.settings().status_wait);
+        let mut failed_at = None;
+        let patience = self.transceiver.settings().status_wait;
         let satisfied = |ledger: &Ledger<RxSession>| match ledger.entry(request).filter(|_| !is_duplicate) {
             Some(entry) if entry.has_agreed_outcome => {
                 failed_at.get_or_insert_with(Instant::now).elapsed() >= patience

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::{Node, Phase};
-use crate::session::{OpenRequest, Pairing, PeerId, RxSession, TxSession};
+use crate::session::{OpenRequest, Pairing, PeerId, RxMachine, TxMachine};
 
 /// What a rank has open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -27,13 +27,13 @@ pub struct Census {
 impl Node {
     /// What is open. It looks at every session.
     pub fn census(&self) -> Census {
-        let sources = self.sending.sessions().map(TxSession::pinned_pages);
+        let sources = self.sending.sessions().map(TxMachine::pinned_pages);
         Census {
             sending: self.sending.opened(),
             unoffered: self.sending.only_claimed(),
             receiving: self.receiving.len(),
-            pinned_pages: sources.chain(self.receiving.sessions().map(RxSession::pinned_pages)).sum(),
-            quarantined_pages: self.receiving.sessions().map(RxSession::quarantined_pages).sum(),
+            pinned_pages: sources.chain(self.receiving.sessions().map(RxMachine::pinned_pages)).sum(),
+            quarantined_pages: self.receiving.sessions().map(RxMachine::quarantined_pages).sum(),
         }
     }
 
@@ -60,7 +60,7 @@ impl Node {
 
     /// The closed connections whose fences some pages wait for, with their peers' addresses.
     pub fn unfenced(&self) -> BTreeMap<PeerId, &str> {
-        let exposures = self.receiving.sessions().flat_map(RxSession::exposures);
+        let exposures = self.receiving.sessions().flat_map(RxMachine::exposures);
         let closed = exposures.filter(|(peer, _)| self.peers.pairing(*peer).is_none());
         closed.map(|(peer, pairing)| (peer, pairing.endpoint.as_str())).collect()
     }

@@ -34,7 +34,8 @@ impl Channel {
     /// # Errors
     /// If the socket or the relay fails.
     pub async fn accept(relay: &Relay) -> Result<Self> {
-        let (name, token) = (random_id()?, Token::random()?);
+        let name = random_id()?;
+        let token = Token::random()?;
         let listener = kept_from_children(|| UnixListener::bind(address(name))).map_err(broken)?;
         relay.send(&Invitation { name, token })?;
         loop {
@@ -92,7 +93,8 @@ impl Channel {
     /// If the other end has gone.
     pub async fn receive(&self) -> Result<(u8, Option<OwnedFd>)> {
         let receive = || {
-            let (mut byte, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            let mut byte = [0];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
             if rustix::net::recvmsg(
                 &*self.0,
@@ -152,7 +154,8 @@ mod tests {
             .unwrap();
         }
         let abstract_address = |name| SocketAddr::from_abstract_name(&address(name)[1..]).unwrap();
-        let ((here, mut there), name) = (Relay::pair(), random_id().unwrap());
+        let (here, mut there) = Relay::pair();
+        let name = random_id().unwrap();
         let _listener = as_nobody(|| net::UnixListener::bind_addr(&abstract_address(name)));
         here.send(&Invitation { name, token: Token::random().unwrap() }).unwrap();
         assert_eq!(

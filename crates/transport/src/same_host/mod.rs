@@ -4,4 +4,4 @@ mod channel;
 mod liveness;
 
 pub use channel::Channel;
-pub use liveness::{Farewell, Watch};
+pub use liveness::{ReleaseGuard, SenderWatch};
