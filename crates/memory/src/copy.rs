@@ -135,14 +135,14 @@ pub struct EngineOptions {
 /// Runs copies on one device. Dropping it lets those already submitted finish.
 pub struct CopyEngine {
     device: Device,
-    engine: Engine,
+    copier: Copier,
     /// The poller, if it is the engine's alone.
     own_poller: Option<Poller>,
 }
 
-enum Engine {
-    Host(host::Engine),
-    Cuda(cuda::Engine, cuda::Checksummer),
+enum Copier {
+    Host(host::HostCopier),
+    Cuda(cuda::GpuCopier, cuda::Checksummer),
 }
 
 impl CopyEngine {
@@ -154,7 +154,7 @@ impl CopyEngine {
         let poller = Poller::start()?;
         let mut engine = Self::polled_by(&poller, device, options).inspect_err(|_| poller.close())?;
         engine.own_poller = Some(poller);
-        Ok(engine)
+        Ok(copier)
     }
 
     /// The same, where a rank's `poller` launches the GPU's copies and sees their ends.
@@ -162,14 +162,14 @@ impl CopyEngine {
     /// # Errors
     /// If the device is not there.
     pub fn polled_by(poller: &Poller, device: Device, options: EngineOptions) -> Result<Self> {
-        let engine = match device {
-            Device::Host => Engine::Host(host::Engine::new(options.threads)?),
-            Device::Cuda(ordinal) => Engine::Cuda(
-                cuda::Engine::new(ordinal, options.max_sms, poller)?,
+        let copier = match device {
+            Device::Host => Copier::Host(host::HostCopier::new(options.threads)?),
+            Device::Cuda(ordinal) => Copier::Cuda(
+                cuda::GpuCopier::new(ordinal, options.max_sms, poller)?,
                 cuda::Checksummer::new(ordinal)?,
             ),
         };
-        Ok(Self { device, engine, own_poller: None })
+        Ok(Self { device, copier, own_poller: None })
     }
 
     /// Its device. Every region of a job must be [reachable](Region::reachable_from) from it.
@@ -179,16 +179,16 @@ impl CopyEngine {
 
     /// Starts a copy whose bytes nobody will read soon. `done` may be called before this returns.
     pub fn submit(&self, job: CopyJob, done: impl FnOnce(Result<Copied>) + Send + 'static) {
-        match &self.engine {
-            Engine::Host(engine) => engine.submit(job, Box::new(done)),
-            Engine::Cuda(engine, _) => engine.submit(job, Box::new(done)),
+        match &self.copier {
+            Copier::Host(copier) => copier.submit(job, Box::new(done)),
+            Copier::Cuda(copier, _) => copier.submit(job, Box::new(done)),
         }
     }
 
     /// Has its threads end once the copies under way have, as dropping it does. Submit none afterwards.
     pub fn close(&self) {
-        if let Engine::Host(engine) = &self.engine {
-            engine.close();
+        if let Copier::Host(copier) = &self.copier {
+            copier.close();
         }
         if let Some(poller) = &self.own_poller {
             poller.close();
@@ -202,10 +202,10 @@ impl CopyEngine {
     /// If the view reaches outside the regions, or the device fails.
     pub fn checksums(&self, regions: &Arc<[Region]>, view: &Arc<View>, halt: &Halt) -> Result<Vec<u32>> {
         End::Pages(regions.clone(), view.clone()).check(&(0..view.len()))?;
-        match &self.engine {
-            Engine::Host(_) => host::checksums(regions, view, halt),
+        match &self.copier {
+            Copier::Host(_) => host::checksums(regions, view, halt),
             // SAFETY: that was just checked.
-            Engine::Cuda(_, checksummer) => unsafe { checksummer.run(regions, view, halt) },
+            Copier::Cuda(_, checksummer) => unsafe { checksummer.run(regions, view, halt) },
         }
     }
 
@@ -215,7 +215,7 @@ impl CopyEngine {
     /// # Errors
     /// If a region is out of the device's reach, or the device fails.
     pub async fn copy_chunk(&self, job: CopyJob) -> Result<Copied> {
-        if let Engine::Host(_) = self.engine {
+        if let Copier::Host(_) = self.copier {
             return host::copy_here(&job);
         }
         let (sender, receiver) = futures_channel::oneshot::channel();

@@ -76,7 +76,10 @@ impl Device {
     /// If the device fails, or there is no safe way to wait.
     #[doc(hidden)]
     pub fn wait_for_queued_work(self) -> Result<()> {
-        self.ordinal().map_or(Ok(()), cuda::wait_for_queued_work)
+        match self {
+Self::Host => Ok(()),
+Self::Cuda(ordinal) => cuda::wait_for_queued_work(ordinal),
+}
     }
 
     /// Makes a GPU's primary context this thread's current one, as C libraries expect, until the guard is
@@ -104,7 +107,10 @@ impl Device {
     /// If the device fails.
     #[doc(hidden)]
     pub fn flush_remote_writes(self) -> Result<()> {
-        self.ordinal().map_or(Ok(()), cuda::flush_remote_writes)
+        match self {
+Self::Host => Ok(()),
+Self::Cuda(ordinal) => cuda::flush_remote_writes(ordinal),
+}
     }
 
     pub(crate) fn ordinal(self) -> Option<u32> {

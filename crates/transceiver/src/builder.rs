@@ -76,7 +76,7 @@ impl TransceiverBuilder {
     /// so that the other ranks start; this one then shuts down.
     ///
     /// # Errors
-    /// The same.
+    /// As for [`start_blocking`](Self::start_blocking).
     pub async fn start(self) -> Result<Transceiver> {
         let (sender, receiver) = tokio::sync::oneshot::channel();
         std::thread::Builder::new()

@@ -60,7 +60,9 @@ impl Transceiver {
         params.ctx_info_endpoint = roster.member(RankId(0)).map(|member| member.endpoint.clone());
         params.ctx_host =
             params.ctx_info_endpoint.as_ref().and_then(|endpoint| self.hosts.of_endpoint(endpoint));
-        params.ctx_dp_rank = groups.first().copied().filter(|_| groups.len() == 1);
+        if groups.len() == 1 {
+params.ctx_dp_rank = groups.first().copied();
+}
         params
     }
 
@@ -84,7 +86,7 @@ impl Transceiver {
     /// [delivered](crate::Status::delivered).
     ///
     /// # Errors
-    /// The same.
+    /// As for [`send`](Self::send).
     pub fn send_and_keep(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
         self.open_send(params, pages, AfterDelivery::KeepForAll)
     }
@@ -112,7 +114,8 @@ impl Transceiver {
     /// # Errors
     /// As for [`claim`](Self::claim), except that a draining rank may decline.
     pub fn decline(&self, params: &RequestParams) -> Result<()> {
-        self.open_decline(params).map(drop)
+        let _session = self.open_decline(params)?;
+Ok(())
     }
 
     /// Connects to the ranks that would send a request with these parameters, so that the first one does not
@@ -124,7 +127,10 @@ impl Transceiver {
     pub fn connect(&self, params: &RequestParams) -> impl Future<Output = Result<()>> + Send + use<> {
         let opened =
             self.check_endpoint(params).and_then(|()| self.driver.open(None, |node| node.connect(params)));
-        async move { opened?.1.reached(SessionState::FullyTransferred).await }
+        async move {
+let (_, status) = opened?;
+status.reached(SessionState::FullyTransferred).await
+}
     }
 
     /// Closes the connections to the rank that advertises `endpoint`, fails its requests, and takes back the
@@ -217,10 +223,10 @@ impl Transceiver {
 
     fn check_endpoint(&self, params: &RequestParams) -> Result<()> {
         self.hosts.check(params)?;
-        params
-            .ctx_info_endpoint
-            .iter()
-            .try_for_each(|endpoint| self.settings().allowed_endpoints.check(endpoint))
+        if let Some(endpoint) = &params.ctx_info_endpoint {
+            self.settings().allowed_endpoints.check(endpoint)?;
+        }
+        Ok(())
     }
 }
 

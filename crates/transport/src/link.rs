@@ -42,7 +42,7 @@ pub trait Transport: Send + Sync + 'static {
     /// Makes the receiver's end.
     ///
     /// # Errors
-    /// The same.
+    /// As for [`outlet`](Self::outlet).
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>>;
 }
 

@@ -1,11 +1,11 @@
 //! Data connections that die or are reset, while the control connection lives.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use disagg_testkit::oracle::MARKER;
 use disagg_testkit::present;
 use disagg_tests::Command::*;
-use disagg_tests::{Hosting, Instance, Part, Workflow, assert_error, concurrently};
+use disagg_tests::{Hosting, Instance, Part, Workflow, assert_error, concurrently, eventually};
 use disagg_transceiver::ErrorKind;
 use socket2::{SockFilter, SockRef};
 
@@ -31,7 +31,7 @@ impl Link<'_> {
                 "one stream dead while idle",
                 one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it,
             ),
-            ("reset while idle", a_reset_closes_an_idle_link),
+            ("reset while idle", a_reset_of_an_idle_link_is_mended_before_the_next_request),
             ("reset in a request", a_reset_in_a_request_returns_the_pages),
         ];
         concurrently(scenarios, |(name, scenario)| self.run(name, || scenario(self)));
@@ -48,12 +48,19 @@ impl Pair {
         let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
         traffic().run(Workflow::ContextFirst, &mut context, &mut generation);
         generation.run(&Wipe(MARKER));
-        let endpoint: SocketAddr = context.params().ctx_info_endpoint.unwrap().parse().unwrap();
-        let mut data = present("pidfd", generation.ranks[0].connections())?;
+        let mut pair = Self { context, generation, data: Vec::new() };
+        pair.data = pair.data_sockets()?;
+        assert!(pair.data.len() >= 2, "{:?}", pair.data);
+        Some(pair)
+    }
+
+    /// Those that are connected.
+    fn data_sockets(&mut self) -> Option<Vec<TcpStream>> {
+        let endpoint: SocketAddr = self.context.params().ctx_info_endpoint.unwrap().parse().unwrap();
+        let mut sockets = present("pidfd", self.generation.ranks[0].connections())?;
         // The control connection is the one to the rank's port on which the receiver sends, and so wants no delay.
-        data.retain(|socket| socket.peer_addr().ok() != Some(endpoint) || !socket.nodelay().unwrap());
-        assert!(data.len() >= 2, "{data:?}");
-        Some(Self { context, generation, data })
+        sockets.retain(|socket| socket.peer_addr().is_ok_and(|peer| peer != endpoint || !socket.nodelay().unwrap()));
+        Some(sockets)
     }
 
     fn silence(&mut self, count: usize) {
@@ -65,6 +72,8 @@ impl Pair {
     fn reset(&mut self) {
         for socket in self.data.drain(..) {
             rustix::net::connect_unspec(&socket).unwrap();
+            // A reset that arrives also leaves a socket readable. This call does that, and then fails.
+            let _ = socket.shutdown(Shutdown::Both);
         }
     }
 
@@ -98,11 +107,20 @@ fn one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it(link: &Lin
     carry_on(pair.context, pair.generation);
 }
 
-fn a_reset_closes_an_idle_link(link: &Link) {
+fn a_reset_of_an_idle_link_is_mended_before_the_next_request(link: &Link) {
     let Some(mut pair) = Pair::start(link, None) else { return };
+    let connections = pair.data.len();
     pair.reset();
-    // libfabric says nothing of it until the next write, which here is a probe.
-    pair.wait_until_closed();
+    // libfabric tells us nothing. The next probe makes it connect again, or else fails and closes the link.
+    let has_reconnected = link.transport == "efa"
+        && eventually(|| {
+            let is_closed = pair.generation.run(&Look)[0].links.is_empty();
+            let found = pair.data_sockets().unwrap().len();
+            if is_closed || found == connections { Ok(!is_closed) } else { Err(found) }
+        });
+    if !has_reconnected {
+        pair.wait_until_closed();
+    }
     carry_on(pair.context, pair.generation);
 }
 

@@ -1,57 +1,15 @@
-//! What the sessions ask their driver to do, and the limits that they work under.
+//! What the sessions ask their driver to do.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Awaited, Direction, Path, Status};
+use super::{Awaited, Direction, Path, PeerId, SessionId, Status};
+use crate::Halt;
 use crate::planner::{Area, View};
-use crate::request::{RequestId, RequestKey, Signal};
+use crate::request::Signal;
 use crate::schedule::Ticket;
 use crate::topology::{InstanceId, RankId};
-use crate::wire::{Message, ToReceiver, ToSender, TransferId};
-use crate::{Error, Halt};
-
-/// The time since some fixed start, on the driver's clock.
-pub type Time = Duration;
-
-/// One control connection. The number is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct PeerId(pub u64);
-
-/// One session. The number is never reused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SessionId {
-    /// Its request.
-    pub request: RequestId,
-    pub(crate) chosen_nonce: Option<u64>,
-    pub(crate) serial: u64,
-}
-
-impl SessionId {
-    pub(crate) fn new(key: RequestKey, serial: u64) -> Self {
-        Self { request: key.id, chosen_nonce: key.chosen_nonce, serial }
-    }
-
-    pub(crate) fn key(self) -> RequestKey {
-        RequestKey { id: self.request, chosen_nonce: self.chosen_nonce }
-    }
-}
-
-/// Deadlines and bounds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// How long a request waits for its other half to appear.
-    pub lease: Duration,
-    /// How long a granted slice may take to arrive.
-    pub transfer_timeout: Duration,
-    /// How long a peer may be silent. Heartbeats go out several times within it.
-    pub peer_timeout: Duration,
-    /// How long a connection that this rank dialled may go unused.
-    pub idle_timeout: Duration,
-    /// How many sessions may be open. Each holds one aux slot.
-    pub aux_slots: usize,
-}
+use crate::wire::{Message, TransferId};
 
 /// Work for the driver.
 pub enum Action {
@@ -146,6 +104,11 @@ pub enum Delivery {
     Direct,
     /// Its bytes have left as chunks, which the receiver places.
     Staged,
+    /// Some of its bands were written into the receiver's pages, and then the others left as chunks.
+    Mixed {
+        /// The size of those that were written.
+        direct_bytes: u64,
+    },
     /// It stopped early, and nothing of it will reach the receiver's pages by our doing.
     Halted,
 }
@@ -162,40 +125,3 @@ pub struct Placing {
     pub halt: Halt,
 }
 
-/// A session's window on the world.
-pub(crate) struct Effects {
-    pub now: Time,
-    pub limits: Limits,
-    pub actions: VecDeque<Action>,
-    /// The serials of the transfers that were [dismissed](Self::dismiss), until their receivers' last words.
-    pub dismissed: BTreeMap<PeerId, BTreeSet<u64>>,
-}
-
-impl Effects {
-    pub fn new(limits: Limits) -> Self {
-        Self { now: Time::ZERO, limits, actions: VecDeque::new(), dismissed: BTreeMap::new() }
-    }
-
-    /// Tells a receiver that its transfer has failed. A grant of its may be on its way, and must never be
-    /// served, whatever becomes of the session: the receiver frees those pages once it hears that we are quiet.
-    pub fn dismiss(&mut self, peer: PeerId, transfer: TransferId, reason: Error) {
-        self.dismissed.entry(peer).or_default().insert(transfer.serial);
-        self.tell_receiver(peer, transfer, ToReceiver::Failed(reason));
-    }
-
-    pub fn act(&mut self, action: Action) {
-        self.actions.push_back(action);
-    }
-
-    pub fn note(&mut self, note: Note) {
-        self.act(Action::Note(note));
-    }
-
-    pub fn tell_sender(&mut self, peer: PeerId, transfer: TransferId, message: ToSender) {
-        self.act(Action::Send(peer, Message::ToSender(transfer, message)));
-    }
-
-    pub fn tell_receiver(&mut self, peer: PeerId, transfer: TransferId, message: ToReceiver) {
-        self.act(Action::Send(peer, Message::ToReceiver(transfer, message)));
-    }
-}

@@ -84,8 +84,9 @@ impl ByteRanges {
         Ok(())
     }
 
-    pub fn covers(&self, len: u64) -> bool {
-        self.0.contains(&(0..len))
+    /// How many different bytes have arrived.
+    pub fn bytes(&self) -> u64 {
+        self.0.iter().map(|range| range.end - range.start).sum()
     }
 }
 
@@ -110,11 +111,9 @@ mod tests {
     #[test]
     fn repeated_bytes_do_not_make_up_for_missing_ones() {
         let mut ranges = ByteRanges::default();
-        for range in [20..30, 0..10, 0..10, 5..15] {
+        for (range, bytes) in [(20..30, 10), (0..10, 20), (0..10, 20), (5..15, 25), (15..20, 30)] {
             ranges.add(range).unwrap();
-            assert!(!ranges.covers(30));
+            assert_eq!(ranges.bytes(), bytes);
         }
-        ranges.add(15..20).unwrap();
-        assert!(ranges.covers(30));
     }
 }

@@ -44,6 +44,9 @@
 
 mod action;
 mod coverage;
+mod effects;
+mod ids;
+mod limits;
 mod pairing;
 mod rx;
 mod rx_checksums;
@@ -60,10 +63,10 @@ mod tx_pages;
 mod tx_source;
 mod waiting;
 
-pub(crate) use action::Effects;
-pub use action::{
-    Action, ChecksumJob, Delivery, Limits, Note, PeerId, Placing, SessionId, Time, Wait, Write,
-};
+pub use action::{Action, ChecksumJob, Delivery, Note, Placing, Wait, Write};
+pub(crate) use effects::Effects;
+pub use ids::{PeerId, SessionId};
+pub use limits::{Limits, Time};
 pub use pairing::{Direction, LinkFacts, Pairing, rank_name};
 pub(crate) use rx::RxMachine;
 pub(crate) use rx_leg::RxLeg;

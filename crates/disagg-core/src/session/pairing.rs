@@ -124,6 +124,12 @@ impl Pairing {
         self.link.as_ref().ok()?.direct
     }
 
+    /// The parts of a slice that are not empty, each with its path.
+    pub(super) fn by_path(&self, direct_bytes: u64, staged_bytes: u64) -> impl Iterator<Item = (u64, Path)> {
+        let direct = self.direct_path().map(|path| (direct_bytes, path));
+        direct.into_iter().chain([(staged_bytes, self.staged_path())]).filter(|(bytes, _)| *bytes > 0)
+    }
+
     pub(crate) fn staged_path(&self) -> Path {
         self.link.as_ref().map_or(Path::Staged, |link| link.staged)
     }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::rx_leg::{RxLeg, Told};
+use super::rx_leg::{Arrival, RxLeg, Told};
 use super::rx_pages::{GrantedPages, HeldGrant};
 use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, Path, PeerId, Placing,
+    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, PeerId, Placing,
     SessionId, SessionState, Status, Time, Wait,
 };
 use crate::request::{Aux, Grant, RequestParams};
@@ -76,10 +76,16 @@ impl RxMachine {
 
     /// Learns its senders.
     pub fn route(&mut self, senders: Result<Vec<(PeerId, RxLeg)>>) {
-        self.legs =
-            Some(senders.map_err(|error| self.fail(&error)).unwrap_or_default().into_iter().collect());
+        let senders = senders.unwrap_or_else(|error| {
+            self.fail(&error);
+            Vec::new()
+        });
+        self.legs = Some(senders.into_iter().collect());
+        // With senders in several attention-DP groups, the probe must first find the one that has the request.
         let first = self.legs().next().map(|leg| leg.dp_rank);
-        self.group = first.filter(|&group| self.legs().all(|leg| leg.dp_rank == group));
+        if self.legs().all(|leg| Some(leg.dp_rank) == first) {
+            self.group = first;
+        }
     }
 
     /// After the outcome a grant is dropped unused.
@@ -123,7 +129,7 @@ impl RxMachine {
         let needs_aux = self.aux.is_none();
         let Some(leg) = self.leg(peer) else { return };
         leg.told = Told::Everything;
-        let owes_aux = needs_aux && leg.pairing.as_ref().is_some_and(|pairing| pairing.carries_aux);
+        let owes_aux = needs_aux && leg.carries_aux();
         if !leg.is_complete() || owes_aux {
             self.fail_leg(peer, error);
         }
@@ -179,10 +185,11 @@ impl RxMachine {
     /// # Errors
     /// If the chunk lies outside the grant.
     pub fn place(&mut self, peer: PeerId, chunk: &Chunk) -> Result<Option<Placing>> {
-        let leg = self.legs.as_mut().and_then(|legs| legs.get_mut(&peer));
-        let (Some(leg), Some(grant), false) = (leg, &self.grant, self.status.state.is_final()) else {
+        if self.status.state.is_final() {
             return Ok(None);
-        };
+        }
+        let Some(leg) = self.legs.as_mut().and_then(|legs| legs.get_mut(&peer)) else { return Ok(None) };
+        let Some(grant) = &self.grant else { return Ok(None) };
         let Some(destination) = leg.locate(chunk, grant)? else { return Ok(None) };
         self.chunks_being_placed += 1;
         self.status.reach(SessionState::Transferring);
@@ -200,7 +207,7 @@ impl RxMachine {
         effects: &mut Effects,
     ) -> Result<()> {
         self.chunks_being_placed = self.chunks_being_placed.saturating_sub(1);
-        if let Some(leg) = self.leg(peer).filter(|_| placed) {
+        if placed && let Some(leg) = self.leg(peer) {
             let arrived = leg.on_placed(chunk)?;
             self.count(peer, arrived, effects);
         }
@@ -208,10 +215,9 @@ impl RxMachine {
     }
 
     pub fn on_checksummed(&mut self, job: &ChecksumJob, found: Result<Vec<u32>>) {
-        let wanted = self.grant.as_ref().map(|grant| grant.wanted);
-        let checked =
-            wanted.zip(self.leg(job.peer)).map(|(wanted, leg)| leg.on_checksummed(&job.area, found, wanted));
-        if let Some(Err(error)) = checked {
+        let Some(wanted) = self.grant.as_ref().map(|grant| grant.wanted) else { return };
+        let Some(leg) = self.leg(job.peer) else { return };
+        if let Err(error) = leg.on_checksummed(&job.area, found, wanted) {
             self.fail(&error);
         }
     }
@@ -221,23 +227,34 @@ impl RxMachine {
         if let Err(error) = self.choose_group().and_then(|()| self.fit_plans()) {
             self.fail(&error);
         }
-        // Twice, since a grant that wants nothing of its sender can complete the request as it goes out.
-        for _ in 0..2 {
+        self.note_progress();
+        let has_granted = self.tell_senders(effects);
+        if has_granted {
+            // That makes the session ready, or even complete if it wants nothing of its senders.
             self.note_progress();
             self.tell_senders(effects);
         }
-        self.begin_checks(effects);
+        self.begin_checksums(effects);
         self.waiting.turn(self.awaits().0, effects.now);
         if self.status.state.is_final() && !self.is_reachable() && !self.status.released {
-            self.held = None;
-            let pages = self.grant.take().map(|grant| grant.pages);
-            self.status.received = pages.zip(self.aux.take()).filter(|_| self.status.error.is_none());
-            self.status.released = true;
+            self.release();
         }
-        if std::mem::replace(&mut self.reported, self.status.news()) != self.status.news() {
+        if self.reported != self.status.news() {
+            self.reported = self.status.news();
+            // The report takes the pages along, so that this session no longer pins them.
             let received = self.status.received.take();
             effects.act(Action::Report(self.id, Status { received, ..self.status.clone() }));
         }
+    }
+
+    fn release(&mut self) {
+        self.held = None;
+        let pages = self.grant.take().map(|grant| grant.pages);
+        let aux = self.aux.take();
+        if self.status.error.is_none() {
+            self.status.received = pages.zip(aux);
+        }
+        self.status.released = true;
     }
 
     /// Whether its pages are released and every sender knows the outcome.
@@ -270,9 +287,11 @@ impl RxMachine {
 
     pub fn describe(&self, now: Time) -> OpenRequest {
         let (awaits, leg) = self.awaits();
-        let peer = leg.and_then(|leg| Some(leg.pairing.as_ref()?.name.clone()));
-        let peer =
-            peer.or_else(|| self.params.ctx_info_endpoint.clone().filter(|_| awaits == Awaited::Connection));
+        let peer = if awaits == Awaited::Connection {
+            self.params.ctx_info_endpoint.clone()
+        } else {
+            leg.and_then(|leg| Some(leg.pairing.as_ref()?.name.clone()))
+        };
         let queued = match awaits {
             Awaited::Grant | Awaited::Offer => true,
             // The sender's deadline ends a first slice that does not arrive.
@@ -290,20 +309,28 @@ impl RxMachine {
         }
     }
 
+    /// What it waits for, and from which sender if that is known.
     fn awaits(&self) -> (Awaited, Option<&RxLeg>) {
+        if self.status.state.is_final() && self.is_reachable() {
+            return match self.legs().find(|leg| leg.exposed) {
+                Some(leg) => (Awaited::Fence, Some(leg)),
+                None => (Awaited::Copies, None),
+            };
+        }
         let ours = || self.legs().filter(|leg| self.group.is_none_or(|group| group == leg.dp_rank));
-        let carries_aux = |leg: &&RxLeg| leg.pairing.as_ref().is_some_and(|pairing| pairing.carries_aux);
-        match self.legs().find(|leg| leg.exposed) {
-            Some(leg) if self.status.state.is_final() => (Awaited::Fence, Some(leg)),
-            _ if self.status.state.is_final() && self.is_reachable() => (Awaited::Copies, None),
-            _ if !self.is_routed() || ours().any(|leg| leg.pairing.is_none()) => (Awaited::Connection, None),
-            _ if self.grant.is_none() => (Awaited::Grant, None),
-            _ if !self.grant_is_ready => (Awaited::Consumer, None),
-            _ if self.group.is_none() => (Awaited::Offer, None),
-            _ if ours().any(|leg| leg.checksums.is_computing()) => (Awaited::Checksum, None),
-            _ => {
-                (Awaited::Sender, ours().find(|leg| !leg.is_complete()).or_else(|| ours().find(carries_aux)))
-            }
+        if !self.is_routed() || ours().any(|leg| leg.pairing.is_none()) {
+            (Awaited::Connection, None)
+        } else if self.grant.is_none() {
+            (Awaited::Grant, None)
+        } else if !self.grant_is_ready {
+            (Awaited::Consumer, None)
+        } else if self.group.is_none() {
+            (Awaited::Offer, None)
+        } else if ours().any(|leg| leg.checksums.is_computing()) {
+            (Awaited::Checksum, None)
+        } else {
+            let incomplete = ours().find(|leg| !leg.is_complete());
+            (Awaited::Sender, incomplete.or_else(|| ours().find(|leg| leg.carries_aux())))
         }
     }
 
@@ -324,76 +351,101 @@ impl RxMachine {
         Ok(())
     }
 
-    fn begin_checks(&mut self, effects: &mut Effects) {
-        let transfer = self.transfer;
-        let direction = Direction::Receive;
-        let is_open = !self.status.state.is_final();
-        for (&peer, leg) in self.legs.iter_mut().flatten().filter(|_| is_open) {
+    fn begin_checksums(&mut self, effects: &mut Effects) {
+        if self.status.state.is_final() {
+            return;
+        }
+        for (&peer, leg) in self.legs.iter_mut().flatten() {
             while let Some((area, pages)) = leg.checksums.begin() {
-                let halt = self.halt.clone();
-                effects.act(Action::Checksum(ChecksumJob { peer, direction, transfer, area, pages, halt }));
+                effects.act(Action::Checksum(ChecksumJob {
+                    peer,
+                    direction: Direction::Receive,
+                    transfer: self.transfer,
+                    area,
+                    pages,
+                    halt: self.halt.clone(),
+                }));
             }
         }
     }
 
     fn note_progress(&mut self) {
         let Some(group) = self.group else { return };
-        let all = |test: fn(&RxLeg) -> bool| self.legs().filter(|leg| leg.dp_rank == group).all(test);
-        let state = match (all(RxLeg::is_complete), all(|leg| leg.told >= Told::Grant)) {
-            (true, _) if self.aux.is_some() && self.chunks_being_placed == 0 => {
-                SessionState::FullyTransferred
-            }
-            (true, _) => SessionState::KvTransferred,
-            (false, true) => SessionState::Ready,
-            (false, false) => SessionState::Init,
+        let ours = || self.legs().filter(|leg| leg.dp_rank == group);
+        let has_cache = ours().all(RxLeg::is_complete);
+        let state = if has_cache && self.aux.is_some() && self.chunks_being_placed == 0 {
+            SessionState::FullyTransferred
+        } else if has_cache {
+            SessionState::KvTransferred
+        } else if ours().all(|leg| leg.told >= Told::Grant) {
+            SessionState::Ready
+        } else {
+            SessionState::Init
         };
         self.status.reach(state);
     }
 
-    fn tell_senders(&mut self, effects: &mut Effects) {
-        let grant = self.grant.as_ref().filter(|_| self.grant_is_ready && self.group.is_some());
+    /// Tells each sender the next thing that it should know. Gives whether a grant went out.
+    fn tell_senders(&mut self, effects: &mut Effects) -> bool {
+        // Only one attention-DP group may ever learn of the pages.
+        let may_grant = self.grant_is_ready && self.group.is_some();
+        let grant = if may_grant { self.grant.as_ref().zip(self.held.as_ref()) } else { None };
+        let timeout_ms = effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX);
+        let claim = |grant: Option<Granted>| {
+            ToSender::Claim(Claim {
+                tag: self.params.tag.clone(),
+                prompt_hash: self.params.prompt_hash.clone(),
+                generation_first: self.params.is_generation_first(),
+                probe: self.group.is_none(),
+                priority: self.params.priority,
+                timeout_ms,
+                grant,
+            })
+        };
+        let mut has_granted = false;
         for (&peer, leg) in self.legs.iter_mut().flatten() {
-            let Some(pairing) = leg.pairing.clone().filter(|_| leg.told < Told::Everything) else { continue };
-            let claim = |grant: Option<&Grant>| {
-                ToSender::Claim(Claim {
-                    tag: self.params.tag.clone(),
-                    prompt_hash: self.params.prompt_hash.clone(),
-                    generation_first: self.params.is_generation_first(),
-                    probe: self.group.is_none(),
-                    priority: self.params.priority,
-                    timeout_ms: effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX),
-                    grant: grant.zip(self.held.as_ref()).map(|(grant, held)| Granted {
-                        wanted: grant.wanted,
-                        blocks: grant.pages.lists.clone(),
-                        whole_groups: held.whole_groups.clone(),
-                    }),
-                })
-            };
-            let (told, message) = match (&self.status.error, grant) {
-                _ if leg.dismissed || self.group.is_some_and(|group| group != leg.dp_rank) => {
-                    (Told::Everything, ToSender::Withdraw)
-                }
-                (Some(error), _) => (Told::Everything, ToSender::Abandon(error.clone())),
-                _ if self.status.state.is_final() => (Told::Everything, ToSender::Received),
-                (None, Some(grant)) if leg.told < Told::Grant => {
-                    leg.on_granted(&pairing, grant.wanted);
-                    (Told::Grant, claim(Some(grant)))
-                }
-                _ if leg.told == Told::Nothing => (Told::Claim, claim(None)),
-                _ if leg.awaits_landed() => (Told::Landed, ToSender::Landed),
-                _ => continue,
+            if leg.told == Told::Everything {
+                continue;
+            }
+            let Some(pairing) = leg.pairing.clone() else { continue };
+            let is_of_another_group = self.group.is_some_and(|group| group != leg.dp_rank);
+            let (told, message) = if leg.dismissed || is_of_another_group {
+                (Told::Everything, ToSender::Withdraw)
+            } else if let Some(error) = &self.status.error {
+                (Told::Everything, ToSender::Abandon(error.clone()))
+            } else if self.status.state.is_final() {
+                (Told::Everything, ToSender::Received)
+            } else if leg.told < Told::Grant && let Some((grant, held)) = grant {
+                leg.on_granted(&pairing, grant.wanted);
+                has_granted = true;
+                let granted = Granted {
+                    wanted: grant.wanted,
+                    blocks: grant.pages.lists.clone(),
+                    whole_groups: held.whole_groups.clone(),
+                };
+                (Told::Grant, claim(Some(granted)))
+            } else if leg.told == Told::Nothing {
+                (Told::Claim, claim(None))
+            } else if leg.awaits_landed() {
+                (Told::Landed, ToSender::Landed)
+            } else {
+                continue;
             };
             leg.told = told;
             effects.tell_sender(peer, self.transfer, message);
         }
+        has_granted
     }
 
     /// While several groups are being asked, the request fails only with the last of them.
     fn fail_leg(&mut self, peer: PeerId, error: &Error) {
         let Some(group) = self.leg(peer).map(|leg| leg.dp_rank) else { return };
         self.probe.failures.entry(group).or_insert_with(|| error.clone());
-        let all_failed = || self.legs().all(|leg| self.probe.failures.contains_key(&leg.dp_rank));
-        if self.group.map_or_else(all_failed, |chosen| chosen == group) {
+        let is_fatal = match self.group {
+            Some(chosen) => chosen == group,
+            None => self.legs().all(|leg| self.probe.failures.contains_key(&leg.dp_rank)),
+        };
+        if is_fatal {
             // If one group has the request, its reason is the one that matters.
             let error = self.choose_group().err().unwrap_or_else(|| error.clone());
             self.fail(&error);
@@ -406,7 +458,7 @@ impl RxMachine {
         }
         // With a nonce or a hash of the prompt, the sender itself refuses the wrong request.
         let is_bare = self.params.nonce.is_none() && self.params.prompt_hash.is_none();
-        let rivals = self.legs().filter(|_| is_bare).map(|leg| leg.dp_rank);
+        let rivals = if is_bare { self.legs().map(|leg| leg.dp_rank).collect() } else { Vec::new() };
         self.group = self.probe.choose(self.id.request, rivals)?;
         match self.group.and_then(|group| self.probe.failures.get(&group)) {
             Some(error) => Err(error.clone()),
@@ -414,8 +466,9 @@ impl RxMachine {
         }
     }
 
-    fn count(&mut self, peer: PeerId, arrived: Option<(u64, Path)>, effects: &mut Effects) {
-        if let Some((bytes, path)) = arrived {
+    fn count(&mut self, peer: PeerId, arrival: Arrival, effects: &mut Effects) {
+        let Some(pairing) = self.leg(peer).and_then(|leg| leg.pairing.clone()) else { return };
+        for (bytes, path) in pairing.by_path(arrival.direct_bytes, arrival.staged_bytes) {
             effects.note(Note::Moved(peer, bytes, path));
             self.waiting.since = effects.now;
             self.status.count(bytes, path);

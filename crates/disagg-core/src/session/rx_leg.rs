@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::coverage::{ByteRanges, Coverage, intersect};
 use super::rx_checksums::Checksums;
-use super::{Pairing, Path};
+use super::Pairing;
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
 use crate::wire::Chunk;
@@ -24,9 +24,18 @@ pub(super) enum Told {
     Everything,
 }
 
+/// What a slice added to the request, by the way that it came.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Arrival {
+    pub direct_bytes: u64,
+    pub staged_bytes: u64,
+}
+
+/// A slice of which some chunks have come.
 struct OpenSlice {
     area: Area,
     view: Arc<View>,
+    direct_bytes: u64,
     arrived: ByteRanges,
 }
 
@@ -49,7 +58,6 @@ pub(crate) struct RxLeg {
 
 impl RxLeg {
     pub fn new(dp_rank: u32, pairing: Option<Arc<Pairing>>) -> Self {
-        let (covered, open) = Default::default();
         Self {
             dp_rank,
             pairing,
@@ -59,8 +67,8 @@ impl RxLeg {
             missing_bytes: None,
             owed_nothing: true,
             checksums: Checksums::default(),
-            covered,
-            open,
+            covered: Coverage::default(),
+            open: Vec::new(),
         }
     }
 
@@ -69,6 +77,10 @@ impl RxLeg {
         self.missing_bytes = Some(bytes);
         self.owed_nothing = bytes == 0;
         self.exposed = bytes > 0 && pairing.direct_path().is_some();
+    }
+
+    pub fn carries_aux(&self) -> bool {
+        self.pairing.as_ref().is_some_and(|pairing| pairing.carries_aux)
     }
 
     pub fn is_complete(&self) -> bool {
@@ -80,14 +92,13 @@ impl RxLeg {
         self.is_complete() && !self.owed_nothing && self.told == Told::Grant
     }
 
-    /// Gives the new bytes and their path, unless this is a repeat.
-    pub fn on_written(&mut self, area: Area, wanted: Wanted) -> Result<Option<(u64, Path)>> {
+    /// A repeat adds nothing.
+    pub(super) fn on_written(&mut self, area: Area, wanted: Wanted) -> Result<Arrival> {
         let pairing = self.granted()?;
         let bytes = pairing.plan.bytes(wanted, &area);
-        let path = pairing.direct_path();
-        ensure!(bytes == 0 || path.is_some(), Protocol, "it claims a direct write on a staged link");
+        check_direct_write(&pairing, bytes)?;
         let is_new = self.cover(area, bytes)?;
-        Ok(path.filter(|_| is_new && bytes > 0).map(|path| (bytes, path)))
+        Ok(Arrival { direct_bytes: if is_new { bytes } else { 0 }, staged_bytes: 0 })
     }
 
     pub fn on_checksums(&mut self, area: Area, sums: Vec<u8>, grant: &Grant) -> Result<()> {
@@ -99,9 +110,11 @@ impl RxLeg {
 
     /// Compares a slice's checksums with the sender's.
     pub fn on_checksummed(&mut self, area: &Area, found: Result<Vec<u32>>, wanted: Wanted) -> Result<()> {
-        let wrong = self.checksums.end(area, found.as_deref().unwrap_or_default());
+        // The check ends even if the sums could not be computed, since it keeps the pages from being released.
+        let wrong_cell = self.checksums.end(area, found.as_deref().unwrap_or_default());
         let pairing = self.granted()?;
-        let Some(cell) = found.map(|_| wrong)? else { return Ok(()) };
+        found?;
+        let Some(cell) = wrong_cell else { return Ok(()) };
         let (layer, block) = pairing.plan.locate_cell(wanted, area, cell).unwrap_or_default();
         Err(error!(Corrupt, "block {block} of layer {layer} does not match the checksum of {}", pairing.name))
     }
@@ -112,63 +125,70 @@ impl RxLeg {
         if self.covered.touches(&chunk.area) {
             return Ok(None);
         }
-        let view = match self.open.iter().find(|slice| slice.area == chunk.area) {
-            Some(slice) => slice.view.clone(),
-            None => {
-                ensure!(
-                    self.open.len() < MAX_OPEN_SLICES,
-                    Protocol,
-                    "it has begun more than {MAX_OPEN_SLICES} slices"
-                );
-                // Otherwise each of them could hold a view of the whole request.
-                ensure!(
-                    !self.open.iter().any(|slice| intersect(&slice.area, &chunk.area)),
-                    Protocol,
-                    "it has begun two slices that overlap"
-                );
-                let view =
-                    Arc::new(pairing.plan.destination(grant.wanted, &chunk.area, &grant.pages.lists)?);
-                self.open.push(OpenSlice {
-                    area: chunk.area.clone(),
-                    view: view.clone(),
-                    arrived: ByteRanges::default(),
-                });
-                view
-            }
+        let index = match self.open.iter().position(|slice| slice.area == chunk.area) {
+            Some(index) => index,
+            None => self.open_slice(chunk, &pairing, grant)?,
         };
-        let offset = chunk.offset;
-        let len = chunk.len;
-        let size = view.len();
+        let slice = &self.open[index];
+        let Chunk { offset, len, direct_bytes, .. } = *chunk;
+        let size = slice.view.len();
         ensure!(
             len > 0 && offset.checked_add(len).is_some_and(|end| end <= size),
             Protocol,
             "it sent {len} bytes at {offset} of a slice of {size}"
         );
-        Ok(Some(view))
+        ensure!(
+            direct_bytes == slice.direct_bytes && direct_bytes <= size - len,
+            Protocol,
+            "its chunks do not add up to their slice"
+        );
+        Ok(Some(slice.view.clone()))
     }
 
-    /// Gives the slice's bytes and their path, if this chunk completed it.
-    pub fn on_placed(&mut self, chunk: &Chunk) -> Result<Option<(u64, Path)>> {
+    /// A slice adds nothing until its last chunk is placed.
+    pub(super) fn on_placed(&mut self, chunk: &Chunk) -> Result<Arrival> {
         let Some(index) = self.open.iter().position(|slice| slice.area == chunk.area) else {
-            return Ok(None);
+            return Ok(Arrival::default());
         };
         let slice = &mut self.open[index];
         slice.arrived.add(chunk.offset..chunk.offset + chunk.len)?;
-        if !slice.arrived.covers(slice.view.len()) {
-            return Ok(None);
+        let staged_bytes = slice.view.len() - slice.direct_bytes;
+        if slice.arrived.bytes() < staged_bytes {
+            return Ok(Arrival::default());
         }
-        let OpenSlice { area, view, .. } = self.open.swap_remove(index);
-        let path = self.granted()?.staged_path();
-        Ok(self.cover(area, view.len())?.then_some((view.len(), path)))
+        let OpenSlice { area, view, direct_bytes, .. } = self.open.swap_remove(index);
+        let is_new = self.cover(area, view.len())?;
+        Ok(if is_new { Arrival { direct_bytes, staged_bytes } } else { Arrival::default() })
+    }
+
+    /// Gives the new slice's place among the open ones.
+    fn open_slice(&mut self, chunk: &Chunk, pairing: &Pairing, grant: &Grant) -> Result<usize> {
+        ensure!(self.open.len() < MAX_OPEN_SLICES, Protocol, "it has begun more than {MAX_OPEN_SLICES} slices");
+        // Otherwise each of them could hold a view of the whole request.
+        ensure!(
+            !self.open.iter().any(|slice| intersect(&slice.area, &chunk.area)),
+            Protocol,
+            "it has begun two slices that overlap"
+        );
+        check_direct_write(pairing, chunk.direct_bytes)?;
+        let view = pairing.plan.destination(grant.wanted, &chunk.area, &grant.pages.lists)?;
+        self.open.push(OpenSlice {
+            area: chunk.area.clone(),
+            view: Arc::new(view),
+            direct_bytes: chunk.direct_bytes,
+            arrived: ByteRanges::default(),
+        });
+        Ok(self.open.len() - 1)
     }
 
     fn granted(&self) -> Result<Arc<Pairing>> {
-        self.pairing
-            .clone()
-            .filter(|_| self.missing_bytes.is_some())
-            .ok_or_else(|| error!(Protocol, "it sent data before the grant"))
+        match &self.pairing {
+            Some(pairing) if self.missing_bytes.is_some() => Ok(pairing.clone()),
+            _ => Err(error!(Protocol, "it sent data before the grant")),
+        }
     }
 
+    /// Accounts for a whole slice, and gives whether it is new.
     fn cover(&mut self, area: Area, bytes: u64) -> Result<bool> {
         if area.is_empty() || self.covered.touches(&area) {
             return Ok(false);
@@ -179,7 +199,14 @@ impl RxLeg {
         }
         self.missing_bytes = self.missing_bytes.map(|missing| missing.saturating_sub(bytes));
         // A sender writes each byte once and reports it afterwards, so it has nothing left in flight.
-        self.exposed &= self.missing_bytes != Some(0);
+        if self.missing_bytes == Some(0) {
+            self.exposed = false;
+        }
         Ok(true)
     }
+}
+
+fn check_direct_write(pairing: &Pairing, bytes: u64) -> Result<()> {
+    ensure!(bytes == 0 || pairing.direct_path().is_some(), Protocol, "it claims a direct write on a staged link");
+    Ok(())
 }

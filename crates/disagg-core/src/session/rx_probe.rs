@@ -30,11 +30,11 @@ impl Probe {
     }
 
     /// The group to receive from, once that is certain. `rivals` are the groups that must be heard first.
-    pub fn choose(&self, request: RequestId, rivals: impl Iterator<Item = u32>) -> Result<Option<u32>> {
+    pub fn choose(&self, request: RequestId, rivals: Vec<u32>) -> Result<Option<u32>> {
         let Some((&chosen, &attempt)) = self.offers.iter().max_by_key(|(_, attempt)| **attempt) else {
             return Ok(None);
         };
-        for group in rivals.filter(|&group| group != chosen) {
+        for group in rivals.into_iter().filter(|&group| group != chosen) {
             match self.histories.get(&group) {
                 Some(&theirs) if theirs == Some(attempt) => {
                     return Err(ambiguous(request, "was offered by two attention-DP groups"));

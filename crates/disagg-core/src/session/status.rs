@@ -96,7 +96,13 @@ pub struct Status {
     pub received: Option<(Pages, Aux)>,
 }
 
-pub(super) type News = (SessionState, bool, Option<u32>);
+/// What must change in a [`Status`] for the session's owner to be told.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct News {
+    state: SessionState,
+    released: bool,
+    delivered: Option<u32>,
+}
 
 impl Status {
     pub(super) fn reach(&mut self, state: SessionState) {
@@ -121,8 +127,7 @@ impl Status {
         self.path = Some(self.path.map_or(path, |before| before.and(path)));
     }
 
-    /// What must change for the owner to be told.
     pub(super) fn news(&self) -> News {
-        (self.state, self.released, self.delivered)
+        News { state: self.state, released: self.released, delivered: self.delivered }
     }
 }

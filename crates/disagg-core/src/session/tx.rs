@@ -26,7 +26,7 @@ pub(crate) struct TxMachine {
     pub id: SessionId,
     /// `None` until the engine opens the session.
     offer: Option<Offer>,
-    /// The same, and again once the pages are released.
+    /// `None` until then too, and again once the pages are released.
     source: Option<Source>,
     legs: Legs,
     /// The earliest deadline of the legs that the last input concerned.
@@ -41,6 +41,7 @@ pub(crate) struct TxMachine {
     end: Option<Result<()>>,
     status: Status,
     reported: News,
+    /// Set at the end, so that the driver stops asking the slices' signals.
     signals: Halt,
 }
 
@@ -95,13 +96,16 @@ impl TxMachine {
 
     /// The source, for as long as it takes slices.
     pub fn open_source(&self) -> Option<&Source> {
-        self.source.as_ref().filter(|_| self.end.is_none())
+        if self.end.is_some() { None } else { self.source.as_ref() }
     }
 
     /// After the end a slice is dropped: the outcome says why, or that nobody needs it.
     pub fn push(&mut self, slice: KvSlice, effects: &mut Effects) -> Result<()> {
-        let Some(source) = self.source.as_mut().filter(|_| self.end.is_none()) else { return Ok(()) };
-        if let (Some(number), Some(signal)) = (source.push(&slice)?, slice.after) {
+        if self.end.is_some() {
+            return Ok(());
+        }
+        let Some(source) = &mut self.source else { return Ok(()) };
+        if let Some(number) = source.push(&slice)? && let Some(signal) = slice.after {
             effects.act(Action::PollSignal(Wait::Slice(self.id, number), signal, self.signals.clone()));
         }
         self.legs.touch_all();
@@ -112,17 +116,17 @@ impl TxMachine {
     pub fn finish(&mut self, aux: Aux, effects: &mut Effects) {
         self.legs.touch_all();
         self.renew_lease(effects);
-        if let Some(Err(error)) = self.source.as_mut().map(|source| source.finish(aux)) {
+        if let Some(source) = &mut self.source && let Err(error) = source.finish(aux) {
             self.close(Err(error), effects);
         }
     }
 
     pub fn on_signal(&mut self, number: usize, fired: Result<()>, effects: &mut Effects) {
         self.legs.touch_all();
-        match (fired, &mut self.source) {
-            (Ok(()), Some(source)) => source.mark_ready(number),
-            (Ok(()), None) => {}
-            (Err(error), _) => self.close(Err(error.context("waiting for prefill")), effects),
+        if let Err(error) = fired {
+            self.close(Err(error.context("waiting for prefill")), effects);
+        } else if let Some(source) = &mut self.source {
+            source.mark_ready(number);
         }
     }
 
@@ -150,7 +154,7 @@ impl TxMachine {
                 return Err(end.clone().err().unwrap_or_else(already_transferred));
             }
             let attempt = Attempt { group: pairing.group, number: transfer.attempt };
-            if let Some(failure) = self.ended.get(&attempt).filter(|_| !cancels) {
+            if !cancels && let Some(failure) = self.ended.get(&attempt) {
                 return Err(failure.clone());
             }
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
@@ -188,15 +192,19 @@ impl TxMachine {
 
     pub fn on_written(&mut self, peer: PeerId, write: &Write, delivery: Delivery, effects: &mut Effects) {
         let Some(leg) = self.legs.get_mut(LegId { peer, serial: write.transfer.serial }) else { return };
-        leg.on_read((delivery == Delivery::Direct).then(|| ToReceiver::Written(write.area.clone())), effects);
-        let path = match delivery {
-            Delivery::Direct => leg.pairing.direct_path(),
-            Delivery::Staged => Some(leg.pairing.staged_path()),
-            Delivery::Halted => None,
+        let bytes = write.source.len();
+        let (direct_bytes, staged_bytes) = match delivery {
+            Delivery::Direct => (bytes, 0),
+            Delivery::Staged => (0, bytes),
+            Delivery::Mixed { direct_bytes } => (direct_bytes, bytes - direct_bytes),
+            Delivery::Halted => (0, 0),
         };
-        if let Some(path) = path {
-            self.status.count(write.source.len(), path);
-            effects.note(Note::Moved(peer, write.source.len(), path));
+        // The receiver learns of any other slice from its chunks.
+        let news = (delivery == Delivery::Direct).then(|| ToReceiver::Written(write.area.clone()));
+        leg.on_read(news, effects);
+        for (bytes, path) in leg.pairing.by_path(direct_bytes, staged_bytes) {
+            self.status.count(bytes, path);
+            effects.note(Note::Moved(peer, bytes, path));
         }
     }
 
@@ -241,15 +249,15 @@ impl TxMachine {
         if self.lease().is_some_and(|end| end <= effects.now) {
             let request = self.id.request;
             let lease = effects.limits.lease;
-            let error = match self.is_opened() {
-                true if self.legs.have_all(Milestone::Claimed) => {
-                    error!(Missing, "the prefill of request {request} stopped after a failed attempt")
-                }
-                true => error!(
+            let error = if !self.is_opened() {
+                error!(Missing, "the context side did not offer request {request} within {lease:?}")
+            } else if self.legs.have_all(Milestone::Claimed) {
+                error!(Missing, "the prefill of request {request} stopped after a failed attempt")
+            } else {
+                error!(
                     Missing,
                     "the lease of request {request} ended: not every generation rank claimed it within {lease:?}"
-                ),
-                false => error!(Missing, "the context side did not offer request {request} within {lease:?}"),
+                )
             };
             effects.note(Note::LeaseExpired);
             self.close(Err(error), effects);
@@ -304,8 +312,8 @@ impl TxMachine {
             self.source = None;
             self.status.released = true;
         }
-        if self.is_opened() && std::mem::replace(&mut self.reported, self.status.news()) != self.status.news()
-        {
+        if self.is_opened() && self.reported != self.status.news() {
+            self.reported = self.status.news();
             effects.act(Action::Report(self.id, self.status.clone()));
         }
     }
@@ -393,8 +401,8 @@ impl TxMachine {
     fn lease(&self) -> Option<Time> {
         let will_come =
             self.source.as_ref().is_some_and(|source| source.aux.is_some() || self.status.error.is_none());
-        (self.end.is_none() && !(will_come && self.legs.have_all(Milestone::Claimed)))
-            .then_some(self.lease_end)
+        let has_both_halves = will_come && self.legs.have_all(Milestone::Claimed);
+        if self.end.is_some() || has_both_halves { None } else { Some(self.lease_end) }
     }
 
     fn lease_start(&self, effects: &Effects) -> Time {

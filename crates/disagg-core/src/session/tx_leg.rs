@@ -78,6 +78,10 @@ impl TxLeg {
         self.claim.as_ref()?.grant.as_ref()
     }
 
+    fn owes_aux(&self) -> bool {
+        self.pairing.carries_aux && !self.aux_sent
+    }
+
     fn is_granted(&self) -> bool {
         self.grant().is_some() || self.received
     }
@@ -129,9 +133,10 @@ impl TxLeg {
 
     /// Sends whatever the source and the claim now allow.
     pub fn advance(&mut self, offer: &Offer, source: &Source, effects: &mut Effects) -> Result<()> {
-        let Some(claim) = self.claim.clone().filter(|_| !self.is_stopped() && !self.received) else {
+        if self.is_stopped() || self.received {
             return Ok(());
-        };
+        }
+        let Some(claim) = self.claim.clone() else { return Ok(()) };
         self.announce(offer, effects);
         let name = &self.pairing.name;
         offer.check_claim(self.transfer, &claim, name)?;
@@ -158,7 +163,7 @@ impl TxLeg {
                 .first_gap(grant.wanted, |layer, token| source.coverage.covered_to(layer, token));
             return Err(gap.unwrap_or_else(|| error!(Missing, "the slices do not cover the prompt")));
         }
-        if let Some(aux) = source.aux.as_ref().filter(|_| self.pairing.carries_aux && !self.aux_sent) {
+        if self.owes_aux() && let Some(aux) = &source.aux {
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Aux(aux.clone()));
             self.aux_sent = true;
         }
@@ -167,13 +172,16 @@ impl TxLeg {
 
     /// Notes what it waits for now.
     pub fn time_wait(&mut self, effects: &mut Effects) {
-        let awaits = match () {
-            _ if self.is_stopped() => Awaited::Copies,
-            _ if !self.is_granted() => Awaited::Grant,
-            _ if self.is_writing() => Awaited::Wire,
-            _ if self.slices_taken == 0 || self.issued_bytes < self.owed_bytes => Awaited::Producer,
-            _ if self.pairing.carries_aux && !self.aux_sent => Awaited::Producer,
-            _ => Awaited::Confirmation,
+        let awaits = if self.is_stopped() {
+            Awaited::Copies
+        } else if !self.is_granted() {
+            Awaited::Grant
+        } else if self.is_writing() {
+            Awaited::Wire
+        } else if self.slices_taken == 0 || self.issued_bytes < self.owed_bytes || self.owes_aux() {
+            Awaited::Producer
+        } else {
+            Awaited::Confirmation
         };
         if let Some((awaited, time)) = self.waiting.turn(awaits, effects.now) {
             effects.note(Note::Waited(self.peer, awaited, time));
@@ -182,8 +190,8 @@ impl TxLeg {
 
     /// Tells a receiver that asked several groups that this one has the request.
     pub fn announce(&mut self, offer: &Offer, effects: &mut Effects) {
-        if self.claim.as_ref().is_some_and(|claim| claim.probe) && !std::mem::replace(&mut self.offered, true)
-        {
+        if !self.offered && self.claim.as_ref().is_some_and(|claim| claim.probe) {
+            self.offered = true;
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Offered(offer.attempt()));
         }
     }
@@ -196,9 +204,10 @@ impl TxLeg {
             Invalid,
             "a slice with checksums has at most {MAX_CELLS} blocks over all its buffers; send smaller slices"
         );
-        let destination =
-            self.pairing.direct_path().map(|_| plan.destination(grant.wanted, &area, &grant.blocks));
-        let destination = destination.transpose()?.map(Arc::new);
+        let destination = match self.pairing.direct_path() {
+            Some(_) => Some(Arc::new(plan.destination(grant.wanted, &area, &grant.blocks)?)),
+            None => None,
+        };
         Ok(Write { transfer: self.transfer, area, ticket, source, destination, halt: self.halt.clone() })
     }
 
@@ -216,7 +225,8 @@ impl TxLeg {
                 effects.act(Action::Checksum(ChecksumJob { peer, direction, transfer, area, pages, halt }));
             }
         } else if self.issued_bytes < self.owed_bytes {
-            // The receiver's account stays small only if it has no gaps.
+            // Nothing of this slice is for this receiver. It is told all the same, so that the areas in its account
+            // join up and stay few.
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(write.area));
         }
     }
@@ -249,7 +259,7 @@ impl TxLeg {
         }
         self.halt.set();
         self.deadline = None;
-        if let Some(reason) = reason.filter(|_| !self.received) {
+        if !self.received && let Some(reason) = reason {
             effects.dismiss(self.peer, self.transfer, reason.clone());
         }
         self.confirm_if_quiet(effects);

@@ -86,7 +86,10 @@ impl fmt::Display for OpenRequest {
         let Self { id, awaits, waited, .. } = self;
         let verb = if self.direction == Direction::Send { "sending" } else { "receiving" };
         write!(f, "{verb} request {id} has waited {waited:.1?} for {awaits}")?;
-        self.peer.iter().try_for_each(|peer| write!(f, ": {peer}"))
+        if let Some(peer) = &self.peer {
+write!(f, ": {peer}")?;
+}
+Ok(())
     }
 }
 

@@ -172,4 +172,6 @@ pub struct Chunk {
     pub len: u64,
     /// The slot of the receiver's ring.
     pub slot: u32,
+    /// How much of the slice comes in no chunk, since it was written into the pages before the first one left.
+    pub direct_bytes: u64,
 }

@@ -52,9 +52,9 @@ pub(crate) fn retry_after_frees<T>(_: u32, attempt: impl Fn() -> Result<T>) -> R
 /// Like the real guard, it stays on its thread.
 pub(crate) type Current = std::marker::PhantomData<*const ()>;
 
-pub(crate) enum Engine {}
+pub(crate) enum GpuCopier {}
 
-impl Engine {
+impl GpuCopier {
     unavailable! {
         fn new(u32, Option<u32>, &Poller) -> Self;
     }

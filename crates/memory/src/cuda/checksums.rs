@@ -16,13 +16,19 @@ const MAX_SPANS: usize = MAX_CELLS / 4;
 const TABLE_BYTES: u64 = 8 * MAX_CELLS as u64;
 const THREADS: u32 = 128;
 
-/// A stream, and pinned host memory: the kernel's table, and then its sums.
-pub(crate) struct Checksummer(Mutex<(CudaStream, Region)>);
+pub(crate) struct Checksummer(Mutex<Workspace>);
+
+struct Workspace {
+    stream: CudaStream,
+    /// Pinned host memory: the kernel's table, and then its sums.
+    scratch: Region,
+}
 
 impl Checksummer {
     pub fn new(ordinal: u32) -> Result<Self> {
         let scratch = Region::allocate_private(TABLE_BYTES + 4 * MAX_CELLS as u64)?;
-        Ok(Self(Mutex::new((CudaStream::new(ordinal)?, scratch.reachable_from(Device::Cuda(ordinal))?))))
+        let stream = CudaStream::new(ordinal)?;
+        Ok(Self(Mutex::new(Workspace { stream, scratch: scratch.reachable_from(Device::Cuda(ordinal))? })))
     }
 
     /// # Safety
@@ -42,7 +48,7 @@ impl Checksummer {
     }
 
     unsafe fn launch(&self, regions: &[Region], band: &Band, spans: Range<u32>) -> Result<Vec<u8>> {
-        let (stream, scratch) = &*self.0.lock();
+        let Workspace { stream, scratch } = &*self.0.lock();
         let device = Device::Cuda(stream.gpu.ordinal);
         let bases =
             band.bases().iter().map(|base| Ok(regions[base.region].address_from(device)? + base.offset));
@@ -74,6 +80,7 @@ impl Checksummer {
             cu!(cuStreamSynchronize(stream.raw()))?;
         }
         let mut sums = vec![0; 4 * buffers * spans.len()];
-        scratch.read(TABLE_BYTES, &mut sums).map(|()| sums)
+        scratch.read(TABLE_BYTES, &mut sums)?;
+Ok(sums)
     }
 }

@@ -248,17 +248,20 @@ impl Drop for Current {
 }
 
 /// Runs a driver call with its GPU current when dropped: the owner of whatever the call frees.
-pub(super) struct OnDrop(&'static Gpu, Option<Box<dyn FnOnce() + Send + Sync>>);
+pub(super) struct OnDrop {
+gpu: &'static Gpu,
+free: Option<Box<dyn FnOnce() + Send + Sync>>,
+}
 
 impl OnDrop {
     pub fn new(gpu: &'static Gpu, free: impl FnOnce() + Send + Sync + 'static) -> Self {
-        Self(gpu, Some(Box::new(free)))
+        Self { gpu, free: Some(Box::new(free)) }
     }
 }
 
 impl Drop for OnDrop {
     fn drop(&mut self) {
-        if let (Ok(_current), Some(free)) = (self.0.enter(), self.1.take()) {
+        if let Some(free) = self.free.take() && let Ok(_current) = self.gpu.enter() {
             free();
         }
     }

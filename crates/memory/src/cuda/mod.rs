@@ -8,7 +8,7 @@ mod batch;
 mod checksums;
 mod context;
 mod driver;
-mod engine;
+mod copier;
 mod launcher;
 mod memory;
 mod queued;
@@ -21,7 +21,7 @@ pub(crate) mod testing;
 
 pub(crate) use checksums::Checksummer;
 pub(crate) use context::{Current, device_count, enter, free_bytes};
-pub(crate) use engine::Engine;
+pub(crate) use copier::GpuCopier;
 pub(crate) use memory::{allocate, allocate_plain, check_on_device, copy, fill, pin};
 pub(crate) use queued::{outliving_queued_work, queued_work, retry_after_frees, wait_for_queued_work};
 pub(crate) use rdma::{dma_buf, flush_remote_writes, pci_address};

@@ -100,7 +100,10 @@ fn map_backing(
 
 /// A GPU that this process cannot see may still be reachable, so only the mapping itself can tell.
 fn check_reachable(gpu: &Gpu, owner: &[u8; 16]) -> Result<()> {
-    for ordinal in (0..device_count()?).filter(|_| gpu.uuid != *owner) {
+    if gpu.uuid == *owner {
+return Ok(());
+}
+for ordinal in 0..device_count()? {
         let (uuid, device) = identify(ordinal)?;
         let mut reachable = 0;
         if uuid == *owner {

@@ -70,10 +70,10 @@ impl CudaStream {
         self.copy_unkept(from, to)
     }
 
-    /// The same, but keeping neither, as an engine's kernels do not. A graph must not capture it.
+    /// Like [`copy`](Self::copy), but keeps neither alive, as an engine's kernels do not. A graph must not capture it.
     ///
     /// # Errors
-    /// The same.
+    /// If their sizes differ, or the device fails.
     #[doc(hidden)]
     pub fn copy_unkept(&self, from: &Region, to: &Region) -> Result<()> {
         let _current = self.gpu.enter()?;

@@ -1,14 +1,14 @@
 //! Host memory and the host's copy engine.
 
 mod checksums;
-mod engine;
+mod copier;
 mod mapping;
 mod procfs;
 mod racing;
 mod stores;
 
 pub(crate) use checksums::checksums;
-pub(crate) use engine::{Engine, copy_here};
+pub(crate) use copier::{HostCopier, copy_here};
 pub(crate) use mapping::{allocate_private, allocate_shared, map_file};
 pub(crate) use procfs::{backing_file, free_bytes};
 pub(crate) use racing::{copy_cached, fill};

@@ -14,24 +14,33 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const MEMORY: Duration = Duration::from_secs(10);
 const MAX_ADDRESSES: usize = 4096;
 
-/// For each address, its last failure and the pause that follows it.
+/// The last failure of each address.
 #[derive(Default)]
-pub(super) struct Backoff(Mutex<HashMap<String, (Instant, Duration)>>);
+pub(super) struct Backoff(Mutex<HashMap<String, Failure>>);
+
+#[derive(Clone, Copy)]
+struct Failure {
+    at: Instant,
+    /// How long the next try must wait after it.
+    pause: Duration,
+}
 
 impl Backoff {
     pub async fn run<T>(&self, address: &str, attempt: impl Future<Output = Result<T>>) -> Result<T> {
         let last = self.0.lock().remove(address);
-        if let Some((failed, pause)) = last {
-            tokio::time::sleep_until(failed + pause).await;
+        if let Some(last) = last {
+            tokio::time::sleep_until(last.at + last.pause).await;
         }
-        attempt.await.inspect_err(|_| {
-            let pause = last.map_or(FIRST_PAUSE, |(_, pause)| LONGEST_PAUSE.min(2 * pause));
+        let result = attempt.await;
+        if result.is_err() {
+            let pause = last.map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
             let mut failures = self.0.lock();
-            failures.retain(|_, (failed, _)| failed.elapsed() < MEMORY);
+            failures.retain(|_, failure| failure.at.elapsed() < MEMORY);
             if failures.len() < MAX_ADDRESSES {
-                failures.insert(address.into(), (Instant::now(), pause));
+                failures.insert(address.into(), Failure { at: Instant::now(), pause });
             }
-        })
+        }
+        result
     }
 }
 

@@ -56,9 +56,9 @@ impl Connection {
         Ok((connection, Challenges { ours, theirs }))
     }
 
-    /// Takes frames of full size from a peer that has `proved` the secret.
-    pub fn trust(&mut self, proved: Result<()>) -> Result<()> {
-        proved.map(|()| self.inbox.frame_limit = wire::MAX_FRAME_BYTES)
+    /// Takes frames of full size from now on. The peer must have proved that it knows the secret.
+    pub fn trust(&mut self) {
+        self.inbox.frame_limit = wire::MAX_FRAME_BYTES;
     }
 
     /// Writes as much of a frame as the socket takes at once. The next call that waits writes the rest.

@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 
 use super::Driver;
 use super::connection::Connection;
-use super::link::End;
+use super::link::LinkEnd;
 use super::negotiation::{Made, exchange_offers, negotiate};
 use super::outbox::Outbox;
 use super::reader::Incoming;
@@ -25,7 +25,7 @@ pub(super) struct Established {
     pub outbox: Outbox,
     pub pairing: Pairing,
     /// With the driver's side of its relay.
-    pub end: Option<(End, Relay)>,
+    pub end: Option<(LinkEnd, Relay)>,
     /// The shorter of the two ends'.
     pub transfer_timeout: Duration,
 }
@@ -81,11 +81,15 @@ pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(
         let transcript = Transcript { dialler: challenges.theirs, listener: challenges.ours, address };
         let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
         connection.send(&answer);
-        connection.trust(answer.map(drop))?;
+        answer?;
+connection.trust();
         let hello = connection.receive().await?;
         connection.send(&driver.greeting);
         match hello {
-            Hello::Discover => connection.drain().await.map(|()| None),
+            Hello::Discover => {
+connection.drain().await?;
+Ok(None)
+}
             Hello::Pair(theirs) => Ok(Some((connection, theirs))),
         }
     })
@@ -106,7 +110,8 @@ async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connec
     let transcript = Transcript { dialler: challenges.ours, listener: challenges.theirs, address: endpoint };
     connection.send(&transcript.open(&driver.secrets));
     let answer: Result<Proof> = connection.receive().await?;
-    connection.trust(answer.and_then(|proof| transcript.close(&driver.secrets, &proof)))?;
+    transcript.close(&driver.secrets, &answer?)?;
+connection.trust();
     connection.send(hello);
     let theirs = connection.receive().await?;
     Ok((connection, theirs))

@@ -7,12 +7,12 @@ use disagg_transport::pipeline::{Control, Position, Receiver, Resources, Sender}
 use disagg_transport::{Inlet, Outlet, Profile};
 
 /// Our end of a new link.
-pub(super) enum End {
+pub(super) enum LinkEnd {
     Out(Box<dyn Outlet>),
     In(Box<dyn Inlet>),
 }
 
-impl End {
+impl LinkEnd {
     pub fn profile(&self) -> &Profile {
         match self {
             Self::Out(outlet) => outlet.profile(),
@@ -29,11 +29,11 @@ pub(super) enum Link {
 }
 
 impl Link {
-    pub fn new(end: Option<End>, resources: Resources, control: Arc<dyn Control>) -> Self {
+    pub fn new(end: Option<LinkEnd>, resources: Resources, control: Arc<dyn Control>) -> Self {
         match end {
             None => Self::None,
-            Some(End::Out(outlet)) => Self::Out(Sender::new(outlet, resources, control)),
-            Some(End::In(inlet)) => Self::In(Receiver::new(inlet, resources, control)),
+            Some(LinkEnd::Out(outlet)) => Self::Out(Sender::new(outlet, resources, control)),
+            Some(LinkEnd::In(inlet)) => Self::In(Receiver::new(inlet, resources, control)),
         }
     }
 

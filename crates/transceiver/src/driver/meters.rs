@@ -24,13 +24,24 @@ pub(crate) struct Meters {
     refusals: Warnings,
 }
 
-/// The reasons that have been logged, and when they were last forgotten.
-struct Warnings(Mutex<(HashSet<String>, Instant)>);
+/// Logs each reason once.
+struct Warnings(Mutex<Logged>);
+
+struct Logged {
+    reasons: HashSet<String>,
+    /// When they were last forgotten.
+    since: Instant,
+}
 
 /// One connection's, looked up once since every chunk reports.
 pub(super) struct PeerMeters {
     bytes: Vec<(Path, Counter)>,
-    stages: [Histogram; 6],
+    producer: Histogram,
+    grant: Histogram,
+    credit: Histogram,
+    gather: Histogram,
+    wire: Histogram,
+    scatter: Histogram,
 }
 
 /// One session's span and clock.
@@ -74,29 +85,37 @@ impl Meters {
                 (path, bytes)
             })
         });
-        let stage = |stage: &'static str| match (stage == "scatter")
-            == (pairing.direction == Direction::Receive)
-        {
-            true => {
+        // Each stage belongs to one end of a link, and the other end has no series for it.
+        let stage = |stage: &'static str, end: Direction| {
+            if end == pairing.direction {
                 histogram!("disagg_stage_seconds", "rank" => rank.clone(), "peer" => peer.clone(), "stage" => stage)
+            } else {
+                Histogram::noop()
             }
-            false => Histogram::noop(),
         };
-        let stages = ["producer", "grant", "credit", "gather", "wire", "scatter"].map(stage);
-        PeerMeters { bytes: bytes.collect(), stages }
+        PeerMeters {
+            bytes: bytes.collect(),
+            producer: stage("producer", Direction::Send),
+            grant: stage("grant", Direction::Send),
+            credit: stage("credit", Direction::Send),
+            gather: stage("gather", Direction::Send),
+            wire: stage("wire", Direction::Send),
+            scatter: stage("scatter", Direction::Receive),
+        }
     }
 
     pub(super) fn report(&self, trace: &mut Trace, status: &Status) {
         let Status { state, released, bytes, error, .. } = status;
         tracing::debug!(parent: &trace.span, ?state, released, bytes, error = error.as_ref().map(tracing::field::display));
-        let Some(start) = trace.start.take_if(|_| state.is_final()) else { return };
-        let labels = [("rank", self.rank.clone()), ("direction", label(trace.direction).into())];
+        if !state.is_final() {
+            return;
+        }
+        let Some(start) = trace.start.take() else { return };
+        let rank = ("rank", self.rank.clone());
+        let direction = ("direction", label(trace.direction).into());
         match error {
-            None => histogram!("disagg_request_seconds", &labels).record(start.elapsed()),
-            Some(error) => {
-                let [rank, direction] = labels;
-                counter!("disagg_failures_total", &[rank, direction, cause(error)]).increment(1);
-            }
+            None => histogram!("disagg_request_seconds", &[rank, direction]).record(start.elapsed()),
+            Some(error) => counter!("disagg_failures_total", &[rank, direction, cause(error)]).increment(1),
         }
     }
 
@@ -134,17 +153,17 @@ impl Meters {
 
 impl Warnings {
     fn new() -> Self {
-        Self(Mutex::new((HashSet::new(), Instant::now())))
+        Self(Mutex::new(Logged { reasons: HashSet::new(), since: Instant::now() }))
     }
 
     /// Reasons that differ only in their numbers are one.
     fn once(&self, what: std::fmt::Arguments, reason: &str) {
-        let (logged, since) = &mut *self.0.lock();
-        if logged.len() == MAX_WARNINGS && since.elapsed() > MINUTE {
-            *logged = HashSet::new();
+        let Logged { reasons, since } = &mut *self.0.lock();
+        if reasons.len() == MAX_WARNINGS && since.elapsed() > MINUTE {
+            reasons.clear();
             *since = Instant::now();
         }
-        if logged.len() < MAX_WARNINGS && logged.insert(reason.replace(char::is_numeric, "")) {
+        if reasons.len() < MAX_WARNINGS && reasons.insert(reason.replace(char::is_numeric, "")) {
             tracing::warn!("{what}: {reason}");
         }
     }
@@ -152,26 +171,26 @@ impl Warnings {
 
 impl PeerMeters {
     pub fn moved(&self, bytes: u64, path: Path) {
-        self.bytes.iter().find(|(own, _)| *own == path).inspect(|(_, counter)| counter.increment(bytes));
+        if let Some((_, counter)) = self.bytes.iter().find(|(own, _)| *own == path) {
+            counter.increment(bytes);
+        }
     }
 
     pub fn waited(&self, awaited: Awaited, time: Duration) {
         match awaited {
-            Awaited::Producer => self.stages[0].record(time),
-            Awaited::Grant => self.stages[1].record(time),
+            Awaited::Producer => self.producer.record(time),
+            Awaited::Grant => self.grant.record(time),
             _ => {}
         }
     }
 
     pub fn spent(&self, stage: Stage, time: Duration) {
-        let [.., credit, gather, wire, scatter] = &self.stages;
         match stage {
-            Stage::Credit => credit,
-            Stage::Gather => gather,
-            Stage::Wire => wire,
-            Stage::Scatter => scatter,
+            Stage::Credit => self.credit.record(time),
+            Stage::Gather => self.gather.record(time),
+            Stage::Wire => self.wire.record(time),
+            Stage::Scatter => self.scatter.record(time),
         }
-        .record(time);
     }
 }
 

@@ -12,10 +12,10 @@ use tokio::task::JoinSet;
 
 use super::Driver;
 use super::connection::Connection;
-use super::link::End;
+use super::link::LinkEnd;
 
 pub(super) struct Made {
-    pub end: End,
+    pub end: LinkEnd,
     pub facts: LinkFacts,
     /// The driver's side of the end's relay.
     pub bridge: Relay,
@@ -89,7 +89,7 @@ pub(super) async fn negotiate(
         // One that hangs must leave time for the next, and one that is last, time to be named.
         let left = settings.connect_timeout.saturating_sub(start.elapsed());
         let limit = if index + 1 < count { left / 2 } else { left * 9 / 10 };
-        let judge = |end: &End| {
+        let judge = |end: &LinkEnd| {
             let facts = judge(
                 end.profile().facts(transport.name(), &setup),
                 &setup,
@@ -146,15 +146,15 @@ async fn attempt(
     setup: LinkSetup,
     direction: Direction,
     limit: Duration,
-    judge: impl Fn(&End) -> Result<LinkFacts>,
+    judge: impl Fn(&LinkEnd) -> Result<LinkFacts>,
 ) -> Result<Result<Made>> {
     let (relay, mut bridge) = Relay::pair();
     // It runs where the link's sockets will be used, and is aborted when the set is dropped.
     let mut making = JoinSet::new();
     let make = async move {
         match direction {
-            Direction::Send => transport.outlet(&setup, relay).await.map(End::Out),
-            Direction::Receive => transport.inlet(&setup, relay).await.map(End::In),
+            Direction::Send => transport.outlet(&setup, relay).await.map(LinkEnd::Out),
+            Direction::Receive => transport.inlet(&setup, relay).await.map(LinkEnd::In),
         }
     };
     let make = async move {
@@ -163,7 +163,7 @@ async fn attempt(
             .map_err(|_| error!(Timeout, "it made no link within {limit:.0?}"))?
     };
     making.spawn_on(make, &driver.resources.runtime);
-    let conclude = |connection: &mut Connection, result: Result<(LinkFacts, End)>| {
+    let conclude = |connection: &mut Connection, result: Result<(LinkFacts, LinkEnd)>| {
         connection
             .send(&result.as_ref().map_or_else(|error| LinkStep::Failed(error.clone()), |_| LinkStep::Ready));
         Some(result)

@@ -31,7 +31,9 @@ pub(super) type Forward = Box<dyn Fn(Vec<u8>) -> Result<()> + Send>;
 /// The connection is read until this is dropped.
 pub(super) struct Reading(Arc<Shared>);
 
-struct Shared(Mutex<Option<Reader>>);
+struct Shared {
+    reader: Mutex<Option<Reader>>,
+}
 
 struct Reader {
     incoming: Incoming,
@@ -63,7 +65,7 @@ impl Reading {
             is_first_turn: true,
             has_stopped: false,
         };
-        let shared = Arc::new(Shared(Mutex::new(Some(reader))));
+        let shared = Arc::new(Shared { reader: Mutex::new(Some(reader)) });
         poller.add_with_descriptor(shared.clone(), peer.outbox.socket.as_fd())?;
         Ok(Self(shared))
     }
@@ -72,7 +74,7 @@ impl Reading {
 /// The reader goes here and not with the poller's list, since dropping a link can wait for a device.
 impl Drop for Reading {
     fn drop(&mut self) {
-        let reader = self.0.0.lock().take();
+        let reader = self.0.reader.lock().take();
         if let Some(mut reader) = reader {
             reader.stop();
         }
@@ -81,7 +83,7 @@ impl Drop for Reading {
 
 impl Source for Shared {
     fn poll(&self, turn: Turn) -> Polled {
-        let Some(mut reader) = self.0.try_lock() else { return Polled::Running };
+        let Some(mut reader) = self.reader.try_lock() else { return Polled::Running };
         let Some(reader) = &mut *reader else { return Polled::Ended };
         if reader.has_stopped || reader.peer.closing.is_set() {
             reader.stop();
@@ -95,7 +97,7 @@ impl Source for Shared {
     }
 
     fn set_sleeping(&self, sleeps: bool) {
-        if let Some(Reader { incoming: Incoming { mail: Some(mail), .. }, .. }) = &*self.0.lock() {
+        if let Some(Reader { incoming: Incoming { mail: Some(mail), .. }, .. }) = &*self.reader.lock() {
             mail.set_sleeping(sleeps);
         }
     }
@@ -103,7 +105,8 @@ impl Source for Shared {
 
 impl Reader {
     fn stop(&mut self) {
-        if !std::mem::replace(&mut self.has_stopped, true) {
+        if !self.has_stopped {
+self.has_stopped = true;
             self.poller.forget(self.peer.outbox.socket.as_fd());
         }
     }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use disagg_core::{Census, Node, error};
 
-use super::{CLOSING_TIMEOUT, Driver, State};
+use super::step::State;
+use super::{CLOSING_TIMEOUT, Driver};
 use crate::interrupt;
 
 impl Driver {
@@ -54,21 +55,21 @@ impl Driver {
         let census = || self.state.lock().node.census();
         let has_let_go = || matches!(census(), Census { sending: 0, receiving: 0, .. });
         let deadline = Instant::now() + self.settings.shutdown_timeout;
-        while let (false, Some(left), Ok(pause)) =
-            (has_let_go(), deadline.checked_duration_since(Instant::now()), interrupt::check())
-        {
+        while !has_let_go() {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
+            let Ok(pause) = interrupt::check() else { break };
             self.wait_until(left.min(pause), has_let_go);
         }
         self.step_state(|State { node, peers, .. }| {
-            peers.keys().for_each(|&peer| {
-                node.on_disconnected(peer, &error!(Shutdown, "the transceiver has shut down"))
-            });
+            for &peer in peers.keys() {
+                node.on_disconnected(peer, &error!(Shutdown, "the transceiver has shut down"));
+            }
         });
         self.wait_until(2 * CLOSING_TIMEOUT, || self.sockets.load(Ordering::Acquire) == 0);
         // A link is fenced only after its socket has closed.
         self.wait_until(CLOSING_TIMEOUT, || census().quarantined_pages == 0);
         let mut state = self.state.lock();
-        state.sessions.drain().for_each(|(_, (watch, _))| watch.abandon());
+        state.abandon_sessions();
         let census = state.node.census();
         self.meters.census(census);
         if census.quarantined_pages > 0 {

@@ -90,7 +90,7 @@ impl Driver {
         Ok(slice)
     }
 
-    /// The same for a grant.
+    /// Like [`time_slice`](Self::time_slice), for a grant.
     pub fn time_grant(&self, grant: Grant) -> Result<Grant> {
         if grant.needs_signal()
             && let Some(signal) = self.queued_work("grant")?

@@ -98,7 +98,7 @@ impl Session {
     /// Blocks for [`released`](Self::released).
     ///
     /// # Errors
-    /// The same.
+    /// As for [`released`](Self::released).
     pub fn wait_released(&self) -> Result<()> {
         self.block_on(self.released())
     }

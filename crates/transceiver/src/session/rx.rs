@@ -52,7 +52,7 @@ impl RxSession {
     /// Blocks for [`received`](Self::received).
     ///
     /// # Errors
-    /// The same.
+    /// As for [`outcome`](Session::outcome).
     pub fn wait(&self) -> Result<Received> {
         self.0.block_on(self.received())
     }

@@ -55,7 +55,7 @@ impl TxSession {
     /// Blocks for the [outcome](Session::outcome).
     ///
     /// # Errors
-    /// The same.
+    /// The session's own, if it fails or is cancelled.
     pub fn wait(&self) -> Result<()> {
         self.0.block_on(self.outcome())
     }

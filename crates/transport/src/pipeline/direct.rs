@@ -1,9 +1,8 @@
 //! The sender's direct path: cuts slices into batches of runs, which a library writes from page to page.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
-use disagg_core::planner::{Run, Side, View, walk};
 use disagg_core::schedule::{Piece, Schedule};
 use disagg_core::session::{Delivery, Write};
 use disagg_core::{Latch, Result};
@@ -11,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::operations::Operations;
+use super::paths::for_each_run;
 use super::slice::{Done, Slice};
 use crate::Outlet;
 
@@ -18,8 +18,6 @@ use crate::Outlet;
 const BATCH_BYTES: u64 = 16 << 20;
 /// The link works on some batches while others are flushed. An urgent request waits for no more than this.
 const BYTES_IN_FLIGHT: u64 = 4 * BATCH_BYTES;
-/// The start of a band tells how fragmented it is.
-const SAMPLE_BYTES: u64 = 1 << 20;
 
 pub(super) struct DirectWriter {
     outlet: Arc<Box<dyn Outlet>>,
@@ -44,12 +42,15 @@ impl DirectWriter {
         self.closed.set();
     }
 
-    pub fn write(self: &Arc<Self>, write: Write, done: Done) {
+    /// Writes those `ranges` of the slice's packed order.
+    pub fn write(self: &Arc<Self>, write: Write, ranges: Vec<Range<u64>>, done: Done) {
         let ticket = write.ticket;
-        let len = write.source.len();
-        let slice = Slice::new(write, Delivery::Direct, done);
+        let slice = Slice::new(write, &ranges, Delivery::Direct, done);
         let is_given_up = slice.is_given_up(&self.closed);
-        self.state.lock().waiting.push(ticket, slice, 0..len);
+        for range in ranges {
+            self.state.lock().waiting.push(ticket, slice.clone(), range);
+        }
+        drop(slice);
         self.start_batches();
         let writer = self.clone();
         self.runtime.spawn(async move {
@@ -92,24 +93,3 @@ impl DirectWriter {
     }
 }
 
-/// Whether the slice's runs average `least` bytes, going by the start of each of its bands.
-pub(super) fn has_long_runs(source: &View, destination: &View, least: u64) -> bool {
-    let mut runs = 0;
-    for band in source.bands() {
-        let len = band.packed.end - band.packed.start;
-        let sample = len.min(SAMPLE_BYTES);
-        let mut sampled_runs = 0_u64;
-        for_each_run(source, destination, band.packed.start..band.packed.start + sample, |_| {
-            sampled_runs += 1
-        });
-        runs += u128::from(sampled_runs) * u128::from(len) / u128::from(sample);
-    }
-    runs <= source.len().div_ceil(least.max(1)).into()
-}
-
-fn for_each_run(source: &View, destination: &View, range: Range<u64>, mut visit: impl FnMut(Run)) {
-    let _ = walk(Side::Pages(source), Side::Pages(destination), range, |run| {
-        visit(run);
-        ControlFlow::Continue(())
-    });
-}

@@ -5,6 +5,7 @@
 
 mod direct;
 mod operations;
+mod paths;
 mod receiver;
 mod sender;
 mod slice;

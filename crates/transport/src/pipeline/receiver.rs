@@ -6,7 +6,7 @@ use std::sync::Arc;
 use disagg_core::session::Placing;
 use disagg_core::staging::Credits;
 use disagg_core::wire::{Chunk, Message};
-use disagg_core::{Error, Latch, Result, error};
+use disagg_core::{Error, Latch, Result, ensure, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -57,9 +57,13 @@ impl Receiver {
     /// # Errors
     /// If it does not fit its slot, or the slot is not free.
     pub fn on_chunk(&self, chunk: Chunk) -> Result<()> {
-        let staging = self.shared.inlet.profile().staging.as_ref().filter(|_| chunk.len > 0);
-        let (ring, _) = staging
-            .ok_or_else(|| error!(Protocol, "it sent an empty chunk, or one on a link without a ring"))?;
+        ensure!(chunk.len > 0, Protocol, "it sent an empty chunk");
+        let Some((ring, _)) = &self.shared.inlet.profile().staging else {
+            return Err(error!(Protocol, "it sent a chunk on a link without a ring"));
+        };
+        if chunk.direct_bytes > 0 {
+            self.on_written()?;
+        }
         let buffer = ring.slot(chunk.slot, chunk.len)?;
         self.shared.credits.lock().spend(chunk.slot)?;
         // The stream has stopped only if the link has failed, which is reported already.
@@ -104,7 +108,7 @@ impl Drop for Receiver {
 
 impl Shared {
     async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
-        while let Some((chunk, buffer)) = chunks.recv().await.filter(|_| !self.closed.is_set()) {
+        while let Some((chunk, buffer)) = chunks.recv().await && !self.closed.is_set() {
             let mut placing = self.control.place(&chunk);
             let payload = Arc::new(self.payload(&chunk, buffer, placing.as_ref()));
             let received = self.receive(&chunk, &payload, &mut placing).await;

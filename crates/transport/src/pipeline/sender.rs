@@ -1,5 +1,6 @@
-//! The sender's half: chooses each slice's path.
+//! The sender's half: gives each slice to the path that suits it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,7 +9,9 @@ use disagg_core::session::{Delivery, Write};
 use disagg_core::{Error, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
-use super::direct::{DirectWriter, has_long_runs};
+use super::direct::DirectWriter;
+use super::paths::Paths;
+use super::slice::Done;
 use super::operations::Operations;
 use super::staged::Staged;
 use super::{Control, Position, Resources, Stage};
@@ -48,17 +51,14 @@ impl Sender {
     /// Starts a slice. `done` is called once, on any thread and perhaps before this returns, when its source
     /// is no longer read.
     pub fn write(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
-        match (self.outlet.profile().direct, self.outlet.mapping(), write.destination.clone(), &self.staged) {
-            (Direct::Mapped, Some(mapping), Some(destination), _) => {
-                self.copy_mapped(write, mapping, destination, self.time_wire(done))
+        let Some(destination) = write.destination.clone() else { return self.stage_all(write, done) };
+        match (self.outlet.profile().direct, self.outlet.mapping()) {
+            (Direct::Mapped, Some(mapping)) => self.copy_mapped(write, mapping, destination, self.time_wire(done)),
+            (Direct::Writes { from }, _) => {
+                let paths = Paths::choose(&write.source, &destination, from);
+                self.write_by_bands(write, paths, done);
             }
-            (Direct::Writes { from }, _, Some(destination), _)
-                if has_long_runs(&write.source, &destination, from) =>
-            {
-                self.direct.write(write, Box::new(self.time_wire(done)))
-            }
-            (.., Some(staged)) => staged.write(write, Box::new(done)),
-            (.., None) => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
+            _ => self.stage_all(write, done),
         }
     }
 
@@ -89,6 +89,28 @@ impl Sender {
     /// See [`Outlet::broken`].
     pub async fn broken(&self) -> Error {
         self.outlet.broken().await
+    }
+
+    fn stage_all(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
+        let all = 0..write.source.len();
+        stage(self.staged.as_ref(), write, vec![all], Box::new(done));
+    }
+
+    /// The direct bands go first, so that each chunk can vouch for them, and the last one completes the slice.
+    fn write_by_bands(&self, write: Write, paths: Paths, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
+        if paths.direct.is_empty() {
+            return self.stage_all(write, done);
+        }
+        if paths.staged.is_empty() {
+            return self.direct.write(write, paths.direct, Box::new(self.time_wire(done)));
+        }
+        let staged = self.staged.clone();
+        let rest = write.clone();
+        let stage_the_rest = move |written| match written {
+            Ok(Delivery::Direct) => stage(staged.as_ref(), rest, paths.staged, Box::new(done)),
+            stopped => done(stopped),
+        };
+        self.direct.write(write, paths.direct, Box::new(self.time_wire(stage_the_rest)));
     }
 
     fn time_wire<F: FnOnce(Result<Delivery>)>(&self, done: F) -> impl FnOnce(Result<Delivery>) + use<F> {
@@ -126,6 +148,13 @@ impl Sender {
                 copied.map(|copied| if copied == Copied::All { Delivery::Direct } else { Delivery::Halted }),
             );
         });
+    }
+}
+
+fn stage(staged: Option<&Arc<Staged>>, write: Write, ranges: Vec<Range<u64>>, done: Done) {
+    match staged {
+        Some(staged) => staged.write(write, ranges, done),
+        None => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
     }
 }
 

@@ -1,10 +1,13 @@
 //! A slice that leaves in pieces, and reports once none of them reads its pages any more.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use disagg_core::session::{Delivery, Write};
 use disagg_core::{Latch, Result};
 use parking_lot::Mutex;
+
+use super::paths::bytes_in;
 
 pub(super) type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
 
@@ -12,7 +15,7 @@ pub(super) type Done = Box<dyn FnOnce(Result<Delivery>) + Send>;
 pub(super) struct Slice {
     pub write: Write,
     /// What it reports if every byte has left.
-    delivery: Delivery,
+    pub delivery: Delivery,
     /// The bytes that have not left, or what went wrong.
     unread: Mutex<Result<u64>>,
     done: Mutex<Option<Done>>,
@@ -20,8 +23,9 @@ pub(super) struct Slice {
 }
 
 impl Slice {
-    pub fn new(write: Write, delivery: Delivery, done: Done) -> Arc<Self> {
-        let unread = Mutex::new(Ok(write.source.len()));
+    /// It stands for those `ranges` of the packed order.
+    pub fn new(write: Write, ranges: &[Range<u64>], delivery: Delivery, done: Done) -> Arc<Self> {
+        let unread = Mutex::new(Ok(bytes_in(ranges)));
         Arc::new(Self { write, delivery, unread, done: Mutex::new(Some(done)), ended: Latch::default() })
     }
 

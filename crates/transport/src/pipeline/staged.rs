@@ -16,6 +16,7 @@ use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
 use super::operations::Operations;
+use super::paths::bytes_in;
 use super::slice::{Done, Slice};
 use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
@@ -71,16 +72,20 @@ impl Staged {
         self.closed.set();
     }
 
-    pub fn write(self: &Arc<Self>, write: Write, done: Done) {
-        // The receiver refuses an empty chunk.
-        if write.source.is_empty() {
-            return done(Ok(Delivery::Staged));
-        }
+    /// Sends those `ranges` of the slice's packed order. The rest must be in the receiver's pages already.
+    pub fn write(self: &Arc<Self>, write: Write, ranges: Vec<Range<u64>>, done: Done) {
         let ticket = write.ticket;
-        let len = write.source.len();
-        let slice = Slice::new(write, Delivery::Staged, done);
+        let delivery = match write.source.len() - bytes_in(&ranges) {
+            0 => Delivery::Staged,
+            direct_bytes => Delivery::Mixed { direct_bytes },
+        };
+        let slice = Slice::new(write, &ranges, delivery, done);
         let is_given_up = slice.is_given_up(&self.closed);
-        self.state.lock().ring.push(ticket, slice, 0..len);
+        // The receiver refuses an empty chunk.
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            self.state.lock().ring.push(ticket, slice.clone(), range);
+        }
+        drop(slice);
         self.fill_slots();
         let staged = self.clone();
         self.resources.runtime.spawn(async move {
@@ -138,16 +143,20 @@ impl Staged {
     }
 
     async fn send_probe(&self, slot: u32) -> Result<()> {
-        let chunk = Chunk { transfer: PROBE, area: Area::ALL, offset: 0, len: 1, slot };
+        let chunk = Chunk { transfer: PROBE, area: Area::ALL, offset: 0, len: 1, slot, direct_bytes: 0 };
         self.send(chunk, &Payload::in_slot(self.ring.slot(slot, 1)?), &Halt::default()).await
     }
 
     async fn move_chunk(&self, slot: u32, slice: Arc<Slice>, range: Range<u64>) -> Result<()> {
         let Write { transfer, area, ticket, source, halt, .. } = slice.write.clone();
-        let chunk = Chunk { transfer, area, offset: range.start, len: range.end - range.start, slot };
-        let buffer = self.ring.slot(slot, chunk.len)?;
+        let direct_bytes = match slice.delivery {
+            Delivery::Mixed { direct_bytes } => direct_bytes,
+            _ => 0,
+        };
+        let len = range.end - range.start;
+        let chunk = Chunk { transfer, area, offset: range.start, len, slot, direct_bytes };
+        let buffer = self.ring.slot(slot, len)?;
         let pages = End::Pages(self.resources.pools.clone(), source);
-        let len = chunk.len;
         let in_place = match self.carriage {
             Carriage::InPlace { from } => Payload::in_place(&buffer, &pages, range.clone(), from),
             _ => None,
@@ -201,10 +210,14 @@ impl Staged {
             self.state.lock().ring.announce(slot)?;
             let sending = self.carry(chunk.transfer, slot, payload);
             if self.carriage == Carriage::OneSided {
-                sending.await.map(|()| self.control.send(Message::Chunk(chunk)))
+                // A one-sided chunk is announced once it is there. Any other before, so that its receive gets posted.
+                sending.await?;
+                self.control.send(Message::Chunk(chunk));
+                Ok(())
             } else {
                 self.control.send(Message::Chunk(chunk));
-                sending.await.and_then(|()| payload.check_moved())
+                sending.await?;
+                payload.check_moved()
             }
         };
         tokio::select! {

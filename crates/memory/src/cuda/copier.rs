@@ -15,7 +15,7 @@ use crate::{CopyJob, Device, Polled, Poller, Source, Turn};
 /// The longest job that overtakes others.
 const SHORT_BYTES: u64 = 32 << 20;
 
-pub(crate) struct Engine {
+pub(crate) struct GpuCopier {
     shared: Arc<Shared>,
     poller: Poller,
 }
@@ -36,7 +36,7 @@ struct Queue {
     launcher: Mutex<Launcher>,
 }
 
-impl Engine {
+impl GpuCopier {
     pub fn new(ordinal: u32, max_sms: Option<u32>, poller: &Poller) -> Result<Self> {
         let kinds = match max_sms {
             // Launches that overlapped would each take the whole cap.
@@ -78,7 +78,7 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
+impl Drop for GpuCopier {
     fn drop(&mut self) {
         self.shared.is_dropped.store(true, Ordering::Release);
         self.poller.wake();

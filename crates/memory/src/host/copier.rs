@@ -24,7 +24,7 @@ const INLINE_BYTES: u64 = 128 << 10;
 const RUNS_AHEAD: usize = 8;
 const PREFETCH_BYTES: u64 = 512;
 
-pub(crate) struct Engine(Arc<Queue>);
+pub(crate) struct HostCopier(Arc<Queue>);
 
 #[derive(Default)]
 struct Queue {
@@ -38,7 +38,7 @@ struct State {
     closed: bool,
 }
 
-impl Engine {
+impl HostCopier {
     pub fn new(threads: Option<usize>) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let engine = Self(Arc::default());
@@ -67,7 +67,7 @@ impl Engine {
     }
 }
 
-impl Drop for Engine {
+impl Drop for HostCopier {
     fn drop(&mut self) {
         self.close();
     }
