@@ -18,15 +18,19 @@ impl Node {
         after_delivery: AfterDelivery,
     ) -> Result<SessionId> {
         self.note_second_offer(params, &held.pages);
-        let id = self.admit(params, !self.sending.has(params.key()?))?;
+        // A request that has been claimed already is not new, so a draining rank still offers it.
+        let is_new_work = !self.sending.has(params.key()?);
+        let id = self.admit(params, is_new_work)?;
         self.sending.check_unused(id.key(), params.attempt)?;
         let offer = Offer::new(params, self.sending.origin.nonce(id.request, params), after_delivery);
         Ok(self.sending.open(id, offer, held.source?, &mut self.effects))
     }
 
-    /// Tells the open offer with this id, if there is one, that it has been made again and refused.
+    /// Tells the open sending session with this id, if there is one, that the engine has offered the id again and
+    /// was refused.
     ///
-    /// In generation-first the second prompt's receiver has been called already, and must not get the first's cache.
+    /// In generation-first order, the router has called the second prompt's receiver already. That receiver will claim
+    /// the id, and must not get the first prompt's cache.
     pub fn note_second_offer(&mut self, params: &RequestParams, pages: &Pages) {
         if let Ok(key) = params.key()
             && params.is_generation_first()
@@ -35,8 +39,8 @@ impl Node {
         }
     }
 
-    /// Checks a slice that brings pages of its own. Holding those takes long, so the caller may do it without the
-    /// node's lock, and [`push_slice`](Self::push_slice) then finds it done.
+    /// Checks a slice that brings pages of its own. Marking those pages as in use takes long, so the caller may do
+    /// that through the result, outside the node's lock. [`push_slice`](Self::push_slice) then finds it done.
     ///
     /// # Errors
     /// If the slice is malformed.
@@ -83,8 +87,8 @@ impl Node {
         Ok(id)
     }
 
-    /// Connects to the ranks that would send a request with these parameters, which need no id. Its one report
-    /// says how that went.
+    /// Connects ahead of time to the ranks that would send a request with these parameters, which need no id. A
+    /// single [`Report`](crate::session::Action::Report) under the returned id says whether that succeeded.
     ///
     /// # Errors
     /// As for [`open_receive`](Self::open_receive).
@@ -101,7 +105,7 @@ impl Node {
     /// Gives a claim its pages.
     ///
     /// # Errors
-    /// If the grant is wrong, or the second. The claim stands.
+    /// If the grant is wrong, or the claim has one already. The claim stays open.
     pub fn grant(&mut self, id: SessionId, grant: HeldGrant) -> Result<()> {
         self.receiving
             .with(id, &mut self.effects, |session, effects| session.grant(grant, effects))
@@ -119,11 +123,13 @@ impl Node {
     /// Closes the connections to the rank that advertises `endpoint`, and gives their number.
     pub fn disconnect(&mut self, endpoint: &str) -> usize {
         let pairings = self.peers.pairings().filter(|(_, pairing)| pairing.endpoint == endpoint);
-        let doomed: Vec<_> = pairings
+        let evicted: Vec<_> = pairings
             .map(|(peer, pairing)| (peer, error!(PeerLost, "{} was evicted", pairing.name)))
             .collect();
-        doomed.iter().for_each(|(peer, error)| self.on_disconnected(*peer, error));
-        doomed.len()
+        for (peer, error) in &evicted {
+            self.on_disconnected(*peer, error);
+        }
+        evicted.len()
     }
 
     /// Refuses new requests. Those that are open here, or have been claimed from here, go on.
@@ -140,6 +146,7 @@ impl Node {
         self.receiving.each(&mut self.effects, |session, _| session.fail(&error));
     }
 
+    /// Checks that one more session may open, and gives it an id. While draining, only new work is refused.
     fn admit(&mut self, params: &RequestParams, is_new_work: bool) -> Result<SessionId> {
         if let Some(refusal) = self.phase.refusal()
             && (is_new_work || self.phase == Phase::ShutDown)

@@ -19,13 +19,13 @@ struct Instance {
 
 #[derive(Default)]
 pub(super) struct Directory {
-    /// By advertised endpoint; `None` while it is being asked.
+    /// By advertised endpoint; `None` while its discovery is under way.
     instances: BTreeMap<String, Option<Instance>>,
     dialled: BTreeMap<(InstanceId, RankId), PeerId>,
 }
 
 impl Directory {
-    /// Whether the instance at `endpoint` is known. If not, it is being asked.
+    /// Whether the instance at `endpoint` is known. If not, this starts its discovery, unless that is under way.
     pub fn look_up(&mut self, endpoint: &str, effects: &mut Effects) -> bool {
         if let Some(entry) = self.instances.get(endpoint) {
             return entry.is_some();
@@ -35,6 +35,7 @@ impl Directory {
         false
     }
 
+    /// Takes the result of a discovery, and works out which ranks of each group send to this rank.
     pub fn learn(&mut self, endpoint: &str, theirs: Result<Greeting>, ours: &Greeting) -> Result<()> {
         self.instances.remove(endpoint);
         let Greeting { roster, cache, .. } = theirs?;
@@ -42,16 +43,16 @@ impl Directory {
         let mut senders = BTreeMap::new();
         // Groups are nearly always alike, so each is routed by position, and only if it differs from the last.
         let mut effort = Effort::default();
-        let mut last = Vec::new();
+        let mut last_shape = Vec::new();
         let mut positions = Vec::new();
         for dp_rank in roster.dp_ranks() {
             let group = roster.group(dp_rank);
-            let shape: Vec<_> = group.iter().map(|(_, member)| anonymous(member)).collect();
-            if shape != last {
+            let shape: Vec<_> = group.iter().map(|(_, member)| routing_shape(member)).collect();
+            if shape != last_shape {
                 let context: Vec<_> = (0..).map(RankId).zip(&shape).collect();
                 let routing = Routing::within(&mut effort, cache.model(), &context, &generation)?;
                 positions = routing.senders(ours.rank).collect();
-                last = shape;
+                last_shape = shape;
             }
             senders.insert(dp_rank, positions.iter().map(|at| group[at.0 as usize].0).collect());
         }
@@ -70,7 +71,9 @@ impl Directory {
         let instance = self.instances.get(endpoint).and_then(Option::as_ref);
         let Instance { roster, senders } =
             instance.ok_or_else(|| error!(PeerLost, "the instance at {endpoint} is gone"))?;
-        if let Some(dp_rank) = params.ctx_dp_rank.filter(|dp_rank| !senders.contains_key(dp_rank)) {
+        if let Some(dp_rank) = params.ctx_dp_rank
+            && !senders.contains_key(&dp_rank)
+        {
             return Err(error!(
                 Invalid,
                 "ctx_dp_rank is {dp_rank}, but the instance at {endpoint} has {} groups",
@@ -78,17 +81,21 @@ impl Directory {
             ));
         }
         let mut found = Vec::new();
-        for (&dp_rank, ranks) in
-            senders.iter().filter(|(group, _)| params.ctx_dp_rank.is_none_or(|given| given == **group))
-        {
-            for (&rank, member) in ranks.iter().filter_map(|rank| Some((rank, roster.member(*rank)?))) {
+        for (&dp_rank, ranks) in senders {
+            // If the parameters name no group, every group is asked.
+            if params.ctx_dp_rank.is_some_and(|given| given != dp_rank) {
+                continue;
+            }
+            for &rank in ranks {
+                let Some(member) = roster.member(rank) else { continue };
                 let expected = (roster.instance(), rank);
                 let peer = match self.dialled.get(&expected) {
                     Some(&peer) => peer,
                     None => {
                         let peer = peers.add()?;
                         effects.act(Action::Dial { peer, endpoint: member.endpoint.clone(), expected });
-                        *self.dialled.entry(expected).or_insert(peer)
+                        self.dialled.insert(expected, peer);
+                        peer
                     }
                 };
                 peers.note_use(peer, effects.now);
@@ -106,15 +113,15 @@ impl Directory {
         }
     }
 
-    /// Forgets the instances that no connection would tell us the end of.
+    /// Forgets the instances to which there is no connection, since we would not notice their exit or restart.
     pub fn prune(&mut self) {
-        let in_touch =
+        let is_connected =
             |known: &Instance| self.dialled.keys().any(|(instance, _)| *instance == known.roster.instance());
-        self.instances.retain(|_, known| known.as_ref().is_none_or(in_touch));
+        self.instances.retain(|_, known| known.as_ref().is_none_or(is_connected));
     }
 }
 
-/// What routing reads of a rank.
-fn anonymous(member: &Member) -> Member {
+/// A member without its endpoint and its attention-DP group, on which routing does not depend.
+fn routing_shape(member: &Member) -> Member {
     Member { endpoint: String::new(), holding: member.holding.clone().in_dp_group(0), ..*member }
 }

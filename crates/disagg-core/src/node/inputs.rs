@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Node;
+use super::sending::Incoming;
 use crate::session::{Action, ChecksumJob, Delivery, Direction, Pairing, PeerId, Placing, Wait, Write};
 use crate::wire::{Chunk, Greeting, Message};
 use crate::{Error, Result, error};
@@ -25,11 +26,11 @@ impl Node {
 
     /// Answers [`Action::Discover`].
     pub fn on_discovered(&mut self, endpoint: &str, greeting: Result<Greeting>) {
-        let learnt = self.directory.learn(endpoint, greeting, &self.greeting);
+        let discovered = self.directory.learn(endpoint, greeting, &self.greeting);
         for id in self.receiving.unrouted(endpoint) {
-            self.route(id, learnt.clone());
+            self.route(id, discovered.clone());
         }
-        self.route_warmups(endpoint, &learnt);
+        self.route_warmups(endpoint, &discovered);
         self.directory.prune();
     }
 
@@ -76,14 +77,15 @@ impl Node {
 
     /// A message has arrived. Chunks and credits belong to the staging pipeline, not here.
     pub fn on_message(&mut self, peer: PeerId, message: Message) {
-        let Some(pairing) = self.peers.hear(peer, self.effects.now) else { return };
+        let Some(pairing) = self.peers.note_message(peer, self.effects.now) else { return };
         let result = match (pairing.direction, message) {
             (_, Message::Heartbeat) => Ok(()),
             (_, Message::Closing(reason)) => Err(error!(PeerLost, "it closed the connection: {reason}")),
             (Direction::Send, Message::ToSender(transfer, message)) => {
                 let refusal = self.phase.refusal();
                 let id = self.next_id(transfer.key());
-                self.sending.on_message(id, refusal, (peer, &pairing), transfer, message, &mut self.effects)
+                let incoming = Incoming { peer, pairing: &pairing, transfer, message };
+                self.sending.on_message(id, refusal, incoming, &mut self.effects)
             }
             (Direction::Receive, Message::ToReceiver(transfer, message)) => self
                 .receiving
@@ -96,8 +98,10 @@ impl Node {
         self.close_on_error(peer, result);
     }
 
-    /// Answers [`Action::Write`]. After an error the link is in doubt: the connection closes without our
-    /// word that we are quiet, so that the receiver fences.
+    /// Answers [`Action::Write`].
+    ///
+    /// A write that has failed may still be in the network. So the connection then closes without a
+    /// [`Quiet`](crate::wire::ToReceiver::Quiet), and the receiver has to fence the link before it reuses its pages.
     pub fn on_written(&mut self, peer: PeerId, write: &Write, result: Result<Delivery>) {
         if let Err(error) = &result {
             let error = error.clone().context(format_args!("sending to {}", self.peers.name(peer)));
@@ -153,7 +157,15 @@ impl Node {
         };
     }
 
+    /// Gives the value of `result`. An error is the peer's fault, so it closes the connection.
     fn close_on_error<T>(&mut self, peer: PeerId, result: Result<T>) -> Option<T> {
-        result.map_err(|error| self.on_disconnected(peer, &error.context(self.peers.name(peer)))).ok()
+        match result {
+            Ok(value) => Some(value),
+            Err(error) => {
+                let error = error.context(self.peers.name(peer));
+                self.on_disconnected(peer, &error);
+                None
+            }
+        }
     }
 }

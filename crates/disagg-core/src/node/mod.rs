@@ -1,14 +1,10 @@
 //! One rank's whole protocol state: its sessions, its peers and their deadlines.
 //!
-//! A driver calls [`Node::at`] with the time, gives one input, and then carries out every
-//! [`Node::next_action`]. The transceiver's driver and the simulator both do no more than that.
-//!
-//! A driver keeps the node under one lock, so no input may cost more for a longer prompt. Whatever looks at each page
-//! is done beforehand, by [`HeldSource`](crate::session::HeldSource), [`HeldGrant`](crate::session::HeldGrant) and
-//! [`Node::prepare_slice`].
+//! Start at [`Node`]. Its methods are in `calls` (from the engine), `inputs` (from the driver) and `introspection`.
 
 mod calls;
 mod directory;
+mod endings;
 mod inputs;
 mod introspection;
 mod peers;
@@ -37,7 +33,38 @@ use crate::{Error, Result, error};
 /// Deadlines are found by looking at every session, so they are honoured no more finely than this.
 const TIMER_STEP: Duration = Duration::from_millis(5);
 
-/// The sessions and peers of one rank.
+/// The protocol state of one rank: its sessions, its peers and their deadlines.
+///
+/// A node does no I/O and reads no clock. Its *driver* does both: the transceiver's with real sockets, and the
+/// simulator's on virtual time. For each event, the driver does the following, in this order:
+///
+/// 1. It calls [`at`](Self::at) with the current time.
+/// 2. It gives one input, which is one of these:
+///    - A call from the engine. To send, these are [`open_send`](Self::open_send),
+///      [`push_slice`](Self::push_slice) for each slice, and [`finish`](Self::finish). To receive, they are
+///      [`open_receive`](Self::open_receive) and, if that was given no pages, [`grant`](Self::grant).
+///      [`abort`](Self::abort) ends either kind of session.
+///    - An event on a connection: [`accept`](Self::accept), [`on_connected`](Self::on_connected),
+///      [`on_message`](Self::on_message) or [`on_disconnected`](Self::on_disconnected). A staged chunk takes two:
+///      [`place`](Self::place), and then [`on_placed`](Self::on_placed).
+///    - The result of an earlier [`Action`]. Each action names the method that takes its result.
+///    - [`on_time`](Self::on_time), once the deadline has passed.
+/// 3. It calls [`next_action`](Self::next_action) until that returns `None`, and starts each action in order. A
+///    session's progress and outcome come out this way too, as an [`Action::Report`].
+/// 4. It sets its timer to [`deadline`](Self::deadline), which any input may have changed.
+///
+/// # States
+///
+/// A node starts out *serving*. After [`drain`](Self::drain) it refuses new requests, and lets the open ones end.
+/// After [`shut_down`](Self::shut_down) it fails those too. It never goes back. The driver must go on giving inputs
+/// after a shutdown, since a failed session keeps its pages until nothing can write them. The
+/// [`session`](crate::session) module says why no page is released early.
+///
+/// # Cost
+///
+/// A driver keeps the node under one lock, so no input may cost more for a longer prompt. Whatever looks at each page
+/// is done outside the lock, by [`HeldSource`](crate::session::HeldSource), [`HeldGrant`](crate::session::HeldGrant)
+/// and the result of [`prepare_slice`](Self::prepare_slice).
 pub struct Node {
     greeting: Greeting,
     effects: Effects,
@@ -48,7 +75,8 @@ pub struct Node {
     sending: Sending,
     receiving: Receiving,
     warmups: Warmups,
-    serial: u64,
+    /// The number of the latest session id.
+    last_serial: u64,
     phase: Phase,
 }
 
@@ -60,7 +88,7 @@ enum Phase {
 }
 
 impl Phase {
-    /// What new work is told.
+    /// The error with which a new request is refused; `None` while serving.
     fn refusal(self) -> Option<Error> {
         match self {
             Self::Serving => None,
@@ -83,14 +111,15 @@ impl Node {
             sending: Sending::new(origin),
             receiving: Receiving::default(),
             warmups: Warmups::default(),
-            serial: 0,
+            last_serial: 0,
             phase: Phase::Serving,
         }
     }
 
     /// Sets the time of the next input.
     ///
-    /// A rank whose heartbeats are long overdue was paused, and could hear nobody. That time counts for no deadline.
+    /// If this rank's own heartbeats are long overdue, its process was paused and could hear nobody. The length of
+    /// the pause then counts towards no deadline.
     pub fn at(&mut self, now: Time) -> &mut Self {
         let now = now.saturating_sub(self.paused);
         let latest = self.peers.paused_after(&self.effects).unwrap_or(now);
@@ -103,8 +132,12 @@ impl Node {
     pub fn next_action(&mut self) -> Option<Action> {
         loop {
             match self.effects.actions.pop_front()? {
+                // The connection's `Close` has been handed out already.
                 Action::Send(peer, _) if !self.peers.accepts_messages(peer) => {}
-                Action::Close(peer) => return Some(Action::Close(self.peers.forget(peer))),
+                Action::Close(peer) => {
+                    self.peers.forget(peer);
+                    return Some(Action::Close(peer));
+                }
                 action => return Some(action),
             }
         }
@@ -117,10 +150,11 @@ impl Node {
     }
 
     fn next_id(&mut self, key: RequestKey) -> SessionId {
-        self.serial += 1;
-        SessionId::new(key, self.serial)
+        self.last_serial += 1;
+        SessionId::new(key, self.last_serial)
     }
 
+    /// Tells a receiving session which context ranks to ask, or why its context instance could not be discovered.
     fn route(&mut self, id: SessionId, discovered: Result<()>) {
         let directory = &mut self.directory;
         let peers = &mut self.peers;
@@ -131,7 +165,8 @@ impl Node {
 
     fn route_warmups(&mut self, endpoint: &str, discovered: &Result<()>) {
         self.warmups.route(endpoint, &mut self.effects, |params, effects| {
-            discovered.clone().and_then(|()| self.directory.senders(params, &mut self.peers, effects))
+            discovered.clone()?;
+            self.directory.senders(params, &mut self.peers, effects)
         });
     }
 }

@@ -10,14 +10,16 @@ use crate::wire::Message;
 use crate::{Error, Result, ensure, error};
 
 const MAX_PEERS: usize = 8192;
-/// Also the most between heartbeats, whatever our own timeout, since the peer's may be shorter.
-const HEARTBEAT: Duration = Duration::from_millis(500);
+/// The longest time between heartbeats, however long our own peer timeout is, since the peer's may be shorter.
+const MAX_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 
 enum Peer {
     Connecting,
     Up {
         pairing: Arc<Pairing>,
+        /// When its latest message arrived.
         heard: Time,
+        /// When a request last used it.
         used: Time,
     },
     /// Messages queued before its [`Action::Close`] still go out.
@@ -28,7 +30,7 @@ enum Peer {
 pub(super) struct Peers {
     peers: BTreeMap<PeerId, Peer>,
     last_id: u64,
-    next_beat: Option<Time>,
+    next_heartbeat: Option<Time>,
 }
 
 impl Peers {
@@ -42,20 +44,23 @@ impl Peers {
     pub fn connect(&mut self, peer: PeerId, pairing: Arc<Pairing>, effects: &Effects) {
         if let Some(state @ Peer::Connecting) = self.peers.get_mut(&peer) {
             *state = Peer::Up { pairing, heard: effects.now, used: effects.now };
-            self.next_beat.get_or_insert(effects.now + interval(effects));
+            self.next_heartbeat.get_or_insert(effects.now + heartbeat_interval(effects));
         }
     }
 
-    /// Whether this is the first word of its end.
+    /// Marks a connection as closing. It returns `false` if the connection is unknown, or was closing already.
     pub fn begin_closing(&mut self, peer: PeerId) -> bool {
-        self.peers
-            .get_mut(&peer)
-            .is_some_and(|state| !matches!(std::mem::replace(state, Peer::Closing), Peer::Closing))
+        match self.peers.get_mut(&peer) {
+            None | Some(Peer::Closing) => false,
+            Some(state) => {
+                *state = Peer::Closing;
+                true
+            }
+        }
     }
 
-    pub fn forget(&mut self, peer: PeerId) -> PeerId {
+    pub fn forget(&mut self, peer: PeerId) {
         self.peers.remove(&peer);
-        peer
     }
 
     pub fn accepts_messages(&self, peer: PeerId) -> bool {
@@ -77,7 +82,8 @@ impl Peers {
         self.pairing(peer).map_or_else(|| "a departed peer".into(), |pairing| pairing.name.clone())
     }
 
-    pub fn hear(&mut self, peer: PeerId, now: Time) -> Option<Arc<Pairing>> {
+    /// Notes that a peer is alive, and gives its pairing; `None` unless its connection is up.
+    pub fn note_message(&mut self, peer: PeerId, now: Time) -> Option<Arc<Pairing>> {
         let Peer::Up { pairing, heard, .. } = self.peers.get_mut(&peer)? else { return None };
         *heard = now;
         Some(pairing.clone())
@@ -100,20 +106,22 @@ impl Peers {
     }
 
     pub fn deadline(&self) -> Option<Time> {
-        self.next_beat
+        self.next_heartbeat
     }
 
-    /// A rank that has not sent its next heartbeats by then is not running.
+    /// The time after which this rank counts as paused, if it still has not sent the heartbeats that are next due.
     pub fn paused_after(&self, effects: &Effects) -> Option<Time> {
-        Some(self.next_beat? + interval(effects) / 2)
+        Some(self.next_heartbeat? + heartbeat_interval(effects) / 2)
     }
 
     /// Sends the heartbeats that are due, and gives the peers that have been silent too long.
     pub fn on_time(&mut self, effects: &mut Effects) -> Vec<(PeerId, Error)> {
         let mut silent = Vec::new();
-        if self.next_beat.take_if(|due| *due <= effects.now).is_none() {
+        if self.next_heartbeat.is_none_or(|due| effects.now < due) {
             return silent;
         }
+        // It is set again below, unless no live peer is left.
+        self.next_heartbeat = None;
         let timeout = effects.limits.peer_timeout;
         for (&peer, state) in &self.peers {
             let Peer::Up { pairing, heard, .. } = state else { continue };
@@ -121,13 +129,13 @@ impl Peers {
                 silent.push((peer, error!(PeerLost, "{} has been silent for {timeout:?}", pairing.name)));
             } else {
                 effects.act(Action::Send(peer, Message::Heartbeat));
-                self.next_beat = Some(effects.now + interval(effects));
+                self.next_heartbeat = Some(effects.now + heartbeat_interval(effects));
             }
         }
         silent
     }
 }
 
-fn interval(effects: &Effects) -> Duration {
-    (effects.limits.peer_timeout / 4).clamp(TIMER_STEP, HEARTBEAT)
+fn heartbeat_interval(effects: &Effects) -> Duration {
+    (effects.limits.peer_timeout / 4).clamp(TIMER_STEP, MAX_HEARTBEAT_INTERVAL)
 }

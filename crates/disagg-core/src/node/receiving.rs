@@ -29,11 +29,11 @@ impl Receiving {
         effects: &mut Effects,
     ) -> Result<()> {
         let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
-        let is_twin = |session: &RxMachine| {
+        let is_duplicate = |session: &RxMachine| {
             !session.status().state.is_final() && session.params.may_be_same_request(params)
         };
         ensure!(
-            !earlier.any(|(_, session)| is_twin(session)),
+            !earlier.any(|(_, session)| is_duplicate(session)),
             Duplicate,
             "request {} is already being received",
             id.request
@@ -60,7 +60,7 @@ impl Receiving {
         }
     }
 
-    /// A message for a transfer that has ended finds nothing.
+    /// [`with`](Self::with), for the session that `transfer` names. It gives `None` if that has ended.
     pub fn with_transfer<T>(
         &mut self,
         transfer: TransferId,
@@ -68,7 +68,9 @@ impl Receiving {
         input: impl FnOnce(&mut RxMachine, &mut Effects) -> T,
     ) -> Option<T> {
         let id = SessionId::new(transfer.key(), transfer.serial);
-        self.0.get(&id).filter(|session| session.transfer() == transfer)?;
+        if self.0.get(&id)?.transfer() != transfer {
+            return None;
+        }
         self.with(id, effects, input)
     }
 

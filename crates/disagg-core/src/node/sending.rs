@@ -1,26 +1,33 @@
-//! A rank's sending sessions, and a short memory of those that have ended.
+//! A rank's sending sessions. One begins when the engine offers a request or a receiver claims it, whichever is first.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::endings::Endings;
 use super::spent::SpentIds;
 use super::{TIMER_STEP, keys};
 use crate::request::RequestKey;
-use crate::session::{Effects, Ending, Offer, Origin, Pairing, PeerId, SessionId, Source, Time, TxMachine};
+use crate::session::{Effects, Offer, Origin, Pairing, PeerId, SessionId, Source, Time, TxMachine};
 use crate::wire::{ToReceiver, ToSender, TransferId};
 use crate::{Error, Result, ensure, error};
 
-/// A claim for a request that has been forgotten waits out a lease instead of failing at once.
-const MAX_ENDINGS: usize = 16_384;
-/// Per connection. A receiver has no more of them than it has aux slots, plus those of one round trip.
+/// The most failed transfers of one connection whose receiver has yet to send its last message. An honest receiver has
+/// no more of them than it has aux slots, plus those of one round trip.
 const MAX_DISMISSED: usize = 1 << 20;
+
+/// A message from a generation rank, with the connection that it came on.
+pub(super) struct Incoming<'a> {
+    pub peer: PeerId,
+    pub pairing: &'a Arc<Pairing>,
+    pub transfer: TransferId,
+    pub message: ToSender,
+}
 
 pub(super) struct Sending {
     pub origin: Origin,
     sessions: BTreeMap<RequestKey, TxMachine>,
     opened: usize,
-    endings: BTreeMap<RequestKey, (SessionId, Ending)>,
-    ending_order: VecDeque<SessionId>,
+    endings: Endings,
     spent: SpentIds,
     /// No session's deadline is earlier.
     wake: Option<Time>,
@@ -32,8 +39,7 @@ impl Sending {
             origin,
             sessions: BTreeMap::new(),
             opened: 0,
-            endings: BTreeMap::new(),
-            ending_order: VecDeque::new(),
+            endings: Endings::default(),
             spent: SpentIds::default(),
             wake: None,
         }
@@ -72,7 +78,8 @@ impl Sending {
         self.spent.check(request, attempt)
     }
 
-    /// The request must be [unused](Self::check_unused). `id` is for its session, unless a claim has begun that.
+    /// The request must be [unused](Self::check_unused). Its session gets `id`, unless a claim has begun the
+    /// session already. Either way, this gives the session's id.
     pub fn open(&mut self, id: SessionId, offer: Offer, source: Source, effects: &mut Effects) -> SessionId {
         let attempt = offer.attempt();
         let session = self.sessions.entry(id.key()).or_insert_with(|| TxMachine::new(id, effects));
@@ -80,18 +87,20 @@ impl Sending {
         session.open(offer, source, effects);
         self.opened += 1;
         self.spent.spend(id.key(), attempt);
-        // A cancel that came before its session.
-        if let Some((_, ending)) = self.endings.remove(&id.key())
+        // A receiver may have cancelled this attempt before the engine offered it.
+        if let Some(ending) = self.endings.remove(id.key())
             && ending.offered_attempt.is_none()
             && ending.last_attempt >= attempt
         {
             session.close(Err(ending.reason()), effects);
         }
+        // No input is left to give, but the session must settle.
         self.with(id, effects, |_, _| ());
         id
     }
 
-    /// `id` is for the session, should this message begin one; `refusal` forbids that.
+    /// Gives a receiver's message to its session. If there is none, the message may begin one under `id`, unless the
+    /// node takes no new work and so passes a `refusal`.
     ///
     /// # Errors
     /// If the receiver broke the protocol.
@@ -99,16 +108,16 @@ impl Sending {
         &mut self,
         id: SessionId,
         refusal: Option<Error>,
-        (peer, pairing): (PeerId, &Arc<Pairing>),
-        transfer: TransferId,
-        message: ToSender,
+        incoming: Incoming,
         effects: &mut Effects,
     ) -> Result<()> {
+        let Incoming { peer, pairing, transfer, message } = incoming;
         if let ToSender::Claim(claim) = &message {
             claim
                 .check(pairing.cache())
                 .map_err(|cause| error!(Protocol, "its claim is out of bounds: {cause}"))?;
         }
+        // A transfer that was told of its failure is never served again, even if its grant was on the way.
         if let Some(dismissed) = effects.dismissed.get_mut(&peer) {
             ensure!(dismissed.len() <= MAX_DISMISSED, Protocol, "it does not withdraw its failed claims");
             match message {
@@ -122,9 +131,10 @@ impl Sending {
         let is_claim = matches!(message, ToSender::Claim(_));
         let is_abandon = matches!(message, ToSender::Abandon(_));
         let is_probe = matches!(&message, ToSender::Claim(claim) if claim.probe);
-        let is_bare = transfer.nonce.is_none()
+        let has_only_an_id = transfer.nonce.is_none()
             && matches!(&message, ToSender::Claim(claim) if claim.prompt_hash.is_none());
-        if is_probe && is_bare {
+        // Two attention-DP groups may have had this id. The receiver compares their histories to find out.
+        if is_probe && has_only_an_id {
             effects.tell_receiver(peer, transfer, ToReceiver::History(self.spent.attempt(id.key())));
         }
         let admitted = self.admit(id, refusal, transfer, &message, effects);
@@ -135,8 +145,10 @@ impl Sending {
             self.with_request(id.key(), effects, deliver).unwrap_or(Ok(()))
         });
         let Err(error) = result else { return Ok(()) };
+
+        // The message was refused. That fails its transfer, but not the connection.
         let was_offered = self.sessions.get(&id.key()).is_some_and(TxMachine::is_opened)
-            || self.endings.get(&id.key()).is_some_and(|(_, ending)| ending.offered_attempt.is_some());
+            || self.endings.get(id.key()).is_some_and(|ending| ending.offered_attempt.is_some());
         if is_probe && was_offered && self.origin.check(transfer).is_ok() {
             let attempt = self.spent.attempt(id.key()).unwrap_or(0);
             effects.tell_receiver(peer, transfer, ToReceiver::Offered(attempt));
@@ -150,6 +162,7 @@ impl Sending {
         Ok(())
     }
 
+    /// Makes sure that the request has a session, or says why the message cannot have one.
     fn admit(
         &mut self,
         id: SessionId,
@@ -162,12 +175,16 @@ impl Sending {
         if self.sessions.contains_key(&id.key()) {
             return Ok(());
         }
-        refusal.map_or(Ok(()), Err)?;
-        if let Some((_, ending)) = self.endings.get(&id.key()) {
-            if !matches!(message, ToSender::Claim(claim) if ending.is_followed_by(transfer, claim)) {
+        if let Some(refusal) = refusal {
+            return Err(refusal);
+        }
+        if let Some(ending) = self.endings.get(id.key()) {
+            let is_for_new_prefill =
+                matches!(message, ToSender::Claim(claim) if ending.is_followed_by(transfer, claim));
+            if !is_for_new_prefill {
                 return Err(ending.reason());
             }
-            self.endings.remove(&id.key());
+            self.endings.remove(id.key());
         }
         let most = effects.limits.aux_slots;
         if self.only_claimed() >= most {
@@ -181,7 +198,9 @@ impl Sending {
     }
 
     pub fn on_time(&mut self, effects: &mut Effects) {
-        if self.wake.take_if(|due| *due <= effects.now).is_some() {
+        if self.wake.is_some_and(|due| due <= effects.now) {
+            // Each session that settles brings it forward to its own deadline again.
+            self.wake = None;
             self.each(effects, TxMachine::on_time);
             self.wake = self.wake.map(|due| due.max(effects.now + TIMER_STEP));
         }
@@ -218,20 +237,9 @@ impl Sending {
             let session = self.sessions.remove(&request)?;
             self.opened -= usize::from(session.is_opened());
             if let Some(ending) = session.ending() {
-                self.remember(session.id, ending);
+                self.endings.insert(session.id, ending);
             }
         }
         Some(output)
-    }
-
-    fn remember(&mut self, id: SessionId, ending: Ending) {
-        self.endings.insert(id.key(), (id, ending));
-        self.ending_order.push_back(id);
-        if self.ending_order.len() > MAX_ENDINGS
-            && let Some(oldest) = self.ending_order.pop_front()
-            && self.endings.get(&oldest.key()).is_some_and(|(id, _)| *id == oldest)
-        {
-            self.endings.remove(&oldest.key());
-        }
     }
 }

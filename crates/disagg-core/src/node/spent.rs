@@ -8,15 +8,17 @@ use crate::{Result, error};
 
 /// At least this many of the latest runs of consecutive ids are remembered, and at most twice as many.
 const RUNS: usize = 1 << 17;
-/// Of older ids, those that a counter gave stay spent: this many or more, none further than `MAX_STRIDE` from the
-/// last. A rank sees only some of a counter's ids if it has fellow groups or instances. Random ids never lie so close.
+/// Older ids stay spent only if they look as if a counter gave them: at least this many in a row, each within
+/// `MAX_STRIDE` of the one before. Random ids never lie so close.
 const COUNTED_IDS: u64 = 1024;
+/// A counter's ids have gaps on a rank, where other attention-DP groups or instances were given the ids between.
 const MAX_STRIDE: u64 = 1024;
 
 /// The highest attempt under which each id has been offered.
 #[derive(Default)]
 pub(super) struct SpentIds {
     recent: RangeInclusiveMap<u64, u32>,
+    /// What `recent` held when it last filled up.
     older: RangeInclusiveMap<u64, u32>,
     /// The stretches of counters' ids that are older still, gaps included.
     counted: RangeInclusiveMap<u64, u32>,
@@ -59,7 +61,8 @@ impl SpentIds {
     }
 }
 
-/// A chosen nonce is scrambled first, since it may be a counter, as the id may.
+/// The number under which a request is remembered. An id and a chosen nonce are hashed together, since both may come
+/// from counters, and a sum or an XOR of two counters would collide.
 fn number(key: RequestKey) -> u64 {
     match key.chosen_nonce {
         Some(nonce) => stable_hash((key.id, nonce)),

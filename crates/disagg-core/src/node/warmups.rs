@@ -24,7 +24,7 @@ impl Warmups {
         self.0.insert(id, Warmup { params, pending: None });
     }
 
-    /// Gives those that wait for the instance at `endpoint` their senders.
+    /// Tells each warm-up that waits for the instance at `endpoint` which connections it needs.
     pub fn route(
         &mut self,
         endpoint: &str,
@@ -44,7 +44,10 @@ impl Warmups {
     pub fn on_peer(&mut self, peer: PeerId, failure: Option<&Error>, effects: &mut Effects) {
         self.settle(effects, |warmup, _| {
             let was_pending = warmup.pending.as_mut().is_some_and(|pending| pending.remove(&peer));
-            failure.filter(|_| was_pending).cloned().map_or(Ok(()), Err)
+            match failure {
+                Some(error) if was_pending => Err(error.clone()),
+                _ => Ok(()),
+            }
         });
     }
 
@@ -52,6 +55,7 @@ impl Warmups {
         self.settle(effects, |_, _| Err(error.clone()));
     }
 
+    /// Gives each warm-up an input. Those that fail, or have all their connections, report and are removed.
     fn settle(
         &mut self,
         effects: &mut Effects,
