@@ -15,7 +15,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Subject {
     /// Its id.
     pub id: RequestId,
-    /// A hash of whatever tells it from others with that id.
+    /// A hash of the parameters that tell it apart from other requests with the same id.
     distinction: u64,
 }
 
@@ -37,7 +37,7 @@ impl Subject {
         Ok(Self { id: params.id()?, distinction: stable_hash(source) })
     }
 
-    /// All subjects with its id.
+    /// The range of all subjects that have the same id.
     pub fn namesakes(self) -> RangeInclusive<Self> {
         Self { distinction: 0, ..self }..=Self { distinction: u64::MAX, ..self }
     }
@@ -83,7 +83,7 @@ impl From<&Status> for Vote {
 /// One rank's votes on all the requests that it has open.
 pub type Ballot = BTreeMap<Subject, Vote>;
 
-/// Merges one ballot from each rank, as the rank that cast `ours` needs it.
+/// Merges one ballot from each rank, for the rank whose own ballot is `ours`.
 pub fn agree(ballots: &[Ballot], ours: &Ballot) -> Ballot {
     let mut agreed = Ballot::new();
     for &subject in ours.keys().chain(ballots.iter().flat_map(BTreeMap::keys)) {
@@ -91,10 +91,13 @@ pub fn agree(ballots: &[Ballot], ours: &Ballot) -> Ballot {
             continue;
         }
         let namesakes = subject.namesakes();
-        if ballots.iter().any(|ballot| ballot.range(namesakes.clone()).nth(1).is_some()) {
+        let is_id_shared = ballots.iter().any(|ballot| ballot.range(namesakes.clone()).nth(1).is_some());
+        if is_id_shared {
+            // Some rank has several requests with this id, so only votes on exactly this subject count.
             agreed.insert(subject, merge(ballots.iter().map(|ballot| ballot.get(&subject))));
         } else if agreed.range(namesakes.clone()).next().is_none() {
-            // Each rank has one request with this id. Even if their parameters differ, its failure is all ranks'.
+            // No rank has two requests with this id. So a failure on one rank is a failure on all, even if they were
+            // given different parameters. A success needs the same parameters everywhere.
             let votes = ballots.iter().map(|ballot| Some(ballot.range(namesakes.clone()).next()?.1));
             let mut vote = merge(votes);
             vote.completed &= ballots.iter().all(|ballot| ballot.contains_key(&subject));
@@ -104,8 +107,8 @@ pub fn agree(ballots: &[Ballot], ours: &Ballot) -> Ballot {
     agreed
 }
 
-/// Errors are a union, in which a cancel outranks a failure, so one rank's failure is known at once. Everything else
-/// needs every rank.
+/// One rank's error is enough, so that a failure is known at once, and a cancel outranks any other error. Everything
+/// else needs every rank. A vote of `None` is from a rank that does not have the request open.
 fn merge<'a>(votes: impl Iterator<Item = Option<&'a Vote>> + Clone) -> Vote {
     let cast = || votes.clone().flatten();
     let errors = cast().filter_map(|vote| vote.error.as_ref());
@@ -113,13 +116,16 @@ fn merge<'a>(votes: impl Iterator<Item = Option<&'a Vote>> + Clone) -> Vote {
     let all = |test: fn(&Vote) -> bool| votes.clone().all(|vote| vote.is_some_and(test));
     // A rank that never opened a failed request has no pages of it.
     let released = votes.clone().all(|vote| vote.map_or(error.is_some(), |vote| vote.released));
+    // All ranks must name the same attempt.
+    let delivered =
+        votes.clone().map(|vote| vote?.delivered).reduce(|a, b| if a == b { a } else { None }).flatten();
     Vote {
         attempt: cast().map(|vote| vote.attempt).max().unwrap_or(0),
         nonce: cast().find_map(|vote| vote.nonce),
         ready: all(|vote| vote.ready),
         under_way: all(|vote| vote.under_way),
         completed: all(|vote| vote.completed),
-        delivered: votes.clone().map(|vote| vote?.delivered).reduce(|a, b| a.filter(|_| a == b)).flatten(),
+        delivered,
         released,
         error,
     }

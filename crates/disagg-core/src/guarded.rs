@@ -5,7 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::request::Signal;
 use crate::{Result, error};
 
-/// Keeps a panic from ending a thread that serves every request, perhaps in the middle of a step.
+/// Catches a panic in the wrapped value's code. It would otherwise end a thread that serves every request, perhaps
+/// halfway through an update of the node.
 pub(crate) struct Guarded<T>(Option<T>);
 
 impl<T> Guarded<T> {
@@ -21,7 +22,10 @@ impl<T> Guarded<T> {
 
 impl<T: Signal> Signal for Guarded<T> {
     fn fired(&self) -> Result<bool> {
-        let ask = AssertUnwindSafe(|| self.get().map_or(Ok(false), T::fired));
+        let ask = AssertUnwindSafe(|| match self.get() {
+            Some(signal) => signal.fired(),
+            None => Ok(false),
+        });
         catch_unwind(ask).unwrap_or_else(|_| Err(error!(Invalid, "its signal panicked")))
     }
 }

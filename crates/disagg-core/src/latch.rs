@@ -35,6 +35,7 @@ impl Latch {
 
     /// Resolves once it has been set.
     pub async fn wait(&self) {
+        // Listening comes before the check, so that a `set` between the two is not missed.
         let listener = self.0.waiters.listen();
         if !self.is_set() {
             listener.await;

@@ -43,7 +43,7 @@ impl<T> Piece<T> {
     }
 }
 
-/// The lowest goes next.
+/// A transfer's place in the queue. The lowest turn goes next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Turn {
     priority: Reverse<i32>,
@@ -76,7 +76,7 @@ impl<T: Clone> Schedule<T> {
         let piece = Piece { item, range };
         match self.waiting.get_mut(&ticket) {
             Some(waiting) => waiting.pieces.push_back(piece),
-            None => self.join_last(ticket, VecDeque::from([piece])),
+            None => self.queue_at_back(ticket, VecDeque::from([piece])),
         }
     }
 
@@ -106,7 +106,7 @@ impl<T: Clone> Schedule<T> {
             piece.range.end = cut;
         }
         if !pieces.is_empty() {
-            self.join_last(ticket, pieces);
+            self.queue_at_back(ticket, pieces);
         }
         Some(piece)
     }
@@ -118,7 +118,7 @@ impl<T: Clone> Schedule<T> {
         pieces.into()
     }
 
-    fn join_last(&mut self, ticket: Ticket, pieces: VecDeque<Piece<T>>) {
+    fn queue_at_back(&mut self, ticket: Ticket, pieces: VecDeque<Piece<T>>) {
         self.turns_given += 1;
         let turn = Turn { priority: Reverse(ticket.priority), number: self.turns_given };
         self.turns.insert(turn, ticket);

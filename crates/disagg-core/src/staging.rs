@@ -55,7 +55,8 @@ impl RingShape {
     }
 }
 
-/// Which slots of a ring are out on credit. Each end keeps one, so that neither trusts the other's count.
+/// Which slots of a ring hold a chunk that the receiver has not emptied yet. Each end keeps its own record, so that
+/// neither has to trust the other's.
 #[derive(Debug)]
 pub struct Credits {
     spent: Vec<bool>,
@@ -163,10 +164,10 @@ impl<T: Clone> SendingRing<T> {
         slots
     }
 
-    /// The receiver is about to hear of a slot's chunk.
+    /// Spends a slot's credit. Call it just before the receiver is told of the slot's chunk.
     ///
     /// # Errors
-    /// If it still has the slot's last one.
+    /// If the receiver has not yet emptied the slot of its previous chunk.
     pub fn announce(&mut self, slot: u32) -> Result<()> {
         self.credits.spend(slot)
     }

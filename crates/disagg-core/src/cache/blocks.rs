@@ -1,4 +1,4 @@
-//! A request's block lists, read through once so that later questions about them do not depend on their length.
+//! A request's block lists. They are summarised once, so that later queries take the same time for any length.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -31,7 +31,8 @@ struct Indexed {
 struct Summary {
     highest_id: u32,
     pages: usize,
-    /// Where the pages are. A full list is one of these, and so is one that context parallelism has dealt out.
+    /// Which entries have a page. A list without holes is one sequence, and so is one whose blocks context
+    /// parallelism has dealt out in turn.
     sequences: Vec<Sequence>,
 }
 
@@ -74,7 +75,10 @@ impl Blocks {
         let groups = table.groups.len();
         ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");
         check_block_count(self.iter().map(Vec::len).sum())?;
-        (0..).zip(&table.groups).try_for_each(|(index, group)| self.check_ids(index, group.blocks))
+        for (index, group) in table.groups.iter().enumerate() {
+            self.check_ids(index, group.blocks)?;
+        }
+        Ok(())
     }
 
     /// Checks that one list has only ids below `count`.
@@ -101,7 +105,10 @@ impl Blocks {
 
     /// An ordinal up to which `ordinal`, `ordinal + step` and so on all have pages; `None` if the first is a hole.
     pub(crate) fn filled_through(&self, group: usize, ordinal: u32, step: u32) -> Option<u32> {
-        self.list(group).get(ordinal as usize)?.as_ref()?;
+        let is_hole = self.list(group).get(ordinal as usize)?.is_none();
+        if is_hole {
+            return None;
+        }
         let sequences = &self.0.summaries[group].sequences;
         let sequence = sequences.get(sequences.partition_point(|sequence| sequence.last < ordinal))?;
         Some(if step.is_multiple_of(sequence.step) { sequence.last } else { ordinal })

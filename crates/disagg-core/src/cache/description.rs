@@ -25,6 +25,7 @@ pub struct Description {
     holding: Holding,
     table: PageTable,
     region_bytes: Vec<u64>,
+    /// The position in `table.placements` of each layer and role.
     #[serde(skip)]
     index: BTreeMap<(u32, Role), usize>,
     #[serde(skip)]
@@ -133,8 +134,9 @@ impl Description {
         let mut lives = BTreeSet::new();
         for (buffer, &Placement { group, .. }, _) in self.held() {
             let split = self.holding.blocks_of(buffer);
+            let group_split = *splits.entry(group).or_insert(split);
             ensure!(
-                *splits.entry(group).or_insert(split) == split,
+                group_split == split,
                 Invalid,
                 "layer group {group} mixes layers that are kept whole with layers that are dealt out, at {buffer}"
             );
@@ -200,6 +202,7 @@ impl Description {
             *self.region_bytes.get(region).ok_or_else(|| error!(Invalid, "there is no region {region}"))?;
         let scale = placement.scale.unwrap_or(1.0);
         ensure!(scale.is_finite(), Invalid, "its scale must be a finite number, not {scale}");
+        // A group that keeps every token can also hold a buffer that needs only a window of them.
         let keeps_more = group.life == LifeCycle::Full && buffer.life != LifeCycle::PerRequest;
         ensure!(
             group.life == buffer.life || keeps_more,
@@ -225,6 +228,7 @@ impl Description {
             "it is opaque, so its token stride must be {row}"
         );
 
+        // Taken from the smallest stride outwards, each axis must step over all that lies inside it.
         let mut axes = [
             (strides.token, tokens),
             (strides.head, heads),

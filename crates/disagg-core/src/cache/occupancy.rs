@@ -1,6 +1,7 @@
 //! Which pages of a cache its open sessions read and write.
 //!
-//! Any number may read a page, as a source or as a cached prefix. A page that one of them writes is that one's alone.
+//! Any number of sessions may read a page, as a source or as a cached prefix. While one session writes a page, no
+//! other may use it.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, iter};
@@ -23,10 +24,10 @@ impl fmt::Display for Page {
     }
 }
 
-/// What an allocator says of the [`Pages`] that it gives out, as one of their pins.
+/// Where some [`Pages`] came from. An allocator attaches it to them as one of their pins.
 #[derive(Debug)]
 pub struct Provenance {
-    /// That of the allocator's own cache.
+    /// The occupancy of the allocator's own cache.
     pub cache: Arc<Occupancy>,
     /// The tokens whose whole blocks they share with another request.
     pub shared_prefix: u32,
@@ -52,7 +53,7 @@ pub struct Occupancy {
 }
 
 impl Occupancy {
-    /// That of a cache whose regions start at these addresses.
+    /// The occupancy of a cache whose regions start at these addresses.
     ///
     /// # Errors
     /// Names two buffers that share bytes, unless their layer groups merely draw on one pool.
@@ -67,19 +68,24 @@ impl Occupancy {
         })
     }
 
-    /// Says that the cache deals out its own pages, so that it takes no other allocator's.
+    /// Says that the cache has an allocator of its own, so that pages from any other allocator are refused.
     #[must_use]
     pub fn with_allocator(self) -> Self {
         Self { has_allocator: true, ..self }
     }
 
-    /// That of a cache that has no memory, as if its regions lay one after another.
+    /// The occupancy of a cache that has no memory, as if its regions lay one after another.
     ///
     /// # Errors
     /// As for [`new`](Self::new).
     pub fn of_description(cache: Arc<Description>) -> Result<Arc<Self>> {
-        let starts = cache.region_bytes().iter().scan(0, |end, len| Some(std::mem::replace(end, *end + len)));
-        Self::new(cache.clone(), &Vec::from_iter(starts)).map(Arc::new)
+        let mut starts = Vec::new();
+        let mut end = 0;
+        for len in cache.region_bytes() {
+            starts.push(end);
+            end += len;
+        }
+        Self::new(cache, &starts).map(Arc::new)
     }
 
     pub(crate) fn cache(&self) -> &Description {
@@ -91,7 +97,7 @@ impl Occupancy {
         if let Some(Provenance { cache: theirs, .. }) = pages.pin()
             && !std::ptr::eq(&**theirs, self)
         {
-            // An engine may have a manager deal out the ids of its own memory, if both have the same blocks.
+            // An engine with memory of its own may use a manager just to allocate page ids, if the block sizes match.
             let is_alike = theirs.block_sizes().eq(self.block_sizes());
             ensure!(
                 is_alike && !self.has_allocator,
@@ -115,6 +121,7 @@ impl Occupancy {
         self.cache.table().groups.iter().map(|group| group.block_tokens)
     }
 
+    /// Locks `uses`, and brings it up to date with the holds that have been dropped.
     fn lock(&self) -> MutexGuard<'_, Vec<Vec<Use>>> {
         let mut uses = self.uses.lock().unwrap_or_else(PoisonError::into_inner);
         let returned = std::mem::take(&mut *self.returned.lock().unwrap_or_else(PoisonError::into_inner));
@@ -127,7 +134,7 @@ impl Occupancy {
         uses
     }
 
-    /// A page that shares bytes with `page`, or is it, and whose use `clashes`.
+    /// Among `page` and the pages that share bytes with it, the first whose use `clashes`.
     fn find(&self, uses: &[Vec<Use>], page: Page, clashes: fn(Use) -> bool) -> Option<(Page, Use)> {
         let use_of = |page: Page| Some((page, *uses[page.group as usize].get(page.id as usize)?));
         iter::once(page).chain(self.aliases(page)).filter_map(use_of).find(|(_, used)| clashes(*used))

@@ -1,7 +1,8 @@
 //! Finds the buffers of a rank that share bytes.
 //!
-//! Two of one layer group never may, since a request writes both. Layer groups may draw on one pool, as those of a
-//! hybrid model do. A page of one is then also a page, or several, of the other: its [`Neighbour`].
+//! Two buffers of one layer group must never share bytes, since a request writes both. But layer groups may draw on one
+//! pool, as those of a hybrid model do. A page of one group then overlaps one or more pages of the other group, which
+//! is called its [`Neighbour`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
@@ -10,7 +11,7 @@ use super::Description;
 use crate::model::Buffer;
 use crate::{Result, ensure, error};
 
-/// Layouts that engines use take a few steps for each buffer.
+/// Bounds the search for shared bytes. The layouts that engines use take a few steps for each buffer.
 const MAX_STEPS: u64 = 1 << 26;
 
 /// Which pages of another layer group lie in a page of this one.
@@ -19,13 +20,24 @@ pub(super) struct Neighbour {
     pub group: usize,
     our_stride: i128,
     their_stride: i128,
-    /// How far before and after the start of our page one of theirs can start, and still meet it.
-    reach: (i128, i128),
+    /// Their page `m` overlaps our page `n` if `m × their_stride - n × our_stride` lies in these bounds.
+    reach: Bounds,
+}
+
+/// The numbers from `least` to `most`, both included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Bounds {
+    least: i128,
+    most: i128,
+}
+
+impl Bounds {
+    const ZERO: Self = Self { least: 0, most: 0 };
 }
 
 impl Neighbour {
     fn same_page_of(group: usize) -> Self {
-        Self { group, our_stride: 1, their_stride: 1, reach: (0, 0) }
+        Self { group, our_stride: 1, their_stride: 1, reach: Bounds::ZERO }
     }
 
     fn between(ours: &Lattice, theirs: &Lattice) -> Self {
@@ -34,17 +46,18 @@ impl Neighbour {
             group: theirs.group,
             our_stride: ours.blocks.stride,
             their_stride: theirs.blocks.stride,
-            reach: (ahead - theirs.block_extent() + 1, ahead + ours.block_extent() - 1),
+            reach: Bounds { least: ahead - theirs.block_extent() + 1, most: ahead + ours.block_extent() - 1 },
         }
     }
 
     /// Its pages that lie in our `page`. They may reach past its last.
     pub fn pages(&self, page: u32) -> Range<usize> {
-        if (self.our_stride, self.their_stride, self.reach) == (1, 1, (0, 0)) {
+        // The usual case needs no 128-bit division.
+        if *self == Self::same_page_of(self.group) {
             return page as usize..page as usize + 1;
         }
         let start = i128::from(page) * self.our_stride;
-        let found = multiples(self.their_stride, start + self.reach.0, start + self.reach.1);
+        let found = multiples(self.their_stride, start + self.reach.least, start + self.reach.most);
         let clamp = |page: i128| page.clamp(0, u32::MAX.into()) as usize;
         clamp(*found.start())..clamp(found.end() + 1)
     }
@@ -59,7 +72,7 @@ pub(super) fn neighbours(cache: &Description, region_starts: &[u64]) -> Result<V
     let mut search = Search { steps: 0 };
     for cluster in clusters(&lattices) {
         for_each_near_pair(cluster, |a, b| {
-            if !search.meet(a, b, None)? {
+            if !search.overlap(a, b, None)? {
                 return Ok(());
             }
             let [first, second] = search.relate(a, b)?;
@@ -178,15 +191,16 @@ struct Search {
 }
 
 impl Search {
-    /// What two buffers that share bytes make of each other's groups, unless they may not share them.
+    /// For two buffers that share bytes: `b`'s group as a neighbour of `a`'s, and the reverse. It fails if they must
+    /// not share bytes.
     fn relate(&mut self, a: &Lattice, b: &Lattice) -> Result<[Neighbour; 2]> {
         let shared = |rule: &str| error!(Invalid, "{} and {} share bytes; {rule}", a.buffer, b.buffer);
         if a.group == b.group {
             return Err(shared("each buffer of a layer group needs its own"));
         }
         if a.blocks.stride == b.blocks.stride {
-            let is_shifted = self.meet(a, b, Some(1..=a.blocks.count - 1))?
-                || self.meet(b, a, Some(1..=b.blocks.count - 1))?;
+            let is_shifted = self.overlap(a, b, Some(1..=a.blocks.count - 1))?
+                || self.overlap(b, a, Some(1..=b.blocks.count - 1))?;
             if is_shifted {
                 return Err(shared("layer groups may share a pool only if they number its pages alike"));
             }
@@ -200,14 +214,23 @@ impl Search {
         Ok([Neighbour::between(a, b), Neighbour::between(b, a)])
     }
 
-    /// Whether some byte lies in both. With `pages_ahead`, their block strides are equal, and only a byte counts
-    /// whose page in `a` is that many after its page in `b`.
-    fn meet(&mut self, a: &Lattice, b: &Lattice, pages_ahead: Option<RangeInclusive<i128>>) -> Result<bool> {
-        // Steps of one size, forward in `a` and backward in `b`, make one term.
-        let mut ranges = BTreeMap::<i128, (i128, i128)>::new();
+    /// Whether some byte lies in both buffers.
+    ///
+    /// `pages_ahead` is for buffers with equal block strides. With it, a byte counts only if its page number in `a`
+    /// minus its page number in `b` lies in that range.
+    fn overlap(
+        &mut self,
+        a: &Lattice,
+        b: &Lattice,
+        pages_ahead: Option<RangeInclusive<i128>>,
+    ) -> Result<bool> {
+        // Two rows overlap if the steps to one, minus the steps to the other, nearly make up the distance between the
+        // buffers' starts. Steps of one size, forward in `a` and backward in `b`, make one term of that sum.
+        let mut ranges = BTreeMap::<i128, Bounds>::new();
         let mut add = |stride: i128, least: i128, most: i128| {
             let range = ranges.entry(stride).or_default();
-            *range = (range.0 + least, range.1 + most);
+            range.least += least;
+            range.most += most;
         };
         match pages_ahead {
             Some(ahead) if ahead.is_empty() => return Ok(false),
@@ -221,9 +244,9 @@ impl Search {
             add(ours.stride, 0, ours.count - 1);
             add(theirs.stride, 1 - theirs.count, 0);
         }
-        let largest_first = ranges.into_iter().rev().filter(|(_, range)| *range != (0, 0));
+        let largest_first = ranges.into_iter().rev().filter(|(_, range)| *range != Bounds::ZERO);
         let terms: Vec<_> =
-            largest_first.map(|(stride, (least, most))| Term { stride, least, most }).collect();
+            largest_first.map(|(stride, Bounds { least, most })| Term { stride, least, most }).collect();
         let apart = b.start - a.start;
         self.has_sum(&terms, apart - a.row_bytes + 1, apart + b.row_bytes - 1)
     }

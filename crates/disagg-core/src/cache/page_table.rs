@@ -69,7 +69,7 @@ pub struct Strides {
 }
 
 impl Strides {
-    /// Any strides.
+    /// Strides without sub-blocks.
     pub fn new(block: u64, head: u64, token: u64) -> Self {
         Self { block, head, token, sub_block: None }
     }
@@ -105,7 +105,7 @@ pub struct Placement {
     pub region: usize,
     /// Where in the region block 0 has its first token of the rank's first head.
     pub offset: u64,
-    /// How the rest follows.
+    /// The distances from there to its other blocks, heads and tokens.
     pub strides: Strides,
     /// Whether a (block, head) is in an order that only the kernel knows.
     pub opaque: bool,

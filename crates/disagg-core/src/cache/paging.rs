@@ -22,7 +22,7 @@ impl GroupPaging {
         self.ordinals_among(wanted, 0..u32::MAX)
     }
 
-    /// Those of them that lie in `among`.
+    /// The [`ordinals`](Self::ordinals) that lie in `among`.
     pub fn ordinals_among(&self, wanted: Wanted, among: Range<u32>) -> Vec<u32> {
         let mut ordinals = Vec::new();
         for range in self.lives.iter().flat_map(|&life| wanted.ordinal_ranges(life, self.block_tokens)) {

@@ -93,7 +93,9 @@ impl Model {
         }
         let mut differences = Vec::new();
         for (name, ours) in &self.fingerprints.values {
-            if let Some(theirs) = other.fingerprints.values.get(name).filter(|theirs| *theirs != ours) {
+            if let Some(theirs) = other.fingerprints.values.get(name)
+                && theirs != ours
+            {
                 let [name, ours, theirs] =
                     [name, ours, theirs].map(|text| text.replace(char::is_control, " "));
                 differences.push(format!("{name} is {ours} and {theirs}"));
@@ -125,7 +127,7 @@ fn digest<'a>(parts: impl IntoIterator<Item = &'a String>) -> String {
     hash.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Bounds a text, and keeps different texts different.
+/// Cuts a text to `MAX_NAME_BYTES`. A digest replaces its end, so that different texts stay different.
 fn shorten(text: String) -> String {
     if text.len() <= MAX_NAME_BYTES {
         return text;

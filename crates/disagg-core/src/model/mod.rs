@@ -1,4 +1,4 @@
-//! The model: every cached buffer by layer and role, with no word on where it lies in memory.
+//! The model: every cached buffer by layer and role, but not where it lies in memory.
 
 mod buffer;
 mod config;
@@ -18,7 +18,7 @@ use crate::{Error, Result, ensure, error};
 
 const MAX_LAYERS: u32 = 4096;
 const MAX_BUFFERS: usize = 32_768;
-/// A buffer is found by a search through its layer.
+/// Kept small, since a buffer is found by a linear search through its layer.
 const MAX_LAYER_BUFFERS: usize = 256;
 const MAX_HEADS: u32 = 65_536;
 const MAX_ROW_BYTES: u64 = 1 << 30;
@@ -138,13 +138,14 @@ impl Model {
     #[doc(hidden)]
     pub fn check_same(&self, other: &Self, names: [&str; 2]) -> Result<()> {
         let [we, they] = names;
-        for (model, twin, we, they) in [(self, other, we, they), (other, self, they, we)] {
+        // Both ways round, since either side may have a buffer that the other lacks.
+        for (model, peer, we, they) in [(self, other, we, they), (other, self, they, we)] {
             for ours in model.shared() {
-                let theirs = twin.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
+                let theirs = peer.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
                 let theirs = theirs.ok_or_else(|| {
                     error!(Mismatch, "{we} transfers {ours}, {they} does not; declare it one-sided, or serve the same model")
                 })?;
-                if let Some((field, [a, b])) = difference(ours, theirs) {
+                if let Some(Difference { field, values: [a, b] }) = difference(ours, theirs) {
                     return Err(error!(
                         Mismatch,
                         "the {field} of {ours} is {a} on {we} and {b} on {they}; start both with the same cache"
@@ -156,9 +157,15 @@ impl Model {
     }
 }
 
-fn difference(a: &Buffer, b: &Buffer) -> Option<(&'static str, [String; 2])> {
-    fn field<T: PartialEq + ToString>(name: &'static str, a: T, b: T) -> Option<(&'static str, [String; 2])> {
-        (a != b).then(|| (name, [a.to_string(), b.to_string()]))
+/// A field in which two buffers differ, and its value in each.
+struct Difference {
+    field: &'static str,
+    values: [String; 2],
+}
+
+fn difference(a: &Buffer, b: &Buffer) -> Option<Difference> {
+    fn field<T: PartialEq + ToString>(field: &'static str, a: T, b: T) -> Option<Difference> {
+        (a != b).then(|| Difference { field, values: [a.to_string(), b.to_string()] })
     }
     field("element type", a.dtype, b.dtype)
         .or_else(|| field("head count", a.heads, b.heads))

@@ -1,5 +1,8 @@
 //! From two ranks' holdings to strided copies.
 //!
+//! A *band* is a set of buffers that have one shape and differ only in their base address. A *span* is a run of
+//! consecutive tokens that lies in one block on both sides. A *cell* is one span of one buffer.
+//!
 //! [`Routing`] decides once per pair of instances which rank sends which heads. A [`Plan`] turns one
 //! pair's share into a few bands, once per connection, each with a [`Pattern`] of spans. A slice names a part of that,
 //! and the request's block lists, to get a [`View`] of each side. The copy engines [`walk`] those.

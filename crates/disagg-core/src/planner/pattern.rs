@@ -20,11 +20,11 @@ pub struct Pattern {
     period: u32,
     tokens_in_period: u32,
     longest_span: u32,
-    /// Those of the first period.
+    /// The spans of the first period.
     cuts: Vec<Cut>,
 }
 
-/// One span of a prompt that has no end.
+/// One span, before it is clipped to the tokens of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cut {
     /// Its first token.
@@ -36,8 +36,10 @@ pub struct Cut {
 }
 
 impl Pattern {
-    /// Adds the cuts that it has looked at to `effort`, which is bounded since a peer chooses one side's sizes.
+    /// Works out one period. It counts each cut that it looks at in `effort`, and fails if that grows too large, since
+    /// a peer chooses one side's block sizes.
     pub(super) fn new(sides: &[Paging; 2], effort: &mut usize) -> Result<Self> {
+        // The period is the least common multiple of the two sides' own.
         let [first, second] = sides.map(|side| side.period());
         let period =
             (first / greatest_common_divisor(first, second)).saturating_mul(second).min(MAX_PERIOD) as u32;
@@ -104,7 +106,7 @@ impl Pattern {
         self.spans_of_packed(self.tokens_before(tokens.start)..self.tokens_before(tokens.end))
     }
 
-    /// The same, where only the tokens that lie in spans are counted.
+    /// Like [`spans`](Self::spans), but `tokens` are numbered as if those outside any span did not exist.
     pub(super) fn spans_of_packed(&self, tokens: Range<u32>) -> Range<u32> {
         if tokens.is_empty() {
             return 0..0;
@@ -140,7 +142,7 @@ impl Pattern {
 }
 
 impl Paging {
-    /// After how many tokens this side's cuts repeat, and which of them it holds.
+    /// After how many tokens both this side's cuts and its choice of blocks repeat.
     fn period(&self) -> u64 {
         if self.held == Split::WHOLE {
             return self.unit().into();

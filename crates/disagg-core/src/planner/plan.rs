@@ -57,12 +57,19 @@ impl Plan {
                 opaque: from.placement.opaque,
                 sides,
             };
-            let index =
-                templates.iter().position(|template| template.shape == shape).unwrap_or(templates.len());
-            if index == templates.len() {
-                let pattern = Pattern::new(&sides, &mut effort)?;
-                templates.push(Template { shape, pattern, layers: Vec::new(), bases: Default::default() });
-            }
+            let index = match templates.iter().position(|template| template.shape == shape) {
+                Some(index) => index,
+                None => {
+                    let pattern = Pattern::new(&sides, &mut effort)?;
+                    templates.push(Template {
+                        shape,
+                        pattern,
+                        layers: Vec::new(),
+                        bases: Default::default(),
+                    });
+                    templates.len() - 1
+                }
+            };
             templates[index].layers.push(buffer.layer);
             templates[index].bases[SOURCE].push(from.base);
             templates[index].bases[DESTINATION].push(to.base);
@@ -71,7 +78,8 @@ impl Plan {
         Ok(Self { templates: templates.into_iter().map(Arc::new).collect(), reach })
     }
 
-    /// Also moves the blocks that fall to the receiver's fellow context-parallel ranks, in these groups of its.
+    /// Makes the plan move every block of these layer groups of the receiver, even the blocks that context
+    /// parallelism gives to its other ranks.
     ///
     /// # Errors
     /// If the sender has only some of those blocks itself, since the ranks that have the rest may not be asked.
@@ -133,7 +141,7 @@ impl Plan {
         let mut bytes = 0_u64;
         let mut fragments = 0_u64;
         for template in &self.templates {
-            for Alike { example, count } in template.spans_by_length(wanted) {
+            for EqualSpans { example, count } in template.spans_by_length(wanted) {
                 let [from, to] = [SOURCE, DESTINATION].map(|side| {
                     let buffers = 0..template.layers.len();
                     let band = Band::new(template, side, buffers, example.clone(), &Blocks::default(), 0);
@@ -163,8 +171,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Names the first wanted block that is not covered. `covered_to(layer, token)` is the end of some covered
-    /// tokens that include this one.
+    /// Names the first wanted block that is not covered. `covered_to(layer, token)` gives the end of a run of covered
+    /// tokens that includes `token`, or `None` if `token` is not covered.
     pub(crate) fn first_gap(
         &self,
         wanted: Wanted,
@@ -174,7 +182,11 @@ impl Plan {
             let Template { shape, layers, .. } = &**template;
             layers.iter().find_map(|&layer| {
                 if shape.life == LifeCycle::PerRequest {
-                    return covered_to(layer, wanted.prompt_tokens - 1).is_none().then(|| not_held(layer, 0));
+                    // Per-request state goes with the prompt's last token.
+                    return match covered_to(layer, wanted.prompt_tokens - 1) {
+                        Some(_) => None,
+                        None => Some(not_held(layer, 0)),
+                    };
                 }
                 let mut rest = Area::ALL;
                 loop {
@@ -224,7 +236,7 @@ impl Plan {
 }
 
 /// Spans of one length, which have equally many runs.
-struct Alike {
+struct EqualSpans {
     example: Range<u32>,
     count: u64,
 }
@@ -241,18 +253,19 @@ impl Template {
     }
 
     /// The spans of the receiver's wanted blocks, taken whole.
-    fn spans_by_length(&self, wanted: Wanted) -> impl Iterator<Item = Alike> {
+    fn spans_by_length(&self, wanted: Wanted) -> impl Iterator<Item = EqualSpans> {
         let block = self.shape.sides[DESTINATION].block_tokens;
         let mut lengths = BTreeMap::new();
         for ordinal in wanted.ordinals(self.shape.life, block) {
             for span in self.pattern.split(ordinal * block..(ordinal + 1) * block) {
-                lengths.entry(span.len()).or_insert(Alike { example: span, count: 0 }).count += 1;
+                lengths.entry(span.len()).or_insert(EqualSpans { example: span, count: 0 }).count += 1;
             }
         }
         lengths.into_values()
     }
 }
 
+/// For each region of one side, where the last of the templates' buffers ends.
 fn reach(templates: &[Template], side: usize) -> Arc<[u64]> {
     let mut reach = Vec::new();
     for Template { shape, bases, .. } in templates {
@@ -279,8 +292,14 @@ impl<'a> Located<'a> {
     fn find(rank: &'a Description, buffer: &Buffer, heads: &Range<u32>) -> Result<Self> {
         let held = rank.holding().heads(buffer);
         let is_held = held.start <= heads.start && heads.end <= held.end;
-        let (Some(placement), true) = (rank.placement(buffer.layer, &buffer.role), is_held) else {
-            return Err(error!(Protocol, "a rank does not hold the heads of {buffer} that its roster lists"));
+        let placement = match rank.placement(buffer.layer, &buffer.role) {
+            Some(placement) if is_held => placement,
+            _ => {
+                return Err(error!(
+                    Protocol,
+                    "a rank does not hold the heads of {buffer} that its roster lists"
+                ));
+            }
         };
         let group = rank.table().groups[placement.group];
         let paging = Paging {

@@ -62,7 +62,7 @@ impl Routing {
         Self::within(&mut Effort::default(), model, context, generation)
     }
 
-    /// For several routings that share one limit.
+    /// Like [`new`](Self::new), for several routings that share one limit on their work.
     pub(crate) fn within(
         effort: &mut Effort,
         model: &Model,
@@ -75,18 +75,18 @@ impl Routing {
             "the attention-DP group has no ranks"
         );
         let mut routing = Self::default();
+        // How many earlier buffers had each role. It rotates the replicas from layer to layer.
         let mut turns = BTreeMap::<&Role, usize>::new();
         for (index, buffer) in model.buffers().iter().enumerate().filter(|(_, buffer)| !buffer.one_sided) {
             let turn = turns.entry(&buffer.role).and_modify(|turn| *turn += 1).or_default();
             routing.route(index, buffer, *turn, context, generation, effort)?;
         }
         routing.choose_aux(context, generation);
+        // A context rank that sends nothing still needs one receiver, to tell it when a request is over.
         for (position, &(sender, _)) in context.iter().enumerate() {
             if routing.receivers(sender).next().is_none() {
-                routing
-                    .pairs
-                    .entry((sender, generation[position * generation.len() / context.len()].0))
-                    .or_default();
+                let (receiver, _) = generation[position * generation.len() / context.len()];
+                routing.pairs.entry((sender, receiver)).or_default();
             }
         }
         Ok(routing)
@@ -104,7 +104,7 @@ impl Routing {
 
     /// The context ranks that `receiver` must ask.
     pub fn senders(&self, receiver: RankId) -> impl Iterator<Item = RankId> {
-        self.pairs.keys().filter(move |pair| pair.1 == receiver).map(|pair| pair.0)
+        self.pairs.keys().filter(move |(_, to)| *to == receiver).map(|(sender, _)| *sender)
     }
 
     fn route(
@@ -119,6 +119,7 @@ impl Routing {
         effort.spend(2 * (context.len() + generation.len()) + Effort::ALLOCATION)?;
         let senders = holders(buffer, context);
         let receivers = holders(buffer, generation);
+        // Between two neighbouring cuts, each rank holds either all of the heads or none.
         let cuts = senders.iter().chain(&receivers).flat_map(|holder| [holder.heads.start, holder.heads.end]);
         let mut cuts: Vec<_> = cuts.chain([0, buffer.heads]).collect();
         cuts.sort_unstable();
@@ -181,7 +182,7 @@ fn holders(buffer: &Buffer, ranks: &Ranks) -> Vec<Holder> {
     ranks.iter().map(holder).filter(|holder| !holder.heads.is_empty()).collect()
 }
 
-/// The senders that hold `heads`, grouped so that each group holds the same tokens and all groups hold all.
+/// The senders that hold `heads`, grouped by the tokens that they hold. Together the groups must hold every token.
 fn replicas_by_stripe<'a>(
     buffer: &Buffer,
     heads: &Range<u32>,

@@ -70,10 +70,13 @@ fn whole_blocks([sinks, rest]: [Range<u32>; 2], slice: &Range<u32>, block: u32) 
     ranges.map(|range| {
         let start = range.start.max(slice.start);
         let end = range.end.min(slice.end);
-        match start < end {
-            true if end == range.end => floor(start)..end.next_multiple_of(block),
-            true => floor(start)..floor(end),
-            false => 0..0,
+        if start >= end {
+            0..0
+        } else if end == range.end {
+            floor(start)..end.next_multiple_of(block)
+        } else {
+            // The block in which the slice ends waits for a later slice.
+            floor(start)..floor(end)
         }
     })
 }

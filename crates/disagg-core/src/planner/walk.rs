@@ -34,9 +34,11 @@ pub fn walk(
     range: Range<u64>,
     mut visit: impl FnMut(Run) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    let ((Side::Pages(shape), _) | (_, Side::Pages(shape))) = (from, to) else {
-        return ControlFlow::Continue(());
+    let shape = match (from, to) {
+        (Side::Pages(view), _) | (_, Side::Pages(view)) => view,
+        (Side::Packed, Side::Packed) => return ControlFlow::Continue(()),
     };
+    // A run is held back until the next one is known, in case that continues it on both sides.
     let mut pending = Run::default();
     let mut merge = |run: Run| {
         let end = |start: Address| Address { offset: start.offset + pending.len, ..start };
@@ -96,10 +98,17 @@ fn walk_band(
 /// One span of one buffer, as rows and columns of equal runs.
 struct Grid {
     bytes: u64,
+    /// The bytes of each run.
     run: u64,
     columns: u64,
-    /// For each side, the distance between rows and between columns.
-    strides: [(u64, u64); 2],
+    /// One for each side.
+    strides: [GridStrides; 2],
+}
+
+/// The distances between a grid's rows, and between its columns.
+struct GridStrides {
+    row: u64,
+    column: u64,
 }
 
 impl Grid {
@@ -111,14 +120,15 @@ impl Grid {
         let bytes = heads * tokens * run;
         let mut columns = if shape.token_major { heads } else { tokens };
         let strides = sides.map(|side| match side.map(|band| &band.paging().strides) {
-            Some(strides) if shape.token_major => (strides.token, strides.head),
-            Some(strides) => (strides.head, strides.token),
-            None => (columns * run, run),
+            Some(strides) if shape.token_major => GridStrides { row: strides.token, column: strides.head },
+            Some(strides) => GridStrides { row: strides.head, column: strides.token },
+            None => GridStrides { row: columns * run, column: run },
         });
-        if columns == 1 || strides.iter().all(|stride| stride.1 == run) {
+        // Columns that are adjacent on both sides merge into one run, and then so may the rows.
+        if columns == 1 || strides.iter().all(|stride| stride.column == run) {
             run *= columns;
             columns = 1;
-            if strides.iter().all(|stride| stride.0 == run) {
+            if strides.iter().all(|stride| stride.row == run) {
                 run = bytes;
             }
         }
@@ -132,14 +142,21 @@ impl Grid {
         part: Range<u64>,
         visit: &mut impl FnMut(Run) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let (mut row, mut column, mut skip) = match part.start {
-            0 => (0, 0, 0),
-            start => (start / self.run / self.columns, start / self.run % self.columns, start % self.run),
-        };
+        let mut row = 0;
+        let mut column = 0;
+        // The bytes of the first run that lie before `part`.
+        let mut skip = 0;
+        // Nearly every cell is walked from its start, which needs no division.
+        if part.start > 0 {
+            let runs_before = part.start / self.run;
+            row = runs_before / self.columns;
+            column = runs_before % self.columns;
+            skip = part.start % self.run;
+        }
         let mut left = part.end - part.start;
         while left > 0 {
             let [from, to] = [0, 1].map(|side| {
-                let within = row * self.strides[side].0 + column * self.strides[side].1 + skip;
+                let within = row * self.strides[side].row + column * self.strides[side].column + skip;
                 Address { offset: origins[side].offset.wrapping_add(within), ..origins[side] }
             });
             let len = left.min(self.run - skip);

@@ -25,7 +25,8 @@ impl Wanted {
         Self { prompt_tokens, cached_tokens: 0 }
     }
 
-    /// The sinks, then the rest, for a receiver with this block size. A per-request slot counts as token 0.
+    /// The wanted tokens, for a receiver with this block size: first the attention sinks, then the rest.
+    /// A per-request slot counts as token 0.
     pub fn ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
         let cached = self.cached_tokens / block_tokens * block_tokens;
         let end = self.prompt_tokens;
@@ -45,11 +46,15 @@ impl Wanted {
     }
 
     pub(crate) fn ordinal_ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
-        let blocks = |tokens: Range<u32>| match tokens.is_empty() {
-            true => 0..0,
-            false => tokens.start / block_tokens..tokens.end.div_ceil(block_tokens),
+        let blocks = |tokens: Range<u32>| {
+            if tokens.is_empty() {
+                0..0
+            } else {
+                tokens.start / block_tokens..tokens.end.div_ceil(block_tokens)
+            }
         };
         let [sinks, rest] = self.ranges(life, block_tokens).map(blocks);
+        // A block that has both sinks and later tokens is listed once.
         [sinks.clone(), rest.start.max(sinks.end)..rest.end]
     }
 

@@ -54,7 +54,7 @@ impl Grant {
         Self { ready: true, ..self }
     }
 
-    /// Whether nothing says when its pages are idle.
+    /// Whether it has neither a signal nor the [`ready`](Self::ready) mark.
     #[doc(hidden)]
     pub fn needs_signal(&self) -> bool {
         !self.ready && self.after.is_none()

@@ -21,9 +21,9 @@ pub(super) struct Json {
     disagg_request_id: Option<Number>,
     ctx_request_id: Option<Number>,
     ctx_dp_rank: Option<Number>,
-    #[serde(deserialize_with = "small")]
+    #[serde(deserialize_with = "small_value")]
     ctx_info_endpoint: Value,
-    #[serde(deserialize_with = "small")]
+    #[serde(deserialize_with = "small_value")]
     schedule_style: Value,
     attempt: Option<Number>,
     tag: Option<String>,
@@ -43,8 +43,8 @@ pub(super) struct Json {
     ctx_request_id_text: Option<String>,
 }
 
-/// A tree of values takes up to a hundred times the memory of its text.
-fn small<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Value, D::Error> {
+/// Reads a value of few entries, since a tree of values takes up to a hundred times the memory of its text.
+fn small_value<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Value, D::Error> {
     crate::wire::bounded::deserialize(deserializer, MAX_VALUE_ENTRIES)
 }
 
@@ -64,7 +64,7 @@ impl From<RequestParams> for Json {
             nonce: params.nonce.map(|nonce| nonce.to_string()),
             prompt_hash: params.prompt_hash,
             ctx_host: params.ctx_host,
-            transfer_priority: (params.priority != 0).then(|| params.priority.into()),
+            transfer_priority: if params.priority == 0 { None } else { Some(params.priority.into()) },
             disagg_request_id_text: text(params.disagg_request_id),
             ctx_request_id_text: text(params.ctx_request_id),
         }
@@ -129,7 +129,7 @@ fn id(key: &str, number: Option<Number>, text: Option<String>) -> Result<Option<
     let Some(number) = number else { return Ok(None) };
     match text.and_then(|text| text.parse().ok()) {
         Some(exact) if is_rounding_of(&number, exact) => Ok(Some(RequestId(exact))),
-        // The router has put another id in its place.
+        // There is no text, or a router has replaced the number and left the text of the old id.
         _ => whole(key, &number).map(|id| Some(RequestId(id))),
     }
 }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, error};
 
-/// Tells a request from others with its id: from an earlier one, one from before a restart, or another router's.
+/// Tells a request apart from others with the same id: an earlier one, one from before a restart, or another router's.
 ///
-/// It is no secret. In JSON it is a string, which a hop that knows only doubles leaves whole.
+/// It is no secret. In JSON it is a string, so that a proxy which turns numbers into doubles cannot round it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Nonce(pub(crate) NonceSource);
 

@@ -30,7 +30,7 @@ impl fmt::Display for RequestId {
     }
 }
 
-/// What a context rank knows a request by. Requests with one id and different chosen nonces are strangers.
+/// What a context rank knows a request by. Requests with one id and different chosen nonces are unrelated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RequestKey {
     pub id: RequestId,
@@ -69,7 +69,8 @@ pub struct RequestParams {
     pub ctx_dp_rank: Option<u32>,
     /// The `host:port` that the context instance advertises.
     pub ctx_info_endpoint: Option<String>,
-    /// Where that endpoint is, if it is a loopback address. A rank elsewhere would dial itself or its neighbour.
+    /// The host of that endpoint, if it is a loopback address. A rank on another host would otherwise dial itself, or
+    /// an unrelated rank beside it.
     #[doc(hidden)]
     pub ctx_host: Option<String>,
     /// Which side is called first.
@@ -87,11 +88,13 @@ pub struct RequestParams {
 }
 
 impl RequestParams {
-    /// Sets the request's id. If these were the answer for another request, they no longer name that one.
+    /// Sets the request's id. If these parameters were the context side's answer for another id, they lose
+    /// that id, its nonce and its prompt hash.
     #[must_use]
     pub fn with_id(mut self, id: impl Into<RequestId>) -> Self {
         let id = id.into();
-        if self.ctx_request_id.take_if(|answered| *answered != id).is_some() {
+        if self.ctx_request_id.is_some_and(|answered| answered != id) {
+            self.ctx_request_id = None;
             self.nonce = None;
             self.prompt_hash = None;
         }
@@ -194,7 +197,10 @@ impl RequestParams {
             Invalid,
             "ctx_host has at most 1 KiB"
         );
-        self.ctx_info_endpoint.as_deref().map_or(Ok(()), check_endpoint)
+        if let Some(endpoint) = &self.ctx_info_endpoint {
+            check_endpoint(endpoint)?;
+        }
+        Ok(())
     }
 }
 

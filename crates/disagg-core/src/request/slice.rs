@@ -92,7 +92,7 @@ impl KvSlice {
         Self { ready: true, ..self }
     }
 
-    /// Whether it has bytes, and nothing says when they are in place.
+    /// Whether it has bytes, but neither a signal nor the [`ready`](Self::ready) mark.
     #[doc(hidden)]
     pub fn needs_signal(&self) -> bool {
         !self.ready && self.after.is_none() && !self.area.is_empty()

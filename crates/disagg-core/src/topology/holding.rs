@@ -107,7 +107,7 @@ impl Holding {
         let mut named = layers.into_iter().fuse();
         let mut layers: BTreeSet<_> = named.by_ref().take(MAX_NAMED_LAYERS as usize).collect();
         if named.next().is_some() {
-            // The rest may be endless, so this stands for it, and `check` refuses it.
+            // The iterator may be endless, so it is not read on. Going over the limit makes `check` refuse the holding.
             layers.extend(0..=MAX_NAMED_LAYERS);
         }
         let all = Heads::Split(Split::WHOLE);
@@ -161,8 +161,10 @@ impl Holding {
 
     /// The heads of `buffer` that this rank holds; none if it lacks the layer.
     pub fn heads(&self, buffer: &Buffer) -> Range<u32> {
+        if !self.layers.contains(&buffer.layer) {
+            return 0..0;
+        }
         match buffer.life {
-            _ if !self.layers.contains(&buffer.layer) => 0..0,
             LifeCycle::PerRequest => self.state_heads.among(buffer.heads),
             _ => self.heads.among(buffer.heads),
         }

@@ -76,7 +76,8 @@ impl Topology {
         Rank { topology: self.clone(), index }
     }
 
-    /// Every rank, in order. Of a topology with too many, which every rank refuses, only the first 1,025.
+    /// Every rank, in order. A topology with too many ranks gives only its first 1,025, and each of those
+    /// refuses to compute its holding.
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {
         (0..self.size().min(MAX_RANKS + 1)).map(|index| self.rank(index))
     }
@@ -120,6 +121,7 @@ impl Rank {
         let Topology { tp, dp, pp, cp, .. } = *topology;
         let stage = index / (cp * tp * dp);
         let layers = topology.stage(stage, model.layers().end)?;
+        // Draft layers are numbered after the model's own, and lie on the last stage.
         let drafts = model.buffers().iter().map(|buffer| buffer.layer);
         let drafts = drafts.filter(|layer| stage == pp - 1 && !model.layers().contains(layer));
         Ok(Holding::layers(layers.chain(drafts))
@@ -136,7 +138,12 @@ impl fmt::Display for Topology {
             return f.write_str("tp1");
         }
         let axes = [("dp", self.dp), ("tp", self.tp), ("pp", self.pp), ("cp", self.cp)];
-        axes.iter().filter(|(_, size)| *size != 1).try_for_each(|(name, size)| write!(f, "{name}{size}"))
+        for (name, size) in axes {
+            if size != 1 {
+                write!(f, "{name}{size}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -154,14 +161,16 @@ impl FromStr for Topology {
                 ["tp", "dp", "pp", "cp"].iter().position(|name| rest.starts_with(name)).ok_or_else(bad)?;
             let tail = rest[2..].trim_start_matches(|character: char| character.is_ascii_digit());
             let size = rest[2..rest.len() - tail.len()].parse().map_err(|_| bad())?;
-            if sizes[axis].replace(size).is_some() {
+            if sizes[axis].is_some() {
                 return Err(bad());
             }
+            sizes[axis] = Some(size);
             rest = tail;
             if rest.is_empty() {
                 let [tp, dp, pp, cp] = sizes.map(|size| size.unwrap_or(1));
                 let topology = Self { tp, dp, pp, cp, stage_layers: None };
-                return topology.check_size().map(|()| topology);
+                topology.check_size()?;
+                return Ok(topology);
             }
         }
     }

@@ -41,7 +41,7 @@ struct Bounded<'a, T> {
     budget: &'a Budget,
     /// The entries so far, if this is a list or a map.
     len: usize,
-    /// Whether bytes are kept as they are, and so may fill a frame. Text grows when an error quotes it.
+    /// Whether the value is a byte string, which may fill a frame. Text may not, since it grows when an error quotes it.
     wants_bytes: bool,
 }
 
@@ -54,7 +54,8 @@ impl<T> Bounded<'_, T> {
         if spent.get() > *most {
             return Err(E::custom(format_args!("a value has more than {most} entries in all")));
         }
-        self.check_len(self.len).map(|()| entry)
+        self.check_len(self.len)?;
+        Ok(entry)
     }
 
     fn check_len<E: Error>(&self, len: usize) -> Result<(), E> {

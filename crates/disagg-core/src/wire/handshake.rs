@@ -69,13 +69,12 @@ impl Greeting {
     /// Its line in the roster.
     ///
     /// # Errors
-    /// If the roster says otherwise than its cache.
+    /// If the roster lacks the rank, or disagrees with its cache.
     pub fn member(&self) -> Result<&Member> {
-        let member = self
-            .roster
-            .member(self.rank)
-            .filter(|member| **member == self.cache.member(member.endpoint.clone()));
-        member.ok_or_else(|| error!(Protocol, "rank {} is not the one that its roster lists", self.rank))
+        match self.roster.member(self.rank) {
+            Some(member) if *member == self.cache.member(member.endpoint.clone()) => Ok(member),
+            _ => Err(error!(Protocol, "rank {} is not the one that its roster lists", self.rank)),
+        }
     }
 }
 

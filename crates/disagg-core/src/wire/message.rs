@@ -14,7 +14,7 @@ pub struct TransferId {
     pub request: RequestId,
     /// The try, as all ranks of the instance count it.
     pub attempt: u32,
-    /// The receiving session. It is never reused, so a stale message matches nothing even if ids are.
+    /// The receiving session. It is never reused, so a stale message matches nothing, even if request ids are reused.
     pub serial: u64,
     /// The nonce in the receiver's parameters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -104,7 +104,7 @@ pub struct Granted {
     /// The receiver's block ids, by its layer groups.
     #[serde(with = "packed_ids")]
     pub blocks: Blocks,
-    /// Those groups of which it wants every block, although context parallelism deals it only some.
+    /// The layer groups of which the receiver wants every block, although context parallelism gives it only some.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub whole_groups: Vec<usize>,
 }

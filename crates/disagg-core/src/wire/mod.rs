@@ -2,7 +2,8 @@
 //!
 //! Each side first sends a [`Preamble`]. Then come frames: a 32-bit little-endian length and a MessagePack
 //! value with named fields, so that a reader skips those it does not know. The generation rank dials. Both
-//! prove the cluster secret; then the handshake ties the connection to both ranks and their incarnations, so later messages need not name them.
+//! prove the cluster secret; then the handshake ties the connection to both ranks and their incarnations, so
+//! later messages need not name them.
 
 pub(crate) mod bounded;
 mod handshake;

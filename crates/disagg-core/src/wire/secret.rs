@@ -1,8 +1,10 @@
 //! Proving the cluster secret, by challenge and response.
 //!
-//! Each side follows its preamble with a [`Challenge`]. The side that dialled answers first with a [`Proof`],
-//! and only a good one is answered in turn, so a stranger learns nothing by dialling. A proof names the address
-//! that was dialled, so one that a rank is lured into giving elsewhere cannot be passed on.
+//! Each side follows its preamble with a [`Challenge`]. The side that dialled then sends its [`Proof`]. The listener
+//! sends its own only if that one is good, so a stranger learns nothing by dialling.
+//!
+//! A proof covers the address that was dialled. An attacker who gets a rank to dial the attacker's own address
+//! therefore cannot use that rank's proof to connect to another rank.
 
 use std::fmt;
 
@@ -41,7 +43,7 @@ pub struct Proof {
 pub struct Transcript<'a> {
     /// The challenge of the side that dialled.
     pub dialler: Challenge,
-    /// That of the side that listens.
+    /// The challenge of the side that listens.
     pub listener: Challenge,
     /// The listener's address, as this side knows it.
     pub address: &'a str,
@@ -83,6 +85,7 @@ impl Transcript<'_> {
     /// # Errors
     /// [`Untrusted`](crate::ErrorKind::Untrusted), in words that suit both sides.
     pub fn answer(&self, secrets: &Secrets, theirs: &Proof) -> Result<Proof> {
+        // The proof is checked against the address that it names, so that a wrong address gets an error of its own.
         Transcript { address: &theirs.address, ..*self }.check(secrets, DIALLER, theirs)?;
         ensure!(
             secrets.is_empty() || theirs.address == self.address,
@@ -111,11 +114,13 @@ impl Transcript<'_> {
         let is_among_theirs = |ours: Hmac<Sha256>| {
             theirs.codes.chunks(32).take(2).any(|code| ours.clone().verify_slice(code).is_ok())
         };
-        match theirs.codes.is_empty() {
-            _ if secrets.is_empty() || self.codes(secrets, role).any(is_among_theirs) => Ok(()),
-            true => Err(error!(Untrusted, "only one side has a cluster secret; give both the same")),
-            false => Err(error!(Untrusted, "the two sides' cluster secrets differ; give both the same")),
+        if secrets.is_empty() || self.codes(secrets, role).any(is_among_theirs) {
+            return Ok(());
         }
+        if theirs.codes.is_empty() {
+            return Err(error!(Untrusted, "only one side has a cluster secret; give both the same"));
+        }
+        Err(error!(Untrusted, "the two sides' cluster secrets differ; give both the same"))
     }
 
     fn codes(&self, secrets: &Secrets, role: &[u8]) -> impl Iterator<Item = Hmac<Sha256>> {
@@ -168,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_proof_cannot_be_replayed_reflected_cut_short_or_passed_on() {
-        let (secrets, proof) = (secrets("a"), TRANSCRIPT.open(&secrets("a")));
+        let secrets = secrets("a");
+        let proof = TRANSCRIPT.open(&secrets);
         assert!(
             Transcript { listener: Challenge { nonce: [3; 16] }, ..TRANSCRIPT }
                 .answer(&secrets, &proof)

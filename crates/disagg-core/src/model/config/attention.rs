@@ -32,8 +32,9 @@ pub(super) fn layer_types<T: Copy>(
     layers: u32,
     meanings: &[(&str, T)],
 ) -> Result<Option<Vec<T>>> {
-    let names = config.per_layer::<String>(key, layers)?;
-    names.map(|names| names.iter().map(|name| meaning(config, key, name, meanings)).collect()).transpose()
+    let Some(names) = config.per_layer::<String>(key, layers)? else { return Ok(None) };
+    let types: Result<Vec<T>> = names.iter().map(|name| meaning(config, key, name, meanings)).collect();
+    types.map(Some)
 }
 
 pub(super) fn meaning<T: Copy>(config: &Config, key: &str, name: &str, meanings: &[(&str, T)]) -> Result<T> {
@@ -48,7 +49,8 @@ pub(super) fn ends_run(layer: u32, period: u32) -> bool {
 
 /// Which layers slide: as listed, or else by the family's rule.
 fn sliding_layers(config: &Config, rule: impl Fn(u32) -> bool) -> Result<Vec<bool>> {
-    // A chunk is not a window, as its start jumps. Keeping every token is always enough.
+    // Chunked attention is not a sliding window, since its start moves in jumps. It is treated as full attention,
+    // because keeping every token is always enough.
     const SLIDES: &[(&str, bool)] = &[
         ("full_attention", false),
         ("attention", false),
@@ -60,9 +62,16 @@ fn sliding_layers(config: &Config, rule: impl Fn(u32) -> bool) -> Result<Vec<boo
 }
 
 fn shapes(config: &Config, slides: &[bool], full: Attention) -> Result<Vec<Attention>> {
-    let window = || config.window()?.ok_or_else(|| config.missing("sliding_window"));
-    let shape = |slides: &bool| Ok(Attention { window: slides.then(window).transpose()?, ..full });
-    slides.iter().map(shape).collect()
+    let mut shapes = Vec::new();
+    for &layer_slides in slides {
+        let window = if layer_slides {
+            Some(config.window()?.ok_or_else(|| config.missing("sliding_window"))?)
+        } else {
+            None
+        };
+        shapes.push(Attention { window, ..full });
+    }
+    Ok(shapes)
 }
 
 /// A model whose last `shared` layers read the cache of earlier ones.
@@ -75,7 +84,9 @@ fn model(shapes: &[Attention], shared: u32, dtype: DType) -> Result<Model> {
 }
 
 fn by_rule(config: &Config, dtype: DType, slides: impl Fn(u32) -> bool) -> Result<Model> {
-    model(&shapes(config, &sliding_layers(config, slides)?, Attention::read(config)?)?, 0, dtype)
+    let slides = sliding_layers(config, slides)?;
+    let shapes = shapes(config, &slides, Attention::read(config)?)?;
+    model(&shapes, 0, dtype)
 }
 
 /// These families' attention never reads a stray `sliding_window`.
@@ -176,7 +187,8 @@ pub(super) fn gemma4(config: &Config, dtype: DType) -> Result<Model> {
     } else if !config.mentions("per_layer_config") {
         let head_size = config.positive("global_head_dim")?.unwrap_or(512);
         let own_heads = config.flag("attention_k_eq_v")? == Some(true);
-        let heads = config.positive("num_global_key_value_heads")?.filter(|_| own_heads);
+        let global_heads = config.positive("num_global_key_value_heads")?;
+        let heads = if own_heads { global_heads } else { None };
         for shape in shapes.iter_mut().filter(|shape| shape.window.is_none()) {
             *shape = Attention { heads: heads.unwrap_or(shape.heads), head_size, window: None };
         }

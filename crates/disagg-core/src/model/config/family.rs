@@ -146,7 +146,10 @@ impl Config<'_> {
         if matches!(self.family.model_type, "qwen2_vl_text" | "qwen2_5_vl_text" | "deepseek_ocr2_text") {
             return self.hidden_per_head();
         }
-        self.setting("head_dim", self.family.head_dim)?.map_or_else(|| self.hidden_per_head(), Ok)
+        match self.setting("head_dim", self.family.head_dim)? {
+            Some(head_size) => Ok(head_size),
+            None => self.hidden_per_head(),
+        }
     }
 
     pub fn hidden_per_head(&self) -> Result<u32> {

@@ -9,7 +9,7 @@ const TEXT_KEYS: [&str; 4] = ["text_config", "llm_config", "language_config", "t
 const MAX_DEPTH: usize = 2;
 
 /// Multimodal types whose inner class is fixed. Released files often mislabel the inner config.
-const FIXED: &[(&str, &str)] = &[
+const FIXED_TEXT_TYPES: &[(&str, &str)] = &[
     ("deepseek_ocr2", "deepseek_ocr2_text"),
     ("gemma3", "gemma3_text"),
     ("gemma3n", "gemma3n_text"),
@@ -29,10 +29,10 @@ const FIXED: &[(&str, &str)] = &[
     ("qwen3_vl_moe", "qwen3_vl_moe_text"),
 ];
 
-/// Multimodal types that take any text model, by the type they assume when it names none.
-/// A type that lays defaults of its own over the text class's, as Voxtral does, must not be listed.
+/// Multimodal types that take any text model, listed under the text type that they assume if the config names none.
+/// A type that overrides the defaults of the text class, as Voxtral does, must not be listed.
 #[rustfmt::skip]
-const OPEN: &[(&str, &[&str])] = &[
+const DEFAULT_TEXT_TYPES: &[(&str, &[&str])] = &[
     ("deepseek_v3", &["kimi_k25"]),
     ("gemma", &["paligemma"]),
     ("gemma3_text", &["shieldgemma2"]),
@@ -60,8 +60,11 @@ pub(super) fn text_model(mut section: Section<'_>) -> Result<Config<'_>> {
         if let Some(family) = family::find(&model_type) {
             return Ok(Config { section, family });
         }
-        let fixed = FIXED.iter().find(|(outer, _)| *outer == model_type).map(|(_, inner)| *inner);
-        let assumed = OPEN.iter().find(|(_, outer)| outer.contains(&&*model_type)).map(|(inner, _)| *inner);
+        let fixed = FIXED_TEXT_TYPES.iter().find(|(outer, _)| *outer == model_type).map(|(_, inner)| *inner);
+        let assumed = DEFAULT_TEXT_TYPES
+            .iter()
+            .find(|(_, outer)| outer.contains(&&*model_type))
+            .map(|(inner, _)| *inner);
         let known = fixed.or(assumed);
         let key = section.spelling(&TEXT_KEYS);
         let Some(mut inner) = section.child(key)? else {

@@ -28,18 +28,29 @@ struct State {
     /// The two sides of a head's matrix.
     matrix: [u32; 2],
     kernel: u32,
-    /// The convolution's sections: name, heads, and channels per head.
-    sections: Vec<(&'static str, u32, u32)>,
+    sections: Vec<ConvSection>,
+}
+
+/// One section of a convolution state, which is a buffer of its own.
+struct ConvSection {
+    name: &'static str,
+    heads: u32,
+    /// Per head.
+    channels: u32,
 }
 
 impl State {
     fn mamba2(heads: u32, head_size: u32, groups: u32, state_size: u32, kernel: u32) -> Self {
-        let sections = vec![("x", heads, head_size), ("b", groups, state_size), ("c", groups, state_size)];
+        let sections = vec![
+            ConvSection { name: "x", heads, channels: head_size },
+            ConvSection { name: "b", heads: groups, channels: state_size },
+            ConvSection { name: "c", heads: groups, channels: state_size },
+        ];
         Self { heads, matrix: [head_size, state_size], kernel, sections }
     }
 
     fn buffers(&self, layer: u32, dtype: DType) -> Result<Vec<Buffer>> {
-        let buffer = |role: Role, heads, [rows, columns]: [u32; 2]| {
+        let buffer = |role: Role, heads, [rows, columns]: [u32; 2]| -> Result<Buffer> {
             let values = rows.checked_mul(columns);
             let values =
                 values.ok_or_else(|| error!(Invalid, "a {role} of {rows} x {columns} is too large"))?;
@@ -47,17 +58,22 @@ impl State {
         };
         // The kernel's last column is the token being decoded, so it is never kept.
         let columns = self.kernel - 1;
-        let sections = self.sections.iter().filter(|_| columns > 0);
-        let sections =
-            sections.map(|&(name, heads, channels)| buffer(Role::conv(name), heads, [channels, columns]));
-        std::iter::once(buffer(Role::SSM_STATE, self.heads, self.matrix)).chain(sections).collect()
+        let mut buffers = vec![buffer(Role::SSM_STATE, self.heads, self.matrix)?];
+        if columns > 0 {
+            for section in &self.sections {
+                buffers.push(buffer(Role::conv(section.name), section.heads, [section.channels, columns])?);
+            }
+        }
+        Ok(buffers)
     }
 }
 
 fn model(kinds: &[Kind], attention: Option<Attention>, state: &State, dtype: DType) -> Result<Model> {
     let mut buffers = Vec::new();
     for (layer, kind) in (0..).zip(kinds) {
-        if let (Kind::Attention | Kind::Both, Some(attention)) = (kind, attention) {
+        if matches!(kind, Kind::Attention | Kind::Both)
+            && let Some(attention) = attention
+        {
             buffers.extend(attention.buffers(layer, dtype));
         }
         if let Kind::Recurrent | Kind::Both = kind {
@@ -81,15 +97,21 @@ pub(super) fn qwen3_next(config: &Config, dtype: DType) -> Result<Model> {
         heads,
         matrix: [key_size, value_size],
         kernel: config.size("linear_conv_kernel_dim", 4)?,
-        sections: vec![("q", key_heads, key_size), ("k", key_heads, key_size), ("v", heads, value_size)],
+        sections: vec![
+            ConvSection { name: "q", heads: key_heads, channels: key_size },
+            ConvSection { name: "k", heads: key_heads, channels: key_size },
+            ConvSection { name: "v", heads, channels: value_size },
+        ],
     };
     model(&kinds, Some(Attention::read(config)?), &state, dtype)
 }
 
 pub(super) fn nemotron_h(config: &Config, dtype: DType) -> Result<Model> {
     let kinds = nemotron_h_layers(config)?;
-    let head_size = config.positive(config.spelling(&["head_dim", "attention_head_dim"]))?;
-    let head_size = head_size.map_or_else(|| config.head_size(), Ok)?;
+    let head_size = match config.positive(config.spelling(&["head_dim", "attention_head_dim"]))? {
+        Some(head_size) => head_size,
+        None => config.head_size()?,
+    };
     let attention = Attention { heads: config.kv_heads()?, head_size, window: None };
     // Where a file has both spellings, the class prefers the older.
     let key = |old, new| if config.has(old) { old } else { new };
@@ -108,16 +130,20 @@ fn nemotron_h_layers(config: &Config) -> Result<Vec<Kind>> {
     const PATTERN: &str = "hybrid_override_pattern";
     const LETTERS: &[(&str, Kind)] =
         &[("M", Kind::Recurrent), ("*", Kind::Attention), ("-", Kind::FeedForward), ("E", Kind::FeedForward)];
-    let key = config.spelling(&["layer_types", "layers_block_type"]);
-    let (key, kinds): (_, Result<Vec<_>>) = match config.get::<Vec<String>>(key, "a list of names")? {
-        Some(names) => (key, names.iter().map(|name| meaning(config, key, name, KINDS)).collect()),
+    let mut key = config.spelling(&["layer_types", "layers_block_type"]);
+    let kinds = match config.get::<Vec<String>>(key, "a list of names")? {
+        Some(names) => {
+            names.iter().map(|name| meaning(config, key, name, KINDS)).collect::<Result<Vec<_>>>()?
+        }
         None => {
-            let pattern = config.string(PATTERN)?.ok_or_else(|| config.missing(PATTERN))?;
-            let kinds = pattern.chars().map(|letter| meaning(config, PATTERN, &letter.to_string(), LETTERS));
-            (PATTERN, kinds.collect())
+            key = PATTERN;
+            let pattern = config.string(key)?.ok_or_else(|| config.missing(key))?;
+            pattern
+                .chars()
+                .map(|letter| meaning(config, key, &letter.to_string(), LETTERS))
+                .collect::<Result<_>>()?
         }
     };
-    let kinds = kinds?;
     let count = kinds.len();
     if !(1..=MAX_LAYERS as usize).contains(&count) {
         return Err(config.wrong(key, format_args!("a model has 1 to {MAX_LAYERS} layers, not {count}")));
@@ -157,13 +183,15 @@ pub(super) fn falcon_h1(config: &Config, dtype: DType) -> Result<Model> {
 /// The first Mamba has no heads: tensor parallelism splits its channels, so each counts as one.
 pub(super) fn falcon_mamba(config: &Config, dtype: DType) -> Result<Model> {
     // The stated size wins: released files carry an `expand` that contradicts it.
-    let channels = config.number("intermediate_size", 1..=MAX_HEADS)?;
-    let channels = channels.map_or_else(|| expanded(config, "expand"), Ok)?;
+    let channels = match config.number("intermediate_size", 1..=MAX_HEADS)? {
+        Some(channels) => channels,
+        None => expanded(config, "expand")?,
+    };
     let state = State {
         heads: channels,
         matrix: [1, config.size("state_size", 16)?],
         kernel: config.size("conv_kernel", 4)?,
-        sections: vec![("x", channels, 1)],
+        sections: vec![ConvSection { name: "x", heads: channels, channels: 1 }],
     };
     model(&vec![Kind::Recurrent; config.layers()? as usize], None, &state, dtype)
 }
@@ -193,6 +221,11 @@ pub(super) fn recurrent_gemma(config: &Config, dtype: DType) -> Result<Model> {
         None => config.hidden_per_head()?,
     };
     let kernel = config.size("conv1d_width", 4)?;
-    let state = State { heads, matrix: [width, 1], kernel, sections: vec![("x", heads, width)] };
+    let state = State {
+        heads,
+        matrix: [width, 1],
+        kernel,
+        sections: vec![ConvSection { name: "x", heads, channels: width }],
+    };
     model(&kinds, Some(attention), &state, dtype)
 }

@@ -66,7 +66,7 @@ impl<'a> Section<'a> {
         self.raw(key).is_some()
     }
 
-    /// The first of a setting's spellings that is present, or else the first, for a refusal to name.
+    /// The first of a setting's spellings that is present. If none is, it gives the first, for an error to name.
     pub fn spelling<'k>(&self, keys: &[&'k str]) -> &'k str {
         keys.iter().find(|key| self.has(key)).unwrap_or(&keys[0])
     }
@@ -143,6 +143,7 @@ impl<'a> Section<'a> {
 
     /// A [size](Self::size) of at most `max`.
     pub fn size_up_to(&self, key: &str, default: u32, max: u32) -> Result<u32> {
+        // This only checks the range; `size` also knows the default.
         self.number(key, 1..=max)?;
         self.size(key, default)
     }
