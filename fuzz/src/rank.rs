@@ -31,8 +31,9 @@ pub struct Rank {
     ours: Greeting,
     theirs: Greeting,
     direct: bool,
-    /// The connection that the input speaks on, and all that there have been.
+    /// The connection that the input speaks on.
     peer: Option<PeerId>,
+    /// Every connection that there has been.
     peers: Vec<PeerId>,
     sessions: Vec<SessionId>,
     engine_turns: u32,
@@ -160,6 +161,7 @@ impl Rank {
 
     /// Whatever the peer has said, every page comes back once it is gone.
     pub fn shut_down(&mut self) {
+        // Describing the open sessions must not panic, whatever state the peer has left them in.
         self.node.open_requests().for_each(drop);
         self.node.shut_down();
         for &peer in &self.peers {

@@ -37,9 +37,11 @@ const STEPS: [Step; 7] =
 /// The rank that `flags` ask for. Its peer is an honest one, unless `theirs` is given.
 pub fn start(flags: u8, theirs: Option<Greeting>) -> Rank {
     let [receives, checksums, direct, striped] = [1, 2, 4, 8].map(|bit| flags & bit != 0);
-    let (direction, blocks) = if receives { (Direction::Receive, [8, 4]) } else { (Direction::Send, [4, 8]) };
-    let ours = greeting(if striped { "cp2" } else { "tp1" }, blocks[0], checksums);
-    Rank::new(direction, ours, theirs.unwrap_or_else(|| greeting("tp1", blocks[1], false)), direct)
+    let direction = if receives { Direction::Receive } else { Direction::Send };
+    // The sender's blocks have 4 tokens, and the receiver's 8.
+    let [our_block, their_block] = if receives { [8, 4] } else { [4, 8] };
+    let ours = greeting(if striped { "cp2" } else { "tp1" }, our_block, checksums);
+    Rank::new(direction, ours, theirs.unwrap_or_else(|| greeting("tp1", their_block, false)), direct)
 }
 
 /// Plays an input, and gives the number of requests that succeeded.
@@ -56,7 +58,9 @@ pub fn play(input: &[u8]) -> usize {
                 rank = start(flags, Some(theirs));
             }
             Step::Hear | Step::HearOnly => {
-                wire::decode(body).into_iter().for_each(|message| rank.hear(message))
+                if let Ok(message) = wire::decode(body) {
+                    rank.hear(message);
+                }
             }
             Step::RunEngine => rank.run_engine(),
             Step::Cancel => rank.cancel(),

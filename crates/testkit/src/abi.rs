@@ -18,14 +18,18 @@ use std::process::{Command, Stdio};
 use crate::present;
 
 /// A constant expression in C, and the value that our bindings assume.
-pub type Fact = (String, i128);
+#[derive(Clone, Debug)]
+pub struct Fact {
+    expression: String,
+    value: i128,
+}
 
-/// States one.
+/// States that `expression` has `value`.
 ///
 /// # Panics
 /// If the value is no integer of at most 127 bits.
 pub fn fact(expression: impl Into<String>, value: impl TryInto<i128>) -> Fact {
-    (expression.into(), value.try_into().ok().expect("an integer"))
+    Fact { expression: expression.into(), value: value.try_into().ok().expect("an integer") }
 }
 
 /// The size of the field that `_field` picks.
@@ -65,15 +69,16 @@ pub fn check(name: &str, headers: &[&str], facts: &[Fact]) {
     if present(name, compile(&includes).map_err(|_| format!("cc cannot compile {headers:?}"))).is_none() {
         return;
     }
-    let assertion = |(expression, value): &Fact| {
+    let assertion = |Fact { expression, value }: &Fact| {
         format!(
             "_Static_assert((unsigned long long)({expression}) == {}ULL, {expression:?} \" is not {value}\");\n",
             *value as u64
         )
     };
     let program = includes + &facts.iter().map(assertion).collect::<String>();
-    compile(&program)
-        .unwrap_or_else(|complaints| panic!("the bindings differ from the headers:\n{complaints}"));
+    if let Err(complaints) = compile(&program) {
+        panic!("the bindings differ from the headers:\n{complaints}");
+    }
 }
 
 fn compile(program: &str) -> Result<(), String> {
@@ -86,7 +91,7 @@ fn compile(program: &str) -> Result<(), String> {
         cc.wait_with_output()
     });
     let output = output.map_err(|cause| cause.to_string())?;
-    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).into())
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
 
 #[cfg(test)]

@@ -4,7 +4,9 @@ use tokio::sync::watch;
 
 /// Lets a set number of operations pass. It starts open.
 #[derive(Debug)]
-pub(crate) struct Gate(watch::Sender<State>);
+pub(crate) struct Gate {
+    state: watch::Sender<State>,
+}
 
 #[derive(Clone, Copy, Debug, Default)]
 struct State {
@@ -16,32 +18,32 @@ struct State {
 
 impl Default for Gate {
     fn default() -> Self {
-        Self(watch::Sender::new(State::default()))
+        Self { state: watch::Sender::new(State::default()) }
     }
 }
 
 impl Gate {
     /// Lets `count` more pass, and holds the rest.
     pub fn hold_after(&self, count: usize) {
-        self.0.send_modify(|state| state.allowed = Some(count));
+        self.state.send_modify(|state| state.allowed = Some(count));
     }
 
     pub fn open(&self) {
-        self.0.send_modify(|state| state.allowed = None);
+        self.state.send_modify(|state| state.allowed = None);
     }
 
     /// How many have passed.
     pub fn passed(&self) -> usize {
-        self.0.borrow().passed
+        self.state.borrow().passed
     }
 
     /// Resolves once an operation is being held.
     pub async fn holding(&self) {
-        let _ = self.0.subscribe().wait_for(|state| state.allowed == Some(0) && state.waiting > 0).await;
+        let _ = self.state.subscribe().wait_for(|state| state.allowed == Some(0) && state.waiting > 0).await;
     }
 
     pub async fn pass(&self) {
-        let mut changes = self.0.subscribe();
+        let mut changes = self.state.subscribe();
         let waiting = Waiting::new(self);
         let try_to_pass = |state: &mut State| {
             let passes = state.allowed != Some(0);
@@ -52,7 +54,7 @@ impl Gate {
             }
             passes
         };
-        while !self.0.send_if_modified(try_to_pass) {
+        while !self.state.send_if_modified(try_to_pass) {
             let _ = changes.changed().await;
         }
         // Passing has counted us out already, in the same step that may have closed the gate.
@@ -61,17 +63,19 @@ impl Gate {
 }
 
 /// Counts an operation as waiting until its future is dropped.
-struct Waiting<'a>(&'a Gate);
+struct Waiting<'a> {
+    gate: &'a Gate,
+}
 
 impl<'a> Waiting<'a> {
     fn new(gate: &'a Gate) -> Self {
-        gate.0.send_modify(|state| state.waiting += 1);
-        Self(gate)
+        gate.state.send_modify(|state| state.waiting += 1);
+        Self { gate }
     }
 }
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        self.0.0.send_modify(|state| state.waiting -= 1);
+        self.gate.state.send_modify(|state| state.waiting -= 1);
     }
 }

@@ -28,20 +28,14 @@ fn packed(json: &Json) -> Value {
     match json {
         Json::Null => Value::Nil,
         Json::Bool(value) => (*value).into(),
-        Json::Number(number) => {
-            number.as_u64().map_or_else(|| (number.as_f64().unwrap() as f32).into(), Value::from)
-        }
-        Json::String(text) => text.strip_prefix("0x").map_or_else(
-            || text.as_str().into(),
-            |hex| {
-                Value::Binary(
-                    (0..hex.len())
-                        .step_by(2)
-                        .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
-                        .collect(),
-                )
-            },
-        ),
+        Json::Number(number) => match number.as_u64() {
+            Some(integer) => integer.into(),
+            None => (number.as_f64().unwrap() as f32).into(),
+        },
+        Json::String(text) => match text.strip_prefix("0x") {
+            Some(hex) => Value::Binary(bytes_from_hex(hex)),
+            None => text.as_str().into(),
+        },
         Json::Array(list) => list.iter().map(packed).collect(),
         Json::Object(map) => {
             let key = |key: &str| key.parse::<u64>().map_or_else(|_| key.into(), Value::from);
@@ -50,6 +44,11 @@ fn packed(json: &Json) -> Value {
     }
 }
 
+fn bytes_from_hex(hex: &str) -> Vec<u8> {
+    (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect()
+}
+
+/// Whether `new` equals `old`, apart from fields that it has gained.
 fn includes(new: &Value, old: &Value) -> bool {
     match (new, old) {
         (Value::Map(new), Value::Map(old)) => {

@@ -179,7 +179,7 @@ pub fn check(rank: &Description, requests: &[Request], images: &[Vec<u8>]) -> Re
 /// [`check`] for regions on any device.
 ///
 /// # Errors
-/// The same.
+/// As for [`check`].
 pub fn check_regions(rank: &Description, requests: &[Request], regions: &[Region]) -> Result<(), String> {
     check(rank, requests, &read(regions))
 }
@@ -206,9 +206,9 @@ fn prefilled_rows<'a>(rank: &'a Description, request: &Request, area: &Area) -> 
         };
         let is_due = |token| written_with(token) < prompt && area.tokens.contains(&written_with(token));
         for (ordinal, page) in held.blocks(request) {
-            rows.extend(
-                page.iter().flat_map(|&page| held.rows(ordinal, page, is_due)).filter(|row| row.wanted),
-            );
+            if let Some(page) = page {
+                rows.extend(held.rows(ordinal, page, is_due).filter(|row| row.wanted));
+            }
         }
     }
     rows

@@ -36,15 +36,18 @@ struct Network {
     offers: Mutex<BTreeMap<u64, Arc<Wire>>>,
 }
 
-/// A chunk's slot and bytes.
-type Parcel = (u32, Vec<u8>);
+/// A chunk on its way through a two-sided link.
+struct SentChunk {
+    slot: u32,
+    bytes: Vec<u8>,
+}
 
 /// What the two ends of a link share.
 struct Wire {
     ring: Ring,
     pools: Arc<[Region]>,
     /// In two-sided mode, the chunks on their way through each stream.
-    streams: Vec<mpsc::Sender<Parcel>>,
+    streams: Vec<mpsc::Sender<SentChunk>>,
     /// Set when either end goes, and by the fence.
     cut: Latch,
     /// Held while bytes land, so that the fence can wait for them.
@@ -110,9 +113,10 @@ impl SimTransport {
     }
 
     fn profile(&self, setup: &LinkSetup) -> Result<(Ring, Profile)> {
-        let ring = match setup.device.is_gpu() && setup.peer_on_gpu {
-            true => Ring::new(Region::allocate(setup.device, Ring::bytes(setup.ring))?, setup.ring)?,
-            false => Ring::on_host(setup.ring, setup.device)?,
+        let ring = if setup.device.is_gpu() && setup.peer_on_gpu {
+            Ring::new(Region::allocate(setup.device, Ring::bytes(setup.ring))?, setup.ring)?
+        } else {
+            Ring::on_host(setup.ring, setup.device)?
         };
         let profile = Profile::staged(ring.clone(), self.0.carriage);
         let writes = setup.allow_direct && self.0.carriage == Carriage::OneSided;
@@ -133,7 +137,8 @@ impl Transport for SimTransport {
             wire.ok_or_else(|| error!(Unavailable, "the two ends do not share one simulated transport"))?;
         let network = self.0.clone();
         let pools = setup.pools.clone();
-        let outlet = SimOutlet { profile: self.profile(setup)?.1, network, pools, wire };
+        let (_, profile) = self.profile(setup)?;
+        let outlet = SimOutlet { profile, network, pools, wire };
         relay.send(&())?;
         Ok(Box::new(outlet))
     }
@@ -142,8 +147,13 @@ impl Transport for SimTransport {
         let (ring, profile) = self.profile(setup)?;
         let channels = (0..setup.ring.streams).map(|_| mpsc::channel(1));
         let (streams, ends) = channels.map(|(stream, end)| (stream, tokio::sync::Mutex::new(end))).unzip();
-        let (cut, landing) = Default::default();
-        let wire = Arc::new(Wire { ring, pools: setup.pools.clone(), streams, cut, landing });
+        let wire = Arc::new(Wire {
+            ring,
+            pools: setup.pools.clone(),
+            streams,
+            cut: Latch::default(),
+            landing: Mutex::default(),
+        });
         // No two live wires have one address.
         let offer = Arc::as_ptr(&wire).addr() as u64;
         self.0.offers.lock().insert(offer, wire.clone());
@@ -168,7 +178,9 @@ impl Network {
 
     async fn begin(&self) -> Result<()> {
         self.gate.pass().await;
-        self.failure.lock().take().map_or(Ok(()), Err)?;
+        if let Some(failure) = self.failure.lock().take() {
+            return Err(failure);
+        }
         self.delay().await;
         Ok(())
     }
@@ -212,7 +224,10 @@ impl Outlet for SimOutlet {
             }
             let mut bytes = vec![0; from.len() as usize];
             from.read(0, &mut bytes)?;
-            wire.streams[wire.ring.shape().stream_of(slot)].send((slot, bytes)).await.map_err(|_| cut())
+            wire.streams[wire.ring.shape().stream_of(slot)]
+                .send(SentChunk { slot, bytes })
+                .await
+                .map_err(|_| cut())
         };
         wire.unless_cut(send).await
     }
@@ -248,7 +263,7 @@ struct SimInlet {
     profile: Profile,
     network: Arc<Network>,
     offer: u64,
-    streams: Vec<tokio::sync::Mutex<mpsc::Receiver<Parcel>>>,
+    streams: Vec<tokio::sync::Mutex<mpsc::Receiver<SentChunk>>>,
     wire: Arc<Wire>,
 }
 
@@ -264,10 +279,10 @@ impl Inlet for SimInlet {
         }
         let receive = async {
             let stream = &self.streams[self.wire.ring.shape().stream_of(slot)];
-            let (sent_to, bytes) = stream.lock().await.recv().await.ok_or_else(cut)?;
-            let matches = (sent_to, bytes.len() as u64) == (slot, payload.slot().len());
+            let sent = stream.lock().await.recv().await.ok_or_else(cut)?;
+            let matches = sent.slot == slot && sent.bytes.len() as u64 == payload.slot().len();
             ensure!(matches, Protocol, "a receive into slot {slot} met another chunk's send");
-            payload.slot().write(0, &bytes)
+            payload.slot().write(0, &sent.bytes)
         };
         self.wire.unless_cut(receive).await
     }
@@ -275,6 +290,7 @@ impl Inlet for SimInlet {
     async fn fence(&self) {
         self.network.fences.pass().await;
         self.wire.cut.set();
+        // Waits for the bytes that are landing right now. Later ones see the cut.
         drop(self.wire.landing.lock());
     }
 }

@@ -5,19 +5,21 @@ use std::io::Write;
 
 use disagg_memory::Device;
 
-/// What was `found` of the thing called `name`. Without it, it says that the calling test skipped.
+/// Gives the thing called `name`, if it was `found`. Otherwise it prints that the calling test was skipped, and why.
 ///
 /// # Panics
-/// If it is absent, and `DISAGG_REQUIRE_` and its name in capitals is a variable that is set.
+/// If the thing is absent and the variable `DISAGG_REQUIRE_<NAME>` is set.
 pub fn present<T>(name: &str, found: Result<T, impl Display>) -> Option<T> {
     let variable = format!("DISAGG_REQUIRE_{}", name.to_uppercase());
-    let skip = |reason| {
-        assert!(std::env::var_os(&variable).is_none(), "{variable} is set, but: {reason}");
-        let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
-        // The test harness would swallow `eprintln!`.
-        let _ = std::io::stderr().write_all(line.as_bytes());
+    let reason = match found {
+        Ok(thing) => return Some(thing),
+        Err(reason) => reason,
     };
-    found.map_err(skip).ok()
+    assert!(std::env::var_os(&variable).is_none(), "{variable} is set, but: {reason}");
+    let line = format!("skipped {}: {reason}\n", std::thread::current().name().unwrap_or("a test"));
+    // The test harness would swallow `eprintln!`.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+    None
 }
 
 /// The first GPU, if it is [`present`].

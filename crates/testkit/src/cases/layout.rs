@@ -119,7 +119,7 @@ impl Layout {
         region: usize,
     ) -> (Vec<Placement>, u64) {
         let paged = group.life != LifeCycle::PerRequest;
-        let sub_block = self.sub_block.filter(|_| paged);
+        let sub_block = if paged { self.sub_block } else { None };
         let tokens = sub_block.unwrap_or(group.block_tokens);
         let place = |buffer: &&Buffer| {
             let placement = Placement::new(buffer.layer, buffer.role.clone(), region, Strides::new(0, 0, 0));
@@ -128,22 +128,34 @@ impl Layout {
         let mut placements: Vec<_> = buffers.iter().map(place).collect();
         let mut extents: Vec<_> = buffers.iter().map(|buffer| buffer.row_bytes()).collect();
         let mut heads: Vec<_> = buffers.iter().map(|buffer| holding.heads(buffer).len() as u32).collect();
+        // From the innermost axis outwards: each stride is the extent of all that lies inside it, plus padding.
         for (axis, padding) in self.order.into_iter().zip(self.padding).rev() {
             let mut total = 0;
             for ((placement, extent), &heads) in placements.iter_mut().zip(&mut extents).zip(&heads) {
                 let stride = *extent + padding;
                 let strides = &mut placement.strides;
-                let count;
-                match axis {
-                    Axis::Block => (strides.block, count) = (stride, group.blocks),
-                    Axis::Head => (strides.head, count) = (stride, heads),
-                    Axis::Token => (strides.token, count) = (stride, tokens),
-                    Axis::Layer => (placement.offset, count) = (total, 1),
+                let count = match axis {
+                    Axis::Block => {
+                        strides.block = stride;
+                        group.blocks
+                    }
+                    Axis::Head => {
+                        strides.head = stride;
+                        heads
+                    }
+                    Axis::Token => {
+                        strides.token = stride;
+                        tokens
+                    }
+                    Axis::Layer => {
+                        placement.offset = total;
+                        1
+                    }
                     Axis::SubBlock => {
                         strides.sub_block = sub_block.map(|tokens| (tokens, stride));
-                        count = group.block_tokens / tokens;
+                        group.block_tokens / tokens
                     }
-                }
+                };
                 *extent = stride * u64::from(count);
                 total += *extent;
             }

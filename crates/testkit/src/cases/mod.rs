@@ -36,16 +36,19 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) {
         let text = std::env::var(name).ok()?;
         Some(text.parse::<u64>().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
     };
-    let (first, count) = match setting("DISAGG_TEST_SEED") {
-        Some(seed) => (seed, 1),
-        None => (0, setting("DISAGG_TEST_CASES").unwrap_or(count)),
-    };
-    for seed in (0..count).map(|index| first + index) {
+    let mut run = |seed| {
         let _replay = Replay(seed);
         test(seed);
+    };
+    if let Some(seed) = setting("DISAGG_TEST_SEED") {
+        return run(seed);
+    }
+    for seed in 0..setting("DISAGG_TEST_CASES").unwrap_or(count) {
+        run(seed);
     }
 }
 
+/// Prints its seed if it is dropped by a panic.
 struct Replay(u64);
 
 impl Drop for Replay {
@@ -63,7 +66,7 @@ pub struct Blueprint {
     pub model: Model,
     /// What each rank holds.
     pub holdings: Vec<Holding>,
-    /// Where. Under context parallelism all groups take the first block size.
+    /// How each rank lays that out. Under context parallelism all groups take the first block size.
     pub layout: Layout,
 }
 
@@ -167,14 +170,17 @@ impl Case {
                 Vec::from_iter(ranks.keys().filter_map(|&rank| Some((rank, roster.member(rank)?))))
             });
         let routing = Routing::new(self.context.ranks[0].model(), &senders, &receivers).expect("a routing");
-        let plan = |(sender, receiver)| {
-            let from = self.context.rank(sender);
-            let to = self.generation.rank(receiver);
-            let plan = Plan::new(routing.pair(sender, receiver)?, from, to, ["context", "generation"]);
-            Some(((sender, receiver), plan.expect("a plan")))
-        };
-        let pairs = senders.iter().flat_map(|sender| receivers.iter().map(|receiver| (sender.0, receiver.0)));
-        pairs.filter_map(plan).collect()
+        let mut plans = BTreeMap::new();
+        for &(sender, _) in &senders {
+            for &(receiver, _) in &receivers {
+                let Some(pair) = routing.pair(sender, receiver) else { continue };
+                let from = self.context.rank(sender);
+                let to = self.generation.rank(receiver);
+                let plan = Plan::new(pair, from, to, ["context", "generation"]).expect("a plan");
+                plans.insert((sender, receiver), plan);
+            }
+        }
+        plans
     }
 
     /// All that the planner would move: by transfer, then by slice, then by pair.

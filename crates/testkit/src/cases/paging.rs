@@ -11,7 +11,9 @@ impl FreePages {
     pub fn new(rng: &mut Rng, rank: &Description) -> Self {
         let mut lists: Vec<_> =
             rank.table().groups.iter().map(|group| Vec::from_iter(0..group.blocks)).collect();
-        lists.iter_mut().for_each(|list| rng.shuffle(list));
+        for list in &mut lists {
+            rng.shuffle(list);
+        }
         Self(lists)
     }
 

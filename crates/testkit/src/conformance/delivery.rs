@@ -19,9 +19,8 @@ const ONE_SLOT: RingShape = RingShape::new(1, 1, 4096);
 
 /// One generation rank of each case receives from all its senders, which take turns in the sender's pools.
 pub(super) fn random_cases_pass_through_tiny_rings(rig: &Rig) {
-    let rings = [(1, 1, 64), (3, 2, 97), (2, 3, 1000)];
-    let links =
-        rings.map(|(streams, depth, slot_bytes)| rig.links(RingShape::new(streams, depth, slot_bytes)));
+    let rings = [RingShape::new(1, 1, 64), RingShape::new(3, 2, 97), RingShape::new(2, 3, 1000)];
+    let links = rings.map(|ring| rig.links(ring));
     cases::for_each_seed(if rig.device.is_gpu() { 18 } else { 60 }, |seed| {
         let case = Case::random(seed);
         let moves = case.moves();
@@ -32,7 +31,9 @@ pub(super) fn random_cases_pass_through_tiny_rings(rig: &Rig) {
         }
         let pools = parts(&rig.destination, case.generation.rank(receiver).region_bytes());
         for link in &links[seed as usize % links.len()] {
-            pools.iter().for_each(|pool| pool.fill(MARKER).expect("filling a region"));
+            for pool in &pools {
+                pool.fill(MARKER).expect("filling a region");
+            }
             for (&sender, moves) in &senders {
                 oracle::write(&case.prefilled(sender), &rig.source);
                 link.carry(moves.iter().copied());

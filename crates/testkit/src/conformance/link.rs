@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use disagg_core::planner::Run;
+use disagg_core::planner::{Area, Run};
 use disagg_core::schedule::Ticket;
-use disagg_core::session::{Delivery, LinkFacts, Write};
+use disagg_core::session::{Delivery, LinkFacts, Path, Write};
 use disagg_core::staging::RingShape;
 use disagg_core::wire::{Chunk, TransferId};
 use disagg_core::{Halt, Result};
@@ -13,7 +13,7 @@ use disagg_transport::pipeline::{Control, Receiver, Resources, Sender};
 use disagg_transport::{Carriage, Direct, LinkSetup, Outlet, Payload, Profile, async_trait};
 use tokio::sync::{mpsc, watch};
 
-use super::rig::{Rig, TIMEOUT};
+use super::rig::{Ends, Rig, TIMEOUT};
 use super::wire::{Record, Slice, Wire};
 use crate::cases::Move;
 use crate::gate::Gate;
@@ -43,16 +43,26 @@ pub(super) struct Started {
     pub receiver_halt: Halt,
 }
 
+/// The part of a profile on which both ends of a link must agree.
+#[derive(Debug, PartialEq)]
+struct ProfileSummary {
+    staged: Path,
+    direct: Direct,
+    staging: Option<(RingShape, Carriage)>,
+}
+
 impl<'a> Link<'a> {
     pub fn new(rig: &'a Rig, ring: RingShape, allow_direct: bool) -> Self {
-        let ([from, to], outlet, inlet) = rig.ends(ring, allow_direct);
+        let Ends { from, to, outlet, inlet } = rig.ends(ring, allow_direct);
         let transport = &rig.transport;
-        let summary = |profile: &Profile, setup| {
-            let staging = profile.staging.as_ref().map(|(ring, carriage)| (ring.shape(), *carriage));
-            (profile.facts(transport.name(), setup).staged, profile.direct, staging)
+        let summary = |profile: &Profile, setup| ProfileSummary {
+            staged: profile.facts(transport.name(), setup).staged,
+            direct: profile.direct,
+            staging: profile.staging.as_ref().map(|(ring, carriage)| (ring.shape(), *carriage)),
         };
-        let ours @ (_, direct, staging) = summary(outlet.profile(), &from);
+        let ours = summary(outlet.profile(), &from);
         assert_eq!(ours, summary(inlet.profile(), &to), "the ends' profiles differ");
+        let ProfileSummary { direct, staging, .. } = ours;
         let facts = outlet.profile().facts(transport.name(), &from);
         assert!(allow_direct || direct == Direct::Never, "the link is {direct:?}, though staging is forced");
         assert!(staging.is_some() || direct == Direct::Mapped, "only a mapped link can do without a ring");
@@ -61,7 +71,8 @@ impl<'a> Link<'a> {
         let (notices, chunks) = mpsc::unbounded_channel();
         let (credits, slots) = mpsc::unbounded_channel();
         let wire = Arc::new(Wire { record: watch::Sender::default(), notices, credits });
-        let (operations, notices) = <(Arc<Gate>, Arc<Gate>)>::default();
+        let operations = Arc::new(Gate::default());
+        let notices = Arc::new(Gate::default());
         let resources = |setup: LinkSetup| Resources {
             pools: setup.pools,
             engine: rig.engine.clone(),
@@ -84,7 +95,9 @@ impl<'a> Link<'a> {
             while let Some(chunk) = chunks.recv().await {
                 gate.pass().await;
                 let Some(receiver) = receiver.upgrade() else { return };
-                receiver.on_chunk(chunk).unwrap_or_else(|error| wire.fail(error));
+                if let Err(error) = receiver.on_chunk(chunk) {
+                    wire.fail(error);
+                }
             }
         });
         let sender = Arc::downgrade(self.sender());
@@ -92,7 +105,9 @@ impl<'a> Link<'a> {
         self.rig.runtime.spawn(async move {
             while let Some(slot) = slots.recv().await {
                 let Some(sender) = sender.upgrade() else { return };
-                sender.on_credit(slot).unwrap_or_else(|error| wire.fail(error));
+                if let Err(error) = sender.on_credit(slot) {
+                    wire.fail(error);
+                }
                 wire.record.send_modify(|record| record.credits += 1);
             }
         });
@@ -112,21 +127,23 @@ impl<'a> Link<'a> {
 
     /// Consecutive slices of one request share a transfer.
     pub fn start_with(&self, step: &Move, sender_halt: Halt) -> Started {
-        let (index, last) = self.read(|record| {
-            (record.slices.len(), record.slices.last().map(|slice| (slice.transfer, slice.area.clone())))
-        });
+        let index = self.read(|record| record.slices.len());
+        let last = self.read(|record| record.slices.last().map(|slice| (slice.transfer, slice.area.clone())));
         let fresh = TransferId {
             request: (step.transfer as u64).into(),
             attempt: 0,
             serial: index as u64,
             nonce: None,
         };
-        let goes_on = last.filter(|(transfer, area)| {
-            let after =
-                (step.area.tokens.start, step.area.layers.start) > (area.tokens.start, area.layers.start);
-            transfer.request == fresh.request && after
-        });
-        let transfer = goes_on.map_or(fresh, |last| last.0);
+        let start = |area: &Area| (area.tokens.start, area.layers.start);
+        let transfer = match last {
+            Some((transfer, area))
+                if transfer.request == fresh.request && start(&step.area) > start(&area) =>
+            {
+                transfer
+            }
+            _ => fresh,
+        };
         let receiver_halt = Halt::default();
         let Move { area, source, destination, .. } = step.clone();
         let ticket = Ticket::numbered(transfer.serial);
@@ -135,7 +152,7 @@ impl<'a> Link<'a> {
             ticket,
             area: area.clone(),
             source,
-            destination: self.facts.direct.map(|_| destination.clone()),
+            destination: self.facts.direct.is_some().then(|| destination.clone()),
             halt: sender_halt.clone(),
         };
         let halt = receiver_halt.clone();
@@ -157,7 +174,8 @@ impl<'a> Link<'a> {
         let mut changes = self.wire.record.subscribe();
         let waiting = changes.wait_for(|record| !record.violations.is_empty() || condition(record));
         let in_time = self.rig.within(TIMEOUT, waiting).is_some();
-        let (violations, failures) = self.read(|record| (record.violations.clone(), record.failures.clone()));
+        let violations = self.read(|record| record.violations.clone());
+        let failures = self.read(|record| record.failures.clone());
         assert!(violations.is_empty(), "{violations:?}");
         assert!(
             in_time,

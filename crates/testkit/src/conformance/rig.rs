@@ -33,6 +33,14 @@ pub(super) struct Rig {
     pub runtime: Runtime,
 }
 
+/// A link's two ends without their pipelines, and the set-ups that they were made from.
+pub(super) struct Ends {
+    pub from: LinkSetup,
+    pub to: LinkSetup,
+    pub outlet: Box<dyn Outlet>,
+    pub inlet: Box<dyn Inlet>,
+}
+
 impl Rig {
     pub fn new(transport: Arc<dyn Transport>, allocator: Allocator) -> Self {
         // The checks write pages in the midst of a stalled copy, which they must not wait for.
@@ -53,12 +61,7 @@ impl Rig {
         }
     }
 
-    /// A link's bare ends, and what they were made from.
-    pub fn ends(
-        &self,
-        ring: RingShape,
-        allow_direct: bool,
-    ) -> ([LinkSetup; 2], Box<dyn Outlet>, Box<dyn Inlet>) {
+    pub fn ends(&self, ring: RingShape, allow_direct: bool) -> Ends {
         let [from, to] = [&self.source, &self.destination].map(|pools| {
             let mut setup = LinkSetup::new(pools.clone(), self.device, ring);
             setup.allow_direct = allow_direct;
@@ -68,18 +71,21 @@ impl Rig {
         let ends =
             async { tokio::try_join!(self.transport.outlet(&from, here), self.transport.inlet(&to, there)) };
         let (outlet, inlet) = self.wait("a link", ends).expect("making a link");
-        ([from, to], outlet, inlet)
+        Ends { from, to, outlet, inlet }
     }
 
     pub fn connect(&self, ring: RingShape, allow_direct: bool) -> Link<'_> {
         Link::new(self, ring, allow_direct)
     }
 
-    /// The link that the transport prefers and, unless that stages every byte, one that is made to.
+    /// The link that the transport prefers and, if that one can write directly, another that is forced to stage.
     pub fn links(&self, ring: RingShape) -> Vec<Link<'_>> {
         let preferred = self.connect(ring, true);
-        let staged = preferred.facts.direct.map(|_| self.connect(ring, false));
-        [preferred].into_iter().chain(staged).collect()
+        if preferred.facts.direct.is_some() {
+            vec![preferred, self.connect(ring, false)]
+        } else {
+            vec![preferred]
+        }
     }
 
     pub fn wait<T>(&self, what: &str, future: impl Future<Output = T>) -> T {
@@ -97,12 +103,16 @@ impl Rig {
     }
 
     pub fn blank(&self) {
-        self.destination.iter().for_each(|region| region.fill(MARKER).expect("filling a region"));
+        for region in self.destination.iter() {
+            region.fill(MARKER).expect("filling a region");
+        }
     }
 
     /// Stands in for the next owner of the sender's pages.
     pub fn reuse_source(&self) {
-        self.source.iter().for_each(|region| region.fill(STALE).expect("filling a region"));
+        for region in self.source.iter() {
+            region.fill(STALE).expect("filling a region");
+        }
     }
 
     /// Checks that the receiver has these of the workload's requests, and no other byte.

@@ -8,7 +8,7 @@ use disagg_core::staging::RingShape;
 use disagg_transport::{Carriage, Direct, Payload};
 
 use super::link::{Link, Started};
-use super::rig::{Rig, Workload};
+use super::rig::{Ends, Rig, Workload};
 use super::wire::Record;
 
 /// Less than either workload.
@@ -29,8 +29,9 @@ enum Stalled {
 /// Starts a workload's large write, and returns in the midst of it. Direct writes are stalled in a check of their own.
 fn start_stalled(rig: &Rig, link: &Link, workload: &Workload, stalled: Stalled) -> Started {
     rig.load(workload);
-    let Some((ring, carriage)) = link.staging.filter(|_| link.facts.direct.is_none()) else {
-        return link.start(&workload.moves[0]);
+    let (ring, carriage) = match link.staging {
+        Some(staging) if link.facts.direct.is_none() => staging,
+        _ => return link.start(&workload.moves[0]),
     };
     if stalled == Stalled::Nobody {
         let before = link.read(|record| record.notices.len());
@@ -56,9 +57,13 @@ fn resume(link: &Link) {
 /// Each way to be in the midst of a write.
 fn for_each_stall(rig: &Rig, mut check: impl FnMut(&Link, &Workload, Stalled)) {
     for link in rig.links(RING) {
-        let stalls = [Stalled::Nobody, Stalled::Sender, Stalled::Receiver];
+        let stalls: &[Stalled] = if link.facts.direct.is_some() {
+            &[Stalled::Nobody]
+        } else {
+            &[Stalled::Nobody, Stalled::Sender, Stalled::Receiver]
+        };
         for workload in &rig.long_and_short {
-            for &stalled in &stalls[..if link.facts.direct.is_some() { 1 } else { 3 }] {
+            for &stalled in stalls {
                 check(&link, workload, stalled);
             }
         }
@@ -133,7 +138,8 @@ pub(super) fn a_halted_receiver_lets_go_of_its_pages(rig: &Rig) {
         let write = start_stalled(rig, link, workload, stalled);
         write.receiver_halt.set();
         link.expect("the receiver to let go", |record| record.placing == 0);
-        // Only the sender's word frees pages that it can reach. Chunks keep coming, and must be discarded.
+        // Pages that the sender can write directly are free only once it has stopped.
+        // Chunks keep coming, and must be discarded.
         if link.facts.direct.is_some() {
             write.sender_halt.set();
             link.end_of(&write).expect("a halted write");
@@ -185,6 +191,7 @@ pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
         let early = link.start(&workload.moves[0]);
         let receiver = link.receiver().clone();
         let mut fence = Box::pin(receiver.fence());
+        // Some links cut the sender off at once. On the others, the fence waits for the sender to go.
         let cuts_off = rig.within(GRACE, &mut fence).is_some();
         let let_go = |link: &Link| {
             early.receiver_halt.set();
@@ -213,14 +220,16 @@ pub(super) fn nothing_lands_after_the_fence(rig: &Rig) {
             rig.wait("the fence behind a dropped sender", fence);
             let_go(&link);
         }
-        let _ = [&early, &late].map(|write| link.end_of(write));
+        // Both writes must end, with or without an error.
+        let _ = link.end_of(&early);
+        let _ = link.end_of(&late);
         rig.check(workload, []);
     }
 }
 
 /// It may fail or wait, but success would put stale bytes into pages.
 pub(super) fn a_chunk_that_was_never_sent_is_not_received(rig: &Rig) {
-    let (_, outlet, inlet) = rig.ends(RING, false);
+    let Ends { outlet, inlet, .. } = rig.ends(RING, false);
     let _runtime = rig.runtime.enter();
     outlet.close();
     drop(outlet);

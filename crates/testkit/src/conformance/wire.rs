@@ -43,7 +43,7 @@ pub(super) struct Record {
     pub notices: Vec<TransferId>,
     /// The credits that have reached the sender.
     pub credits: usize,
-    /// The chunks that have leave to touch the receiver's pages.
+    /// How many chunks are being placed, and so may touch the receiver's pages.
     pub placing: usize,
     pub failures: Vec<Error>,
     /// What the pipeline must never do, even on a broken link.
@@ -79,7 +79,9 @@ impl Control for Wire {
                 record.notices.push(chunk.transfer);
                 let _ = self.notices.send(chunk);
             }
-            Message::Credit(slot) => _ = self.credits.send(slot),
+            Message::Credit(slot) => {
+                let _ = self.credits.send(slot);
+            }
             other => record.violations.push(format!("it sent {other:?}")),
         });
     }
@@ -94,20 +96,21 @@ impl Control for Wire {
             let Some(Slice { destination, ticket, halt, .. }) = record.slice(chunk) else {
                 return record.violations.push(format!("{chunk:?} lies in no slice"));
             };
-            placing = (!halt.is_set()).then(|| Placing {
-                destination: destination.clone(),
-                ticket: *ticket,
-                halt: halt.clone(),
-            });
-            record.placing += usize::from(placing.is_some());
+            if !halt.is_set() {
+                placing =
+                    Some(Placing { destination: destination.clone(), ticket: *ticket, halt: halt.clone() });
+                record.placing += 1;
+            }
         });
         placing
     }
 
     fn placed(&self, chunk: &Chunk, placed: bool) {
         self.record.send_modify(|record| {
-            let slice = record.slice(chunk).filter(|_| placed);
-            let repeated = slice.is_some_and(|slice| slice.placed.insert(chunk.offset, chunk.len).is_some());
+            let repeated = match record.slice(chunk) {
+                Some(slice) if placed => slice.placed.insert(chunk.offset, chunk.len).is_some(),
+                _ => false,
+            };
             match record.placing.checked_sub(1) {
                 Some(left) if !repeated => record.placing = left,
                 _ => record.violations.push(format!("{chunk:?} was reported twice")),

@@ -7,14 +7,15 @@ use disagg_core::planner::{View, checksum};
 use disagg_core::session::{ChecksumJob, Direction, SessionId, SessionState, Status, Write};
 use disagg_core::wire::TransferId;
 
-use super::engine::Account;
+use super::engine::SessionRecord;
 use super::network::Connection;
-use super::{Label, Life, Link, Rank, Session, Step, World};
+use super::{Label, Link, ProcessState, Rank, Session, Step, World};
 use crate::oracle::{self, Row};
 
 impl World {
     /// Runs until every request on a running rank has ended, every page is back and every node is empty.
-    /// A receiver may keep its pages only while its link has no fence, and the sender is stalled or cannot be heard.
+    ///
+    /// A receiver may keep its pages only while its link is not fenced and the sender is stalled or cannot be heard.
     ///
     /// # Panics
     /// If that takes longer than the deadlines can explain.
@@ -35,7 +36,7 @@ impl World {
                 last_call = self.now();
             }
             self.run_for(stride);
-            self.check_survey();
+            self.check_census();
             stride = (2 * stride).min(limits.lease / 4);
         }
     }
@@ -43,9 +44,9 @@ impl World {
     pub(super) fn read_pages(&mut self, rank: Rank, write: &Write, range: Range<u64>) -> Vec<u8> {
         let memory = &self.processes[rank.0].memory;
         let request = write.transfer.request;
-        let owner = memory.owner(&write.source, range.clone()).map(|owner| &self.accounts[owner.0]);
+        let owner = memory.owner(&write.source, range.clone()).map(|owner| &self.records[owner.0]);
         assert!(
-            owner.is_some_and(|owner| owner.part == Direction::Send && owner.request.id() == request),
+            owner.is_some_and(|owner| owner.direction == Direction::Send && owner.request.id() == request),
             "{rank:?} read pages that request {request} does not own"
         );
         self.traffic.bytes += range.end - range.start;
@@ -58,9 +59,10 @@ impl World {
         ChecksumJob { pages, direction, transfer, .. }: &ChecksumJob,
     ) -> Vec<u32> {
         let memory = &self.processes[rank.0].memory;
-        let owner = memory.owner(pages, 0..pages.len()).map(|owner| &self.accounts[owner.0]);
+        let owner = memory.owner(pages, 0..pages.len()).map(|owner| &self.records[owner.0]);
         assert!(
-            owner.is_some_and(|owner| (owner.part, owner.request.id()) == (*direction, transfer.request)),
+            owner
+                .is_some_and(|owner| (owner.direction, owner.request.id()) == (*direction, transfer.request)),
             "{rank:?} summed pages that {transfer:?} does not own"
         );
         pages.cells().map(|(cell, row_bytes)| checksum(&memory.gather(pages, cell), row_bytes)).collect()
@@ -75,10 +77,10 @@ impl World {
         bytes: &[u8],
     ) {
         let memory = &mut self.processes[rank.0].memory;
-        let owner = memory.owner(view, range.clone()).map(|owner| &self.accounts[owner.0]);
-        let is_granted = |Account { part, request, busy, .. }: &Account| {
+        let owner = memory.owner(view, range.clone()).map(|owner| &self.records[owner.0]);
+        let is_granted = |SessionRecord { direction, request, busy, .. }: &SessionRecord| {
             let granted_for = (request.id(), request.params.attempt);
-            *part == Direction::Receive && !busy && granted_for == (transfer.request, transfer.attempt)
+            *direction == Direction::Receive && !busy && granted_for == (transfer.request, transfer.attempt)
         };
         assert!(owner.is_some_and(is_granted), "{transfer:?} wrote pages of {rank:?} that it may not");
         memory.scatter(view, range, bytes);
@@ -89,10 +91,11 @@ impl World {
             return;
         }
         let session = self.processes[rank.0].sessions[&id];
-        let Account { status: before, part, request, .. } = &self.accounts[session.0];
+        let SessionRecord { status: before, direction, request, .. } = &self.records[session.0];
         let Status { state, released, .. } = status;
         let error = status.error.as_ref().map(ToString::to_string).unwrap_or_default();
-        let detail = format!("{part:?} is {state:?}{} {error}", if released { " and released" } else { "" });
+        let detail =
+            format!("{direction:?} is {state:?}{} {error}", if released { " and released" } else { "" });
         self.clock.note(Label::on(rank, Step::Call("report")).about(id.request), detail);
 
         assert!(!before.released, "a report followed the release");
@@ -100,23 +103,23 @@ impl World {
         assert!(state.is_final() || !released, "pages were released before the outcome");
         assert_eq!(status.error.is_some(), state > SessionState::FullyTransferred);
         let has_arrived = matches!(state, SessionState::KvTransferred | SessionState::FullyTransferred);
-        if *part == Direction::Receive && has_arrived {
+        if *direction == Direction::Receive && has_arrived {
             self.check_bytes(session);
         }
-        let expected =
-            (*part == Direction::Receive && state == SessionState::FullyTransferred).then(|| request.aux());
+        let expected = (*direction == Direction::Receive && state == SessionState::FullyTransferred)
+            .then(|| request.aux());
         assert_eq!(status.received.take().map(|(_, aux)| aux), expected);
         assert!(
-            !released || self.accounts[session.0].pages.is_none() || self.unpinned.lock().contains(&session),
+            !released || self.records[session.0].pages.is_none() || self.unpinned.lock().contains(&session),
             "{id:?} is released, but its pages are still pinned"
         );
-        self.accounts[session.0].status = status;
+        self.records[session.0].status = status;
     }
 
     /// Wipes the pages whose pins have dropped, and makes them the next to be used.
     pub(super) fn take_back_unpinned(&mut self) {
         for session in std::mem::take(&mut *self.unpinned.lock()) {
-            let Account { rank, id, status, pages, .. } = &mut self.accounts[session.0];
+            let SessionRecord { rank, id, status, pages, .. } = &mut self.records[session.0];
             let may_go = id.is_none() || status.released;
             assert!(may_go, "{id:?} on {rank:?} dropped its pin without reporting the release");
             self.processes[rank.0].memory.free(pages.take().expect("pages that are released once").blocks());
@@ -124,9 +127,9 @@ impl World {
     }
 
     fn check_bytes(&self, session: Session) {
-        let account = &self.accounts[session.0];
-        let memory = &self.processes[account.rank.0].memory;
-        let content = account.content();
+        let record = &self.records[session.0];
+        let memory = &self.processes[record.rank.0].memory;
+        let content = record.content();
         let content = content.expect("pages for a request that has arrived");
         for Row { buffer, head, token, region, bytes, wanted } in
             oracle::granted_rows(&memory.cache, &content)
@@ -136,17 +139,17 @@ impl World {
                 !wanted || memory.images[region][bytes].iter().copied().eq(expected),
                 "request {} arrived on {:?} with wrong bytes in {buffer}, head {head}, token {token}",
                 content.id,
-                account.rank
+                record.rank
             );
         }
     }
 
-    /// What the operator is shown is what the engine knows.
-    fn check_survey(&self) {
+    /// Checks that each node's census agrees with the engine's own records.
+    fn check_census(&self) {
         for process in &self.processes {
             let census = process.node.census();
-            let accounts = process.sessions.values().map(|session| &self.accounts[session.0]);
-            let held = accounts.filter_map(|account| account.pages.as_ref()).flat_map(|pages| pages.blocks());
+            let records = process.sessions.values().map(|session| &self.records[session.0]);
+            let held = records.filter_map(|record| record.pages.as_ref()).flat_map(|pages| pages.blocks());
             assert_eq!(census.pinned_pages, held.flatten().flatten().count());
             assert_eq!(
                 process.node.open_requests().count(),
@@ -158,40 +161,45 @@ impl World {
     fn is_quiet(&self) -> bool {
         let mut ends = self.connections.iter().flat_map(|connection| &connection.ends);
         self.clock.has_only_timers()
-            && ends.all(|end| self.life(end.rank) != Life::Running || end.has_only_heartbeats())
+            && ends.all(|end| self.state(end.rank) != ProcessState::Running || end.has_only_heartbeats())
     }
 
+    /// Describes something that a running rank has yet to finish, if there is anything.
     fn unfinished(&self) -> Option<String> {
-        let running = (0..self.processes.len()).map(Rank).filter(|&rank| self.life(rank) == Life::Running);
-        running.into_iter().find_map(|rank| {
+        for rank in self.running_ranks() {
             let process = &self.processes[rank.0];
-            let excused = self.has_unfenced_sender(rank);
+            let may_quarantine = self.has_unfenced_sender(rank);
             for (id, session) in &process.sessions {
-                let Account { part, status, .. } = &self.accounts[session.0];
-                let is_quarantined = excused && *part == Direction::Receive && status.state.is_final();
+                let SessionRecord { direction, status, .. } = &self.records[session.0];
+                let is_quarantined =
+                    may_quarantine && *direction == Direction::Receive && status.state.is_final();
                 if !status.released && !is_quarantined {
-                    return Some(format!("{id:?} ({part:?}) on {rank:?} is {status:?}"));
+                    return Some(format!("{id:?} ({direction:?}) on {rank:?} is {status:?}"));
                 }
             }
             if !process.warmups.is_empty() {
                 return Some(format!("{rank:?} is still connecting ahead"));
             }
             let census = process.node.census();
-            let is_empty = match excused {
-                true => census.sending + census.unoffered == 0,
-                false => census == Census::default() && process.memory.pages_in_use() == 0,
+            let is_empty = if may_quarantine {
+                census.sending + census.unoffered == 0
+            } else {
+                census == Census::default() && process.memory.pages_in_use() == 0
             };
-            (!is_empty).then(|| format!("{rank:?} still has pages, or {census:?}"))
-        })
+            if !is_empty {
+                return Some(format!("{rank:?} still has pages, or {census:?}"));
+            }
+        }
+        None
     }
 
     fn has_unfenced_sender(&self, rank: Rank) -> bool {
         self.connections.iter().any(
             |Connection { ends: [sender, receiver], link, fenced, severed, .. }| {
-                let life = self.life(sender.rank);
+                let state = self.state(sender.rank);
                 let is_silent = match link {
-                    Some(Link::Mapped) => life == Life::Stalled,
-                    Some(Link::Unfenced) => life != Life::Running || *severed,
+                    Some(Link::Mapped) => state == ProcessState::Stalled,
+                    Some(Link::Unfenced) => state != ProcessState::Running || *severed,
                     _ => false,
                 };
                 receiver.rank == rank && !fenced && is_silent

@@ -107,7 +107,8 @@ impl World {
             return Ok(Delivery::Halted);
         }
         let bytes = self.read_piece(sender, write, piece.range.clone());
-        if std::mem::take(&mut self.processes[sender.0].next_write_fails) {
+        if self.processes[sender.0].next_write_fails {
+            self.processes[sender.0].next_write_fails = false;
             // The pipeline closes the connection at once, since the other chunks may wait for its credits.
             let error = error!(Device, "the link failed a write");
             let peer = self.connections[index].ends[SENDER].peer;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use disagg_core::request::RequestId;
 use disagg_core::session::Time;
 
-use super::{Life, Rank, World};
+use super::{ProcessState, Rank, World};
 
 /// `DISAGG_TEST_TRACE` overrides it.
 const TRACE_LINES: usize = 60;
@@ -75,19 +75,32 @@ impl Label {
     }
 }
 
-/// Keeps events back until it is given to [`World::release`].
+/// A [hold](World::hold) on some events. They stay back until this is given to [`World::release`].
 #[derive(Debug)]
 #[must_use]
 pub struct Hold(usize);
 
+/// Events run by time, and those of one time in the order in which they were made.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Turn {
+    time: Time,
+    number: u64,
+}
+
+struct TraceLine {
+    time: Time,
+    label: Label,
+    detail: String,
+}
+
 pub(super) struct Event {
-    /// Its time, and its number among all events. It keeps them while it waits, and so its place in line.
-    turn: (Time, u64),
+    /// It keeps this while it is held or parked, and so keeps its place in line.
+    turn: Turn,
     label: Label,
     run: Box<dyn FnOnce(&mut World)>,
 }
 
-struct Holding {
+struct HeldEvents {
     matches: Box<dyn FnMut(&Label) -> bool>,
     events: Vec<Event>,
 }
@@ -96,9 +109,9 @@ struct Holding {
 pub(super) struct Clock {
     pub now: Time,
     count: u64,
-    due: BTreeMap<(Time, u64), Event>,
-    holds: Vec<Option<Holding>>,
-    trace: VecDeque<(Time, Label, String)>,
+    due: BTreeMap<Turn, Event>,
+    holds: Vec<Option<HeldEvents>>,
+    trace: VecDeque<TraceLine>,
 }
 
 impl Clock {
@@ -115,7 +128,7 @@ impl Clock {
     }
 
     pub fn note(&mut self, label: Label, detail: String) {
-        self.trace.push_back((self.now, label, detail));
+        self.trace.push_back(TraceLine { time: self.now, label, detail });
     }
 }
 
@@ -127,7 +140,8 @@ impl Drop for Clock {
         let lines = std::env::var("DISAGG_TEST_TRACE").ok().and_then(|lines| lines.parse().ok());
         let skipped = self.trace.len().saturating_sub(lines.unwrap_or(TRACE_LINES));
         eprintln!("the last events, after {skipped} others (DISAGG_TEST_TRACE sets how many are shown):");
-        for (time, Label { step, rank, peer, request }, detail) in self.trace.iter().skip(skipped) {
+        for TraceLine { time, label, detail } in self.trace.iter().skip(skipped) {
+            let Label { step, rank, peer, request } = label;
             let [rank, peer] = [("on", rank), ("with", peer)]
                 .map(|(word, rank)| rank.map(|rank| format!(" {word} {rank:?}")).unwrap_or_default());
             let request = request.map(|request| format!(", request {request}")).unwrap_or_default();
@@ -151,16 +165,16 @@ impl World {
 
     /// Runs the next event that is due by `end`, and says whether there was one.
     pub fn run_one(&mut self, end: Time) -> bool {
-        let Some(next) = self.clock.due.first_entry().filter(|next| next.key().0 <= end) else {
+        let Some(next) = self.clock.due.first_entry().filter(|next| next.key().time <= end) else {
             return false;
         };
         let event = next.remove();
-        self.clock.now = self.clock.now.max(event.turn.0);
+        self.clock.now = self.clock.now.max(event.turn.time);
         let label = event.label;
-        match label.rank.map(|rank| (rank, self.life(rank))) {
-            Some((rank, Life::Stalled)) => self.processes[rank.0].parked.push(event),
-            Some((_, Life::Exited)) => {}
-            Some((_, Life::Dying)) if label.step != Step::Piece => {}
+        match label.rank.map(|rank| (rank, self.state(rank))) {
+            Some((rank, ProcessState::Stalled)) => self.processes[rank.0].parked.push(event),
+            Some((_, ProcessState::Exited)) => {}
+            Some((_, ProcessState::Dying)) if label.step != Step::Piece => {}
             _ => self.run_unless_held(event),
         }
         true
@@ -168,7 +182,7 @@ impl World {
 
     /// Keeps back every event that `matches` when it falls due.
     pub fn hold(&mut self, matches: impl FnMut(&Label) -> bool + 'static) -> Hold {
-        self.clock.holds.push(Some(Holding { matches: Box::new(matches), events: Vec::new() }));
+        self.clock.holds.push(Some(HeldEvents { matches: Box::new(matches), events: Vec::new() }));
         Hold(self.clock.holds.len() - 1)
     }
 
@@ -177,14 +191,14 @@ impl World {
     /// # Panics
     /// If it caught nothing, since the test then proves less than it says.
     pub fn release(&mut self, hold: Hold) {
-        let events = self.clock.holds[hold.0].take().map(|holding| holding.events).unwrap_or_default();
+        let events = self.clock.holds[hold.0].take().map(|held| held.events).unwrap_or_default();
         assert!(!events.is_empty(), "the hold caught nothing");
         self.clock.requeue(events);
     }
 
     pub(super) fn after(&mut self, delay: Duration, label: Label, run: impl FnOnce(&mut Self) + 'static) {
         self.clock.count += 1;
-        let turn = (self.clock.now + delay, self.clock.count);
+        let turn = Turn { time: self.clock.now + delay, number: self.clock.count };
         self.clock.due.insert(turn, Event { turn, label, run: Box::new(run) });
     }
 
@@ -203,9 +217,9 @@ impl World {
     }
 
     fn run_unless_held(&mut self, event: Event) {
-        for holding in self.clock.holds.iter_mut().flatten() {
-            if (holding.matches)(&event.label) {
-                return holding.events.push(event);
+        for held in self.clock.holds.iter_mut().flatten() {
+            if (held.matches)(&event.label) {
+                return held.events.push(event);
             }
         }
         if event.label.step != Step::Timer {

@@ -9,11 +9,16 @@ use disagg_core::session::{AfterDelivery, Direction, HeldGrant, HeldSource, Sess
 use disagg_core::{Error, Halt, Node, Result, error};
 
 use super::memory::Pin;
-use super::mistakes::Slip;
+use super::mistakes::PageMistake;
 use super::{Instance, Label, Rank, Step, World};
 use crate::oracle;
 
-pub(super) type Watch = (Wait, Arc<dyn Signal>, Halt);
+/// A signal that a node has asked to have polled.
+pub(super) struct PendingSignal {
+    pub wait: Wait,
+    pub signal: Arc<dyn Signal>,
+    pub halt: Halt,
+}
 
 /// One request, as one side sees it.
 #[derive(Clone, Debug)]
@@ -23,9 +28,10 @@ pub struct Request {
     pub params: RequestParams,
     /// The prompt's length, and the prefix that the receiver has.
     pub wanted: Wanted,
-    /// Decides its cache and its aux. It is the id, unless that is used for several prompts.
+    /// Stands for the prompt, which decides the cache's content and the aux. It equals the request's id, unless several
+    /// prompts share that id.
     pub prompt: u64,
-    pub(super) slip: Option<Slip>,
+    pub(super) mistake: Option<PageMistake>,
 }
 
 impl Request {
@@ -34,7 +40,7 @@ impl Request {
         let mut params = RequestParams::default().with_id(id);
         params.ctx_info_endpoint = Some(format!("127.0.0.1:{}", context.first_port));
         params.ctx_dp_rank = Some(0);
-        Self { params, wanted, prompt: id, slip: None }
+        Self { params, wanted, prompt: id, mistake: None }
     }
 
     /// The same request, for another try.
@@ -59,7 +65,7 @@ pub struct Session(pub(super) usize);
 /// Device work that a session waits for, until [`World::fire`].
 #[derive(Debug)]
 #[must_use]
-pub struct Gate {
+pub struct DeviceWork {
     session: Session,
     /// What prefill writes when it fires.
     area: Option<Area>,
@@ -71,14 +77,18 @@ struct Flag(Arc<OnceLock<Result<()>>>);
 
 impl Signal for Flag {
     fn fired(&self) -> Result<bool> {
-        self.0.get().cloned().transpose().map(|fired| fired.is_some())
+        match self.0.get() {
+            None => Ok(false),
+            Some(Ok(())) => Ok(true),
+            Some(Err(error)) => Err(error.clone()),
+        }
     }
 }
 
 /// What the engine knows of a session.
-pub(super) struct Account {
+pub(super) struct SessionRecord {
     pub rank: Rank,
-    pub part: Direction,
+    pub direction: Direction,
     pub request: Request,
     /// Stands for the weights that its rank has loaded, on which the cache depends too.
     pub weights: u64,
@@ -91,19 +101,18 @@ pub(super) struct Account {
     pub busy: bool,
 }
 
-impl Account {
+impl SessionRecord {
     pub fn content(&self) -> Option<oracle::Request> {
-        Some(
-            oracle::Request::new(self.request.prompt ^ self.weights, self.pages.clone()?)
-                .wanting(self.request.wanted),
-        )
+        let pages = self.pages.clone()?;
+        let id = self.request.prompt ^ self.weights;
+        Some(oracle::Request::new(id, pages).wanting(self.request.wanted))
     }
 }
 
 impl World {
     /// A session's last report.
     pub fn status(&self, session: Session) -> &Status {
-        &self.accounts[session.0].status
+        &self.records[session.0].status
     }
 
     /// Opens a sending session, on pages that prefill has yet to write.
@@ -111,17 +120,17 @@ impl World {
     /// # Errors
     /// If the pool is full, or the node refuses.
     pub fn offer(&mut self, rank: Rank, request: &Request) -> Result<Session> {
-        let session = self.new_account(rank, Direction::Send, request);
+        let session = self.new_record(rank, Direction::Send, request);
         let source = self.new_source(session)?;
         self.open(session, |node| node.open_send(&request.params, source, AfterDelivery::Release))
     }
 
-    /// The same, with a source that stays after a success too.
+    /// Like [`offer`](Self::offer), but the session keeps its source after a successful delivery.
     ///
     /// # Errors
-    /// The same.
+    /// As for [`offer`](Self::offer).
     pub fn offer_and_keep(&mut self, rank: Rank, request: &Request) -> Result<Session> {
-        let session = self.new_account(rank, Direction::Send, request);
+        let session = self.new_record(rank, Direction::Send, request);
         let source = self.new_source(session)?;
         self.open(session, |node| node.open_send(&request.params, source, AfterDelivery::KeepForAll))
     }
@@ -132,16 +141,16 @@ impl World {
         self.push(session, slice(area));
     }
 
-    /// Pushes a slice whose pages hold garbage until the gate fires.
-    pub fn prefill_later(&mut self, session: Session, area: &Area) -> Gate {
+    /// Pushes a slice whose pages hold garbage until the returned work is [fired](Self::fire).
+    pub fn prefill_later(&mut self, session: Session, area: &Area) -> DeviceWork {
         let flag = Flag::default();
         self.push(session, slice(area).after(flag.clone()));
-        Gate { session, area: Some(area.clone()), flag }
+        DeviceWork { session, area: Some(area.clone()), flag }
     }
 
     /// Pushes a slice that ends after the prompt, and checks that no token of it is dropped in silence.
     pub fn prefill_too_much(&mut self, session: Session) {
-        let end = self.accounts[session.0].request.wanted.prompt_tokens;
+        let end = self.records[session.0].request.wanted.prompt_tokens;
         let pushed = self.call(session, |node, id| node.push_slice(id, KvSlice::chunk(end..end + 1)));
         assert!(
             pushed.is_err() || self.status(session).state.is_final(),
@@ -156,7 +165,7 @@ impl World {
 
     /// Supplies the aux.
     pub fn finish(&mut self, session: Session) {
-        let aux = self.accounts[session.0].request.aux();
+        let aux = self.records[session.0].request.aux();
         self.call(session, |node, id| node.finish(id, aux));
     }
 
@@ -176,7 +185,7 @@ impl World {
     /// # Errors
     /// If the node refuses.
     pub fn claim(&mut self, rank: Rank, request: &Request) -> Result<Session> {
-        let session = self.new_account(rank, Direction::Receive, request);
+        let session = self.new_record(rank, Direction::Receive, request);
         self.open(session, |node| node.open_receive(&request.params, None))
     }
 
@@ -190,16 +199,16 @@ impl World {
         Ok(())
     }
 
-    /// Gives a claim pages that nothing may write until the gate fires.
+    /// Gives a claim pages that nothing may write until the returned work is [fired](Self::fire).
     ///
     /// # Errors
     /// If the pool is full.
-    pub fn grant_later(&mut self, session: Session) -> Result<Gate> {
+    pub fn grant_later(&mut self, session: Session) -> Result<DeviceWork> {
         let flag = Flag::default();
         let grant = self.new_grant(session, Some(flag.clone()))?;
-        self.accounts[session.0].busy = true;
+        self.records[session.0].busy = true;
         self.call(session, |node, id| node.grant(id, grant)).expect("a valid grant");
-        Ok(Gate { session, area: None, flag })
+        Ok(DeviceWork { session, area: None, flag })
     }
 
     /// Claims and grants in one step.
@@ -207,7 +216,7 @@ impl World {
     /// # Errors
     /// If the pool is full, or the node refuses.
     pub fn receive(&mut self, rank: Rank, request: &Request) -> Result<Session> {
-        let session = self.new_account(rank, Direction::Receive, request);
+        let session = self.new_record(rank, Direction::Receive, request);
         let grant = self.new_grant(session, None)?;
         self.open(session, |node| node.open_receive(&request.params, Some(grant)))
     }
@@ -217,14 +226,16 @@ impl World {
     /// # Errors
     /// If the node refuses.
     pub fn decline(&mut self, rank: Rank, request: &Request) -> Result<Session> {
-        let session = self.new_account(rank, Direction::Receive, request);
+        let session = self.new_record(rank, Direction::Receive, request);
         self.open(session, |node| node.decline(&request.params))
     }
 
     /// Connects to the ranks that would send a request, unless the node refuses.
     pub fn connect_ahead(&mut self, rank: Rank, request: &Request) {
         let process = &mut self.processes[rank.0];
-        process.warmups.extend(process.node.at(self.clock.now).connect(&request.params));
+        if let Ok(id) = process.node.at(self.clock.now).connect(&request.params) {
+            process.warmups.insert(id);
+        }
         self.carry_out(rank);
     }
 
@@ -238,38 +249,44 @@ impl World {
         self.abort(session, &error!(Cancelled, "the engine cancelled the request"));
     }
 
-    /// Ends the device work behind a gate.
-    pub fn fire(&mut self, Gate { session, area, flag }: Gate, result: Result<()>) {
+    /// Ends some device work, which fires its signal.
+    pub fn fire(&mut self, DeviceWork { session, area, flag }: DeviceWork, result: Result<()>) {
         if result.is_ok() {
-            self.accounts[session.0].busy = false;
-            area.inspect(|area| self.fill(session, area));
+            self.records[session.0].busy = false;
+            if let Some(area) = &area {
+                self.fill(session, area);
+            }
         }
         flag.0.get_or_init(|| result);
-        self.poll_soon(self.accounts[session.0].rank);
+        self.poll_soon(self.records[session.0].rank);
     }
 
-    pub(super) fn watch(&mut self, rank: Rank, watch: Watch) {
-        self.processes[rank.0].watches.push(watch);
+    pub(super) fn poll_signal(&mut self, rank: Rank, pending: PendingSignal) {
+        self.processes[rank.0].pending_signals.push(pending);
         self.poll_soon(rank);
     }
 
     fn poll_soon(&mut self, rank: Rank) {
         self.soon(Label::on(rank, Step::Poll), move |world| {
-            for (wait, signal, halt) in std::mem::take(&mut world.processes[rank.0].watches) {
-                match signal.fired() {
-                    _ if halt.is_set() => {}
-                    Ok(false) => world.processes[rank.0].watches.push((wait, signal, halt)),
-                    fired => world.step(rank, |node| node.on_signal(wait, fired.map(drop))),
+            for pending in std::mem::take(&mut world.processes[rank.0].pending_signals) {
+                let fired = pending.signal.fired();
+                if pending.halt.is_set() {
+                    continue;
+                }
+                match fired {
+                    Ok(false) => world.processes[rank.0].pending_signals.push(pending),
+                    Ok(true) => world.step(rank, |node| node.on_signal(pending.wait, Ok(()))),
+                    Err(error) => world.step(rank, |node| node.on_signal(pending.wait, Err(error))),
                 }
             }
         });
     }
 
-    fn new_account(&mut self, rank: Rank, part: Direction, request: &Request) -> Session {
+    fn new_record(&mut self, rank: Rank, direction: Direction, request: &Request) -> Session {
         let identity = self.processes[rank.0].greeting.cache.model().identity();
-        self.accounts.push(Account {
+        self.records.push(SessionRecord {
             rank,
-            part,
+            direction,
             request: request.clone(),
             weights: (identity.len() as u64) << 32,
             id: None,
@@ -277,7 +294,7 @@ impl World {
             pages: None,
             busy: false,
         });
-        Session(self.accounts.len() - 1)
+        Session(self.records.len() - 1)
     }
 
     fn open(
@@ -285,19 +302,19 @@ impl World {
         session: Session,
         open: impl FnOnce(&mut Node) -> Result<SessionId>,
     ) -> Result<Session> {
-        let rank = self.accounts[session.0].rank;
+        let rank = self.records[session.0].rank;
         let process = &mut self.processes[rank.0];
         let opened = open(process.node.at(self.clock.now));
         if let Ok(id) = opened {
             assert!(process.sessions.insert(id, session).is_none(), "{id:?} was given out twice");
-            self.accounts[session.0].id = Some(id);
+            self.records[session.0].id = Some(id);
         }
         self.carry_out(rank);
         opened.map(|_| session)
     }
 
     fn call<T>(&mut self, session: Session, call: impl FnOnce(&mut Node, SessionId) -> T) -> T {
-        let Account { rank, id, .. } = self.accounts[session.0];
+        let SessionRecord { rank, id, .. } = self.records[session.0];
         self.step(rank, |node| call(node, id.expect("an open session")))
     }
 
@@ -306,44 +323,47 @@ impl World {
     }
 
     fn fill(&mut self, session: Session, area: &Area) {
-        let account = &self.accounts[session.0];
-        let memory = &mut self.processes[account.rank.0].memory;
-        account.content().inspect(|content| oracle::fill(&memory.cache, content, area, &mut memory.images));
+        let record = &self.records[session.0];
+        let memory = &mut self.processes[record.rank.0].memory;
+        if let Some(content) = record.content() {
+            oracle::fill(&memory.cache, &content, area, &mut memory.images);
+        }
     }
 
     fn new_source(&mut self, session: Session) -> Result<HeldSource> {
         let pages = self.allocate(session)?;
-        let account = &self.accounts[session.0];
-        Ok(HeldSource::new(account.request.params.id()?, pages, &self.processes[account.rank.0].occupancy))
+        let record = &self.records[session.0];
+        Ok(HeldSource::new(record.request.params.id()?, pages, &self.processes[record.rank.0].occupancy))
     }
 
     fn new_grant(&mut self, session: Session, after: Option<Flag>) -> Result<HeldGrant> {
-        let cached_tokens = self.accounts[session.0].request.wanted.cached_tokens;
+        let cached_tokens = self.records[session.0].request.wanted.cached_tokens;
         let mut grant = Grant::new(self.allocate(session)?).cached_tokens(cached_tokens);
         if let Some(flag) = after {
             grant = grant.after(flag);
         }
-        let account = &self.accounts[session.0];
-        Ok(HeldGrant::new(account.request.params.id()?, grant, &self.processes[account.rank.0].occupancy))
+        let record = &self.records[session.0];
+        Ok(HeldGrant::new(record.request.params.id()?, grant, &self.processes[record.rank.0].occupancy))
     }
 
     fn allocate(&mut self, session: Session) -> Result<Pages> {
-        let account = &mut self.accounts[session.0];
-        let wanted = account.request.wanted;
-        let part = account.part;
+        let record = &mut self.records[session.0];
+        let wanted = record.request.wanted;
+        let direction = record.direction;
         let needs =
-            |life, size, token| part == Direction::Send || oracle::is_wanted(life, wanted, size, token);
-        let slip = account.request.slip;
-        let every_block = slip == Some(Slip::EveryBlock) && part == Direction::Receive;
-        let memory = &mut self.processes[account.rank.0].memory;
+            |life, size, token| direction == Direction::Send || oracle::is_wanted(life, wanted, size, token);
+        let mistake = record.request.mistake;
+        let every_block = mistake == Some(PageMistake::EveryBlock) && direction == Direction::Receive;
+        let memory = &mut self.processes[record.rank.0].memory;
         let lists = memory.allocate(session, wanted.prompt_tokens, every_block, needs);
         let mut lists = lists.ok_or_else(|| error!(Exhausted, "the pool is full"))?;
         let own = Pages::new(wanted.prompt_tokens, lists.clone());
-        assert!(account.pages.replace(own).is_none(), "{session:?} has pages already");
-        if slip == Some(Slip::TakenPage) {
-            self.slip_in_a_taken_page(session, &mut lists);
+        assert!(record.pages.replace(own).is_none(), "{session:?} has pages already");
+        if mistake == Some(PageMistake::TakenPage) {
+            self.substitute_a_taken_page(session, &mut lists);
         }
-        Ok(Pages::new(wanted.prompt_tokens, lists).pinned_by(Pin(session, self.unpinned.clone())))
+        Ok(Pages::new(wanted.prompt_tokens, lists)
+            .pinned_by(Pin { session, unpinned: self.unpinned.clone() }))
     }
 }
 

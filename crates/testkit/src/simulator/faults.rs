@@ -5,21 +5,21 @@ use std::time::Duration;
 use disagg_core::Node;
 
 use super::network::{Connection, RECEIVER, SENDER, State};
-use super::{Instance, Label, Life, Rank, Step, World};
+use super::{Instance, Label, ProcessState, Rank, Step, World};
 
 impl World {
     /// Freezes a rank: its sockets stay open, and its copies stop halfway.
     pub fn stall(&mut self, rank: Rank) {
-        if self.life(rank) == Life::Running {
-            self.processes[rank.0].life = Life::Stalled;
+        if self.state(rank) == ProcessState::Running {
+            self.processes[rank.0].state = ProcessState::Stalled;
         }
     }
 
     /// Lets a stalled rank go on from where it stopped.
     pub fn resume(&mut self, rank: Rank) {
         let process = &mut self.processes[rank.0];
-        if process.life == Life::Stalled {
-            process.life = Life::Running;
+        if process.state == ProcessState::Stalled {
+            process.state = ProcessState::Running;
             self.clock.requeue(std::mem::take(&mut process.parked));
         }
     }
@@ -27,31 +27,39 @@ impl World {
     /// Freezes all ranks at once for a while, as pausing their host would.
     pub fn pause_all(&mut self, pause: Duration) {
         let ranks = (0..self.processes.len()).map(Rank);
-        ranks.clone().for_each(|rank| self.stall(rank));
+        for rank in ranks.clone() {
+            self.stall(rank);
+        }
         self.run_for(pause);
-        ranks.for_each(|rank| self.resume(rank));
+        for rank in ranks {
+            self.resume(rank);
+        }
     }
 
     /// Kills a rank. Its sockets close at once, and its copies run on for a moment.
     pub fn crash(&mut self, rank: Rank) {
         self.resume(rank);
-        if self.life(rank) != Life::Running {
+        if self.state(rank) != ProcessState::Running {
             return;
         }
-        self.processes[rank.0].life = Life::Dying;
+        self.processes[rank.0].state = ProcessState::Dying;
         for index in self.connections_of(rank) {
             self.hang_up(index, 1 - self.side(index, rank));
         }
         let delay = 4 * self.delay();
         self.after(delay, Label::outside(Step::Fault("exit")).with(rank), move |world| {
-            world.processes[rank.0].life = Life::Exited;
-            world.connections_of(rank).into_iter().for_each(|index| world.try_fence(index));
+            world.processes[rank.0].state = ProcessState::Exited;
+            for index in world.connections_of(rank) {
+                world.try_fence(index);
+            }
         });
     }
 
     /// Kills an instance, and starts it again on the same addresses.
     pub fn restart(&mut self, instance: &Instance) -> Instance {
-        instance.ranks.iter().for_each(|&rank| self.crash(rank));
+        for &rank in &instance.ranks {
+            self.crash(rank);
+        }
         self.start_at(&instance.caches, instance.first_port)
     }
 
@@ -86,11 +94,12 @@ impl World {
     pub fn evict_the_silent(&mut self, rank: Rank) {
         for peer in Vec::from_iter(self.node(rank).unfenced().into_keys()) {
             let is_theirs = |connection: &&mut Connection| {
-                (connection.ends[RECEIVER].rank, connection.ends[RECEIVER].peer) == (rank, peer)
+                let receiver = &connection.ends[RECEIVER];
+                receiver.rank == rank && receiver.peer == peer
             };
             let connection = self.connections.iter_mut().find(is_theirs).expect("its connection");
             let sender = &connection.ends[SENDER];
-            if self.processes[sender.rank.0].life == Life::Exited
+            if self.processes[sender.rank.0].state == ProcessState::Exited
                 || (sender.state == State::Closed && connection.copies == 0)
             {
                 connection.fenced = true;

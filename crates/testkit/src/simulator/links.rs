@@ -6,16 +6,16 @@ use disagg_core::session::{ChecksumJob, Delivery, LinkFacts, Path, PeerId, Write
 use disagg_core::{Result, error};
 
 use super::network::{Connection, RECEIVER, SENDER, State};
-use super::{Label, Life, Rank, Step, World};
+use super::{Label, ProcessState, Rank, Step, World};
 
 /// A kind of link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Link {
-    /// The sender writes through a mapping. Only its release_guard or its exit fences it.
+    /// The sender writes through a mapping. Only its release guard or its exit fences it.
     Mapped,
     /// The sender writes most slices page to page, and stages the rest. The receiver can fence it.
     OneSided,
-    /// The same, but only the sender's release guard or the operator can say that it has stopped.
+    /// Like `OneSided`, but only the sender's release guard or the operator can say that it has stopped.
     Unfenced,
     /// The receiver places chunks, which come in any order.
     Staged,
@@ -36,7 +36,7 @@ impl Link {
 }
 
 /// A direct write that is under way.
-struct Copy {
+struct DirectWrite {
     connection: usize,
     write: Write,
     /// What is left of the slice's packed order.
@@ -62,20 +62,20 @@ impl World {
             self.stage(connection, write);
         } else {
             let pieces = self.draw_pieces(&write);
-            self.go_on(Copy { connection, write, pieces });
+            self.move_next_piece_soon(DirectWrite { connection, write, pieces });
         }
     }
 
-    /// Tells a receiver that has closed its end, once that is true, that the sender cannot reach its pages.
+    /// Tells the receiver that the link is fenced, if it has closed its end and the sender cannot reach its pages.
     pub(super) fn try_fence(&mut self, index: usize) {
         let Connection { ends: [sender, receiver], link: Some(link), copies, .. } = &self.connections[index]
         else {
             return;
         };
-        let said_farewell = sender.state == State::Closed && *copies == 0;
+        let has_released = sender.state == State::Closed && *copies == 0;
         let is_proved = match link {
-            Link::Mapped => said_farewell || self.life(sender.rank) == Life::Exited,
-            Link::Unfenced => said_farewell && !self.connections[index].severed,
+            Link::Mapped => has_released || self.state(sender.rank) == ProcessState::Exited,
+            Link::Unfenced => has_released && !self.connections[index].severed,
             Link::OneSided | Link::Staged => true,
         };
         if receiver.state != State::Closed || !is_proved {
@@ -84,7 +84,8 @@ impl World {
         let rank = receiver.rank;
         let peer = receiver.peer;
         self.soon(Label::on(rank, Step::Fence).with(sender.rank), move |world| {
-            if !std::mem::replace(&mut world.connections[index].fenced, true) {
+            if !world.connections[index].fenced {
+                world.connections[index].fenced = true;
                 world.step(rank, |node| node.on_fenced(peer));
             }
         });
@@ -136,11 +137,11 @@ impl World {
         });
     }
 
-    fn go_on(&mut self, copy: Copy) {
+    fn move_next_piece_soon(&mut self, copy: DirectWrite) {
         self.soon(self.label(copy.connection, &copy.write, Step::Piece), |world| world.move_piece(copy));
     }
 
-    fn move_piece(&mut self, mut copy: Copy) {
+    fn move_piece(&mut self, mut copy: DirectWrite) {
         let Connection { ends: [ref sender, _], link, fenced, .. } = self.connections[copy.connection];
         let rank = sender.rank;
         if self.heeds_halt(&copy.write) {
@@ -152,7 +153,8 @@ impl World {
         }
         let piece = copy.pieces.pop().expect("a slice that is not empty");
         let bytes = self.read_piece(rank, &copy.write, piece.clone());
-        if std::mem::take(&mut self.processes[rank.0].next_write_fails) {
+        if self.processes[rank.0].next_write_fails {
+            self.processes[rank.0].next_write_fails = false;
             if link == Some(Link::OneSided) {
                 self.land_late(&copy, piece, bytes);
             }
@@ -166,7 +168,7 @@ impl World {
         if copy.pieces.is_empty() {
             self.end_write(copy.connection, copy.write, Ok(Delivery::Direct));
         } else {
-            self.go_on(copy);
+            self.move_next_piece_soon(copy);
         }
     }
 
@@ -177,7 +179,7 @@ impl World {
     }
 
     /// A one-sided write that has failed may still be in the network, until the receiver fences.
-    fn land_late(&mut self, copy: &Copy, piece: Range<u64>, bytes: Vec<u8>) {
+    fn land_late(&mut self, copy: &DirectWrite, piece: Range<u64>, bytes: Vec<u8>) {
         let connection = copy.connection;
         let write = copy.write.clone();
         let delay = 4 * self.delay();

@@ -17,11 +17,15 @@ const NOBODY: u16 = u16::MAX;
 /// The sessions whose pins have dropped, and whose pages have not been taken back yet.
 pub(super) type Unpinned = Arc<Mutex<Vec<Session>>>;
 
-pub(super) struct Pin(pub Session, pub Unpinned);
+/// Lists its session as unpinned when it is dropped.
+pub(super) struct Pin {
+    pub session: Session,
+    pub unpinned: Unpinned,
+}
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.1.lock().push(self.0);
+        self.unpinned.lock().push(self.session);
     }
 }
 
@@ -39,7 +43,9 @@ impl Memory {
         let owners = images.iter().map(|image| vec![NOBODY; image.len()]).collect();
         let mut free: Vec<_> =
             cache.table().groups.iter().map(|group| Vec::from_iter(0..group.blocks)).collect();
-        free.iter_mut().for_each(|pages| rng.shuffle(pages));
+        for pages in &mut free {
+            rng.shuffle(pages);
+        }
         Self { cache, images, owners, free }
     }
 
@@ -92,7 +98,10 @@ impl Memory {
             let first = *first.get_or_insert(owners[0]);
             same &= owners.iter().all(|owner| *owner == first);
         });
-        first.filter(|&first| same && first != NOBODY).map(|owner| Session(owner.into()))
+        match first {
+            Some(owner) if same && owner != NOBODY => Some(Session(owner.into())),
+            _ => None,
+        }
     }
 
     pub fn gather(&self, view: &View, range: Range<u64>) -> Vec<u8> {
@@ -134,12 +143,12 @@ impl Memory {
             let image = &mut self.images[placement.region];
             let owners = &mut self.owners[placement.region];
             for &page in lists[placement.group].iter().flatten() {
-                for (head, token) in
-                    (0..heads).flat_map(|head| (0..group.block_tokens).map(move |at| (head, at)))
-                {
-                    let start = placement.address(page, head, token) as usize;
-                    image[start..start + len].fill(STALE);
-                    owners[start..start + len].fill(owner);
+                for head in 0..heads {
+                    for token in 0..group.block_tokens {
+                        let start = placement.address(page, head, token) as usize;
+                        image[start..start + len].fill(STALE);
+                        owners[start..start + len].fill(owner);
+                    }
                 }
             }
         }

@@ -10,7 +10,7 @@ use disagg_core::planner::{Area, Wanted};
 use disagg_core::request::RequestParams;
 use disagg_core::session::{Direction, Origin};
 
-use super::engine::Account;
+use super::engine::SessionRecord;
 use super::{Instance, Rank, Request, Session, World};
 use crate::{cases, oracle};
 
@@ -19,7 +19,7 @@ const MOMENT: Duration = Duration::from_secs(1);
 
 /// What an engine does wrong with one request's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Slip {
+pub(super) enum PageMistake {
     /// It names a page that is in use on its rank, in place of one of its own.
     TakenPage,
     /// Under context parallelism, it also grants pages for the blocks of its fellow ranks.
@@ -78,26 +78,27 @@ impl World {
     }
 
     /// Puts a page that an open session uses into `lists`, which are about to be given for `session`.
-    pub(super) fn slip_in_a_taken_page(&mut self, session: Session, lists: &mut [BlockList]) {
-        let ours = &self.accounts[session.0];
+    pub(super) fn substitute_a_taken_page(&mut self, session: Session, lists: &mut [BlockList]) {
+        let ours = &self.records[session.0];
         let live = live_pages(self, ours);
-        let Some((group, ordinal, _)) = self.rng.choice(live) else { return };
-        let clashes = |(index, theirs): &(usize, &Account)| {
+        let Some(LivePage { group, ordinal, .. }) = self.rng.choice(live) else { return };
+        let clashes = |(index, theirs): &(usize, &SessionRecord)| {
             let is_open = theirs.rank == ours.rank && (theirs.id.is_some() || *index == session.0);
-            is_open && (*index == session.0 || [ours.part, theirs.part].contains(&Direction::Receive))
+            is_open
+                && (*index == session.0 || [ours.direction, theirs.direction].contains(&Direction::Receive))
         };
         let taken =
-            self.accounts.iter().enumerate().filter(clashes).flat_map(|(_, theirs)| live_pages(self, theirs));
-        // A window's ring of pages may repeat one, so only a receiver slips into its own.
-        let own = |page| ours.part == Direction::Send && lists[group].contains(&Some(page));
-        let taken: Vec<_> = taken.filter(|&(of, _, page)| of == group && !own(page)).collect();
-        if let Some((.., page)) = self.rng.choice(taken) {
-            lists[group][ordinal] = Some(page);
+            self.records.iter().enumerate().filter(clashes).flat_map(|(_, theirs)| live_pages(self, theirs));
+        // A window's ring of pages may repeat one, so only a receiver is given one of its own pages twice.
+        let own = |page| ours.direction == Direction::Send && lists[group].contains(&Some(page));
+        let taken: Vec<_> = taken.filter(|page| page.group == group && !own(page.id)).collect();
+        if let Some(page) = self.rng.choice(taken) {
+            lists[group][ordinal] = Some(page.id);
         }
     }
 
-    /// Plays two routers that give one id to two prompts, and choose no nonce. It does so in the orders in which the
-    /// context side can know.
+    /// Plays two routers that give one id to two prompts, and choose no nonce. It draws only those orders of events
+    /// in which the context side can detect the clash.
     pub(super) fn clash_on_an_id(&mut self, id: u64, context: &Instance, generation: [&Instance; 2]) {
         let mut first = Request::new(id, context, Wanted::all(1));
         first.params = first.params.generation_first();
@@ -135,7 +136,9 @@ impl World {
             }
             // The first is cancelled, and its receiver comes after the second's offer.
             order => {
-                offers.iter().for_each(|&offer| self.cancel(offer));
+                for &offer in &offers {
+                    self.cancel(offer);
+                }
                 let second = if order == 3 { second } else { second.next_attempt() };
                 self.on_each(context, &second, Self::send);
                 self.on_each(generation[0], &first, Self::receive);
@@ -159,16 +162,22 @@ impl World {
     }
 }
 
-/// The group, ordinal and number of each page of a session that a transfer may touch.
-fn live_pages(world: &World, account: &Account) -> Vec<(usize, usize, u32)> {
-    let memory = &world.processes[account.rank.0].memory;
-    let wanted = Wanted::all(account.request.wanted.prompt_tokens);
+/// A page of a session that a transfer may touch.
+struct LivePage {
+    group: usize,
+    ordinal: usize,
+    id: u32,
+}
+
+fn live_pages(world: &World, record: &SessionRecord) -> Vec<LivePage> {
+    let memory = &world.processes[record.rank.0].memory;
+    let wanted = Wanted::all(record.request.wanted.prompt_tokens);
     let mut live = Vec::new();
-    for (group, list) in account.pages.iter().flat_map(|pages| pages.blocks().iter().enumerate()) {
+    for (group, list) in record.pages.iter().flat_map(|pages| pages.blocks().iter().enumerate()) {
         let needs = |life, size, token| oracle::is_wanted(life, wanted, size, token);
         let needed = memory.needed(group, wanted.prompt_tokens, false, needs);
         let pages = list.iter().enumerate().filter(|(ordinal, _)| needed[*ordinal]);
-        live.extend(pages.filter_map(|(ordinal, page)| Some((group, ordinal, (*page)?))));
+        live.extend(pages.filter_map(|(ordinal, page)| Some(LivePage { group, ordinal, id: (*page)? })));
     }
     live
 }

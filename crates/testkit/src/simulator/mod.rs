@@ -15,6 +15,7 @@ mod mistakes;
 mod network;
 mod schedule;
 mod script;
+mod tally;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -29,14 +30,15 @@ use disagg_core::wire::Greeting;
 use fastrand::Rng;
 
 pub use clock::{Hold, Label, Step};
-pub use engine::{Gate, Request, Session};
+pub use engine::{DeviceWork, Request, Session};
 pub use links::Link;
 pub use network::Traffic;
-pub use schedule::{Tally, run_schedule};
+pub use schedule::run_schedule;
+pub use tally::Tally;
 
 use crate::cases;
 use clock::{Clock, Event};
-use engine::{Account, Watch};
+use engine::{PendingSignal, SessionRecord};
 use memory::{Memory, Unpinned};
 use network::{Connection, Tamper};
 
@@ -46,11 +48,11 @@ const PORTS_PER_INSTANCE: u16 = 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Conditions {
-    /// Those of every rank.
+    /// The limits of every rank.
     pub limits: Limits,
     /// Each connection draws one of these.
     pub links: Vec<Link>,
-    /// That of every link.
+    /// The staging ring of every link.
     pub ring: RingShape,
     /// The most that a message or a piece of a copy usually takes. One in sixteen takes up to eight times that.
     pub delay: Duration,
@@ -99,7 +101,7 @@ impl Instance {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
+enum ProcessState {
     Running,
     Stalled,
     /// Its sockets have closed, but its copies still run.
@@ -112,7 +114,7 @@ struct Process {
     occupancy: Arc<Occupancy>,
     greeting: Greeting,
     memory: Memory,
-    life: Life,
+    state: ProcessState,
     listening: bool,
     next_write_fails: bool,
     /// Spoils the next piece that it sends.
@@ -123,7 +125,7 @@ struct Process {
     sessions: BTreeMap<SessionId, Session>,
     /// The connections that it makes ahead, until they report.
     warmups: BTreeSet<SessionId>,
-    watches: Vec<Watch>,
+    pending_signals: Vec<PendingSignal>,
     /// What fell due during a stall.
     parked: Vec<Event>,
 }
@@ -136,7 +138,7 @@ pub struct World {
     processes: Vec<Process>,
     addresses: BTreeMap<String, Rank>,
     connections: Vec<Connection>,
-    accounts: Vec<Account>,
+    records: Vec<SessionRecord>,
     unpinned: Unpinned,
     tamper: Option<Tamper>,
     traffic: Traffic,
@@ -153,7 +155,7 @@ impl World {
             processes: Vec::new(),
             addresses: BTreeMap::new(),
             connections: Vec::new(),
-            accounts: Vec::new(),
+            records: Vec::new(),
             unpinned: Unpinned::default(),
             tamper: None,
             traffic: Traffic::default(),
@@ -195,7 +197,7 @@ impl World {
                 occupancy,
                 greeting,
                 memory: Memory::new(cache.clone(), &mut self.rng),
-                life: Life::Running,
+                state: ProcessState::Running,
                 listening: true,
                 next_write_fails: false,
                 spoils: None,
@@ -203,7 +205,7 @@ impl World {
                 peers: BTreeMap::new(),
                 sessions: BTreeMap::new(),
                 warmups: BTreeSet::new(),
-                watches: Vec::new(),
+                pending_signals: Vec::new(),
                 parked: Vec::new(),
             });
             ranks.push(rank);
@@ -228,7 +230,9 @@ impl World {
                 Action::Write(peer, write) => self.write(rank, peer, write),
                 Action::Checksum(job) => self.checksum(rank, job),
                 Action::Note(note) => self.traffic.expired_leases += usize::from(note == Note::LeaseExpired),
-                Action::PollSignal(wait, signal, halt) => self.watch(rank, (wait, signal, halt)),
+                Action::PollSignal(wait, signal, halt) => {
+                    self.poll_signal(rank, PendingSignal { wait, signal, halt })
+                }
                 Action::Report(id, status) => self.report(rank, id, status),
             }
         }
@@ -239,18 +243,29 @@ impl World {
 
     fn set_timer(&mut self, rank: Rank) {
         let process = &mut self.processes[rank.0];
-        let sooner = process.node.deadline().filter(|&due| process.timer_at.is_none_or(|at| due < at));
-        let Some(due) = sooner else { return };
+        let Some(due) = process.node.deadline() else { return };
+        if process.timer_at.is_some_and(|at| at <= due) {
+            return;
+        }
         process.timer_at = Some(due);
         self.after(due.saturating_sub(self.clock.now), Label::on(rank, Step::Timer), move |world| {
-            if world.processes[rank.0].timer_at.take_if(|at| *at == due).is_some() {
+            // An earlier timer may have replaced this one.
+            if world.processes[rank.0].timer_at == Some(due) {
+                world.processes[rank.0].timer_at = None;
                 world.step(rank, Node::on_time);
             }
         });
     }
 
-    fn life(&self, rank: Rank) -> Life {
-        self.processes[rank.0].life
+    fn state(&self, rank: Rank) -> ProcessState {
+        self.processes[rank.0].state
+    }
+
+    fn running_ranks(&self) -> Vec<Rank> {
+        (0..self.processes.len())
+            .map(Rank)
+            .filter(|&rank| self.state(rank) == ProcessState::Running)
+            .collect()
     }
 
     fn chance(&mut self, percent: u32) -> bool {

@@ -10,7 +10,7 @@ use disagg_core::wire::{self, Greeting, Message, ToReceiver, ToSender};
 use disagg_core::{Node, Result, error};
 
 use super::chunks::Ring;
-use super::{Label, Life, Link, Rank, Step, World};
+use super::{Label, Link, ProcessState, Rank, Step, World};
 
 pub(super) const SENDER: usize = 0;
 pub(super) const RECEIVER: usize = 1;
@@ -51,7 +51,7 @@ pub(super) struct End {
     pub state: State,
     /// What errors call the other end.
     name: String,
-    inbox: VecDeque<(Time, Label, Frame)>,
+    inbox: VecDeque<InFlight>,
     /// Whether an event will take the first of the inbox.
     reading: bool,
 }
@@ -61,6 +61,13 @@ pub(super) enum State {
     Opening,
     Open,
     Closed,
+}
+
+/// A frame on its way to one end.
+struct InFlight {
+    due: Time,
+    label: Label,
+    frame: Frame,
 }
 
 enum Frame {
@@ -75,7 +82,7 @@ impl End {
     }
 
     pub fn has_only_heartbeats(&self) -> bool {
-        self.inbox.iter().all(|(_, label, _)| label.step == Step::Timer)
+        self.inbox.iter().all(|sent| sent.label.step == Step::Timer)
     }
 
     pub fn lose_inbox(&mut self) {
@@ -122,7 +129,9 @@ impl World {
         let answered = Rc::new(Cell::new(false));
         let lost = error!(PeerLost, "the context instance at {endpoint} does not answer");
         let answer = move |world: &mut Self, greeting: Option<Greeting>| {
-            if !answered.replace(true) {
+            // The greeting and the timeout race, and only the first counts.
+            if !answered.get() {
+                answered.set(true);
                 world.step(rank, |node| node.on_discovered(&endpoint, greeting.ok_or(lost)));
             }
         };
@@ -179,7 +188,11 @@ impl World {
     /// How many times a message is to arrive.
     pub(super) fn arrivals(&mut self, from: Rank, message: &mut Message) -> usize {
         let repeated = self.chance(self.conditions.repeats);
-        self.tamper.as_mut().map_or(1, |tamper| tamper(from, message)) * (1 + usize::from(repeated))
+        let times = match &mut self.tamper {
+            Some(tamper) => tamper(from, message),
+            None => 1,
+        };
+        if repeated { 2 * times } else { times }
     }
 
     pub(super) fn close(&mut self, rank: Rank, peer: PeerId) {
@@ -210,11 +223,15 @@ impl World {
             return self.hang_up(index, RECEIVER);
         }
         let mut pairings = [(Direction::Send, ours, theirs), (Direction::Receive, theirs, ours)].map(
-            |(part, ours, theirs)| Pairing::new(part, &ours.greeting, &theirs.greeting).expect("a pairing"),
+            |(direction, ours, theirs)| {
+                Pairing::new(direction, &ours.greeting, &theirs.greeting).expect("a pairing")
+            },
         );
         if pairings[SENDER].needs_link() {
             let link = self.conditions.links[self.rng.usize(..self.conditions.links.len())];
-            pairings.iter_mut().for_each(|pairing| pairing.link = Ok(link.facts()));
+            for pairing in &mut pairings {
+                pairing.link = Ok(link.facts());
+            }
             self.connections[index].link = Some(link);
         }
         let [ours, theirs] = pairings;
@@ -234,17 +251,20 @@ impl World {
         if *severed
             || unanswered
             || ends[side].state == State::Closed
-            || self.life(ends[side].rank) == Life::Exited
+            || self.state(ends[side].rank) == ProcessState::Exited
         {
             return;
         }
-        self.connections[index].ends[side].inbox.push_back((due, label, frame));
+        self.connections[index].ends[side].inbox.push_back(InFlight { due, label, frame });
         self.keep_reading(index, side);
     }
 
     fn keep_reading(&mut self, index: usize, side: usize) {
         let end = &mut self.connections[index].ends[side];
-        let Some(&(due, label, _)) = end.inbox.front().filter(|_| !end.reading) else { return };
+        if end.reading {
+            return;
+        }
+        let Some(&InFlight { due, label, .. }) = end.inbox.front() else { return };
         end.reading = true;
         self.after(due.saturating_sub(self.now()), label, move |world| {
             world.read(index, side);
@@ -257,17 +277,20 @@ impl World {
         let rank = end.rank;
         let peer = end.peer;
         end.reading = false;
-        match end.inbox.pop_front().filter(|_| end.state != State::Closed) {
-            None => {}
-            Some((.., Frame::Welcome(pairing))) => {
+        let Some(InFlight { frame, .. }) = end.inbox.pop_front() else { return };
+        if end.state == State::Closed {
+            return;
+        }
+        match frame {
+            Frame::Welcome(pairing) => {
                 end.state = State::Open;
                 self.step(rank, |node| node.on_connected(peer, *pairing));
             }
-            Some((.., Frame::Message(frame))) => {
+            Frame::Message(frame) => {
                 let message = unframe(&frame).expect("a well-formed message");
                 self.step(rank, |node| node.on_message(peer, message));
             }
-            Some((.., Frame::Hangup)) => self.disconnect(index, side, "the connection closed"),
+            Frame::Hangup => self.disconnect(index, side, "the connection closed"),
         }
     }
 

@@ -1,6 +1,5 @@
 //! Draws a whole run from a seed: the instances, the requests, and what goes wrong when.
 
-use std::ops::AddAssign;
 use std::time::Duration;
 
 use disagg_core::session::{Direction, Limits, SessionState};
@@ -8,47 +7,12 @@ use disagg_core::staging::RingShape;
 use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
 
-use super::mistakes::{Naming, Slip, with_other_weights};
+use super::mistakes::{Naming, PageMistake, with_other_weights};
 use super::script::Script;
-use super::{Conditions, Instance, Label, Life, Link, Rank, Request, Session, Step, World};
+use super::{Conditions, Instance, Label, Link, ProcessState, Rank, Request, Session, Step, Tally, World};
 use crate::cases::{Case, Transfer};
 
 const MS: Duration = Duration::from_millis(1);
-
-/// How the sessions of some schedules ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tally {
-    /// Sessions that succeeded.
-    pub completed: u64,
-    /// Receiving sessions among them that were not the first attempt.
-    pub retried: u64,
-    /// Sessions that failed.
-    pub failed: u64,
-    /// Those of them that a checksum failed.
-    pub corrupt: u64,
-    /// Sessions that were cancelled.
-    pub cancelled: u64,
-    /// Pages that stayed in quarantine for as long as a rank was stalled.
-    pub quarantined_pages: u64,
-    /// Calls that were refused for a page that another session used.
-    pub refused_pages: u64,
-    /// Sessions that succeeded although another prompt had had their id.
-    pub reused_ids: u64,
-}
-
-impl AddAssign for Tally {
-    fn add_assign(&mut self, other: Self) {
-        self.completed += other.completed;
-        self.retried += other.retried;
-        self.failed += other.failed;
-        self.corrupt += other.corrupt;
-        self.cancelled += other.cancelled;
-        self.quarantined_pages += other.quarantined_pages;
-        self.refused_pages += other.refused_pages;
-        self.reused_ids += other.reused_ids;
-    }
-}
 
 /// Runs the schedule of one seed. One in four has no faults, and then every request must succeed, until its
 /// routers clash on an id.
@@ -123,6 +87,8 @@ struct LastOffer {
 }
 
 impl Router {
+    /// Launches one request of each shape, with faults and retries if the run is faulty.
+    ///
     /// The pools have room for one request of each shape, so later waves reuse the pages of earlier ones.
     fn wave(&mut self, shapes: &[Transfer]) {
         let requests: Vec<_> = shapes.iter().map(|shape| self.launch(shape)).collect();
@@ -166,7 +132,7 @@ impl Router {
         request.params = self.naming.mark(&request).with_priority(self.world.rng.i32(-1..=1));
         let first_rank = self.instances[context].ranks[0];
         self.last_offer = Some(LastOffer { context, first_rank, request: request.clone() });
-        request.slip = self.some_slip();
+        request.mistake = self.some_mistake();
         let start = self.world.up_to(10 * MS);
         for &rank in &senders {
             Script::new(&mut self.world, rank, &request, start, self.faulty).send(shape);
@@ -174,7 +140,7 @@ impl Router {
         if self.naming == Naming::Answers {
             request = self.world.answered(senders[0], &request);
         }
-        request.slip = self.some_slip();
+        request.mistake = self.some_mistake();
         self.launch_receivers(context, &request);
         (context, request)
     }
@@ -183,7 +149,9 @@ impl Router {
     fn next_request(&mut self, shape: &Transfer) -> (usize, Request) {
         self.last_prompt += 1;
         let reuses_id = self.faulty && self.naming != Naming::IdAlone && self.world.chance(40);
-        let Some(last) = self.last_offer.take().filter(|_| reuses_id) else {
+        let last_offer = self.last_offer.take();
+        let offer_to_reuse = if reuses_id { last_offer } else { None };
+        let Some(last) = offer_to_reuse else {
             let context =
                 if self.world.chance(60) { 0 } else { self.world.rng.usize(..self.instances.len()) };
             return (context, Request::new(self.last_prompt, &self.instances[context], shape.wanted));
@@ -197,10 +165,10 @@ impl Router {
         (last.context, request)
     }
 
-    fn some_slip(&mut self) -> Option<Slip> {
+    fn some_mistake(&mut self) -> Option<PageMistake> {
         match self.world.rng.u32(..12) {
-            0 if self.faulty => Some(Slip::TakenPage),
-            1 if self.faulty => Some(Slip::EveryBlock),
+            0 if self.faulty => Some(PageMistake::TakenPage),
+            1 if self.faulty => Some(PageMistake::EveryBlock),
             _ => None,
         }
     }
@@ -213,9 +181,10 @@ impl Router {
         let declines = self.faulty && self.world.chance(6);
         for rank in receivers {
             let mut script = Script::new(&mut self.world, rank, request, start, self.faulty);
-            match declines {
-                true => script.open("decline", World::decline),
-                false => script.receive(),
+            if declines {
+                script.open("decline", World::decline);
+            } else {
+                script.receive();
             }
         }
     }
@@ -226,9 +195,9 @@ impl Router {
             return;
         }
         for session in self.open_sessions() {
-            let account = &self.world.accounts[session.0];
-            if account.part == Direction::Receive && account.request.id() == request.id() {
-                let label = Label::on(account.rank, Step::Call("give up")).about(request.id());
+            let record = &self.world.records[session.0];
+            if record.direction == Direction::Receive && record.request.id() == request.id() {
+                let label = Label::on(record.rank, Step::Call("give up")).about(request.id());
                 self.world
                     .soon(label, move |world| world.abort(session, &error!(Timeout, "the router gave up")));
             }
@@ -275,18 +244,18 @@ impl Router {
     /// Cancels one request on some ranks of one side, or of both.
     fn cancel(&mut self) {
         let open = self.open_sessions();
-        let Some(victim) = self.world.rng.choice(&open).map(|session| &self.world.accounts[session.0]) else {
+        let Some(victim) = self.world.rng.choice(&open).map(|session| &self.world.records[session.0]) else {
             return;
         };
         let request = victim.request.id();
-        let part = victim.part;
+        let direction = victim.direction;
         let both_sides = self.world.chance(30);
         let share = if self.world.chance(70) { 100 } else { 50 };
         for session in open {
-            let account = &self.world.accounts[session.0];
-            let label = Label::on(account.rank, Step::Fault("cancel")).about(request);
-            if account.request.id() == request
-                && (both_sides || account.part == part)
+            let record = &self.world.records[session.0];
+            let label = Label::on(record.rank, Step::Fault("cancel")).about(request);
+            if record.request.id() == request
+                && (both_sides || record.direction == direction)
                 && self.world.chance(share)
             {
                 self.world.soon(label, move |world| world.cancel(session));
@@ -305,12 +274,12 @@ impl Router {
     }
 
     fn check_all_succeeded(&self) {
-        for account in &self.world.accounts {
-            let status = &account.status;
+        for record in &self.world.records {
+            let status = &record.status;
             assert!(
                 status.state == SessionState::FullyTransferred,
                 "without a fault, {:?} is {status:?}",
-                account.id
+                record.id
             );
         }
     }
@@ -320,7 +289,7 @@ impl Router {
         let mut tally = Tally::default();
         world.settle();
         for rank in (0..world.processes.len()).map(Rank) {
-            if world.life(rank) == Life::Running {
+            if world.state(rank) == ProcessState::Running {
                 tally.quarantined_pages += world.node(rank).census().quarantined_pages as u64;
             } else if world.chance(70) {
                 world.resume(rank);
@@ -329,9 +298,7 @@ impl Router {
             }
         }
         world.settle();
-        for rank in Vec::from_iter(
-            (0..world.processes.len()).map(Rank).filter(|&rank| world.life(rank) == Life::Running),
-        ) {
+        for rank in world.running_ranks() {
             if world.pages_in_use(rank) > 0 {
                 // A sender behind a lost connection must first notice.
                 world.run_for(3 * world.conditions.limits.peer_timeout);
@@ -340,15 +307,15 @@ impl Router {
             assert_eq!(world.pages_in_use(rank), 0, "{rank:?} keeps pages, though nobody is stalled");
         }
         tally.refused_pages = world.traffic.refused_pages as u64;
-        for account in &world.accounts {
-            let state = account.status.state;
+        for record in &world.records {
+            let state = record.status.state;
             let completed = state == SessionState::FullyTransferred;
-            tally.reused_ids += u64::from(completed && account.request.prompt != account.request.id().0);
+            tally.reused_ids += u64::from(completed && record.request.prompt != record.request.id().0);
             tally.completed += u64::from(completed);
-            tally.retried += u64::from(completed && account.request.params.attempt > 0);
+            tally.retried += u64::from(completed && record.request.params.attempt > 0);
             tally.failed += u64::from(state == SessionState::Error);
             tally.corrupt += u64::from(
-                account.status.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Corrupt),
+                record.status.error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Corrupt),
             );
             tally.cancelled += u64::from(state == SessionState::Cancelled);
         }
@@ -363,8 +330,8 @@ impl Router {
     }
 
     fn open_sessions(&self) -> Vec<Session> {
-        let accounts = self.world.accounts.iter().enumerate();
-        let open = accounts.filter(|(_, account)| account.id.is_some() && !account.status.released);
+        let records = self.world.records.iter().enumerate();
+        let open = records.filter(|(_, record)| record.id.is_some() && !record.status.released);
         open.map(|(index, _)| Session(index)).collect()
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use disagg_core::{ErrorKind, Result, error};
 
-use super::mistakes::Slip;
-use super::{Gate, Label, Rank, Request, Session, Step, World};
+use super::mistakes::PageMistake;
+use super::{DeviceWork, Label, Rank, Request, Session, Step, World};
 use crate::cases::Transfer;
 
 pub(super) struct Script<'a> {
@@ -33,9 +33,10 @@ impl<'a> Script<'a> {
     }
 
     pub fn send(&mut self, shape: &Transfer) {
-        match self.world.chance(30) {
-            true => self.open("offer and keep", World::offer_and_keep),
-            false => self.open("offer", World::offer),
+        if self.world.chance(30) {
+            self.open("offer and keep", World::offer_and_keep);
+        } else {
+            self.open("offer", World::offer);
         }
         if self.faulty && self.world.chance(10) {
             self.then("prefill too much", World::prefill_too_much);
@@ -44,7 +45,7 @@ impl<'a> Script<'a> {
             if self.world.chance(50) {
                 self.then("prefill", move |world, session| world.prefill(session, &area));
             } else {
-                self.then_gate(
+                self.then_fire(
                     "prefill later",
                     move |world, session| Ok(world.prefill_later(session, &area)),
                 );
@@ -62,16 +63,18 @@ impl<'a> Script<'a> {
             let request = self.request.clone();
             self.later("connect ahead", move |world| world.connect_ahead(rank, &request));
         }
-        if self.world.chance(40) || self.request.slip == Some(Slip::TakenPage) {
+        if self.world.chance(40) || self.request.mistake == Some(PageMistake::TakenPage) {
             return self.open("receive", World::receive);
         }
         self.open("claim", World::claim);
         self.time += 4 * self.world.delay();
         if self.world.chance(30) {
-            return self.then_gate("grant later", World::grant_later);
+            return self.then_fire("grant later", World::grant_later);
         }
         self.then("grant", |world, session| {
-            world.grant(session).unwrap_or_else(|error| world.abort(session, &error));
+            if let Err(error) = world.grant(session) {
+                world.abort(session, &error);
+            }
         });
     }
 
@@ -81,7 +84,9 @@ impl<'a> Script<'a> {
         let session = self.session.clone();
         self.later(name, move |world| match open(world, rank, &request) {
             Ok(opened) => session.set(Some(opened)),
-            Err(error) if error.kind() == ErrorKind::Invalid && request.slip == Some(Slip::TakenPage) => {
+            Err(error)
+                if error.kind() == ErrorKind::Invalid && request.mistake == Some(PageMistake::TakenPage) =>
+            {
                 world.traffic.refused_pages += 1;
             }
             Err(error) => assert!(
@@ -93,20 +98,24 @@ impl<'a> Script<'a> {
 
     fn then(&mut self, name: &'static str, call: impl FnOnce(&mut World, Session) + 'static) {
         let session = self.session.clone();
-        self.later(name, move |world| session.get().map_or((), |session| call(world, session)));
+        self.later(name, move |world| {
+            if let Some(session) = session.get() {
+                call(world, session);
+            }
+        });
     }
 
-    fn then_gate(
+    fn then_fire(
         &mut self,
         name: &'static str,
-        call: impl FnOnce(&mut World, Session) -> Result<Gate> + 'static,
+        call: impl FnOnce(&mut World, Session) -> Result<DeviceWork> + 'static,
     ) {
         let fails = self.faulty && self.world.chance(2);
         let result = if fails { Err(error!(Device, "the device failed")) } else { Ok(()) };
         let label = self.label("fire");
         let delay = 4 * self.world.delay();
         self.then(name, move |world, session| match call(world, session) {
-            Ok(gate) => world.after(delay, label, |world| world.fire(gate, result)),
+            Ok(work) => world.after(delay, label, |world| world.fire(work, result)),
             Err(error) => world.abort(session, &error),
         });
     }

@@ -62,9 +62,10 @@ impl Slots {
                 for buffer in held.iter().filter(|buffer| buffer.life == life) {
                     let row = buffer.row_bytes();
                     let heads = holding.heads(buffer).len() as u64;
-                    let strides = match self.token_major {
-                        true => Strides::new(0, row, heads * row),
-                        false => Strides::new(0, u64::from(tokens) * row, row),
+                    let strides = if self.token_major {
+                        Strides::new(0, row, heads * row)
+                    } else {
+                        Strides::new(0, u64::from(tokens) * row, row)
                     };
                     let placement = Placement::new(buffer.layer, buffer.role.clone(), group, strides);
                     table.placements.push(placement.in_group(group).at(self.base + slot));
