@@ -89,7 +89,7 @@ fn decode_as_each(body: &[u8]) {
         assert!(ring.stream_of(ring.slots() - 1) < 64);
     }
     if let Some(ballot) = round_trip::<Ballot>(body) {
-        assert_eq!(agree(&[ballot.clone(), Ballot::new()]).len(), ballot.len());
+        assert_eq!(agree(&[ballot.clone(), Ballot::new()], &ballot).len(), ballot.len());
     }
     round_trip::<Result<Proof, disagg_core::Error>>(body);
     round_trip::<Hello>(body);

@@ -1,7 +1,8 @@
 //! Seeds of the `wire` target: a valid frame of each kind, and what two honest ranks say to each other.
 
-use disagg_core::agreement::{Ballot, Vote};
+use disagg_core::agreement::{Ballot, Subject, Vote};
 use disagg_core::error;
+use disagg_core::request::RequestParams;
 use disagg_core::wire::{self, Challenge, Hello, LinkOffer, LinkStep, Message, Secrets, Transcript};
 use disagg_fuzz::greetings::greeting;
 use disagg_fuzz::script::{RING, SEPARATOR, Step, play, start};
@@ -44,6 +45,7 @@ fn lone_frames() -> Vec<Vec<u8>> {
         timeout_ms: Some(60_000),
     };
     let vote = Vote { error: Some(error.clone()), delivered: Some(1), ..Vote::default() };
+    let subject = |id: u64| Subject::sent(&RequestParams::default().with_id(id)).unwrap();
     vec![
         step(Step::Decode, &challenge),
         step(Step::Decode, &transcript.open(&Secrets::new([[1; 16]]).unwrap())),
@@ -52,7 +54,7 @@ fn lone_frames() -> Vec<Vec<u8>> {
         step(Step::Decode, &offer),
         step(Step::Decode, &LinkStep::Relay(vec![1, 2])),
         step(Step::Decode, &LinkStep::Failed(error.clone())),
-        step(Step::Decode, &Ballot::from([(1.into(), vote), (2.into(), Vote::default())])),
+        step(Step::Decode, &Ballot::from([(subject(1), vote), (subject(2), Vote::default())])),
         step(Step::Hear, &Message::Credit(1)),
         step(Step::Hear, &Message::Relay(vec![1])),
         step(Step::Hear, &Message::Heartbeat),
