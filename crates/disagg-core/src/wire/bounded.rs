@@ -41,7 +41,7 @@ struct Bounded<'a, T> {
     budget: &'a Budget,
     /// The entries so far, if this is a list or a map.
     len: usize,
-    /// Whether the value is a byte string, which may fill a frame. Text may not, since it grows when an error quotes it.
+    /// Whether this is a byte string, which may fill a frame. Text may not, since it grows when an error quotes it.
     wants_bytes: bool,
 }
 
