@@ -8,23 +8,39 @@ use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Ring};
 
 use crate::domain::Domain;
-use crate::engine::Engine;
 use crate::handshake::Address;
 use crate::lanes::{Lane, Lanes};
-use crate::memory::{Key, Operation, Pools, Registration};
+use crate::memory::{Key, Operation, Place, Pools, Registration};
 use crate::worker::{Verb, Worker};
+use crate::worker_task::WorkerTask;
 
-/// Too long for the protocols of tiny messages, which may take other lanes.
+/// The size of a trial. It is too long for UCX's protocols for tiny messages, which may take other lanes.
 const TRIAL_BYTES: u64 = 4096;
 
 /// Our memory, and the receiver's.
-pub type Pair<Ours, Theirs> = (Arc<Ours>, Arc<Theirs>);
+pub struct Pair<Ours, Theirs> {
+    pub ours: Arc<Ours>,
+    pub theirs: Arc<Theirs>,
+}
+
+/// Both ends' rings.
+pub type RingPair = Pair<Registration, Key>;
+/// Both ends' pools.
+pub type PoolPair = Pair<Pools<Registration>, Pools<Key>>;
+
+/// A ring that has passed its trial.
+pub struct TriedRing {
+    pub ring: Ring,
+    pub rings: RingPair,
+    /// The lanes that carried the trial.
+    pub data: Lanes,
+}
 
 pub struct Connection {
-    pub engine: Engine,
-    /// UCX's, of the endpoint.
+    pub task: WorkerTask,
+    /// UCX's description of the endpoint.
     pub description: String,
-    /// Whether any trial went over one. The pools may, though the ring does not.
+    /// Whether any trial went over a network card. The pools may use one even if the ring does not.
     over_a_card: bool,
 }
 
@@ -37,45 +53,47 @@ impl Connection {
     ) -> Result<Self> {
         let (worker, description) = domain.prepare(worker, move |worker| worker.connect(&address)).await?;
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
-        let engine = Engine::start(worker, domain.scope.device, copies)?;
-        engine.keep(release_guard.clone());
-        Ok(Self { engine, description, over_a_card: false })
+        let task = WorkerTask::start(worker, domain.scope.device, copies)?;
+        task.keep(release_guard.clone());
+        Ok(Self { task, description, over_a_card: false })
     }
 
-    /// Ends the trials. Behind a card it reads back, as much as a trial and into memory like the `ring`'s, so that
-    /// UCX picks the puts' lane.
-    pub async fn into_engine(mut self, domain: &Domain, ring: &Ring) -> Result<Engine> {
+    /// Ends the trials. If a card was used, the task will [read back](WorkerTask::read_back_into) after its puts.
+    /// That read is as long as a trial and goes to the `ring`'s device, so that UCX picks the same lane as for puts.
+    pub async fn into_task(mut self, domain: &Domain, ring: &Ring) -> Result<WorkerTask> {
         if self.over_a_card {
-            self.engine.read_back_into(domain.allocate(ring.region().device(), TRIAL_BYTES).await?);
+            self.task.read_back_into(domain.allocate(ring.region().device(), TRIAL_BYTES).await?);
         }
-        Ok(self.engine)
+        Ok(self.task)
     }
 
-    pub fn takes_parcels(&self, memory: &Registration) -> bool {
+    /// Whether `memory` is sent by active messages instead of puts, as host memory is over tcp.
+    pub fn takes_messages(&self, memory: &Registration) -> bool {
         !memory.region.device().is_gpu() && Lanes::of_messages(&self.description).any(Lane::is_tcp)
     }
 
-    /// Moves the first bytes of one to the other, and gives the lanes that they took.
+    /// Moves the first bytes between `ours` and `theirs`, and reports how they went.
     pub async fn trial(&mut self, verb: Verb, ours: &Arc<Registration>, theirs: &Arc<Key>) -> Result<Trial> {
         let len = TRIAL_BYTES.min(ours.region.len()).min(theirs.len);
-        let operation = Operation { ours: (ours.clone(), 0), theirs: (theirs.clone(), 0), len };
-        if self.takes_parcels(ours) {
-            self.engine.submit(Verb::Parcel, vec![operation]).await?;
+        let operation = Operation { ours: Place::new(ours, 0), theirs: Place::new(theirs, 0), len };
+        if self.takes_messages(ours) {
+            self.task.submit(Verb::ActiveMessage, vec![operation]).await?;
             return Ok(Trial { lanes: Lanes::of_messages(&self.description), by_hardware: false });
         }
-        let request = self.engine.submit(verb, vec![operation]).await?;
+        let request = self.task.submit(verb, vec![operation]).await?;
         let lanes = Lanes::of_put(&request, &self.description);
         self.over_a_card |= lanes.any(Lane::is_card);
         Ok(Trial { by_hardware: is_by_hardware(&request, &lanes), lanes })
     }
 
+    /// Makes our ring on `device`, and tries a put from it to the ring that the receiver offers.
     pub async fn try_ring(
         &mut self,
         domain: &Domain,
         setup: &LinkSetup,
         device: Device,
         offer: Result<Key>,
-    ) -> Result<(Ring, Pair<Registration, Key>, Lanes)> {
+    ) -> Result<TriedRing> {
         let theirs = Arc::new(offer?);
         ensure!(
             theirs.len >= Ring::bytes(setup.ring),
@@ -93,33 +111,39 @@ impl Connection {
             "it would go over {lanes}, since neither CUDA IPC nor GPUDirect RDMA reaches the peer's GPU"
         );
         ensure!(setup.named || !lanes.any(Lane::is_tcp), Unavailable, "its data lane would be {lanes}");
-        Ok((ring, (ours, theirs), lanes))
+        Ok(TriedRing { ring, rings: Pair { ours, theirs }, data: lanes })
     }
 
-    /// `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the host.
-    /// The receiver's pages are in use, so they are tried by reading.
+    /// Registers our pools, and tries them and the receiver's.
+    ///
+    /// Returns `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the
+    /// host.
     pub async fn try_pools(
         &mut self,
         domain: &Arc<Domain>,
         setup: &LinkSetup,
-        rings: &Pair<Registration, Key>,
+        rings: &RingPair,
         offer: Result<Vec<Vec<Key>>>,
-    ) -> Result<Option<Pair<Pools<Registration>, Pools<Key>>>> {
+    ) -> Result<Option<PoolPair>> {
         let theirs = Pools::of_peer(offer?)?;
         let ours = domain.pools(setup).await?;
         if setup.device.is_gpu() {
             if domain.emulates_gets() {
                 return Ok(None);
             }
-            let gets = theirs.samples().map(|key| (Verb::TrialGet, &rings.0, key));
-            let puts = ours.samples().map(|pool| (Verb::TrialPut, pool, &rings.1));
-            for (verb, ours, theirs) in Vec::from_iter(gets.chain(puts)) {
-                if !self.trial(verb, ours, theirs).await?.by_hardware {
+            // The receiver's pages are in use, so they are tried by reading.
+            for key in theirs.samples() {
+                if !self.trial(Verb::TrialGet, &rings.ours, key).await?.by_hardware {
+                    return Ok(None);
+                }
+            }
+            for pool in ours.samples() {
+                if !self.trial(Verb::TrialPut, pool, &rings.theirs).await?.by_hardware {
                     return Ok(None);
                 }
             }
         }
-        Ok(Some((ours, Arc::new(theirs))))
+        Ok(Some(Pair { ours, theirs: Arc::new(theirs) }))
     }
 }
 

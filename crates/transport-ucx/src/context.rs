@@ -21,11 +21,11 @@ pub struct Context {
 
 // SAFETY: the library is built for threads, and the context is made with its lock switched on.
 unsafe impl Send for Context {}
-// SAFETY: the same.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// It opens no port; only workers do.
+    /// Opens the transports. This opens no port: only workers do.
     pub fn open(api: Api, device: Device, settings: &[Setting]) -> Result<Self> {
         let _current = device.enter()?;
         let params = sys::Params {
@@ -37,7 +37,9 @@ impl Context {
         undisturbed(|| {
             let config = Config::read(api)?;
             let mut handle = null_mut();
-            settings.iter().try_for_each(|setting| config.set(setting))?;
+            for setting in settings {
+                config.set(setting)?;
+            }
             let (major, minor) = sys::API_VERSION;
             // SAFETY: the parameters and the configuration are valid, and are copied.
             let status = unsafe { (api.ucp_init_version)(major, minor, &params, config.handle, &mut handle) };
@@ -46,7 +48,7 @@ impl Context {
         })
     }
 
-    /// Those that its endpoints can choose from.
+    /// The lanes that its endpoints can choose from.
     pub fn lanes(&self) -> Lanes {
         // SAFETY: the context and the stream are open.
         let print = |stream| unsafe { (self.api.ucp_context_print_info)(self.handle, stream) };
@@ -72,7 +74,8 @@ impl Config {
         let mut handle = null_mut();
         // SAFETY: the prefix and the file name may be null.
         let status = unsafe { (api.ucp_config_read)(null(), null(), &mut handle) };
-        api.check(status, ErrorKind::Invalid, "read the UCX_ variables").map(|()| Self { api, handle })
+        api.check(status, ErrorKind::Invalid, "read the UCX_ variables")?;
+        Ok(Self { api, handle })
     }
 
     fn set(&self, (name, value): &Setting) -> Result<()> {

@@ -7,10 +7,10 @@ use disagg_memory::{Device, Region};
 use disagg_transport::{LinkSetup, Profile, Ring, blocking};
 use parking_lot::Mutex;
 
+use crate::active_message::Targets;
 use crate::context::Context;
 use crate::lanes::Lanes;
 use crate::memory::{self, Pools, Registration};
-use crate::parcel::Targets;
 use crate::scope::Scope;
 use crate::sys::Api;
 use crate::worker::Worker;
@@ -21,11 +21,17 @@ pub struct Domain {
     pub scope: Scope,
     pub lanes: Lanes,
     context: Arc<Context>,
-    pools: Mutex<Vec<(Arc<[Region]>, Registered)>>,
+    pools: Mutex<Vec<KnownPools>>,
+}
+
+/// A cache's pools, and their registrations with this context.
+struct KnownPools {
+    regions: Arc<[Region]>,
+    registered: Registered,
 }
 
 impl Domain {
-    /// It blocks.
+    /// Opens a context with those of the `found` lanes that `scope` allows. This blocks.
     pub fn open(api: Api, scope: Scope, found: &Lanes) -> Result<Self> {
         let lanes = scope.narrow(found)?;
         let context = Context::open(api, scope.device, &scope.settings(&api, &lanes))?;
@@ -51,7 +57,7 @@ impl Domain {
         }
     }
 
-    /// Has `prepare` connect a worker, or ask its address.
+    /// Runs `prepare` on a thread that may block, to connect a worker or to ask for its address.
     pub async fn prepare<T: Send + 'static>(
         &self,
         mut worker: Worker,
@@ -60,7 +66,8 @@ impl Domain {
         let device = self.scope.device;
         blocking(move || {
             let _current = device.enter()?;
-            prepare(&mut worker).map(|prepared| (worker, prepared))
+            let prepared = prepare(&mut worker)?;
+            Ok((worker, prepared))
         })
         .await
     }
@@ -94,18 +101,19 @@ impl Domain {
         .await
     }
 
-    /// Registers them the first time that they are asked for.
+    /// The registrations of the link's pools. The first link that asks makes them.
     pub async fn pools(self: &Arc<Self>, setup: &LinkSetup) -> Result<Registered> {
         let domain = self.clone();
         let pools = setup.pools.clone();
         blocking(move || {
             let mut known = domain.pools.lock();
-            known.retain(|(pools, _)| Arc::strong_count(pools) > 1);
-            if let Some((_, registered)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, &pools)) {
-                return Ok(registered.clone());
+            // Forget the pools that only this list still holds.
+            known.retain(|entry| Arc::strong_count(&entry.regions) > 1);
+            if let Some(entry) = known.iter().find(|entry| Arc::ptr_eq(&entry.regions, &pools)) {
+                return Ok(entry.registered.clone());
             }
             let registered = Arc::new(Pools::register(&domain.context, &pools)?);
-            known.push((pools, registered.clone()));
+            known.push(KnownPools { regions: pools, registered: registered.clone() });
             Ok(registered)
         })
         .await

@@ -16,7 +16,7 @@ use crate::lanes::Lanes;
 
 pub type Address = serde_bytes::ByteBuf;
 
-/// Best first.
+/// Where to try the ring, best first.
 pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
     if setup.device.is_gpu() && setup.peer_on_gpu {
         vec![setup.device, Device::Host]
@@ -25,22 +25,26 @@ pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
     }
 }
 
+/// Direct writes are tried only if both caches lie where the ring does: all on GPUs, or all on the host.
 pub fn may_write_pools(setup: &LinkSetup, ring: &Ring) -> bool {
     let on_gpu = ring.region().device().is_gpu();
     setup.allow_direct && setup.device.is_gpu() == on_gpu && setup.peer_on_gpu == on_gpu
 }
 
-/// Where processors copy, each lane of the ring gets a worker and so a thread. One feeds a card or a GPU.
+/// How many workers a link wants. Where processors do the copying, each stream of the ring gets a worker, and so a
+/// thread. One worker is enough to feed a card or a GPU.
 pub fn workers(setup: &LinkSetup, data: &Lanes) -> usize {
     if data.end_in_a_worker() || data.has("cma") { setup.ring.streams as usize } else { 1 }
 }
 
 /// What both ends conclude.
 pub struct Terms {
+    /// The lanes that carry the bytes.
     pub data: Lanes,
     /// Why the ring is not on the GPU, though both caches are.
     pub off_gpu: Option<disagg_core::Error>,
-    /// The least average run of a direct write, if there are any. An error says why there should have been.
+    /// The average run length from which writes are direct, or `None` if they never are. An error says why direct
+    /// writes were tried and failed.
     pub direct: Result<Option<u64>>,
 }
 

@@ -1,6 +1,6 @@
 //! The receiver's end. It only keeps its workers polled, and sees to it that a late put does no harm.
 //!
-//! UCX checks no key over tcp or shared memory, so unregistering protects nothing. What does depends on who writes:
+//! UCX checks no key over tcp or shared memory, so unregistering protects nothing. The fence depends on who writes:
 //!
 //! | The endpoint's lanes | Who writes | Proof that it has stopped |
 //! |---|---|---|
@@ -18,10 +18,10 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 
 use crate::domain::Domain;
-use crate::engine::Engine;
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::{Lane, Lanes};
 use crate::worker::Worker;
+use crate::worker_task::WorkerTask;
 
 /// UCX itself allows 64.
 const MAX_LANES: usize = 64;
@@ -29,8 +29,8 @@ const MAX_NAME_BYTES: usize = 64;
 
 pub struct UcxInlet {
     profile: Profile,
-    engines: Vec<Engine>,
-    /// The endpoint's.
+    tasks: Vec<WorkerTask>,
+    /// The lanes of the sender's endpoint.
     lanes: Lanes,
     /// Held only for the sender to see it close.
     relay: parking_lot::Mutex<Option<Relay>>,
@@ -45,7 +45,7 @@ impl UcxInlet {
         mut relay: Relay,
     ) -> Result<Self> {
         let when_elsewhere = |reason| {
-            // A failure inside UCX would be printed.
+            // Refuse here, since UCX would print its own failure to connect.
             let has_network = domain.lanes.any(|lane| lane.is_tcp() || lane.is_card());
             ensure!(has_network || setup.named, Unavailable, "UCX has no RDMA device, and {reason}");
             Ok(())
@@ -73,7 +73,9 @@ impl UcxInlet {
             if let Ok((ring, registration)) = &made {
                 first.keep(registration.clone());
                 targets.allow([ring.region()]);
-                exposure.rings.extend(lanes.any(Lane::is_mapping).then(|| ring.region().clone()));
+                if lanes.any(Lane::is_mapping) {
+                    exposure.rings.push(ring.region().clone());
+                }
             }
             relay.send(&made.clone().and_then(|(_, registration)| registration.key()))?;
             let data = relay.receive::<Result<Lanes>>().await?.and_then(bounded);
@@ -89,25 +91,27 @@ impl UcxInlet {
             let registered = domain.pools(setup).await;
             pools = registered.clone().ok();
             targets.allow(&*setup.pools);
-            pools.iter().for_each(|pools| first.keep(pools.clone()));
+            if let Some(pools) = &pools {
+                first.keep(pools.clone());
+            }
             relay.send(&blocking(move || registered?.keys()).await)?;
             direct = relay.receive().await?;
         }
 
-        let mut engines = vec![first];
+        let mut tasks = vec![first];
         let mut addresses = Vec::new();
         let wanted = handshake::workers(setup, &data);
         for _ in 1..wanted {
             let Some(worker) = domain.worker_if_room(targets.clone()).await? else { break };
-            let (engine, address) = listen(&domain, worker).await?;
-            engine.keep(Arc::new((registration.clone(), pools.clone())));
-            engines.push(engine);
+            let (task, address) = listen(&domain, worker).await?;
+            task.keep(Arc::new((registration.clone(), pools.clone())));
+            tasks.push(task);
             addresses.push(address);
         }
         relay.send(&addresses)?;
         let profile = Terms { data, off_gpu, direct }.profile(ring);
-        let profile = domain.note_shortage(profile, setup, engines.len() < wanted);
-        Ok(Self { profile, engines, lanes, relay: Some(relay).into(), exposure: Mutex::new(exposure) })
+        let profile = domain.note_shortage(profile, setup, tasks.len() < wanted);
+        Ok(Self { profile, tasks, lanes, relay: Some(relay).into(), exposure: Mutex::new(exposure) })
     }
 }
 
@@ -118,25 +122,28 @@ impl Inlet for UcxInlet {
     }
 
     async fn fence(&self) {
-        self.engines.iter().for_each(Engine::close);
+        self.tasks.iter().for_each(WorkerTask::close);
         self.relay.lock().take();
+        // Without direct writes, a late put can reach only the ring.
         if self.profile.direct == Direct::Never {
             return;
         }
-        for engine in &self.engines {
-            engine.ended().await;
+        for task in &self.tasks {
+            task.ended().await;
         }
         if !self.lanes.end_in_a_worker() && !self.exposure.lock().await.has_ended().await {
+            // No proof can come, so the pages stay in quarantine.
             std::future::pending().await
         }
     }
 }
 
-async fn listen(domain: &Domain, worker: Worker) -> Result<(Engine, Address)> {
+async fn listen(domain: &Domain, worker: Worker) -> Result<(WorkerTask, Address)> {
     let (worker, address) = domain.prepare(worker, |worker| worker.address()).await?;
-    Ok((Engine::start(worker, domain.scope.device, true)?, address.into()))
+    Ok((WorkerTask::start(worker, domain.scope.device, true)?, address.into()))
 }
 
+/// Checks lanes that the peer has named, since they end up in logs and errors.
 fn bounded(lanes: Lanes) -> Result<Lanes> {
     let is_name =
         |name: &str| name.len() <= MAX_NAME_BYTES && name.bytes().all(|byte| byte.is_ascii_graphic());
@@ -145,12 +152,12 @@ fn bounded(lanes: Lanes) -> Result<Lanes> {
     Ok(lanes)
 }
 
-/// A sender's reach into this process.
+/// The memory of ours that a sender can write without our workers, and the means to learn that it has stopped.
 struct Exposure {
     watch: Option<SenderWatch>,
     gone: bool,
-    /// Those that it writes by their address. Freed, that address would soon be somebody else's, so they outlive
-    /// the link until the sender has stopped, and for good if that is never known.
+    /// The rings that it writes by their address. If one were freed, that address would soon be reused. So they are
+    /// kept until the sender has stopped, and for good if that is never known.
     rings: Vec<Region>,
     runtime: Handle,
 }
@@ -158,7 +165,9 @@ struct Exposure {
 impl Exposure {
     /// Waits for proof that the sender writes no more. False if none can come.
     async fn has_ended(&mut self) -> bool {
-        if let (Some(watch), false) = (&self.watch, self.gone) {
+        if !self.gone
+            && let Some(watch) = &self.watch
+        {
             watch.gone().await;
             self.gone = true;
         }
@@ -171,6 +180,7 @@ impl Drop for Exposure {
         if self.gone || self.rings.is_empty() {
             return;
         }
+        // They leak unless the task below runs to its end.
         let rings = ManuallyDrop::new(take(&mut self.rings));
         if let Some(watch) = self.watch.take() {
             self.runtime.spawn(async move {

@@ -1,5 +1,5 @@
-//! Which lanes UCX has chosen, and what follows from that. It tells only in text meant for people, so whatever
-//! is not recognised counts as a network card: the kind that is promised least.
+//! Which lanes UCX has chosen, and what follows from that. UCX reports them only in text meant for people.
+//! A lane that is not recognised counts as a network card, the kind about which we assume least.
 
 use std::fmt;
 
@@ -60,10 +60,10 @@ impl Lanes {
 
     /// From `ucp_ep_print_info`.
     pub fn of_endpoint(info: &str) -> Self {
-        endpoint_lanes(info).map(|(_, lane, _)| lane).collect()
+        endpoint_lanes(info).map(|entry| entry.lane).collect()
     }
 
-    /// Those that carry puts. `request` is a put's description, which names them from 1.16 on. Before that, a
+    /// The lanes that carry puts. `request` is a put's description, which names them from 1.16 on. Before that, a
     /// put takes the endpoint's first lane that can reach the memory, or else its lane for messages.
     pub fn of_put(request: &str, endpoint: &str) -> Self {
         let protocol = request.split_once(" length ").unwrap_or_default().1;
@@ -71,15 +71,19 @@ impl Lanes {
         if !named.0.is_empty() {
             return named;
         }
-        let puts = endpoint_lanes(endpoint)
-            .find(|(index, lane, _)| !lane.is_queue() && endpoint.contains(&format!(" put[{index}]")));
-        puts.map_or_else(|| Self::of_messages(endpoint), |(_, lane, _)| Self(vec![lane]))
+        let carries_puts = |entry: &EndpointLane| {
+            !entry.lane.is_queue() && endpoint.contains(&format!(" put[{}]", entry.index))
+        };
+        match endpoint_lanes(endpoint).find(carries_puts) {
+            Some(entry) => Self(vec![entry.lane]),
+            None => Self::of_messages(endpoint),
+        }
     }
 
-    /// The one that carries an endpoint's active messages, and so its emulated puts.
+    /// The lane that carries an endpoint's active messages, and so its emulated puts.
     pub fn of_messages(endpoint: &str) -> Self {
-        let lanes = endpoint_lanes(endpoint).filter(|(.., line)| line.split(' ').any(|role| role == "am"));
-        lanes.map(|(_, lane, _)| lane).collect()
+        let lanes = endpoint_lanes(endpoint).filter(|entry| entry.line.split(' ').any(|role| role == "am"));
+        lanes.map(|entry| entry.lane).collect()
     }
 
     pub fn any(&self, test: impl Fn(&Lane) -> bool) -> bool {
@@ -98,7 +102,7 @@ impl Lanes {
     /// A slice goes page to page over them if its runs average this many bytes.
     pub fn direct_from(&self) -> u64 {
         if self.has("tcp") {
-            // Parcels gather short runs themselves. On two busy cores, 0.7 GB/s at 2 KiB against 0.8 staged;
+            // Active messages gather short runs themselves. On two busy cores, 0.7 GB/s at 2 KiB against 0.8 staged;
             // at 8 KiB, 1.4 against 1.2.
             2 << 10
         } else if self.has("cuda_ipc") {
@@ -114,14 +118,27 @@ impl Lanes {
     }
 }
 
-/// The index, the lane and the whole of each line like `lane[0]:  1:sysv/memory.0 md[1] -> ... am keepalive`.
-fn endpoint_lanes(info: &str) -> impl Iterator<Item = (&str, Lane, &str)> {
+/// A line of an endpoint's description, like `lane[0]:  1:sysv/memory.0 md[1] -> ... am keepalive`.
+struct EndpointLane<'a> {
+    index: &'a str,
+    lane: Lane,
+    line: &'a str,
+}
+
+fn endpoint_lanes(info: &str) -> impl Iterator<Item = EndpointLane<'_>> {
     info.lines().filter_map(|line| {
         let (index, rest) = line.split_once(" lane[")?.1.split_once("]:")?;
-        let name = || Lane::parse(rest.split_whitespace().next()?.split_once(':')?.1.rsplit_once('.')?.0);
         let unknown = || Lane { transport: "unknown".into(), device: index.into() };
-        Some((index, name().unwrap_or_else(unknown), line))
+        Some(EndpointLane { index, lane: first_lane(rest).unwrap_or_else(unknown), line })
     })
+}
+
+/// Reads `sysv/memory` from text that starts with `1:sysv/memory.0`.
+fn first_lane(text: &str) -> Option<Lane> {
+    let word = text.split_whitespace().next()?;
+    let (_resource, name_and_path) = word.split_once(':')?;
+    let (name, _path) = name_and_path.rsplit_once('.')?;
+    Lane::parse(name)
 }
 
 impl FromIterator<Lane> for Lanes {
@@ -139,7 +156,7 @@ impl FromIterator<Lane> for Lanes {
 impl fmt::Display for Lanes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = Vec::from_iter(self.0.iter().map(|lane| format!("{}/{}", lane.transport, lane.device)));
-        f.write_str(if names.is_empty() { "no known lane".into() } else { names.join(", ") }.as_str())
+        if names.is_empty() { f.write_str("no known lane") } else { f.write_str(&names.join(", ")) }
     }
 }
 

@@ -5,24 +5,25 @@
 //! reach that. `libucp.so.0`, version 1.14 or later, is loaded at run time, and obeys `UCX_TLS` and
 //! `UCX_NET_DEVICES`.
 //!
+//! A *lane* is UCX's word for one of its transports on one device, such as `tcp/eth0`.
+//!
 //! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
 //! other lanes the fence waits for a sender on the same host to let go or exit. Between hosts, RDMA has no
 //! fence: a lost sender's pages stay in quarantine until the operator evicts it.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
+mod active_message;
 mod connection;
 #[allow(unsafe_code)]
 mod context;
 mod domain;
-mod engine;
 mod handshake;
 mod inlet;
 mod lanes;
 #[allow(unsafe_code)]
 mod memory;
 mod outlet;
-mod parcel;
 #[allow(unsafe_code)]
 mod requests;
 mod scope;
@@ -32,6 +33,7 @@ mod sys;
 mod tests;
 #[allow(unsafe_code)]
 mod worker;
+mod worker_task;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -81,10 +83,10 @@ impl Ucx {
         self
     }
 
-    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    /// Checks whether UCX can be of use to a rank whose settings do not name it. This loads nothing.
     ///
     /// # Errors
-    /// Why not.
+    /// If the host has no RDMA card and no library was named.
     pub fn check_worth_loading(&self) -> Result<()> {
         ensure!(
             self.choices.library.is_some() || !rdma_drivers().is_empty(),
@@ -94,8 +96,8 @@ impl Ucx {
         Ok(())
     }
 
-    /// A link's domain and its first worker. A worker keeps its port for life, so links cannot take turns. One that
-    /// finds the range used up listens elsewhere, which is better than no link.
+    /// A link's domain and its first worker. A worker keeps its port for life, so links cannot share ports. If the
+    /// configured range is used up, the worker listens on any port, which is better than no link.
     async fn first_worker(&self, setup: &LinkSetup) -> Result<(Arc<Domain>, Worker)> {
         let domain = self.domain(Scope::of(setup)).await?;
         if let Some(worker) = domain.worker_if_room(Arc::default()).await? {
@@ -124,11 +126,13 @@ impl Ucx {
 }
 
 impl Choices {
-    /// The library, and the lanes that it finds when left to the user's settings.
+    /// Loads the library, and lists the lanes that it finds under the user's own settings.
     fn survey(&self, device: Device) -> Result<(Api, Lanes)> {
         let api = Api::load(self.library.as_deref())?;
         let mut settings = vec![("RCACHE_ENABLE".into(), "n".into())];
-        settings.extend(self.transports.clone().map(|list| ("TLS".into(), list)));
+        if let Some(list) = &self.transports {
+            settings.push(("TLS".into(), list.clone()));
+        }
         Ok((api, Context::open(api, device, &settings)?.lanes()))
     }
 }

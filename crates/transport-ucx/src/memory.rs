@@ -22,7 +22,7 @@ pub struct Registration {
 
 // SAFETY: the handle never changes, and its context is locked by the calls that take it.
 unsafe impl Send for Registration {}
-// SAFETY: the same.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Registration {}
 
 impl Registration {
@@ -87,25 +87,45 @@ pub struct Key {
     pub packed: Vec<u8>,
 }
 
-/// Bytes that go between our memory and the peer's, from an offset in each.
+/// An offset in a [`Registration`] of ours, or in the peer's memory behind a [`Key`].
+pub struct Place<T> {
+    pub memory: Arc<T>,
+    pub offset: u64,
+}
+
+impl<T> Place<T> {
+    pub fn new(memory: &Arc<T>, offset: u64) -> Self {
+        Self { memory: memory.clone(), offset }
+    }
+}
+
+/// Bytes that go between our memory and the peer's.
 pub struct Operation {
-    pub ours: (Arc<Registration>, u64),
-    pub theirs: (Arc<Key>, u64),
+    pub ours: Place<Registration>,
+    pub theirs: Place<Key>,
     pub len: u64,
 }
 
 impl Operation {
     /// Its address at the peer.
     pub fn target(&self) -> u64 {
-        self.theirs.0.address.wrapping_add(self.theirs.1)
+        self.theirs.memory.address.wrapping_add(self.theirs.offset)
     }
 
-    /// Fills `scratch` with the peer's bytes around its last, as far as their allocation has that many.
+    /// Drops its first `len` bytes, which have been sent.
+    pub fn advance(&mut self, len: u64) {
+        self.ours.offset += len;
+        self.theirs.offset += len;
+        self.len -= len;
+    }
+
+    /// A read into `scratch` that covers this operation's last byte at the peer. It is as long as `scratch`, unless
+    /// the peer's allocation is shorter.
     pub fn read_back(&self, scratch: &Arc<Registration>) -> Self {
-        let key = self.theirs.0.clone();
-        let end = self.theirs.1.saturating_add(self.len);
+        let key = &self.theirs.memory;
+        let end = self.theirs.offset.saturating_add(self.len);
         let len = scratch.region.len().min(key.len);
-        Self { ours: (scratch.clone(), 0), theirs: (key, end.saturating_sub(len)), len }
+        Self { ours: Place::new(scratch, 0), theirs: Place::new(key, end.saturating_sub(len)), len }
     }
 }
 
@@ -157,10 +177,8 @@ impl Pools<Registration> {
 impl Pools<Key> {
     pub fn of_peer(keys: Vec<Vec<Key>>) -> Result<Self> {
         ensure!(keys.iter().flatten().all(|key| key.len > 0), Protocol, "the peer offered an empty pool");
-        Ok(Self::new(
-            keys.into_iter().map(|keys| keys.into_iter().map(Arc::new).collect()).collect(),
-            |key| key.len,
-        ))
+        let pools = keys.into_iter().map(|pool| pool.into_iter().map(Arc::new).collect()).collect();
+        Ok(Self::new(pools, |key| key.len))
     }
 }
 

@@ -10,23 +10,25 @@ use disagg_transport::onesided::{rest_of, stripe};
 use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait, first_of};
 
-use crate::connection::{Connection, Pair};
+use crate::connection::{Connection, PoolPair, RingPair, TriedRing};
 use crate::domain::Domain;
-use crate::engine::Engine;
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::Lanes;
-use crate::memory::{Key, Operation, Pools, Registration};
+use crate::memory::{Key, Operation, Place, Pools, Registration};
 use crate::worker::{Verb, Worker};
+use crate::worker_task::WorkerTask;
 
 /// A write is dealt out to the workers in shares of at least this.
 const LEAST_SHARE: u64 = 256 << 10;
 
 pub struct UcxOutlet {
     profile: Profile,
-    engines: Arc<[Engine]>,
-    rings: Pair<Registration, Key>,
-    pools: Option<Pair<Pools<Registration>, Pools<Key>>>,
+    tasks: Arc<[WorkerTask]>,
+    rings: RingPair,
+    /// `None` if the link only stages.
+    pools: Option<PoolPair>,
     verb: Verb,
+    /// Counts the shares so far, so that the workers take them in turn.
     turn: AtomicUsize,
     closed: Latch,
 }
@@ -44,10 +46,10 @@ impl UcxOutlet {
 
         let mut off_gpu = None;
         let mut devices = handshake::ring_devices(setup).into_iter();
-        let (ring, rings, data) = loop {
+        let TriedRing { ring, rings, data } = loop {
             let device = devices.next().unwrap_or(Device::Host);
             let tried = first.try_ring(&domain, setup, device, relay.receive().await?).await;
-            relay.send(&tried.as_ref().map(|(.., data)| data))?;
+            relay.send(&tried.as_ref().map(|tried| &tried.data))?;
             match tried {
                 Err(reason) if device.is_gpu() => off_gpu = Some(reason),
                 tried => break tried?,
@@ -59,10 +61,14 @@ impl UcxOutlet {
         if handshake::may_write_pools(setup, &ring) {
             let tried = first.try_pools(&domain, setup, &rings, relay.receive().await?).await;
             if let Err(reason) = &tried {
-                // Staging is a fallback only if the engine has survived.
-                first.trial(Verb::TrialPut, &rings.0, &rings.1).await.map_err(|_| reason.clone())?;
+                // Staging is a fallback only if the task has survived.
+                first.trial(Verb::TrialPut, &rings.ours, &rings.theirs).await.map_err(|_| reason.clone())?;
             }
-            direct = tried.clone().map(|pools| pools.map(|_| data.direct_from()));
+            direct = match &tried {
+                Ok(Some(_)) => Ok(Some(data.direct_from())),
+                Ok(None) => Ok(None),
+                Err(reason) => Err(reason.clone()),
+            };
             pools = tried.unwrap_or_default();
             relay.send(&direct)?;
         }
@@ -73,26 +79,27 @@ impl UcxOutlet {
             Protocol,
             "the peer has too many workers"
         );
-        let verb = if first.takes_parcels(&rings.0) { Verb::Parcel } else { Verb::Put };
+        let verb = if first.takes_messages(&rings.ours) { Verb::ActiveMessage } else { Verb::Put };
         let lanes = Lanes::of_endpoint(&first.description);
-        let mut engines = vec![first.into_engine(&domain, &ring).await?];
+        let mut tasks = vec![first.into_task(&domain, &ring).await?];
         let wanted = 1 + addresses.len();
         for address in addresses {
             let Some(worker) = domain.worker_if_room(Arc::default()).await? else { break };
             let mut next = Connection::new(&domain, worker, address, &release_guard).await?;
-            // The receiver has chosen its fence by the first.
+            // The receiver has chosen its fence by the first endpoint's lanes, so the others must be alike.
             let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
-                && next.takes_parcels(&rings.0) == (verb == Verb::Parcel);
+                && next.takes_messages(&rings.ours) == (verb == Verb::ActiveMessage);
             ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
-            next.trial(Verb::TrialPut, &rings.0, &rings.1).await?;
-            engines.push(next.into_engine(&domain, &ring).await?);
+            next.trial(Verb::TrialPut, &rings.ours, &rings.theirs).await?;
+            tasks.push(next.into_task(&domain, &ring).await?);
         }
 
-        let (engines, closed): (Arc<[Engine]>, _) = (engines.into(), Latch::default());
-        tokio::spawn(close_with_relay(relay, closed.clone(), engines.clone()));
+        let tasks: Arc<[WorkerTask]> = tasks.into();
+        let closed = Latch::default();
+        tokio::spawn(close_with_relay(relay, closed.clone(), tasks.clone()));
         let profile = Terms { data, off_gpu, direct }.profile(ring);
-        let profile = domain.note_shortage(profile, setup, engines.len() < wanted);
-        Ok(Self { profile, engines, rings, pools, verb, turn: AtomicUsize::new(0), closed })
+        let profile = domain.note_shortage(profile, setup, tasks.len() < wanted);
+        Ok(Self { profile, tasks, rings, pools, verb, turn: AtomicUsize::new(0), closed })
     }
 }
 
@@ -103,33 +110,44 @@ impl Outlet for UcxOutlet {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        let (ours, theirs) = self.rings.clone();
+        let RingPair { ours, theirs } = &self.rings;
+        // A slot has the same offset in both rings.
         let offset = payload.slot().as_ptr().addr().wrapping_sub(ours.region.as_ptr().addr()) as u64;
-        let put = Operation { ours: (ours, offset), theirs: (theirs, offset), len: payload.slot().len() };
-        self.engines[slot as usize % self.engines.len()].submit(self.verb, vec![put]).await.map(drop)
+        let put = Operation {
+            ours: Place::new(ours, offset),
+            theirs: Place::new(theirs, offset),
+            len: payload.slot().len(),
+        };
+        self.tasks[slot as usize % self.tasks.len()].submit(self.verb, vec![put]).await?;
+        Ok(())
     }
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
-        let (ours, theirs) = self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
-        let shares = stripe(runs, self.engines.len(), LEAST_SHARE);
+        let PoolPair { ours, theirs } =
+            self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
+        let shares = stripe(runs, self.tasks.len(), LEAST_SHARE);
         let shares = shares.iter().map(|runs| puts(runs, ours, theirs)).collect::<Result<Vec<_>>>()?;
         let turn = self.turn.fetch_add(shares.len(), Ordering::Relaxed);
-        let engines = self.engines.iter().cycle().skip(turn % self.engines.len());
-        let writes = Vec::from_iter(engines.zip(shares).map(|(engine, puts)| engine.submit(self.verb, puts)));
+        let tasks = self.tasks.iter().cycle().skip(turn % self.tasks.len());
+        let writes = Vec::from_iter(tasks.zip(shares).map(|(task, puts)| task.submit(self.verb, puts)));
+        // Wait for all shares even after an error, since any of them may still read our pages.
         let mut outcome = Ok(());
         for write in writes {
-            outcome = outcome.and(write.await.map(drop).inspect_err(|_| self.close()));
+            if let Err(error) = write.await {
+                self.close();
+                outcome = outcome.and(Err(error));
+            }
         }
         outcome
     }
 
     async fn broken(&self) -> Error {
-        first_of(self.engines.iter().map(Engine::failure)).await
+        first_of(self.tasks.iter().map(WorkerTask::failure)).await
     }
 
     fn close(&self) {
         self.closed.set();
-        self.engines.iter().for_each(Engine::close);
+        self.tasks.iter().for_each(WorkerTask::close);
     }
 }
 
@@ -147,8 +165,8 @@ fn puts(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>) -> Result
             let from = ours.find(run.from)?;
             let to = theirs.find(run.to)?;
             let len = run.len.min(from.room).min(to.room);
-            let ours = (from.handle.clone(), from.offset);
-            let theirs = (to.handle.clone(), to.offset);
+            let ours = Place::new(from.handle, from.offset);
+            let theirs = Place::new(to.handle, to.offset);
             puts.push(Operation { ours, theirs, len });
             run = rest_of(run, len);
         }
@@ -157,9 +175,9 @@ fn puts(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>) -> Result
 }
 
 /// Shared memory gives no sign when the receiver's worker has gone, but its relay closes.
-async fn close_with_relay(mut relay: Relay, closed: Latch, engines: Arc<[Engine]>) {
+async fn close_with_relay(mut relay: Relay, closed: Latch, tasks: Arc<[WorkerTask]>) {
     tokio::select! {
         () = closed.wait() => {}
-        _ = relay.receive_bytes() => engines.iter().for_each(Engine::close),
+        _ = relay.receive_bytes() => tasks.iter().for_each(WorkerTask::close),
     }
 }

@@ -6,17 +6,19 @@ use disagg_core::{Result, ensure};
 use disagg_memory::Device;
 use disagg_transport::LinkSetup;
 
+use crate::active_message::SEGMENT_BYTES;
 use crate::context::Setting;
 use crate::lanes::{Lane, Lanes};
-use crate::parcel::SEGMENT_BYTES;
 use crate::sys::Api;
 
 /// Links of one scope share a context, and so the registrations of their pools.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Scope {
     pub device: Device,
-    /// Whoever reaches a worker's tcp port can read and write the whole process.
+    /// Whether tcp may be opened. That is only when the user names UCX, since whoever reaches a worker's tcp port can
+    /// read and write the whole process.
     tcp: bool,
+    /// Whether the control connection is over loopback, so that tcp should be too.
     loopback: bool,
     ports: RangeInclusive<u16>,
 }
@@ -39,9 +41,12 @@ impl Scope {
     pub fn narrow(&self, found: &Lanes) -> Result<Lanes> {
         let on_loopback = |lane: &Lane| lane.is_tcp() && lane.device == "lo";
         let only_loopback = self.loopback && found.any(on_loopback);
-        let allowed = |lane: &&Lane| match lane.is_tcp() {
-            true => self.tcp && (on_loopback(lane) || !only_loopback),
-            false => self.device.is_gpu() || !lane.is_for_gpus(),
+        let allowed = |lane: &&Lane| {
+            if lane.is_tcp() {
+                self.tcp && (on_loopback(lane) || !only_loopback)
+            } else {
+                self.device.is_gpu() || !lane.is_for_gpus()
+            }
         };
         let lanes: Lanes = found.0.iter().filter(allowed).cloned().collect();
         ensure!(

@@ -8,19 +8,19 @@ use disagg_memory::Region;
 use disagg_testkit::present;
 
 use super::*;
+use crate::active_message::Targets;
 use crate::connection::Connection;
-use crate::engine::Engine;
 use crate::handshake::Address;
-use crate::memory::{Key, Operation};
-use crate::parcel::Targets;
+use crate::memory::{Key, Operation, Place};
 use crate::sys::{Handle, RequestParam};
 use crate::worker::Verb;
+use crate::worker_task::WorkerTask;
 
 /// A receiver's worker and ring, without its handshake.
 struct Scene {
     setup: LinkSetup,
     domain: Arc<Domain>,
-    receiver: Engine,
+    receiver: WorkerTask,
     address: Address,
     key: Key,
 }
@@ -38,7 +38,7 @@ impl Scene {
         targets.allow([&ring.region]);
         let worker = domain.worker(targets).await.unwrap();
         let (worker, address) = domain.prepare(worker, |worker| worker.address()).await.unwrap();
-        let receiver = Engine::start(worker, Device::Host, true).unwrap();
+        let receiver = WorkerTask::start(worker, Device::Host, true).unwrap();
         let key = ring.key().unwrap();
         receiver.keep(ring);
         Some(Self { setup, domain, receiver, address: address.into(), key })
@@ -51,7 +51,7 @@ impl Scene {
 }
 
 #[tokio::test]
-async fn a_ring_tried_on_a_dead_engine_fails_with_the_first_reason() {
+async fn a_ring_tried_on_a_dead_worker_fails_with_the_first_reason() {
     let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
     let mut connection = scene.connect().await;
     for key in [Key { packed: Vec::new(), ..scene.key.clone() }, scene.key.clone()] {
@@ -90,16 +90,16 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
 #[tokio::test]
 async fn a_batch_that_is_read_back_ends_only_with_its_last_byte_in_hand() {
     let Some(scene) = Scene::new("sysv", |_| ()).await else { return };
-    let mut engine = scene.connect().await.engine;
+    let mut task = scene.connect().await.task;
     let key = Arc::new(scene.key.clone());
     let source = scene.domain.allocate(Device::Host, key.len).await.unwrap();
     let scratch = scene.domain.allocate(Device::Host, 4096).await.unwrap();
-    engine.read_back_into(scratch.clone());
+    task.read_back_into(scratch.clone());
     // Near each end of the allocation, and with more puts than may be open at once.
     for (byte, start, puts, found_at) in [(1, 0, 1, 7), (2, key.len - 8, 1, 4095), (3, 8, 1000, 4095)] {
         source.region.fill(byte).unwrap();
-        let put = |at| Operation { ours: (source.clone(), at), theirs: (key.clone(), at), len: 8 };
-        engine.submit(Verb::Put, (0..puts).map(|index| put(start + 8 * index)).collect()).await.unwrap();
+        let put = |at| Operation { ours: Place::new(&source, at), theirs: Place::new(&key, at), len: 8 };
+        task.submit(Verb::Put, (0..puts).map(|index| put(start + 8 * index)).collect()).await.unwrap();
         let mut found = [0];
         scratch.region.read(found_at, &mut found).unwrap();
         assert_eq!(found, [byte]);
@@ -118,7 +118,7 @@ async fn an_idle_endpoint_outlives_its_keys() {
     }
     unsafe extern "C" fn close(endpoint: Handle, params: *const RequestParam) -> Handle {
         CALLS.lock().push("endpoint");
-        // SAFETY: the same.
+        // SAFETY: the call is only passed on.
         unsafe { (REAL.wait().ucp_ep_close_nbx)(endpoint, params) }
     }
     let record = |api: &mut Api| {
@@ -129,8 +129,8 @@ async fn an_idle_endpoint_outlives_its_keys() {
     let Some(scene) = Scene::new("sysv", record).await else { return };
     let mut connection = scene.connect().await;
     connection.try_ring(&scene.domain, &scene.setup, Device::Host, Ok(scene.key.clone())).await.unwrap();
-    connection.engine.close();
-    connection.engine.ended().await;
+    connection.task.close();
+    connection.task.ended().await;
     assert_eq!(*CALLS.lock(), ["key", "endpoint"]);
 }
 

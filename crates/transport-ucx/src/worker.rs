@@ -13,9 +13,9 @@ use std::sync::atomic::{AtomicI8, Ordering};
 
 use disagg_core::{ErrorKind, Result, ensure};
 
+use crate::active_message::{ActiveMessage, Targets};
 use crate::context::Context;
 use crate::memory::{Key, Operation, memory_type};
-use crate::parcel::{Parcel, Targets};
 use crate::requests::{Request, Requests};
 use crate::sys::{self, Handle, Status};
 
@@ -24,16 +24,29 @@ const PADDED_BYTES: usize = 64 << 10;
 /// Bounds UCX's pool of requests, however short the runs.
 const MAX_REQUESTS: usize = 256;
 /// The id of our only active message.
-const PARCEL: u32 = 0;
+const MESSAGE_ID: u32 = 0;
 
 /// How operations are carried out. A trial also shows which lanes UCX picks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Put,
     Get,
-    Parcel,
+    ActiveMessage,
     TrialPut,
     TrialGet,
+}
+
+impl Verb {
+    pub fn is_trial(self) -> bool {
+        matches!(self, Self::TrialPut | Self::TrialGet)
+    }
+}
+
+/// A key of the peer's that UCX has unpacked for our endpoint.
+struct UnpackedKey {
+    /// Held so that no other key can take its address, by which this entry is found.
+    _packed: Arc<Key>,
+    handle: Handle,
 }
 
 /// What UCX's callbacks see.
@@ -50,9 +63,9 @@ pub struct Worker {
     /// Null on a receiver, and once it is closed.
     endpoint: Handle,
     callbacks: Arc<Callbacks>,
-    /// By the address of the packed key, which each entry keeps taken.
-    keys: HashMap<usize, (Arc<Key>, Handle)>,
-    parcel: Parcel,
+    /// By the address of the packed key.
+    keys: HashMap<usize, UnpackedKey>,
+    message: ActiveMessage,
     pub requests: Requests,
 }
 
@@ -60,7 +73,7 @@ pub struct Worker {
 unsafe impl Send for Worker {}
 
 impl Worker {
-    /// It takes parcels for `targets`.
+    /// The active messages that it receives may write to `targets`.
     pub fn new(context: &Arc<Context>, targets: Arc<Targets>) -> Result<Self> {
         let api = &context.api;
         let mut handle = null_mut();
@@ -78,16 +91,16 @@ impl Worker {
             endpoint: null_mut(),
             callbacks: Arc::new(Callbacks { targets, ..Default::default() }),
             keys: HashMap::new(),
-            parcel: Parcel::default(),
+            message: ActiveMessage::default(),
             requests: Requests::new(*api),
         };
         let handler = sys::AmHandlerParam {
             field_mask: sys::UCP_AM_HANDLER_PARAM_FIELD_ID
                 | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
                 | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG,
-            id: PARCEL,
+            id: MESSAGE_ID,
             flags: 0,
-            cb: on_parcel,
+            cb: on_message,
             arg: Arc::as_ptr(&worker.callbacks).cast_mut().cast(),
         };
         // SAFETY: the worker is new, and its context has wake-ups and active messages.
@@ -142,27 +155,30 @@ impl Worker {
 
     /// Whether [`start`](Self::start) may be called.
     pub fn has_room(&self, verb: Verb) -> bool {
-        self.requests.count() < MAX_REQUESTS && !(verb == Verb::Parcel && self.requests.use_our_memory())
+        // There is only one buffer for active messages, so each waits for the one before.
+        self.requests.count() < MAX_REQUESTS
+            && !(verb == Verb::ActiveMessage && self.requests.use_our_memory())
     }
 
-    /// Starts the first of `operations`, or as many as fit a parcel. `None` if our memory is free again already.
+    /// Starts the first of `operations`, or as many as fit an active message.
+    /// Returns `None` if our memory is free again already.
     pub fn start(&mut self, verb: Verb, operations: &mut VecDeque<Operation>) -> Result<Option<Request>> {
         ensure!(self.has_room(verb), Exhausted, "a UCX worker has too many open requests");
-        if verb == Verb::Parcel {
-            return self.send_parcel(operations);
+        if verb == Verb::ActiveMessage {
+            return self.send_message(operations);
         }
         let Some(operation) = operations.pop_front() else { return Ok(None) };
-        let Operation { ours: (ours, offset), theirs: (theirs, _), len } = &operation;
-        let bytes = ours.region.slice(*offset..offset + len)?;
-        let key = self.unpack(theirs)?;
+        let Operation { ours, theirs, len } = &operation;
+        let bytes = ours.memory.region.slice(ours.offset..ours.offset + len)?;
+        let key = self.unpack(&theirs.memory)?;
         let api = &self.context.api;
         let call = if matches!(verb, Verb::Get | Verb::TrialGet) { api.ucp_get_nbx } else { api.ucp_put_nbx };
-        let with_request =
-            if matches!(verb, Verb::Put | Verb::Get) { 0 } else { sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL };
+        // A trial needs a request to describe, even if it could end at once.
+        let with_request = if verb.is_trial() { sys::UCP_OP_ATTR_FLAG_NO_IMM_CMPL } else { 0 };
         let params = sys::RequestParam {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE | sys::UCP_OP_ATTR_FIELD_MEMH | with_request,
             memory_type: memory_type(&bytes),
-            memh: ours.handle,
+            memh: ours.memory.handle,
             ..Default::default()
         };
         // SAFETY: the endpoint is open, since it has a key. The bytes lie in the registration, which is kept
@@ -170,15 +186,15 @@ impl Worker {
         unsafe {
             let request =
                 call(self.endpoint, bytes.as_ptr(), *len as usize, operation.target(), key, &params);
-            self.requests.track(request, Some(ours.clone()))
+            self.requests.track(request, Some(ours.memory.clone()))
         }
     }
 
-    fn send_parcel(&mut self, puts: &mut VecDeque<Operation>) -> Result<Option<Request>> {
+    fn send_message(&mut self, puts: &mut VecDeque<Operation>) -> Result<Option<Request>> {
         let endpoint = self.endpoint()?;
-        let first = puts.front().map(|put| put.ours.0.clone());
-        let data = self.parcel.pack(puts)?;
-        let header = &self.parcel.header;
+        let first = puts.front().map(|put| put.ours.memory.clone());
+        let data = self.message.pack(puts)?;
+        let header = &self.message.header;
         let params = sys::RequestParam {
             op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS | sys::UCP_OP_ATTR_FIELD_MEMORY_TYPE,
             flags: sys::UCP_AM_SEND_FLAG_EAGER,
@@ -188,9 +204,10 @@ impl Worker {
         let send = self.context.api.ucp_am_send_nbx;
         let len = data.len() as usize;
         // SAFETY: the endpoint is open. The bytes are the first put's, which are kept with the request, or the
-        // parcel's, which is not packed again while that is open.
+        // message's own, which is not packed again while that is open.
         unsafe {
-            let request = send(endpoint, PARCEL, header.as_ptr(), header.len(), data.as_ptr(), len, &params);
+            let request =
+                send(endpoint, MESSAGE_ID, header.as_ptr(), header.len(), data.as_ptr(), len, &params);
             self.requests.track(request, first)
         }
     }
@@ -211,25 +228,24 @@ impl Worker {
         let params = sys::RequestParam { op_attr_mask, flags, ..Default::default() };
         self.endpoint = null_mut();
         if self.requests.count() == 0 {
-            // SAFETY: no request is open, and the keys' endpoint still is.
-            self.keys.drain().for_each(|(_, (_, key))| unsafe { (self.context.api.ucp_rkey_destroy)(key) });
+            for (_, key) in self.keys.drain() {
+                // SAFETY: no request is open, and the key's endpoint still is.
+                unsafe { (self.context.api.ucp_rkey_destroy)(key.handle) };
+            }
         }
         // SAFETY: the endpoint is open, in peer-error mode, and is not used again.
         let _ = unsafe { self.requests.track((self.context.api.ucp_ep_close_nbx)(endpoint, &params), None) };
     }
 
-    /// Whether it found work.
+    /// Polls UCX, and returns whether it found work.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is ours alone.
         unsafe { (self.context.api.ucp_worker_progress)(self.handle) != 0 }
     }
 
     pub fn check_peer(&self) -> Result<()> {
-        self.context.api.check(
-            self.callbacks.failure.load(Ordering::Acquire),
-            ErrorKind::PeerLost,
-            "reach the peer",
-        )
+        let status = self.callbacks.failure.load(Ordering::Acquire);
+        self.context.api.check(status, ErrorKind::PeerLost, "reach the peer")
     }
 
     /// Whether it may sleep until [`events`](Self::events) becomes readable.
@@ -252,20 +268,20 @@ impl Worker {
         Ok(self.endpoint)
     }
 
-    /// A pool may have thousands of keys, so each waits for its first use.
+    /// A pool may have thousands of keys, so each is unpacked only when it is first used.
     fn unpack(&mut self, key: &Arc<Key>) -> Result<Handle> {
         let api = &self.context.api;
         let endpoint = self.endpoint()?;
         let id = Arc::as_ptr(key).addr();
-        if let Some(&(_, handle)) = self.keys.get(&id) {
-            return Ok(handle);
+        if let Some(unpacked) = self.keys.get(&id) {
+            return Ok(unpacked.handle);
         }
         let packed = padded(&key.packed)?;
         let mut handle = null_mut();
         // SAFETY: the endpoint is open, and the key is that of an authenticated peer.
         let status = unsafe { (api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr(), &mut handle) };
         api.check(status, ErrorKind::PeerLost, "use the peer's memory key")?;
-        self.keys.insert(id, (key.clone(), handle));
+        self.keys.insert(id, UnpackedKey { _packed: key.clone(), handle });
         Ok(handle)
     }
 }
@@ -280,7 +296,9 @@ impl Drop for Worker {
         // were open at the abort. `ucp.h` wants a key destroyed after its requests and before its endpoint, but
         // only closing that ends them. We rely on `ucp_rkey_destroy` touching the worker and not the endpoint.
         unsafe {
-            self.keys.values().for_each(|&(_, key)| (api.ucp_rkey_destroy)(key));
+            for key in self.keys.values() {
+                (api.ucp_rkey_destroy)(key.handle);
+            }
             (api.ucp_worker_destroy)(self.handle);
         }
     }
@@ -291,7 +309,7 @@ unsafe extern "C" fn on_failure(callbacks: *mut c_void, _: Handle, status: Statu
     unsafe { &*callbacks.cast::<Callbacks>() }.failure.store(status, Ordering::Release);
 }
 
-unsafe extern "C" fn on_parcel(
+unsafe extern "C" fn on_message(
     callbacks: *mut c_void,
     header: *const u8,
     header_len: usize,
@@ -299,7 +317,7 @@ unsafe extern "C" fn on_parcel(
     len: usize,
     facts: *const sys::AmRecvParam,
 ) -> Status {
-    // SAFETY: the callbacks are the worker's. UCX lends the rest for the call, and the data is there unless it
+    // SAFETY: the callbacks are the worker's. The rest is valid for the call, and the data is there unless it
     // awaits a rendezvous. Neither pointer is null if its length is not zero.
     unsafe {
         let Callbacks { failure, targets } = &*callbacks.cast();

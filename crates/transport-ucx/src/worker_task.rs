@@ -1,4 +1,8 @@
 //! The task that owns a worker: it starts the puts that it is given, polls, and winds the worker down.
+//!
+//! Work comes in batches. A batch starts its operations, then a flush, and then perhaps a read-back. It is done when
+//! all of those have ended. After a close or the first error, the task waits until no operation reads our memory,
+//! destroys the worker, and only then fails the batches that are left.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -20,25 +24,29 @@ const STARTS_PER_STEP: usize = 32;
 /// How long a closing worker gives its operations to end, before it aborts them and again afterwards.
 const GRACE: Duration = Duration::from_secs(1);
 /// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
-const NAP: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
-/// How long it polls after its last work, and before it naps while a GPU or a card copies.
+const SHORTEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(100);
+/// How long it goes on polling after its last work.
 const SPIN: Duration = Duration::from_micros(100);
+/// How long it polls before it naps, while a GPU or a card copies.
 const SPIN_FOR_HARDWARE: Duration = Duration::from_millis(10);
 
 /// A handle on the task. Dropping it closes the worker.
-pub struct Engine {
+pub struct WorkerTask {
     /// Bounded by the ring's slots and by two batches for each open slice.
     batches: mpsc::UnboundedSender<Batch>,
     progress: Progress,
     shared: Arc<Shared>,
+    /// Where read-backs go, if there are any.
     scratch: Option<Arc<Registration>>,
 }
 
 #[derive(Default)]
 struct Shared {
     closing: Latch,
+    /// Set once the worker is destroyed. A receiver's fence relies on it.
     ended: Latch,
-    /// Why it closed. Shared apart, so that a batch's future does not hold what is kept.
+    /// Why it closed. It has an `Arc` of its own, so that a batch's future does not keep `kept` alive.
     reason: Arc<OnceLock<Error>>,
     kept: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
@@ -48,6 +56,7 @@ struct Batch {
     verb: Verb,
     waiting: VecDeque<Operation>,
     started: VecDeque<Request>,
+    /// Whether the flush has been started.
     flushed: bool,
     /// At most one, which starts when the flush has ended.
     read_back: VecDeque<Operation>,
@@ -55,8 +64,15 @@ struct Batch {
     done: oneshot::Sender<String>,
 }
 
-impl Engine {
-    /// `copies` says that only its polling reads our memory: no card and no GPU does so behind its back.
+impl Batch {
+    fn is_done(&self) -> bool {
+        self.flushed && self.started.is_empty() && self.read_back.is_empty()
+    }
+}
+
+impl WorkerTask {
+    /// `copies` says that the worker copies the bytes itself as it is polled, so that no card or GPU reads our memory
+    /// between polls.
     pub fn start(worker: Worker, device: Device, copies: bool) -> Result<Self> {
         let (batches, inbox) = mpsc::unbounded_channel();
         let progress = Progress::default();
@@ -73,8 +89,8 @@ impl Engine {
             closed: None,
             shared: Arc::clone(&shared),
         };
-        let mut task = Task(Some(state));
-        let step = move || task.0.as_mut().map_or(Next::Stop, State::step);
+        let mut guard = EndGuard(Some(state));
+        let step = move || guard.0.as_mut().map_or(Next::Stop, State::step);
         progress.start(Some(std::os::fd::AsFd::as_fd(&events)), step)?;
         Ok(Self { batches, progress, shared, scratch: None })
     }
@@ -85,25 +101,32 @@ impl Engine {
         self.scratch = Some(scratch);
     }
 
-    /// Starts at once, and goes on if the future is dropped. That resolves when the bytes are visible at the
-    /// peer or, with an error, when ours are no longer read. For a trial it gives UCX's description.
-    /// The first error closes the engine, and is that of every later batch too.
+    /// Starts the operations at once. They go on even if the future is dropped.
+    ///
+    /// The future succeeds when the bytes are visible at the peer, and for a trial gives UCX's description of it.
+    /// It fails only once our memory is no longer read.
+    /// The first error closes the task, and is that of every later batch too.
     pub fn submit(
         &self,
         verb: Verb,
         operations: Vec<Operation>,
     ) -> impl Future<Output = Result<String>> + use<> {
         let (done, outcome) = oneshot::channel();
-        let (started, flushed, description) = Default::default();
-        let last = operations.last().filter(|_| verb == Verb::Put).zip(self.scratch.as_ref());
-        let read_back = last.map(|(put, scratch)| put.read_back(scratch)).into_iter().collect();
+        let mut read_back = VecDeque::new();
+        if verb == Verb::Put
+            && let Some(last) = operations.last()
+            && let Some(scratch) = &self.scratch
+        {
+            read_back.push_back(last.read_back(scratch));
+        }
+        // If the task has ended, this drops `done`, and the future gives the reason.
         let _ = self.batches.send(Batch {
             verb,
             waiting: operations.into(),
-            started,
-            flushed,
+            started: VecDeque::new(),
+            flushed: false,
             read_back,
-            description,
+            description: String::new(),
             done,
         });
         self.progress.wake();
@@ -126,14 +149,14 @@ impl Engine {
         self.shared.ended.wait().await;
     }
 
-    /// The same, and says why it closed.
+    /// Waits until it has [ended](Self::ended), and says why it closed.
     pub async fn failure(&self) -> Error {
         self.ended().await;
         self.shared.reason.get().cloned().unwrap_or_else(closed)
     }
 }
 
-impl Drop for Engine {
+impl Drop for WorkerTask {
     fn drop(&mut self) {
         self.close();
     }
@@ -146,7 +169,7 @@ struct State {
     inbox: mpsc::UnboundedReceiver<Batch>,
     batches: VecDeque<Batch>,
     last_work: Instant,
-    /// Since when.
+    /// When it began to close.
     closed: Option<Instant>,
     shared: Arc<Shared>,
 }
@@ -155,7 +178,11 @@ impl State {
     fn step(&mut self) -> Next {
         let current = self.device.enter();
         if self.closed.is_none() {
-            match current.as_ref().map_err(Error::clone).and_then(|_| self.work()) {
+            let outcome = match &current {
+                Ok(_) => self.work(),
+                Err(error) => Err(error.clone()),
+            };
+            match outcome {
                 Ok(worked) => return self.pace(worked),
                 Err(error) => _ = self.shared.reason.set(error),
             }
@@ -164,12 +191,16 @@ impl State {
         self.wind_down()
     }
 
+    /// Starts what it can, polls, and answers the batches that are done. Returns whether it found work.
     fn work(&mut self) -> Result<bool> {
         if self.shared.closing.is_set() {
             return Err(closed());
         }
-        self.batches.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
-        let mut worked = self.start_operations()? | self.worker.progress();
+        while let Ok(batch) = self.inbox.try_recv() {
+            self.batches.push_back(batch);
+        }
+        let mut worked = self.start_operations()?;
+        worked |= self.worker.progress();
         self.worker.check_peer()?;
         for batch in self.batches.iter_mut().take_while(|batch| batch.flushed || !batch.started.is_empty()) {
             while let Some(&request) = batch.started.front()
@@ -179,9 +210,7 @@ impl State {
                 worked = true;
             }
         }
-        let is_done =
-            |batch: &mut Batch| batch.flushed && batch.started.is_empty() && batch.read_back.is_empty();
-        while let Some(batch) = self.batches.pop_front_if(is_done) {
+        while let Some(batch) = self.batches.pop_front_if(|batch| batch.is_done()) {
             let _ = batch.done.send(batch.description);
         }
         Ok(worked)
@@ -195,12 +224,14 @@ impl State {
                     return Ok(starts > 0);
                 }
                 batch.flushed = batch.waiting.is_empty();
-                let request = match batch.flushed {
-                    true => self.worker.flush()?,
-                    false => self.worker.start(batch.verb, &mut batch.waiting)?,
+                let request = if batch.flushed {
+                    self.worker.flush()?
+                } else {
+                    self.worker.start(batch.verb, &mut batch.waiting)?
                 };
-                if let (Verb::TrialPut | Verb::TrialGet, false, Some(request)) =
-                    (batch.verb, batch.flushed, request)
+                if batch.verb.is_trial()
+                    && !batch.flushed
+                    && let Some(request) = request
                 {
                     batch.description = self.worker.requests.describe(request);
                 }
@@ -218,6 +249,7 @@ impl State {
         Ok(starts > 0)
     }
 
+    /// Decides when to take the next step.
     fn pace(&mut self, worked: bool) -> Next {
         if worked {
             self.last_work = Instant::now();
@@ -227,51 +259,63 @@ impl State {
         if quiet < SPIN {
             return Next::Spin;
         }
-        // No event says that a full queue in shared memory has room again. One for a GPU's copy would come late,
-        // from a thread that the driver starts for it and never ends.
-        let armed = (self.copies || !self.worker.requests.use_our_memory()) && self.worker.arm();
-        match (armed, self.batches.is_empty()) {
-            (true, true) => Next::Sleep(None),
-            (false, _) if quiet < if self.copies { NAP.0 } else { SPIN_FOR_HARDWARE } => Next::Spin,
-            _ => Next::Sleep(Some((quiet / 8).clamp(NAP.0, NAP.1))),
+        // Do not wait for the event of a GPU's copy: it would come late, from a thread that the driver starts for it
+        // and never ends.
+        let armed = !self.hardware_may_use_our_memory() && self.worker.arm();
+        // With a batch open it only naps, since no event says that a full queue in shared memory has room again.
+        if armed && self.batches.is_empty() {
+            return Next::Sleep(None);
         }
+        let spin_for = if self.copies { SHORTEST_NAP } else { SPIN_FOR_HARDWARE };
+        if !armed && quiet < spin_for { Next::Spin } else { nap(quiet) }
     }
 
-    /// A GPU's copy cannot be aborted, but needs nothing of the peer, so it is first given time to end. A timer
-    /// decides only where destroying the worker is proof enough.
+    fn hardware_may_use_our_memory(&self) -> bool {
+        !self.copies && self.worker.requests.use_our_memory()
+    }
+
+    /// One step of closing. It stops once the worker may be destroyed.
     fn wind_down(&mut self) -> Next {
         let waited = self.closed.map_or(Duration::ZERO, |since| since.elapsed());
         if self.worker.requests.count() > 0 {
             self.worker.progress();
             self.worker.requests.reap();
         }
-        if self.copies || waited > GRACE || !self.worker.requests.use_our_memory() {
+        // A GPU's copy cannot be aborted, but needs nothing of the peer, so it is first given time to end.
+        if waited > GRACE || !self.hardware_may_use_our_memory() {
             self.worker.abort();
         }
-        let may_give_up = waited > 2 * GRACE && (self.copies || !self.worker.requests.use_our_memory());
-        match self.worker.requests.count() {
-            0 => Next::Stop,
-            _ if may_give_up => Next::Stop,
-            _ if waited < NAP.0 => Next::Spin,
-            _ => Next::Sleep(Some((waited / 8).clamp(NAP.0, NAP.1))),
+        // Giving up on a timer is safe only where destroying the worker stops all use of our memory.
+        let may_give_up = waited > 2 * GRACE && !self.hardware_may_use_our_memory();
+        if self.worker.requests.count() == 0 || may_give_up {
+            Next::Stop
+        } else if waited < SHORTEST_NAP {
+            Next::Spin
+        } else {
+            nap(waited)
         }
     }
 }
 
-/// Reports the end, in the right order, also when the runtime drops the task early.
-struct Task(Option<State>);
+/// A sleep that grows with the time already `waited`.
+fn nap(waited: Duration) -> Next {
+    Next::Sleep(Some((waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP)))
+}
 
-impl Drop for Task {
+/// Destroys the worker and then reports the end, even if the runtime drops the task early.
+struct EndGuard(Option<State>);
+
+impl Drop for EndGuard {
     fn drop(&mut self) {
         let Some(mut state) = self.0.take() else { return };
         let start = Instant::now();
         state.shared.closing.set();
         while state.step() != Next::Stop {
             if start.elapsed() > 3 * GRACE {
-                // Our memory may still be read, so it is kept, and nobody hears otherwise.
+                // Our memory may still be read, so it is leaked, and the end is never reported.
                 return std::mem::forget(state);
             }
-            std::thread::sleep(NAP.0);
+            std::thread::sleep(SHORTEST_NAP);
         }
         let State { worker, batches, shared, .. } = state;
         drop(worker);

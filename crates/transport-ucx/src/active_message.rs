@@ -2,8 +2,8 @@
 //!
 //! In peer-error mode UCX only emulates those puts, and the receiver answers each fragment. If the sender has
 //! died meanwhile, that answer fails, and UCX aborts the receiver's process (`ucp_progress_rma_cmpl`, up to
-//! 1.22). Parcels need no answer, since a flush over tcp is itself answered only after all that came before it.
-//! They also carry many runs at once, and the receiver checks where each goes.
+//! 1.22). Active messages need no answer, since a flush over tcp is itself answered only after all that came before
+//! it. They also carry many runs at once, and the receiver checks where each goes.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -13,23 +13,24 @@ use parking_lot::RwLock;
 
 use crate::memory::Operation;
 
-/// Over loopback, UCX's default of 8 KiB moves 0.6 GB/s, and any size from 128 to 512 KiB about 3.
+/// The most data in one message. Over loopback, UCX's default of 8 KiB moves 0.6 GB/s, and any size
+/// from 128 to 512 KiB about 3.
 const BYTES: u64 = 256 << 10;
 /// UCX keeps 8 KiB for a header.
 const MAX_PARTS: usize = 256;
-/// An address and a length.
+/// What the header holds for each part: an address and a length.
 const PART_BYTES: usize = 16;
-/// A tcp segment of this size holds any parcel whole.
+/// A tcp segment of this size holds any message whole.
 pub const SEGMENT_BYTES: u64 = BYTES + (8 << 10);
 
-/// A sender's one parcel under way. The socket's buffer does the pipelining.
+/// The one message that a sender has under way. One is enough, since the socket's buffer does the pipelining.
 #[derive(Default)]
-pub struct Parcel {
+pub struct ActiveMessage {
     pub header: Vec<u8>,
     buffer: Option<Region>,
 }
 
-impl Parcel {
+impl ActiveMessage {
     /// Takes as much of `puts` as fits, and gives its data: a lone part where it lies, and several in a buffer.
     pub fn pack(&mut self, puts: &mut VecDeque<Operation>) -> Result<Region> {
         let mut parts = Vec::new();
@@ -40,34 +41,47 @@ impl Parcel {
             && let Some(put) = puts.front_mut()
         {
             let part = put.len.min(BYTES - len);
-            parts.push((len, put.ours.0.region.slice(put.ours.1..put.ours.1 + part)?));
+            parts.push((len, put.ours.memory.region.slice(put.ours.offset..put.ours.offset + part)?));
             self.header.extend([put.target(), part].map(u64::to_le_bytes).as_flattened());
-            (put.ours.1, put.theirs.1, put.len) = (put.ours.1 + part, put.theirs.1 + part, put.len - part);
+            put.advance(part);
             len += part;
             puts.pop_front_if(|put| put.len == 0);
         }
         if let [(_, lone)] = &parts[..] {
             return Ok(lone.clone());
         }
-        let buffer = self.buffer.take().map_or_else(|| Region::allocate_private(BYTES), Ok)?;
-        let buffer = self.buffer.insert(buffer);
-        parts.iter().try_for_each(|(start, part)| buffer.slice(*start..len)?.copy_from(part))?;
+        let buffer = match &self.buffer {
+            Some(buffer) => buffer,
+            None => self.buffer.insert(Region::allocate_private(BYTES)?),
+        };
+        for (start, part) in &parts {
+            buffer.slice(*start..len)?.copy_from(part)?;
+        }
         buffer.slice(0..len)
     }
 }
 
-/// The host memory to which one link's parcels may go, by its address.
+/// The host memory to which one link's messages may write.
 #[derive(Default)]
-pub struct Targets(RwLock<BTreeMap<(u64, u64), Region>>);
+pub struct Targets(RwLock<BTreeMap<Bounds, Region>>);
+
+/// Where a region lies. They sort by address.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Bounds {
+    start: u64,
+    len: u64,
+}
 
 impl Targets {
     pub fn allow<'a>(&self, regions: impl IntoIterator<Item = &'a Region>) {
         let on_host = regions.into_iter().filter(|region| !region.device().is_gpu());
-        let entry = |region: &Region| ((region.as_ptr().addr() as u64, region.len()), region.clone());
+        let entry = |region: &Region| {
+            (Bounds { start: region.as_ptr().addr() as u64, len: region.len() }, region.clone())
+        };
         self.0.write().extend(on_host.map(entry));
     }
 
-    /// Copies a parcel's parts to their places, up to the first that has none.
+    /// Copies a message's parts to their places. It fails at the first part that lies in no allowed region.
     pub fn unpack(&self, header: &[u8], mut data: &[u8]) -> Result<()> {
         let regions = self.0.read();
         let stray = || error!(Protocol, "a parcel strays outside the pools");
@@ -76,10 +90,11 @@ impl Targets {
             let address = part as u64;
             let len = (part >> 64) as u64;
             let bytes = data.split_off(..len as usize).ok_or_else(stray)?;
-            let holds = |(start, size): (u64, u64)| (address - start).saturating_add(len) <= size;
-            let found = regions.range(..=(address, u64::MAX)).rfind(|(extent, _)| holds(**extent));
-            let ((start, _), region) = found.ok_or_else(stray)?;
-            region.write(address - start, bytes)?;
+            // Regions may overlap, so the last one that starts before the part need not be the one that holds it.
+            let mut starting_before = regions.range(..=Bounds { start: address, len: u64::MAX });
+            let holds = |bounds: &Bounds| (address - bounds.start).saturating_add(len) <= bounds.len;
+            let (bounds, region) = starting_before.rfind(|(bounds, _)| holds(bounds)).ok_or_else(stray)?;
+            region.write(address - bounds.start, bytes)?;
         }
         if data.is_empty() { Ok(()) } else { Err(stray()) }
     }
