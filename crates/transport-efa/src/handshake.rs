@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use disagg_core::{Error, Result, ensure, error};
+use disagg_core::{Result, ensure, error};
 use disagg_transport::onesided::Segment;
 use disagg_transport::{Carriage, LinkSetup, Profile, Relay, blocking, drop_aside};
 use serde::{Deserialize, Serialize};
@@ -16,8 +16,8 @@ use crate::rails::rail_count;
 /// 10 to 13. On 2 cores the ring is ahead at 32 KiB too. It has not been measured on a card.
 const DIRECT_FROM: u64 = 64 << 10;
 
-/// Where closing the receiver's endpoint is proven to stop a write in mid-flight. These providers place every
-/// byte in a call of the receiver's.
+/// The providers on which closing the receiver's endpoint is proven to stop a write in flight. They place bytes only
+/// during the receiver's own calls.
 const FENCING_PROVIDERS: [&str; 2] = ["tcp", "tcp;ofi_rxm"];
 
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Offer {
     pub depth: usize,
     pub largest_write: u64,
     pub pieces: usize,
-    /// The sender offers none.
+    /// The memory that may be written. The sender offers none.
     pub segments: Vec<Segment<Key>>,
 }
 
@@ -47,9 +47,13 @@ pub struct Agreement {
 
 pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Access) -> Result<Agreement> {
     let efa = efa.clone();
-    let (device, ip) = (setup.device, setup.local_ip);
-    let find =
-        move || Provider::load(&efa).and_then(|found| Ok((found.nics(device, false, ip)?, Arc::new(found))));
+    let device = setup.device;
+    let ip = setup.local_ip;
+    let find = move || {
+        let provider = Provider::load(&efa)?;
+        let nics = provider.nics(device, false, ip)?;
+        Ok((nics, Arc::new(provider)))
+    };
     let (nics, provider) = blocking(find).await?;
     let lanes = provider::describe(&nics)?;
     ensure!(setup.named || nics[0].is_card(), Unavailable, "{lanes} is used only if both ends name `efa`");
@@ -76,24 +80,35 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
         let provider = provider.clone();
         let setup = setup.clone();
         let opened = blocking(move || provider.open(&setup, reach, count, access)).await;
-        let offers = opened.as_ref().map_err(Error::clone).and_then(|(_, rails)| offer(rails, access));
+        // A failure is sent too, so that both ends go on to the next attempt together.
+        let offers = match &opened {
+            Ok((_, rails)) => offer(rails, access),
+            Err(error) => Err(error.clone()),
+        };
         relay.send(&offers)?;
         let answer = relay.receive::<Result<Vec<Offer>>>().await?.map_err(|error| error.context("the peer"));
-        let ((ring, rails), offers) = match offers.and(answer) {
-            Ok(offers) => (opened?, offers),
+        let offers = match offers.and(answer) {
+            Ok(theirs) => theirs,
             Err(error) => {
                 failures.push(error);
                 drop_aside(opened);
                 continue;
             }
         };
+        let (ring, rails) = opened?;
         ensure!(offers.len() == count, Protocol, "the peer offers {} rails, not {count}", offers.len());
         let mut rails = Vec::from_iter(rails.into_iter().zip(offers));
-        rails.iter_mut().try_for_each(|(rail, offer)| rail.endpoint.connect(&offer.name))?;
+        for (rail, offer) in &mut rails {
+            rail.endpoint.connect(&offer.name)?;
+        }
 
         let mut profile = Profile::staged(ring, Carriage::OneSided).over(lanes);
-        profile = if reach.pools { profile.with_writes(DIRECT_FROM) } else { profile };
-        profile = failures.first().into_iter().fold(profile, Profile::fallback);
+        if reach.pools {
+            profile = profile.with_writes(DIRECT_FROM);
+        }
+        if let Some(reason) = failures.first() {
+            profile = profile.fallback(reason);
+        }
         let closing_fences = !reach.pools || FENCING_PROVIDERS.contains(&&*ours.provider);
         return Ok(Agreement { profile, rails, closing_fences });
     }
@@ -103,28 +118,34 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
 /// What to try, best first. Both ends list the same.
 fn reaches(setup: &LinkSetup) -> Vec<Reach> {
     let ring_on_gpu = setup.device.is_gpu() && setup.peer_on_gpu;
-    let mut reaches = Vec::from(
-        [(setup.allow_direct, ring_on_gpu), (false, ring_on_gpu), (false, false)]
-            .map(|(pools, ring_on_gpu)| Reach { pools, ring_on_gpu }),
-    );
+    let mut reaches = vec![
+        Reach { pools: setup.allow_direct, ring_on_gpu },
+        Reach { pools: false, ring_on_gpu },
+        Reach { pools: false, ring_on_gpu: false },
+    ];
     reaches.dedup();
     reaches
 }
 
 fn offer(rails: &[Rail], access: Access) -> Result<Vec<Offer>> {
-    let offer = |Rail { endpoint, nic, depth, segments, .. }: &Rail| {
-        let segments = segments.iter().filter(|_| access == Access::Target);
-        Ok(Offer {
-            name: endpoint.name()?,
+    let mut offers = Vec::new();
+    for Rail { endpoint, nic, depth, segments, .. } in rails {
+        let name = endpoint.name()?;
+        let mut keys = Vec::new();
+        if access == Access::Target {
+            for segment in segments {
+                keys.push(segment.with(endpoint.key(segment.handle)?));
+            }
+        }
+        offers.push(Offer {
+            name,
             depth: *depth,
             largest_write: nic.largest_write,
             pieces: nic.pieces,
-            segments: segments
-                .map(|segment| Ok(segment.with(endpoint.key(segment.handle)?)))
-                .collect::<Result<_>>()?,
-        })
-    };
-    rails.iter().map(offer).collect()
+            segments: keys,
+        });
+    }
+    Ok(offers)
 }
 
 #[cfg(test)]

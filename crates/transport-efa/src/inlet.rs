@@ -10,7 +10,7 @@ use disagg_transport::{Inlet, LinkSetup, Profile, Relay, async_trait};
 use crate::Efa;
 use crate::fabric::{Access, Completion, Endpoint};
 use crate::handshake::{self, Agreement};
-use crate::link::{IDLE, Link, Role, SPIN, Word};
+use crate::link::{IDLE, Link, RailMessage, Role, SPIN};
 use crate::provider::Rail;
 use crate::window::Window;
 
@@ -22,9 +22,11 @@ pub struct EfaInlet {
 
 /// What makes the pools safe, beside closing our endpoints.
 enum Fence {
+    /// Nothing more is needed.
     Closing,
     /// The sender is on this host, and has closed its endpoints too, or has exited.
-    Neighbour(SenderWatch),
+    SameHost(SenderWatch),
+    /// Nothing can, so the pages stay in quarantine.
     None,
 }
 
@@ -32,13 +34,18 @@ impl EfaInlet {
     pub async fn new(efa: &Efa, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
         let Agreement { profile, rails, closing_fences } =
             handshake::agree(efa, setup, &mut relay, Access::Target).await?;
-        let fence = match closing_fences {
-            true => Fence::Closing,
-            false => SenderWatch::accept(&mut relay, |_| Ok(())).await?.map_or(Fence::None, Fence::Neighbour),
+        let fence = if closing_fences {
+            Fence::Closing
+        } else {
+            match SenderWatch::accept(&mut relay, |_| Ok(())).await? {
+                Some(watch) => Fence::SameHost(watch),
+                None => Fence::None,
+            }
         };
         let role = |(rail, _)| Receiving { rail, arrived: Window::new(), awake_since: Some(Instant::now()) };
         let link = Link::start(rails.into_iter().map(role).collect(), relay, None)?;
-        link.proven().await.map(|()| Self { profile, link, fence })
+        link.proven().await?;
+        Ok(Self { profile, link, fence })
     }
 }
 
@@ -57,7 +64,7 @@ impl Inlet for EfaInlet {
         self.link.closed().await;
         match &self.fence {
             Fence::Closing => {}
-            Fence::Neighbour(watch) => watch.gone().await,
+            Fence::SameHost(watch) => watch.gone().await,
             Fence::None => std::future::pending().await,
         }
     }
@@ -66,7 +73,7 @@ impl Inlet for EfaInlet {
 struct Receiving {
     rail: Rail,
     arrived: Window,
-    /// The last sign of work; `None` from saying that we doze until the sender wakes us.
+    /// The time of the last sign of work. It is `None` while we doze, until the sender wakes us.
     awake_since: Option<Instant>,
 }
 
@@ -75,31 +82,38 @@ impl Role for Receiving {
         &mut self.rail.endpoint
     }
 
-    fn hear(&mut self, word: Word) -> Result<()> {
-        let Word::Wake = word else { return Err(error!(Protocol, "the sender says {word:?}")) };
+    fn hear(&mut self, message: RailMessage) -> Result<()> {
+        let RailMessage::Wake = message else { return Err(error!(Protocol, "the sender says {message:?}")) };
         self.awake_since = Some(Instant::now());
         Ok(())
     }
 
-    fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
+    fn step(&mut self, say: &mut dyn FnMut(RailMessage)) -> Result<Next> {
         let endpoint = &mut self.rail.endpoint;
         let mut asked = false;
         let worked = endpoint.poll(|completion| match completion {
-            Completion::Arrived(tag) => self.arrived.note(tag).map(|asks| asked |= asks),
+            Completion::Arrived(tag) => {
+                asked |= self.arrived.note(tag)?;
+                Ok(())
+            }
             Completion::Sent(_) => Err(error!(Device, "libfabric reports a write that we did not make")),
         })?;
         if asked {
-            say(Word::Arrived(self.arrived.ended()));
+            say(RailMessage::Arrived(self.arrived.ended()));
         }
         if worked {
-            self.awake_since = self.awake_since.map(|_| Instant::now());
+            if let Some(since) = &mut self.awake_since {
+                *since = Instant::now();
+            }
             return Ok(Next::Again);
         }
         if endpoint.events().is_some() {
             return Ok(if endpoint.may_sleep() { IDLE } else { Next::Again });
         }
-        if self.awake_since.take_if(|since| since.elapsed() > SPIN).is_some() {
-            say(Word::Dozing);
+        // Without a wait object nothing announces a write, so the sender must wake us over the relay.
+        if self.awake_since.is_some_and(|since| since.elapsed() > SPIN) {
+            self.awake_since = None;
+            say(RailMessage::Dozing);
         }
         Ok(if self.awake_since.is_some() { Next::Spin } else { IDLE })
     }

@@ -5,7 +5,7 @@
 //! passes through a pinned host ring, which the link reports as a fallback.
 //!
 //! On `tcp`, closing the receiver's endpoints is a fence. No other provider is trusted to stop a write in flight,
-//! so there pages wait for the sender's word or, on one host, for its exit.
+//! so there pages wait until the sender says that it has stopped or, on one host, until it exits.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
@@ -59,10 +59,10 @@ impl Efa {
         Self { provider, registry: Arc::default(), ..self }
     }
 
-    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    /// Checks whether libfabric can be of use to a rank whose settings do not name it. This loads nothing.
     ///
     /// # Errors
-    /// Why not.
+    /// If the host has no EFA card, and neither a library nor a provider was named.
     pub fn check_worth_loading(&self) -> Result<()> {
         let is_configured = self.library.is_some() || self.provider.is_some();
         ensure!(
@@ -84,10 +84,12 @@ impl Transport for Efa {
         let provider = Provider::load(self)?;
         let nics = |gpu_memory| provider.nics(device, gpu_memory, Ipv4Addr::LOCALHOST.into());
         let found = format!("libfabric {}, {}", provider.api.version(), provider::describe(&nics(false)?)?);
-        Ok(match device.is_gpu().then(|| nics(true)) {
-            None => found,
-            Some(Ok(_)) => format!("{found}, with GPU memory"),
-            Some(Err(reason)) => format!("{found}, through host memory: {reason}"),
+        if !device.is_gpu() {
+            return Ok(found);
+        }
+        Ok(match nics(true) {
+            Ok(_) => format!("{found}, with GPU memory"),
+            Err(reason) => format!("{found}, through host memory: {reason}"),
         })
     }
 

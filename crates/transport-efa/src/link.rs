@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use disagg_core::{Error, Latch, Result, error};
+use disagg_memory::Device;
 use disagg_transport::native::{Next, Progress};
 use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{Relay, drop_aside};
@@ -18,13 +19,13 @@ pub const SPIN: Duration = Duration::from_millis(1);
 /// An idle rail is stepped this often, for the provider's housekeeping.
 pub const IDLE: Next = Next::Sleep(Some(Duration::from_secs(1)));
 
-/// The most words that are under way in one direction. With a last message, they fit a relay.
-pub const MAX_WORDS: usize = 63;
+/// The most rail messages that are under way in one direction. With a final `Ended`, they just fit a relay.
+pub const MAX_RAIL_MESSAGES: usize = 63;
 
 /// What a rail says to its other end.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Word {
+pub enum RailMessage {
     /// From the receiver: the first so many writes are in its memory.
     Arrived(u64),
     /// From a receiver without a wait object: it has stopped polling. It says so once.
@@ -36,7 +37,7 @@ pub enum Word {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Message {
-    OnRail(usize, Word),
+    OnRail(usize, RailMessage),
     /// From the sender: a write has crossed every rail.
     Proven,
     Ended(Error),
@@ -45,30 +46,37 @@ enum Message {
 /// What one end does on a rail.
 pub trait Role: Send + 'static {
     fn endpoint(&mut self) -> &mut Endpoint;
-    fn hear(&mut self, word: Word) -> Result<()>;
-    fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next>;
+    /// Takes a message from the rail's other end.
+    fn hear(&mut self, message: RailMessage) -> Result<()>;
+    /// Polls the endpoint and does what is due. `say` sends a message to the rail's other end.
+    fn step(&mut self, say: &mut dyn FnMut(RailMessage)) -> Result<Next>;
 }
 
 /// Dropping it ends the link.
-pub struct Link(Arc<State>);
+pub struct Link {
+    state: Arc<State>,
+}
 
 struct State {
     rails: Vec<Progress>,
-    mouth: mpsc::Sender<Message>,
+    /// To the task that owns the relay.
+    outgoing: mpsc::Sender<Message>,
     /// Set once [`Message::Proven`] has passed this end of the relay.
     proven: Latch,
     reason: OnceLock<Error>,
+    /// Set once the link has a `reason` to end. The endpoints may still be open.
     ending: Latch,
+    /// Set once all endpoints are closed. The receiver's fence relies on it.
     closed: Latch,
 }
 
-/// Every endpoint holds this until it is closed.
-struct Witness {
+/// Every endpoint holds this until it is closed, so its drop shows that all are.
+struct CloseGuard {
     closed: Latch,
     _release_guard: Option<ReleaseGuard>,
 }
 
-impl Drop for Witness {
+impl Drop for CloseGuard {
     fn drop(&mut self) {
         self.closed.set();
     }
@@ -79,58 +87,67 @@ impl Link {
     pub fn start(roles: Vec<impl Role>, relay: Relay, release_guard: Option<ReleaseGuard>) -> Result<Self> {
         let rails = roles.iter().map(|_| Progress::default()).collect();
         let closed = Latch::default();
-        let witness = Arc::new(Witness { closed: closed.clone(), _release_guard: release_guard });
-        let (mouth, said) = mpsc::channel(MAX_WORDS);
-        let mut ears = Vec::new();
-        let (proven, reason, ending) = Default::default();
-        let link = Self(Arc::new(State { rails, mouth, proven, reason, ending, closed }));
+        let close_guard = Arc::new(CloseGuard { closed: closed.clone(), _release_guard: release_guard });
+        let (outgoing, to_send) = mpsc::channel(MAX_RAIL_MESSAGES);
+        let mut inboxes = Vec::new();
+        let state = State {
+            rails,
+            outgoing,
+            proven: Latch::default(),
+            reason: OnceLock::new(),
+            ending: Latch::default(),
+            closed,
+        };
+        // The link is made first, so that an error below ends the rails that have started.
+        let link = Self { state: Arc::new(state) };
         for (index, mut role) in roles.into_iter().enumerate() {
-            let (ear, heard) = mpsc::channel(MAX_WORDS);
-            role.endpoint().hold_until_closed(witness.clone());
-            link.0.drive(index, role, heard)?;
-            ears.push(ear);
+            let (inbox, incoming) = mpsc::channel(MAX_RAIL_MESSAGES);
+            role.endpoint().hold_until_closed(close_guard.clone());
+            link.state.drive(index, role, incoming)?;
+            inboxes.push(inbox);
         }
-        tokio::spawn(link.0.clone().talk(relay, said, ears));
+        tokio::spawn(link.state.clone().run_relay(relay, to_send, inboxes));
         Ok(link)
     }
 
     /// Lets the receiver's [`proven`](Self::proven) return.
     pub async fn confirm(&self) -> Result<()> {
-        self.0.say(Message::Proven);
+        self.state.say(Message::Proven);
         self.proven().await
     }
 
-    /// Waits for the sender's trial. The relay pauses from the time one end is made until both are.
+    /// Waits until the sender's trial has passed. Neither end may count as made before that: the trial needs the
+    /// relay, which pauses from the time one end is made until both are.
     pub async fn proven(&self) -> Result<()> {
         tokio::select! {
-            () = self.0.proven.wait() => Ok(()),
-            () = self.0.ending.wait() => Err(self.reason()),
+            () = self.state.proven.wait() => Ok(()),
+            () = self.state.ending.wait() => Err(self.reason()),
         }
     }
 
     pub fn wake(&self, rail: usize) {
-        self.0.rails[rail].wake();
+        self.state.rails[rail].wake();
     }
 
-    /// Has all endpoints closed, and tells the peer. It does not wait.
+    /// Begins to close all endpoints, and tells the peer. It does not wait.
     pub fn end(&self) {
-        self.0.end(closed());
+        self.state.end(closed());
     }
 
     /// Resolves once it has ended, and says why.
     pub async fn ending(&self) -> Error {
-        self.0.ending.wait().await;
+        self.state.ending.wait().await;
         self.reason()
     }
 
     /// Why it has ended.
     pub fn reason(&self) -> Error {
-        self.0.reason.get().cloned().unwrap_or_else(closed)
+        self.state.reason.get().cloned().unwrap_or_else(closed)
     }
 
     /// Resolves once all endpoints are closed.
     pub async fn closed(&self) {
-        self.0.closed.wait().await;
+        self.state.closed.wait().await;
     }
 }
 
@@ -149,7 +166,9 @@ impl State {
     }
 
     fn say(&self, message: Message) {
-        self.mouth.try_send(message).unwrap_or_else(|_| self.end(flooded()));
+        if self.outgoing.try_send(message).is_err() {
+            self.end(flooded());
+        }
     }
 
     fn note(&self, message: &Message) {
@@ -158,11 +177,12 @@ impl State {
         }
     }
 
+    /// Starts the task that steps one rail.
     fn drive(
         self: &Arc<Self>,
         index: usize,
         mut role: impl Role,
-        mut heard: mpsc::Receiver<Word>,
+        mut incoming: mpsc::Receiver<RailMessage>,
     ) -> Result<()> {
         let state = self.clone();
         let device = role.endpoint().device();
@@ -170,43 +190,68 @@ impl State {
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch libfabric's events: {cause}"))?;
         let mut role = Some(role);
         self.rails[index].start(events.as_ref().map(AsFd::as_fd), move || {
-            let mut say = |word| state.say(Message::OnRail(index, word));
-            let stepped =
-                role.as_mut().filter(|_| !state.ending.is_set()).ok_or_else(closed).and_then(|role| {
-                    let _current = device.enter()?;
-                    std::iter::from_fn(|| heard.try_recv().ok()).try_for_each(|word| role.hear(word))?;
-                    role.step(&mut say)
-                });
-            stepped.unwrap_or_else(|error| {
-                state.end(error);
-                // Closing waits for a card's outstanding work, and deregisters memory.
-                drop_aside(role.take());
-                Next::Stop
-            })
+            let stepped = match &mut role {
+                Some(role) if !state.ending.is_set() => state.step_rail(index, role, device, &mut incoming),
+                _ => Err(closed()),
+            };
+            match stepped {
+                Ok(next) => next,
+                Err(error) => {
+                    state.end(error);
+                    // Closing waits for a card's outstanding work, and deregisters memory.
+                    drop_aside(role.take());
+                    Next::Stop
+                }
+            }
         })
     }
 
-    async fn talk(
-        self: Arc<Self>,
-        mut relay: Relay,
-        mut said: mpsc::Receiver<Message>,
-        ears: Vec<mpsc::Sender<Word>>,
-    ) {
-        let pass_on = |message| match message {
-            Message::OnRail(rail, word) => {
-                let ear = ears.get(rail).ok_or_else(|| error!(Protocol, "the peer speaks of rail {rail}"))?;
-                ear.try_send(word).map(|()| self.rails[rail].wake()).map_err(|_| flooded())
+    fn step_rail(
+        &self,
+        index: usize,
+        role: &mut impl Role,
+        device: Device,
+        incoming: &mut mpsc::Receiver<RailMessage>,
+    ) -> Result<Next> {
+        let _current = device.enter()?;
+        while let Ok(message) = incoming.try_recv() {
+            role.hear(message)?;
+        }
+        role.step(&mut |message| self.say(Message::OnRail(index, message)))
+    }
+
+    /// Acts on a message from the peer. `inboxes` has one queue for each rail.
+    fn deliver(&self, message: Message, inboxes: &[mpsc::Sender<RailMessage>]) -> Result<()> {
+        self.note(&message);
+        match message {
+            Message::OnRail(rail, message) => {
+                let inbox =
+                    inboxes.get(rail).ok_or_else(|| error!(Protocol, "the peer speaks of rail {rail}"))?;
+                inbox.try_send(message).map_err(|_| flooded())?;
+                self.rails[rail].wake();
+                Ok(())
             }
             Message::Proven => Ok(()),
             Message::Ended(reason) => Err(error!(PeerLost, "the peer says: {reason}")),
-        };
+        }
+    }
+
+    /// Passes messages both ways until the link ends, and then tells the peer why it did.
+    async fn run_relay(
+        self: Arc<Self>,
+        mut relay: Relay,
+        mut to_send: mpsc::Receiver<Message>,
+        inboxes: Vec<mpsc::Sender<RailMessage>>,
+    ) {
         while !self.ending.is_set() {
             let result = tokio::select! {
                 () = self.ending.wait() => Ok(()),
-                Some(message) = said.recv() => relay.send(&message).map(|()| self.note(&message)),
-                message = relay.receive() => message.inspect(|message| self.note(message)).and_then(pass_on),
+                Some(message) = to_send.recv() => relay.send(&message).map(|()| self.note(&message)),
+                message = relay.receive() => message.and_then(|message| self.deliver(message, &inboxes)),
             };
-            result.unwrap_or_else(|error| self.end(error));
+            if let Err(error) = result {
+                self.end(error);
+            }
         }
         let _ = relay.send(&Message::Ended(self.reason.get().cloned().unwrap_or_else(closed)));
     }
@@ -217,7 +262,7 @@ fn closed() -> Error {
 }
 
 fn flooded() -> Error {
-    error!(Protocol, "the peer has more than {MAX_WORDS} reports under way")
+    error!(Protocol, "the peer has more than {MAX_RAIL_MESSAGES} reports under way")
 }
 
 #[cfg(test)]

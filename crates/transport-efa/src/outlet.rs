@@ -49,20 +49,23 @@ impl EfaOutlet {
                 outlet.profile.lanes
             )
         })??;
-        outlet.link.confirm().await.map(|()| outlet)
+        outlet.link.confirm().await?;
+        Ok(outlet)
     }
 
     /// Gives one part to each rail, from `first` on. It waits for all, since any may still read its source.
     async fn carry(&self, first: usize, parts: Vec<Vec<Run>>) -> Result<()> {
-        let start = |(rail, runs): (usize, Vec<Run>)| {
+        let mut ends = Vec::with_capacity(parts.len());
+        for (turn, runs) in (first..).zip(parts) {
             let (done, end) = oneshot::channel();
-            let rail = rail % self.rails.len();
+            let rail = turn % self.rails.len();
+            // If the rail has stopped, this drops `done`, which fails the wait below.
             let _ = self.rails[rail].send(Job { runs: runs.into(), done });
             self.link.wake(rail);
-            end
-        };
+            ends.push(end);
+        }
         let mut result = Ok(());
-        for end in Vec::from_iter((first..).zip(parts).map(start)) {
+        for end in ends {
             result = result.and(end.await);
         }
         result.map_err(|_| self.link.reason())
@@ -83,7 +86,8 @@ impl Outlet for EfaOutlet {
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
         let parts = spread(runs, self.rails.len());
-        self.carry(self.next_rail.fetch_add(parts.len(), Ordering::Relaxed) % self.rails.len(), parts).await
+        let first = self.next_rail.fetch_add(parts.len(), Ordering::Relaxed) % self.rails.len();
+        self.carry(first, parts).await
     }
 
     async fn broken(&self) -> Error {

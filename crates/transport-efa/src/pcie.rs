@@ -12,7 +12,7 @@ enum Distance {
     Far,
 }
 
-/// Those of `nics` that no other beats; all, if the tree does not tell.
+/// Those of `nics` that are nearest to `gpu`, or all of them if the tree does not tell.
 pub fn nearest<T>(sysfs: &Path, gpu: &str, mut nics: Vec<T>, address: impl Fn(&T) -> Option<&str>) -> Vec<T> {
     let locate = |address: &str| sysfs.join("bus/pci/devices").join(address).canonicalize().ok();
     let Some(gpu) = locate(gpu) else { return nics };

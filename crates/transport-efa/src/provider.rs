@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
+use disagg_transport::onesided::Segment;
 use disagg_transport::{LinkSetup, Ring};
 
 use crate::fabric::{Access, Api, Endpoint, Nic, Registration};
-use crate::registry::RING;
-use crate::registry::{self, Registered, Registry};
+use crate::registry::{self, RING, Registered, Registry};
 use crate::window::MAX_WINDOW;
 use crate::{Efa, pcie};
-use disagg_transport::onesided::Segment;
 
 /// The most NICs that a rank uses.
 pub const MAX_NICS: usize = 8;
@@ -39,12 +38,13 @@ pub struct Rail {
     pub depth: usize,
     /// Its memory, by the endpoint's numbers.
     pub segments: Vec<Segment<usize>>,
-    /// Keeps the registry's entry. Bound registrations have none, and are the endpoint's alone to close.
+    /// Keeps the registry's entry alive. It is `None` for registrations that are bound to the endpoint, since only
+    /// the endpoint may close those.
     _pools: Option<Arc<Registered>>,
 }
 
 impl Provider {
-    /// It blocks, as all here does.
+    /// Loads the library. This blocks, as do the other methods.
     pub fn load(efa: &Efa) -> Result<Self> {
         let name = efa.provider.clone().unwrap_or_else(|| "efa".into());
         Ok(Self { api: Api::load(efa.library.as_deref())?, name, registry: efa.registry.clone() })
@@ -58,7 +58,9 @@ impl Provider {
         let _current = device.enter()?;
         let mut nics = Nic::list(self.api, name, gpu_memory, None)?;
         if nics.first().is_some_and(|nic| !nic.is_card()) {
-            nics = if nics[0].uses_ip { Nic::list(self.api, name, gpu_memory, Some(ip))? } else { nics };
+            if nics[0].uses_ip {
+                nics = Nic::list(self.api, name, gpu_memory, Some(ip))?;
+            }
             nics.truncate(1);
         }
         ensure!(
@@ -94,19 +96,26 @@ impl Provider {
         let device = if reach.pools || reach.ring_on_gpu { setup.device } else { Device::Host };
         let nics = self.nics(setup.device, device.is_gpu(), setup.local_ip)?;
         let _current = device.enter()?;
-        let ring = match reach.ring_on_gpu {
-            true => Ring::new(Region::allocate_plain(device, Ring::bytes(setup.ring))?, setup.ring)?,
-            false => Ring::on_host(setup.ring, setup.device)?,
+        let ring = if reach.ring_on_gpu {
+            Ring::new(Region::allocate_plain(device, Ring::bytes(setup.ring))?, setup.ring)?
+        } else {
+            Ring::on_host(setup.ring, setup.device)?
         };
+        let regions = if reach.pools { Some(&setup.pools) } else { None };
         let open = |nic: &Nic| {
-            let pools = self.registry.open(nic, Some(&setup.pools).filter(|_| reach.pools), access)?;
+            let pools = self.registry.open(nic, regions, access)?;
             let queue = if access == Access::Source { nic.transmit_queue } else { nic.receive_queue };
             // With a power of two, a place in the queue tells a write's number by wrapping arithmetic.
             let depth = 1 << queue.clamp(1, MAX_WINDOW).ilog2();
             let mut endpoint = Endpoint::open(&pools.domain, device, depth)?;
             let mut memory = pools.segments.clone();
             registry::register(&pools.domain, RING, ring.region(), access, &mut memory)?;
-            let pools = Some(pools).filter(|_| !nic.binds_registrations());
+            let pools = if nic.binds_registrations() {
+                drop(pools);
+                None
+            } else {
+                Some(pools)
+            };
             let adopt = |segment: &Segment<Arc<Registration>>| {
                 endpoint.adopt(segment.handle.clone()).map(|number| segment.with(number))
             };

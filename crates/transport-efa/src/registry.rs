@@ -13,7 +13,7 @@ use crate::fabric::{Access, Domain, Nic, Registration};
 pub const RING: usize = u32::MAX as usize;
 /// EFA has been reported to fail on single registrations of 4 GiB.
 const LARGEST_SEGMENT: u64 = 1 << 30;
-/// Of one rank on one NIC. That is 128 GiB in the smallest VMM chunks, and about 2 MB of keys.
+/// The limit for one rank on one NIC. That is 128 GiB in the smallest VMM chunks, and about 2 MB of keys.
 const MAX_SEGMENTS: usize = 1 << 16;
 
 pub type Segments = Vec<Segment<Arc<Registration>>>;
@@ -22,8 +22,28 @@ pub type Segments = Vec<Segment<Arc<Registration>>>;
 pub struct Registered {
     pub domain: Arc<Domain>,
     pub segments: Segments,
-    /// What tells it from the others.
-    identity: (String, Access, Option<Arc<[Region]>>),
+    nic_name: String,
+    access: Access,
+    pools: Option<Arc<[Region]>>,
+}
+
+impl Registered {
+    fn open(nic: &Nic, pools: Option<&Arc<[Region]>>, access: Access) -> Result<Arc<Self>> {
+        let domain = Domain::open(nic)?;
+        let mut segments = Vec::new();
+        if let Some(pools) = pools {
+            for (index, pool) in pools.iter().enumerate() {
+                register(&domain, index, pool, access, &mut segments)?;
+            }
+        }
+        Ok(Arc::new(Self { domain, segments, nic_name: nic.name.clone(), access, pools: pools.cloned() }))
+    }
+
+    fn matches(&self, nic: &Nic, pools: &Arc<[Region]>, access: Access) -> bool {
+        self.nic_name == nic.name
+            && self.access == access
+            && self.pools.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, pools))
+    }
 }
 
 /// An entry lasts for as long as a link uses it.
@@ -31,38 +51,28 @@ pub struct Registered {
 pub struct Registry(Mutex<Vec<Weak<Registered>>>);
 
 impl Registry {
-    /// Pinning pools takes a card seconds, and it can pin only so much. A provider in software pins nothing,
-    /// but has one lock for each domain, so there every rail gets its own.
+    /// Opens `nic` and registers `pools` with it, or finds an entry that has done so.
+    ///
+    /// Links share a card's entry, since pinning pools takes seconds and a card can pin only so much. A provider in
+    /// software pins nothing, but has one lock for each domain, so there every rail gets its own.
     pub fn open(&self, nic: &Nic, pools: Option<&Arc<[Region]>>, access: Access) -> Result<Arc<Registered>> {
-        let open = || {
-            let domain = Domain::open(nic)?;
-            let mut segments = Vec::new();
-            for (index, pool) in pools.into_iter().flat_map(|pools| pools.iter()).enumerate() {
-                register(&domain, index, pool, access, &mut segments)?;
-            }
-            Ok(Arc::new(Registered {
-                domain,
-                segments,
-                identity: (nic.name.clone(), access, pools.cloned()),
-            }))
-        };
         // EFA leaves a closed endpoint's emulated writes on a list of the domain's, freed, and any other
         // endpoint's poll would walk that list.
         let must_be_alone = nic.binds_registrations() || (nic.is_efa() && access == Access::Source);
-        let Some(pools) = pools.filter(|_| nic.is_card() && !must_be_alone) else {
-            return open();
-        };
-        let is_wanted = |entry: &Arc<Registered>| {
-            let (name, purpose, registered) = &entry.identity;
-            (name, *purpose) == (&nic.name, access)
-                && registered.iter().any(|theirs| Arc::ptr_eq(theirs, pools))
+        let pools = match pools {
+            Some(pools) if nic.is_card() && !must_be_alone => pools,
+            _ => return Registered::open(nic, pools, access),
         };
         let mut entries = self.0.lock();
         entries.retain(|entry| entry.strong_count() > 0);
-        match entries.iter().filter_map(Weak::upgrade).find(is_wanted) {
-            Some(entry) => Ok(entry),
-            None => open().inspect(|entry| entries.push(Arc::downgrade(entry))),
+        if let Some(entry) =
+            entries.iter().filter_map(Weak::upgrade).find(|entry| entry.matches(nic, pools, access))
+        {
+            return Ok(entry);
         }
+        let entry = Registered::open(nic, Some(pools), access)?;
+        entries.push(Arc::downgrade(&entry));
+        Ok(entry)
     }
 }
 

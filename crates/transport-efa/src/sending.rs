@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::fabric::{Completion, Endpoint, Key, MAX_PIECES, Piece};
 use crate::handshake::Offer;
-use crate::link::{IDLE, MAX_WORDS, Role, SPIN, Word};
+use crate::link::{IDLE, MAX_RAIL_MESSAGES, RailMessage, Role, SPIN};
 use crate::provider::Rail;
 use crate::window::{Window, tag};
 
@@ -31,6 +31,13 @@ pub struct Job {
     pub done: oneshot::Sender<()>,
 }
 
+/// A job whose writes are all posted.
+struct PostedJob {
+    /// How many writes the rail had posted with its last.
+    end: u64,
+    done: oneshot::Sender<()>,
+}
+
 pub struct Sending {
     /// It is first, so that it is closed before any job is dropped.
     rail: Rail,
@@ -38,12 +45,14 @@ pub struct Sending {
     limits: Limits,
     jobs: mpsc::UnboundedReceiver<Job>,
     current: Option<Job>,
-    /// The jobs that are posted, each with the count of writes at its end.
-    posted_jobs: VecDeque<(u64, oneshot::Sender<()>)>,
-    /// The same count for each write that asks for a report, until it has had one.
+    posted_jobs: VecDeque<PostedJob>,
+    /// The writes that have asked for a report and not had it yet, each as the value of `posted` just after it.
     questions: VecDeque<u64>,
+    /// How many writes the provider has taken.
     posted: u64,
+    /// The writes that no longer read their source.
     sent: Window,
+    /// How many writes the receiver has reported.
     arrived: u64,
     peer_dozes: bool,
     last_work: Instant,
@@ -55,6 +64,7 @@ struct Limits {
     bytes: u64,
     pieces: usize,
     questions: usize,
+    /// Whether writes carry their number as completion data.
     is_tagged: bool,
 }
 
@@ -76,7 +86,7 @@ impl Sending {
             bytes: offer.largest_write.min(rail.nic.largest_write).clamp(1, LARGEST_WRITE),
             pieces: offer.pieces.clamp(1, rail.nic.pieces),
             // The receiver may also say that it dozes.
-            questions: MAX_WORDS / rails - 1,
+            questions: MAX_RAIL_MESSAGES / rails - 1,
             is_tagged: rail.nic.takes_completion_data(),
         };
         let (queue, jobs) = mpsc::unbounded_channel();
@@ -104,7 +114,9 @@ impl Sending {
 
     /// Whether there is a job to post, and room for its next write.
     fn can_post(&mut self) -> bool {
-        self.current = self.current.take().or_else(|| self.jobs.try_recv().ok());
+        if self.current.is_none() {
+            self.current = self.jobs.try_recv().ok();
+        }
         self.current.is_some()
             && self.posted - self.ended() < self.limits.writes
             && self.questions.len() < self.limits.questions
@@ -116,7 +128,7 @@ impl Sending {
         let cut = self.cut(&job.runs)?;
         let is_tagged = self.limits.is_tagged;
         let is_last = cut.whole_runs == job.runs.len();
-        // Asking twice in each window keeps it open.
+        // Ask for a report twice in each window, so that one comes before the window is full.
         let asks = is_tagged && (is_last || (self.posted + 1).is_multiple_of(self.limits.writes.div_ceil(2)));
         let pieces = &cut.pieces[..cut.count];
         let place = self.posted as usize % self.rail.depth;
@@ -125,9 +137,11 @@ impl Sending {
         }
 
         self.posted += 1;
-        self.questions.extend(asks.then_some(self.posted));
-        if let Some(job) = self.current.take_if(|_| is_last) {
-            self.posted_jobs.push_back((self.posted, job.done));
+        if asks {
+            self.questions.push_back(self.posted);
+        }
+        if is_last && let Some(job) = self.current.take() {
+            self.posted_jobs.push_back(PostedJob { end: self.posted, done: job.done });
         } else if let Some(Job { runs, .. }) = &mut self.current {
             runs.drain(..cut.whole_runs);
             runs[0] = rest_of(runs[0], cut.bytes_of_next);
@@ -159,18 +173,24 @@ impl Sending {
         Ok(cut)
     }
 
+    /// Reads completions, and answers the jobs that have ended. Returns whether there was any completion.
     fn collect(&mut self) -> Result<bool> {
         let depth = self.rail.depth as u64;
         let posted = self.posted;
         let worked = self.rail.endpoint.poll(|completion| {
             let unknown = || error!(Device, "libfabric reports a write that we did not make");
             let Completion::Sent(place) = completion else { return Err(unknown()) };
+            // At most `depth` writes are open, so only one of them can have this place.
             let number = self.sent.ended() + (place as u64).wrapping_sub(self.sent.ended()) % depth;
-            if number < posted { self.sent.note(tag(number, false)).map(drop) } else { Err(unknown()) }
+            if number >= posted {
+                return Err(unknown());
+            }
+            self.sent.note(tag(number, false))?;
+            Ok(())
         })?;
         let ended = self.ended();
-        while let Some((_, done)) = self.posted_jobs.pop_front_if(|(end, _)| *end <= ended) {
-            let _ = done.send(());
+        while let Some(job) = self.posted_jobs.pop_front_if(|job| job.end <= ended) {
+            let _ = job.done.send(());
         }
         Ok(worked)
     }
@@ -181,46 +201,53 @@ impl Role for Sending {
         &mut self.rail.endpoint
     }
 
-    fn hear(&mut self, word: Word) -> Result<()> {
-        match word {
-            Word::Arrived(count) => {
+    fn hear(&mut self, message: RailMessage) -> Result<()> {
+        match message {
+            RailMessage::Arrived(count) => {
                 let is_possible = (self.arrived..=self.posted).contains(&count);
                 ensure!(is_possible, Protocol, "the receiver counts {count} of {} writes", self.posted);
                 self.arrived = count;
                 self.last_work = Instant::now();
                 self.questions.retain(|&question| question > count);
             }
-            Word::Dozing => self.peer_dozes = true,
-            Word::Wake => return Err(error!(Protocol, "the receiver says {word:?}")),
+            RailMessage::Dozing => self.peer_dozes = true,
+            RailMessage::Wake => return Err(error!(Protocol, "the receiver says {message:?}")),
         }
         Ok(())
     }
 
-    fn step(&mut self, say: &mut dyn FnMut(Word)) -> Result<Next> {
+    fn step(&mut self, say: &mut dyn FnMut(RailMessage)) -> Result<Next> {
         let mut bytes = 0;
         let mut refused = false;
         while !refused && bytes < LARGEST_WRITE && self.can_post() {
-            let posted = self.post()?;
-            bytes += posted.unwrap_or(0);
-            refused = posted.is_none();
+            match self.post()? {
+                Some(posted) => bytes += posted,
+                None => refused = true,
+            }
         }
         let worked = self.collect()? || bytes > 0;
         let is_busy = self.current.is_some() || !self.posted_jobs.is_empty();
-        if is_busy && std::mem::take(&mut self.peer_dozes) {
-            say(Word::Wake);
+        if is_busy && self.peer_dozes {
+            self.peer_dozes = false;
+            say(RailMessage::Wake);
         }
         if worked {
             self.last_work = Instant::now();
             return Ok(Next::Again);
         }
         let endpoint = &self.rail.endpoint;
-        // Nothing announces that a provider has room again.
-        Ok(match (endpoint.events().is_some() && !refused, is_busy) {
-            (true, _) if !endpoint.may_sleep() => Next::Again,
-            (_, false) => IDLE,
-            (true, true) => Next::Sleep(Some(BUSY)),
-            (false, true) if self.last_work.elapsed() < SPIN => Next::Spin,
-            (false, true) => Next::Sleep(Some(SPIN)),
+        // After a refusal the wait object is of no use, since it does not announce that the provider has room again.
+        let can_wait = endpoint.events().is_some() && !refused;
+        Ok(if can_wait && !endpoint.may_sleep() {
+            Next::Again
+        } else if !is_busy {
+            IDLE
+        } else if can_wait {
+            Next::Sleep(Some(BUSY))
+        } else if self.last_work.elapsed() < SPIN {
+            Next::Spin
+        } else {
+            Next::Sleep(Some(SPIN))
         })
     }
 }

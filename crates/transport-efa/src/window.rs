@@ -34,8 +34,8 @@ impl Window {
     pub fn note(&mut self, tag: u32) -> Result<bool> {
         let lead = tag.wrapping_sub(self.ended as u32) & !ASKS;
         ensure!((lead as usize) < MAX_WINDOW, Protocol, "a write is far out of turn");
-        let is_new = self.early[tag as usize % MAX_WINDOW].replace(tag & ASKS != 0).is_none();
-        ensure!(is_new, Protocol, "a write has ended twice");
+        let earlier = self.early[tag as usize % MAX_WINDOW].replace(tag & ASKS != 0);
+        ensure!(earlier.is_none(), Protocol, "a write has ended twice");
         let mut asked = false;
         while let Some(asks) = self.early[self.ended as usize % MAX_WINDOW].take() {
             self.ended += 1;

@@ -99,6 +99,9 @@ fn spell(version: u32) -> String {
 /// # Safety
 /// `string` must be null, or end with a zero.
 pub(super) unsafe fn text(string: *const c_char) -> String {
-    // SAFETY: the caller's promise.
-    if string.is_null() { String::new() } else { unsafe { CStr::from_ptr(string) }.to_string_lossy().into() }
+    if string.is_null() {
+        return String::new();
+    }
+    // SAFETY: the caller promises that it ends with a zero.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into()
 }

@@ -39,7 +39,7 @@ pub struct Key {
     pub key: u64,
 }
 
-/// It keeps its memory and its domain alive.
+/// Registered memory. It keeps that memory and its domain alive.
 pub struct Registration {
     object: Object<fid_mr>,
     pub(super) region: Region,
@@ -120,7 +120,8 @@ impl Registration {
         self.region.len()
     }
 
-    /// Where registrations are bound, it is known only once an endpoint has [adopted](Endpoint::adopt) this one.
+    /// The key for the peer. If the provider binds registrations to endpoints, there is none until one has
+    /// [adopted](Endpoint::adopt) this registration.
     pub(super) fn key(&self) -> Option<Key> {
         // SAFETY: it is open until it is dropped.
         let key = unsafe { (*self.object.raw()).key };
@@ -139,8 +140,9 @@ impl Registration {
         // SAFETY: both are open, and enabling takes no argument.
         unsafe {
             api.check("fi_mr_bind", self.object.bind(&endpoint.object, 0))?;
-            api.check("fi_mr_enable", self.object.control(FI_ENABLE, null_mut())).map(drop)
+            api.check("fi_mr_enable", self.object.control(FI_ENABLE, null_mut()))?;
         }
+        Ok(())
     }
 }
 

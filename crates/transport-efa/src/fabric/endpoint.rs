@@ -46,7 +46,8 @@ pub struct Endpoint {
     /// Where that lies, if any of it is on a GPU.
     device: Device,
     domain: Arc<Domain>,
-    witness: Option<Arc<dyn Any + Send + Sync>>,
+    /// See [`Endpoint::hold_until_closed`].
+    close_guard: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Endpoint {
@@ -63,7 +64,7 @@ impl Endpoint {
             let open = |out| (operations.av_open)(raw, &raw mut attributes, out, null_mut());
             let addresses = Object::open(api, "fi_av_open", open)?;
             let queue = Queue::open(domain, depth)?;
-            let faults = nic.is_efa().then(|| Faults::open(domain)).transpose()?;
+            let faults = if nic.is_efa() { Some(Faults::open(domain)?) } else { None };
             let open = |out| (operations.endpoint)(raw, nic.info(), out, null_mut());
             let mut endpoint = Self {
                 object: Object::open(api, "fi_endpoint", open)?,
@@ -75,7 +76,7 @@ impl Endpoint {
                 memory: Vec::new(),
                 device,
                 domain: domain.clone(),
-                witness: None,
+                close_guard: None,
             };
             if nic.is_efa() {
                 endpoint.keep_to_the_card()?;
@@ -157,24 +158,26 @@ impl Endpoint {
         key.ok_or_else(|| error!(Device, "the provider gave no key for registered memory"))
     }
 
-    /// `witness` is dropped once the endpoint is closed, and never if the provider refuses that.
-    pub fn hold_until_closed(&mut self, witness: Arc<dyn Any + Send + Sync>) {
-        self.witness = Some(witness);
+    /// `close_guard` is dropped once the endpoint is closed, and never if the provider refuses that.
+    pub fn hold_until_closed(&mut self, close_guard: Arc<dyn Any + Send + Sync>) {
+        self.close_guard = Some(close_guard);
     }
 
-    /// Starts a write, unless the provider has no room for it now. Its `place`, which is below the depth, is
-    /// taken until it is [sent](Completion::Sent). Without `data` to tell the peer, that means delivered.
+    /// Starts a write, unless the provider has no room for it now. Returns whether it did.
+    ///
+    /// `place` must be below the depth, and is taken until the write is [sent](Completion::Sent). The peer gets
+    /// `data` with its completion. A write without `data` counts as sent only once it has been delivered.
     pub fn write(&mut self, pieces: &[Piece], place: usize, data: Option<u32>) -> Result<bool> {
         let invalid = || error!(Invalid, "a write lies outside the endpoint's memory or limits");
         let mut from = [iovec::default(); MAX_PIECES];
         let mut to = [fi_rma_iov::default(); MAX_PIECES];
         let mut descriptors = [null_mut(); MAX_PIECES];
         for (index, piece) in pieces.iter().enumerate() {
-            let fits = |memory: &&Arc<Registration>| {
-                index < MAX_PIECES
-                    && piece.offset.checked_add(piece.len).is_some_and(|end| end <= memory.len())
-            };
-            let memory = self.memory.get(piece.from).filter(fits).ok_or_else(invalid)?;
+            let memory = self.memory.get(piece.from).ok_or_else(invalid)?;
+            let is_inside = piece.offset.checked_add(piece.len).is_some_and(|end| end <= memory.len());
+            if index >= MAX_PIECES || !is_inside {
+                return Err(invalid());
+            }
             let len = piece.len as usize;
             let start = memory.region.as_ptr().wrapping_add(piece.offset as usize);
             from[index] = iovec { iov_base: start.cast(), iov_len: len };
@@ -192,12 +195,14 @@ impl Endpoint {
             data: data.unwrap_or(0).into(),
         };
         let raw = self.object.raw();
-        let flags = FI_COMPLETION | data.map_or(FI_DELIVERY_COMPLETE, |_| FI_REMOTE_CQ_DATA);
+        let flags = FI_COMPLETION | if data.is_some() { FI_REMOTE_CQ_DATA } else { FI_DELIVERY_COMPLETE };
         // SAFETY: the lists are read during the call. The bytes and the context live as long as the endpoint.
-        match unsafe { ((*(*raw).rma).writemsg)(raw, &raw const message, flags) } as c_int {
-            result if result == -FI_EAGAIN => Ok(false),
-            result => self.domain.nic.api().check("fi_writemsg", result).map(|_| true),
+        let result = unsafe { ((*(*raw).rma).writemsg)(raw, &raw const message, flags) } as c_int;
+        if result == -FI_EAGAIN {
+            return Ok(false);
         }
+        self.domain.nic.api().check("fi_writemsg", result)?;
+        Ok(true)
     }
 
     /// Lets the provider work, and says whether any write has ended.
@@ -210,10 +215,10 @@ impl Endpoint {
                 _ => Completion::Sent(entry.op_context.addr().wrapping_sub(first) / size_of::<fi_context>()),
             })
         })?;
-        match &mut self.faults {
-            Some(faults) if !worked => faults.check().map(|()| false),
-            _ => Ok(worked),
+        if !worked && let Some(faults) = &mut self.faults {
+            faults.check()?;
         }
+        Ok(worked)
     }
 
     /// The descriptor that announces work, if the provider has one.
@@ -221,7 +226,7 @@ impl Endpoint {
         self.queue.events()
     }
 
-    /// Whether it will announce the next.
+    /// Whether that descriptor will announce the next work.
     pub fn may_sleep(&self) -> bool {
         self.queue.may_sleep()
     }
@@ -245,7 +250,7 @@ impl Drop for Endpoint {
         if !is_closed {
             tracing::error!("a link's memory stays allocated, since libfabric does not close its endpoint");
             let contexts = std::mem::take(&mut self.contexts);
-            std::mem::forget((regions, contexts, self.domain.clone(), self.witness.take()));
+            std::mem::forget((regions, contexts, self.domain.clone(), self.close_guard.take()));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! An event queue, for the failures of what EFA does on its own, such as greeting a peer. It aborts the process
+//! An event queue, for the failures of what EFA does on its own, such as greeting a peer. EFA aborts the process
 //! if an endpoint has none.
 
 use std::ffi::c_int;
@@ -46,7 +46,10 @@ impl Faults {
                 let cause = api.error("the card's own exchange with the peer", entry.err);
                 Err(error!(PeerLost, "{cause}: provider error {}", entry.prov_errno))
             }
-            _ => api.check("fi_eq_read", result).map(drop),
+            _ => {
+                api.check("fi_eq_read", result)?;
+                Ok(())
+            }
         }
     }
 }

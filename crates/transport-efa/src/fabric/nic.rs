@@ -46,13 +46,15 @@ struct Infos {
 
 // SAFETY: the entries are plain memory that is only read once they are shared.
 unsafe impl Send for Infos {}
-// SAFETY: the same.
+// SAFETY: as for `Send`.
 unsafe impl Sync for Infos {}
 
 impl Drop for Infos {
     fn drop(&mut self) {
-        // SAFETY: the list is ours, and its head frees all of it.
-        self.entries.first().inspect(|&&head| unsafe { (self.api.freeinfo)(head) });
+        if let Some(&head) = self.entries.first() {
+            // SAFETY: the list is ours, and its head frees all of it.
+            unsafe { (self.api.freeinfo)(head) };
+        }
     }
 }
 
@@ -136,7 +138,8 @@ impl Nic {
 fn query(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> Result<Infos> {
     let name = CString::new(provider).map_err(|_| error!(Invalid, "the provider's name has a zero byte"))?;
     let node = source.and_then(|ip| CString::new(ip.to_canonical().to_string()).ok());
-    let (node, flags) = node.as_ref().map_or((null(), 0), |node| (node.as_ptr(), FI_SOURCE | FI_NUMERICHOST));
+    let flags = if node.is_some() { FI_SOURCE | FI_NUMERICHOST } else { 0 };
+    let node = node.as_ref().map_or(null(), |node| node.as_ptr());
     // SAFETY: duplicating null gives zeroed hints with all their attributes. Our string is taken out of them
     // before they are freed, and the answer is a list that ends with null.
     unsafe {

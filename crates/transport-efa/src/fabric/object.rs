@@ -14,7 +14,7 @@ pub(super) struct Object<T>(*mut T);
 // SAFETY: every domain is opened with `FI_THREAD_SAFE`, so any thread may call. That does not make it safe to
 // close one of a domain's endpoints and go on using another: on EFA, the registry gives each sender its own.
 unsafe impl<T> Send for Object<T> {}
-// SAFETY: the same.
+// SAFETY: as for `Send`.
 unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
@@ -22,7 +22,8 @@ impl<T> Object<T> {
     /// If `open` succeeds, it must have stored an open object.
     pub unsafe fn open(api: &Api, call: &str, open: impl FnOnce(*mut *mut T) -> c_int) -> Result<Self> {
         let mut raw = null_mut();
-        api.check(call, open(&raw mut raw)).map(|_| Self(raw))
+        api.check(call, open(&raw mut raw))?;
+        Ok(Self(raw))
     }
 
     /// It is null after [`close`](Self::close).
@@ -48,7 +49,8 @@ impl<T> Object<T> {
         unsafe { ((*(*self.fid()).ops).control)(self.fid(), command, argument) }
     }
 
-    /// Whether the provider agreed. It is asked only once, since one that refuses may have freed the object.
+    /// Closes it, and returns whether the provider agreed. The provider is asked only once, since one that refuses may
+    /// have freed the object.
     pub fn close(&mut self) -> bool {
         let fid = std::mem::replace(&mut self.0, null_mut()).cast::<fid>();
         // SAFETY: it is open, and already forgotten.

@@ -13,7 +13,7 @@ use super::api::text;
 use super::object::Object;
 use crate::sys::*;
 
-/// Entries to a read.
+/// The most entries that one read takes.
 const BATCH: usize = 64;
 
 /// The end of a write.
@@ -43,14 +43,16 @@ impl Queue {
                 Object::open(domain.nic.api(), "fi_cq_open", open)
             }
         };
-        let waitable = open(FI_WAIT_FD).ok().and_then(|object| {
+        // Prefer a queue with a descriptor to sleep on. Not every provider has one.
+        if let Ok(object) = open(FI_WAIT_FD) {
             let mut file: c_int = -1;
             // SAFETY: the wait object of such a queue is an `int`.
             let result = unsafe { object.control(FI_GETWAIT, (&raw mut file).cast()) };
-            (result == 0 && file >= 0).then_some((object, Some(file)))
-        });
-        let (object, wait_object) = waitable.map_or_else(|| open(FI_WAIT_NONE).map(|cq| (cq, None)), Ok)?;
-        Ok(Self { object, wait_object, domain: domain.clone() })
+            if result == 0 && file >= 0 {
+                return Ok(Self { object, wait_object: Some(file), domain: domain.clone() });
+            }
+        }
+        Ok(Self { object: open(FI_WAIT_NONE)?, wait_object: None, domain: domain.clone() })
     }
 
     pub fn events(&self) -> Option<BorrowedFd<'_>> {
@@ -80,7 +82,8 @@ impl Queue {
             FI_EAVAIL => Err(self.failure()),
             _ => {
                 let count = self.domain.nic.api().check("fi_cq_read", count)? as usize;
-                entries.iter().take(count).try_for_each(each).map(|()| count > 0)
+                entries.iter().take(count).try_for_each(each)?;
+                Ok(count > 0)
             }
         }
     }
