@@ -36,11 +36,12 @@ impl Transport for Local {
         let channel = Channel::accept(relay).await?;
         let release_guard = ReleaseGuard::introduce(&channel).await?;
         let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
+        // Try the pools first, and failing that a ring on each device in turn. The inlet takes the same steps.
         let unmapped = match map(&channel, relay, setup.device).await? {
             Ok(pools) => {
                 let mapping = Some(pools.into());
                 return Ok(Box::new(LocalOutlet {
-                    profile: with(mailbox, Profile::mapped()),
+                    profile: with_mailbox(mailbox, Profile::mapped()),
                     mapping,
                     _release_guard: release_guard,
                 }));
@@ -57,7 +58,7 @@ impl Transport for Local {
             }
         }
         Ok(Box::new(LocalOutlet {
-            profile: with(mailbox, staged(ring?, setup, &unmapped)?),
+            profile: with_mailbox(mailbox, staged(ring?, setup, &unmapped)?),
             mapping: None,
             _release_guard: release_guard,
         }))
@@ -68,14 +69,17 @@ impl Transport for Local {
         let channel = Channel::dial(relay).await?;
         let watch = SenderWatch::meet(&channel).await?;
         let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
-        let pools = match (setup.allow_direct, setup.device.is_gpu() == setup.peer_on_gpu, &watch) {
-            (false, ..) => Err(error!(Unavailable, "the settings force staging")),
-            (_, false, _) => Err(error!(Unavailable, "one cache is on a GPU and the other on the host")),
-            (.., None) => Err(error!(Unavailable, "the sender's process cannot be watched")),
-            _ => Ok(setup.pools.to_vec()),
+        let pools = if !setup.allow_direct {
+            Err(error!(Unavailable, "the settings force staging"))
+        } else if setup.device.is_gpu() != setup.peer_on_gpu {
+            Err(error!(Unavailable, "one cache is on a GPU and the other on the host"))
+        } else if watch.is_none() {
+            Err(error!(Unavailable, "the sender's process cannot be watched"))
+        } else {
+            Ok(setup.pools.to_vec())
         };
         let Err(unmapped) = offer(&channel, relay, pools).await? else {
-            return Ok(Box::new(LocalInlet { profile: with(mailbox, Profile::mapped()), watch }));
+            return Ok(Box::new(LocalInlet { profile: with_mailbox(mailbox, Profile::mapped()), watch }));
         };
         let mut ring = Err(no_ring());
         for device in ring_devices(setup) {
@@ -87,31 +91,39 @@ impl Transport for Local {
                 break;
             }
         }
-        Ok(Box::new(LocalInlet { profile: with(mailbox, staged(ring?, setup, &unmapped)?), watch: None }))
+        Ok(Box::new(LocalInlet {
+            profile: with_mailbox(mailbox, staged(ring?, setup, &unmapped)?),
+            watch: None,
+        }))
     }
 }
 
 /// Where to try the ring, best first. Both ends list equally many.
-fn ring_devices(setup: &LinkSetup) -> impl Iterator<Item = Device> + use<> {
-    Some(setup.device).filter(|device| device.is_gpu() && setup.peer_on_gpu).into_iter().chain([Device::Host])
+fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
+    if setup.device.is_gpu() && setup.peer_on_gpu {
+        vec![setup.device, Device::Host]
+    } else {
+        vec![Device::Host]
+    }
 }
 
 /// Staging is a fallback unless it was asked for, or a copy over PCIe is due anyway.
 fn staged(ring: Region, setup: &LinkSetup, unmapped: &Error) -> Result<Profile> {
     let left_gpu = setup.device.is_gpu() && !ring.device().is_gpu();
     let profile = Profile::staged(Ring::new(ring, setup.ring)?, Carriage::OneSided);
-    Ok(match (setup.device.is_gpu() == setup.peer_on_gpu, left_gpu, setup.allow_direct) {
-        (true, true, _) => {
-            profile.fallback("local stages through the host, since the GPUs cannot share memory")
-        }
-        (true, _, true) => {
-            profile.fallback(format_args!("local stages, since the cache cannot be mapped: {unmapped}"))
-        }
-        _ => profile,
+    let crosses_pcie_anyway = setup.device.is_gpu() != setup.peer_on_gpu;
+    Ok(if crosses_pcie_anyway {
+        profile
+    } else if left_gpu {
+        profile.fallback("local stages through the host, since the GPUs cannot share memory")
+    } else if setup.allow_direct {
+        profile.fallback(format_args!("local stages, since the cache cannot be mapped: {unmapped}"))
+    } else {
+        profile
     })
 }
 
-fn with(mailbox: Option<Region>, mut profile: Profile) -> Profile {
+fn with_mailbox(mailbox: Option<Region>, mut profile: Profile) -> Profile {
     profile.mailbox = mailbox;
     profile
 }

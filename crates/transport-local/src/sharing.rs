@@ -1,6 +1,7 @@
 //! One trial mapping: the receiver offers regions, and the sender maps them or says why it cannot.
 //!
-//! The outer result of each is the link's; the inner one is the trial's, and is the same at both ends.
+//! Each function returns two nested results. An outer error means that the link has failed. An inner one means only
+//! that this trial has, and both ends get it.
 
 use disagg_core::{Result, error};
 use disagg_memory::{Descriptor, Device, Export, Region};
@@ -13,6 +14,7 @@ const NEXT_FILE: u8 = b'n';
 const FILE: u8 = b'f';
 const ENOUGH: u8 = b'e';
 
+/// The receiver's side: describes `regions`, and passes their files as the sender asks for them.
 pub(crate) async fn offer(
     channel: &Channel,
     relay: &mut Relay,
@@ -20,14 +22,19 @@ pub(crate) async fn offer(
 ) -> Result<Result<()>> {
     let exports =
         blocking(move || regions?.iter().map(Region::export).collect::<Result<Vec<Export>>>()).await;
-    relay.send(
-        &exports.as_ref().map(|exports| exports.iter().map(|export| &export.descriptor).collect::<Vec<_>>()),
-    )?;
+    let descriptors =
+        exports.as_ref().map(|exports| Vec::from_iter(exports.iter().map(|export| &export.descriptor)));
+    relay.send(&descriptors)?;
     let mut files = exports.into_iter().flatten().flat_map(|export| export.files);
     while channel.receive().await?.0 == NEXT_FILE {
-        let file = files.next().and_then(|file| {
-            file.inspect_err(|error| tracing::warn!("cannot share the cache: {error}")).ok()
-        });
+        let file = match files.next() {
+            Some(Ok(file)) => Some(file),
+            Some(Err(error)) => {
+                tracing::warn!("cannot share the cache: {error}");
+                None
+            }
+            None => None,
+        };
         channel.send(FILE, file).await?;
     }
     relay.receive().await
@@ -39,20 +46,19 @@ pub(crate) async fn share(
     relay: &mut Relay,
     region: Result<Region>,
 ) -> Result<Result<Region>> {
-    Ok(offer(channel, relay, region.clone().map(|region| vec![region])).await?.and(region))
+    let mapped = offer(channel, relay, region.clone().map(|region| vec![region])).await?;
+    Ok(mapped.and(region))
 }
 
+/// The sender's side: maps what the receiver offers, and tells it whether that worked.
 pub(crate) async fn map(channel: &Channel, relay: &mut Relay, device: Device) -> Result<Result<Vec<Region>>> {
     let descriptors: Result<Vec<Descriptor>> = relay.receive().await?;
     let files = channel.clone();
     let runtime = Handle::current();
     let fetch = async move || {
         files.send(NEXT_FILE, None).await?;
-        files
-            .receive()
-            .await?
-            .1
-            .ok_or_else(|| error!(Unavailable, "a file of the shared memory did not arrive"))
+        let (_, file) = files.receive().await?;
+        file.ok_or_else(|| error!(Unavailable, "a file of the shared memory did not arrive"))
     };
     let import = move |descriptor| Region::import(&descriptor, device, &mut || runtime.block_on(fetch()));
     let regions = blocking(move || descriptors?.into_iter().map(import).collect::<Result<Vec<_>>>()).await;

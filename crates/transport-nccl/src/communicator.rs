@@ -16,7 +16,8 @@ use crate::sys::{self, Config, UniqueId};
 
 /// The most SMs that a link's kernel occupies. Over sockets NCCL takes two, for 2.7 GB/s; one gave 1.8.
 const MAX_CTAS: c_int = 4;
-/// The two ends launch their first kernels blindly, so those may wait for each other in a cycle.
+/// The limit for a communicator's first kernel. Each end launches its own without knowing whether the other's runs,
+/// so those kernels may wait for each other in a cycle.
 const FIRST_KERNEL: Duration = Duration::from_secs(5);
 /// A wait spins for this long, and then looks once in each `NAP`.
 const SPIN: Duration = Duration::from_millis(5);
@@ -27,6 +28,19 @@ const NAP: Duration = Duration::from_micros(200);
 pub enum Role {
     Sender = 0,
     Receiver = 1,
+}
+
+/// Memory that a kernel sends or receives, at the address by which the GPU knows it.
+struct Buffer {
+    address: u64,
+    len: usize,
+}
+
+/// One `ncclSend` or `ncclRecv`.
+struct Call {
+    function: sys::Transfer,
+    buffer: Buffer,
+    peer: c_int,
 }
 
 enum State {
@@ -48,7 +62,7 @@ pub struct Communicator {
     /// Dropping it waits for its kernel, so it comes before the memory that the kernel touches.
     stream: CudaStream,
     buffers: Mutex<Vec<Region>>,
-    /// A sender's kernel starts by copying the one to the other, which shows the host that it runs.
+    /// A sender's kernel starts by copying `launched` to `running`, which shows the host that it runs.
     launched: ProgressWord,
     running: ProgressWord,
 }
@@ -72,14 +86,14 @@ impl Communicator {
     /// calls, so that is done here too, with one word.
     pub fn join(&self, id: UniqueId) -> Result<()> {
         self.initialise(id)?;
-        let met = self.wait(Ok);
+        let met = self.wait_until_settled();
         // NCCL has added its exit handlers by now, and a process crashes if they run during an abort.
         static PRECEDED: Once = Once::new();
         PRECEDED.call_once(process::precede_exit_handlers);
         met?;
-        let word = self.launched.address(self.device)?;
+        let word = self.buffer_of(&self.launched)?;
         // SAFETY: the word outlives the stream.
-        unsafe { self.launch([(word, size_of::<u64>())].into_iter())? };
+        unsafe { self.launch([word].into_iter())? };
         self.finish(FIRST_KERNEL)
     }
 
@@ -88,15 +102,20 @@ impl Communicator {
     pub fn transfer(&self, buffers: Vec<Region>, on_start: impl FnOnce()) -> Result<()> {
         let mut kept = self.buffers.lock();
         kept.extend(buffers);
-        let range = |buffer: &Region| (buffer.as_ptr().expose_provenance() as u64, buffer.len() as usize);
+        let buffer = |region: &Region| Buffer {
+            address: region.as_ptr().expose_provenance() as u64,
+            len: region.len() as usize,
+        };
         // SAFETY: the buffers are kept until the kernel has ended, or else until the stream has drained.
-        unsafe { self.launch(kept.iter().map(range))? };
+        unsafe { self.launch(kept.iter().map(buffer))? };
         if self.role == Role::Sender {
             // No CUDA call here: another thread's `cudaFree` may hold the driver until this very kernel ends.
             self.wait(|_| Ok(self.running.value() == self.launched.value()))?;
             on_start();
         }
-        self.finish(Duration::MAX).map(|()| kept.clear())
+        self.finish(Duration::MAX)?;
+        kept.clear();
+        Ok(())
     }
 
     /// Stops the kernel and NCCL's threads without the peer's help, and frees what NCCL holds. If the two ends
@@ -132,20 +151,26 @@ impl Communicator {
         self.library.check("ncclCommInitRankConfig", status)
     }
 
+    fn buffer_of(&self, word: &ProgressWord) -> Result<Buffer> {
+        Ok(Buffer { address: word.address(self.device)?, len: size_of::<u64>() })
+    }
+
+    /// Launches one kernel that sends or receives all `buffers`.
+    ///
     /// # Safety
-    /// The GPU must reach each range, of an address and a length, until the kernel has ended.
-    unsafe fn launch(&self, ranges: impl Iterator<Item = (u64, usize)>) -> Result<()> {
+    /// The GPU must reach each buffer until the kernel has ended.
+    unsafe fn launch(&self, buffers: impl Iterator<Item = Buffer>) -> Result<()> {
         let nccl = &self.library.functions;
         let rank = self.role as c_int;
         let mut calls = Vec::new();
         if self.role == Role::Sender {
+            // A send to our own rank copies `launched` to `running`.
             self.launched.bump();
-            for (call, word) in [(nccl.send, &self.launched), (nccl.recv, &self.running)] {
-                calls.push((call, (word.address(self.device)?, size_of::<u64>()), rank));
-            }
+            calls.push(Call { function: nccl.send, buffer: self.buffer_of(&self.launched)?, peer: rank });
+            calls.push(Call { function: nccl.recv, buffer: self.buffer_of(&self.running)?, peer: rank });
         }
-        let call = if self.role == Role::Sender { nccl.send } else { nccl.recv };
-        calls.extend(ranges.map(|range| (call, range, 1 - rank)));
+        let function = if self.role == Role::Sender { nccl.send } else { nccl.recv };
+        calls.extend(buffers.map(|buffer| Call { function, buffer, peer: 1 - rank }));
 
         let state = self.state.lock();
         let State::Live(comm) = *state else { return Err(aborted()) };
@@ -153,18 +178,19 @@ impl Communicator {
         // promise. A group belongs to its thread, and this one is ended whatever fails inside it.
         unsafe {
             self.library.check("ncclGroupStart", (nccl.group_start)())?;
-            let queued = calls.into_iter().try_for_each(|(call, (address, len), peer)| {
-                let buffer = with_exposed_provenance_mut(address as usize);
-                let status = call(buffer, len, sys::UINT8, peer, comm, self.stream.as_raw());
+            let queued = calls.into_iter().try_for_each(|Call { function, buffer, peer }| {
+                let start = with_exposed_provenance_mut(buffer.address as usize);
+                let status = function(start, buffer.len, sys::UINT8, peer, comm, self.stream.as_raw());
                 self.library.check("ncclSend or ncclRecv", status)
             });
             queued.and(self.library.check("ncclGroupEnd", (nccl.group_end)()))
         }
     }
 
+    /// Waits for up to `limit` until the kernel has ended.
     fn finish(&self, limit: Duration) -> Result<()> {
         // NCCL launches from a thread of its own, so until then an event would come before the kernel.
-        self.wait(Ok)?;
+        self.wait_until_settled()?;
         let end = self.stream.record()?;
         let start = Instant::now();
         self.wait(|_| {
@@ -176,8 +202,14 @@ impl Communicator {
             );
             Ok(fired)
         })?;
-        // A kernel also ends when it gives up.
-        self.is_settled().map(drop)
+        // A kernel also ends when it gives up, so look for an error once more.
+        self.is_settled()?;
+        Ok(())
+    }
+
+    /// Waits until NCCL's last call has completed.
+    fn wait_until_settled(&self) -> Result<()> {
+        self.wait(Ok)
     }
 
     /// Polls for asynchronous errors until `done`, which is told whether NCCL's last call has completed.
@@ -189,6 +221,7 @@ impl Communicator {
         Ok(())
     }
 
+    /// Whether NCCL's last call has completed. It fails if NCCL has met an asynchronous error.
     fn is_settled(&self) -> Result<bool> {
         let state = self.state.lock();
         let State::Live(comm) = *state else { return Err(aborted()) };
@@ -196,7 +229,8 @@ impl Communicator {
         // SAFETY: the communicator is live and ours, and the pointer is valid.
         let asked = unsafe { (self.library.functions.comm_get_async_error)(comm, &mut status) };
         self.library.check("ncclCommGetAsyncError", asked)?;
-        self.library.check("the NCCL communicator", status).map(|()| status == sys::SUCCESS)
+        self.library.check("the NCCL communicator", status)?;
+        Ok(status == sys::SUCCESS)
     }
 }
 

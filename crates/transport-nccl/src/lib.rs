@@ -53,10 +53,10 @@ impl Nccl {
         Self { cache: Cache::new(bound), ..self }
     }
 
-    /// Whether it can be of use to a rank that has not named it. This loads nothing.
+    /// Checks whether NCCL can be of use to a rank whose settings do not name it. This loads nothing.
     ///
     /// # Errors
-    /// Why not.
+    /// If `device` is no GPU, or NCCL has no RDMA device to use.
     pub fn check_worth_loading(&self, device: Device) -> Result<()> {
         gpu(device)?;
         ensure!(has_rdma(), Unavailable, "without an RDMA device NCCL is slower than tcp");
@@ -115,7 +115,7 @@ fn gpu(device: Device) -> Result<u32> {
     }
 }
 
-/// NCCL has no call that tells which it chose.
+/// What NCCL may carry the bytes over. It has no call that tells which it chose.
 fn lanes() -> &'static str {
     if has_rdma() { "RDMA or GPU peer-to-peer" } else { "sockets or GPU peer-to-peer" }
 }

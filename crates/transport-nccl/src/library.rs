@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::sys::{self, Functions, Status, UniqueId};
 
-/// Older ones keep a pending call's state in its thread, which an abort from another may find gone.
+/// Older releases keep a pending call's state in its thread, which an abort from another may find gone.
 const OLDEST: Version = Version(22_700);
 const NAME: LibraryName = LibraryName {
     file: "libnccl.so.2",
@@ -66,10 +66,11 @@ impl Library {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId { internal: [0; _] };
         // SAFETY: the pointer is valid.
-        self.check("ncclGetUniqueId", unsafe { (self.functions.get_unique_id)(&mut id) }).map(|()| id)
+        self.check("ncclGetUniqueId", unsafe { (self.functions.get_unique_id)(&mut id) })?;
+        Ok(id)
     }
 
-    /// Work in progress is no error.
+    /// Turns the `status` of the call `what` into a result. Work in progress is no error.
     pub fn check(&self, what: &str, status: Status) -> Result<()> {
         if matches!(status, sys::SUCCESS | sys::IN_PROGRESS) {
             return Ok(());

@@ -31,7 +31,7 @@ pub struct Gpu {
 }
 
 struct Threads {
-    /// It holds one at most, since each is waited for.
+    /// It holds one job at most, since each is waited for.
     jobs: mpsc::Sender<Job>,
     /// Dropping it wakes the keeper.
     alive: mpsc::Sender<()>,
@@ -58,17 +58,21 @@ impl Backend for Gpu {
         let gpu = *self;
         let (report, reports) = tokio::sync::mpsc::channel(1);
         let keep = move || {
-            let joined = |result| _ = report.try_send(result);
-            let work = |communicator: &Communicator| {
+            let join_and_serve = |communicator: &Communicator| {
                 let _entered = gpu.device().enter()?;
                 communicator.join(id)?;
-                joined(Ok(()));
+                let _ = report.try_send(Ok(()));
                 serve(communicator, queue);
                 Ok(())
             };
-            let work =
-                |communicator: &Communicator| work(communicator).unwrap_or_else(|error| joined(Err(error)));
-            gpu.keep(role, work, dropped).unwrap_or_else(|error| joined(Err(error)));
+            let work = |communicator: &Communicator| {
+                if let Err(error) = join_and_serve(communicator) {
+                    let _ = report.try_send(Err(error));
+                }
+            };
+            if let Err(error) = gpu.keep(role, work, dropped) {
+                let _ = report.try_send(Err(error));
+            }
         };
         let mut threads = Threads { jobs, alive, reports };
         process::spawn(KEEPER, keep)?;
@@ -82,7 +86,8 @@ impl Gpu {
         Device::Cuda(self.ordinal)
     }
 
-    /// Gives `work` a communicator and a thread, until the other end of `dropped` goes.
+    /// The keeper's job: runs `work` on the worker's thread with a new communicator, and aborts that once the sender
+    /// of `dropped` is dropped.
     fn keep(
         self,
         role: Role,
@@ -103,7 +108,8 @@ impl Gpu {
 
 fn serve(communicator: &Communicator, queue: mpsc::Receiver<Job>) {
     for Job { buffers, started, ended } in queue {
-        _ = ended.send(communicator.transfer(buffers, || _ = started.send(())));
+        let result = communicator.transfer(buffers, || _ = started.send(()));
+        let _ = ended.send(result);
     }
 }
 

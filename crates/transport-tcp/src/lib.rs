@@ -1,14 +1,14 @@
 //! Carries chunks anywhere, over several TCP streams.
 //!
 //! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
-//! and written where they lie; short ones, and GPU memory, pass through a host ring, whose pages the sender
-//! lends to the kernel. The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
+//! and written where they lie; short ones, and GPU memory, pass through a host ring, from which `sendfile` sends
+//! them without a copy. The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod connect;
 #[allow(unsafe_code)]
-mod lending;
+mod sendfile;
 #[allow(unsafe_code)]
 mod vectored;
 
@@ -23,9 +23,9 @@ use disagg_transport::{
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use lending::Lender;
+use sendfile::RingFile;
 
-/// Below this a gather with prefetching beats the kernel's walk over an `iovec`.
+/// For runs shorter than this, a gather with prefetching beats the kernel's walk over an `iovec`.
 const IN_PLACE_FROM: u64 = 2048;
 
 /// The `tcp` transport.
@@ -46,7 +46,7 @@ impl Transport for Tcp {
         blocking(move || {
             let region = Region::allocate(Device::Host, Ring::bytes(shape))?;
             let ring = Ring::new(region.reachable_from(device)?, shape)?;
-            Ok(Box::new(Link { lender: Lender::new(&region), ..Link::new(ring, streams) }) as _)
+            Ok(Box::new(Link { ring_file: RingFile::new(&region), ..Link::new(ring, streams) }) as _)
         })
         .await
     }
@@ -62,7 +62,7 @@ impl Transport for Tcp {
 struct Link {
     profile: Profile,
     streams: Vec<TcpStream>,
-    lender: Option<Lender>,
+    ring_file: Option<RingFile>,
 }
 
 impl Link {
@@ -70,7 +70,7 @@ impl Link {
         Self {
             profile: Profile::staged(ring, Carriage::InPlace { from: IN_PLACE_FROM }),
             streams,
-            lender: None,
+            ring_file: None,
         }
     }
 
@@ -91,7 +91,7 @@ impl Outlet for Link {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        vectored::send(self.stream(slot), payload, self.lender.as_ref()).await.map_err(broken)
+        vectored::send(self.stream(slot), payload, self.ring_file.as_ref()).await.map_err(broken)
     }
 
     async fn broken(&self) -> Error {
@@ -118,8 +118,10 @@ impl Inlet for Link {
 
 async fn end_of(stream: &TcpStream) -> Error {
     // No urgent data is ever sent, so this interest is met by the stream's end, and not by the chunks' bytes.
-    let ended = stream.ready(Interest::PRIORITY).await;
-    let cause = ended.and_then(|_| stream.take_error()).unwrap_or_else(Some);
+    let cause = match stream.ready(Interest::PRIORITY).await {
+        Ok(_) => stream.take_error().unwrap_or_else(Some),
+        Err(cause) => Some(cause),
+    };
     broken(cause.unwrap_or_else(|| io::Error::other("the other end has closed it")))
 }
 

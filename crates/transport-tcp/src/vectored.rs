@@ -1,4 +1,4 @@
-//! Vectored socket calls on raw extents, since pages must not be lent as slices.
+//! Vectored socket calls on raw extents, since no Rust slice may refer to the cache's pages.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -7,16 +7,22 @@ use disagg_transport::{Extent, Payload};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
-use crate::lending::Lender;
+use crate::sendfile::RingFile;
 
-pub(crate) async fn send(stream: &TcpStream, payload: &Payload, lender: Option<&Lender>) -> io::Result<()> {
+pub(crate) async fn send(
+    stream: &TcpStream,
+    payload: &Payload,
+    ring_file: Option<&RingFile>,
+) -> io::Result<()> {
     pump(stream, payload, Interest::WRITABLE, |extents| {
-        let lent =
-            lender.zip(extents.first()).and_then(|(lender, first)| lender.send(stream, first.addresses()));
+        if let Some(ring_file) = ring_file
+            && let Some(first) = extents.first()
+            && let Some(sent) = ring_file.send(stream, first.addresses())
+        {
+            return sent;
+        }
         // SAFETY: the header describes memory that the payload keeps readable during the call.
-        lent.unwrap_or_else(|| unsafe {
-            libc::sendmsg(stream.as_raw_fd(), &header(extents), libc::MSG_NOSIGNAL)
-        })
+        unsafe { libc::sendmsg(stream.as_raw_fd(), &header(extents), libc::MSG_NOSIGNAL) }
     })
     .await
 }
@@ -30,6 +36,7 @@ pub(crate) async fn receive(stream: &TcpStream, payload: &Payload) -> io::Result
     .await
 }
 
+/// Repeats the system `call` whenever the stream is ready, until the whole payload has moved.
 async fn pump(
     stream: &TcpStream,
     payload: &Payload,

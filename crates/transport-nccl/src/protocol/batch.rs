@@ -14,7 +14,7 @@ pub const STALL: Duration = Duration::from_secs(1);
 /// Large batches get more, as if on a link of this many bytes a second.
 const SLOWEST_LINK: f64 = 100e6;
 
-/// A slot, and how many bytes it holds.
+/// A slot, and how many bytes it holds. It goes over the wire as a pair.
 pub type Chunk = (u32, u64);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// This checks a batch that the peer sent.
+    /// The chunks' memory in `ring`. This also checks the batch, which may come from the peer.
     pub fn buffers(&self, ring: &Ring) -> Result<Vec<Region>> {
         ensure!(
             (1..=ring.shape().slots() as usize).contains(&self.chunks.len())

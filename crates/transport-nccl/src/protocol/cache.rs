@@ -9,6 +9,7 @@ use std::time::Duration;
 use disagg_core::Latch;
 use parking_lot::Mutex;
 
+/// How long a communicator must be unused to count as idle.
 /// A shorter pause may be a gap in one request, and making a communicator again took 0.1 s.
 pub(super) const IDLE_AFTER: Duration = Duration::from_millis(500);
 
@@ -26,7 +27,7 @@ struct Entry {
 }
 
 /// One communicator's place in the cache.
-pub(super) struct Seat {
+pub(super) struct CacheHandle {
     cache: Arc<Cache>,
     evicted: Arc<Latch>,
 }
@@ -36,24 +37,26 @@ impl Cache {
         Arc::new(Self { bound, entries: Mutex::default() })
     }
 
-    pub(super) fn admit(self: &Arc<Self>) -> Seat {
+    pub(super) fn admit(self: &Arc<Self>) -> CacheHandle {
         let evicted = Arc::new(Latch::default());
         let mut entries = self.entries.lock();
         entries.push(Entry { evicted: evicted.clone(), idle: false });
         self.trim(&mut entries);
-        Seat { cache: self.clone(), evicted }
+        CacheHandle { cache: self.clone(), evicted }
     }
 
     fn trim(&self, entries: &mut Vec<Entry>) {
         let excess = entries.len().saturating_sub(self.bound);
-        entries.extract_if(.., |entry| entry.idle).take(excess).for_each(|entry| entry.evicted.set());
+        for entry in entries.extract_if(.., |entry| entry.idle).take(excess) {
+            entry.evicted.set();
+        }
     }
 }
 
-impl Seat {
+impl CacheHandle {
     /// Resolves when the communicator should go. It counts as unused for as long as this is pending.
     pub async fn eviction(&self) {
-        struct Idle<'a>(&'a Seat);
+        struct Idle<'a>(&'a CacheHandle);
         impl Drop for Idle<'_> {
             fn drop(&mut self) {
                 self.0.mark(false);
@@ -74,6 +77,7 @@ impl Seat {
     fn mark(&self, idle: bool) {
         let mut entries = self.cache.entries.lock();
         if let Some(index) = entries.iter().position(|entry| Arc::ptr_eq(&entry.evicted, &self.evicted)) {
+            // Moving it to the back keeps the idle entries in order.
             let entry = Entry { idle, ..entries.remove(index) };
             entries.push(entry);
             self.cache.trim(&mut entries);
@@ -81,7 +85,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for CacheHandle {
     fn drop(&mut self) {
         self.give_up();
     }

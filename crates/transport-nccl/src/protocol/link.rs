@@ -66,9 +66,12 @@ impl<Queue> Link<Queue> {
 
     /// Waits for the task to end, and says why it did.
     async fn failure(&self) -> Error {
-        let reported =
-            self.failure.clone().wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
-        reported.unwrap_or_else(|| error!(PeerLost, "the nccl link is closed"))
+        if let Ok(reported) = self.failure.clone().wait_for(Option::is_some).await
+            && let Some(error) = &*reported
+        {
+            return error.clone();
+        }
+        error!(PeerLost, "the nccl link is closed")
     }
 }
 

@@ -1,10 +1,10 @@
 //! What the two ends of a link agree on, apart from NCCL itself: the order of chunks, and when a communicator
-//! is made and destroyed. The sender decides all of it, and the relay keeps its words in order.
+//! is made and destroyed. The sender decides all of it, and the relay keeps its messages in order.
 //!
 //! Chunks go in batches, one kernel at a time. The receiver launches its kernel only when the sender's is
 //! running. So a receive never waits for work that is queued behind something else, be it another link or the
 //! engine's collective, and no cycle of waits can pass through a rank that only receives. Only a
-//! communicator's very first kernels are launched blindly, and they have a limit of their own.
+//! communicator's very first kernels are launched without that order, and they have a limit of their own.
 //!
 //! A kernel that spins holds up more than its link: the streams that share its hardware queue, and, behind any
 //! `cudaFree`, every launch of the process. So one that has waited a second is aborted. The link lives on, and
@@ -62,7 +62,7 @@ pub struct Parts {
     pub backend: Box<dyn Backend>,
     pub version: Version,
     pub cache: Arc<Cache>,
-    /// Of a [`ring_shape`].
+    /// Its shape comes from [`ring_shape`].
     pub ring: Ring,
     pub lanes: &'static str,
 }

@@ -12,7 +12,7 @@ use serde_bytes::ByteArray;
 use super::Batch;
 use crate::library::Version;
 
-/// For making or aborting a communicator, and for a kernel's turn on a busy GPU.
+/// How long it may take to make or abort a communicator, or for a kernel to get its turn on a busy GPU.
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 /// A batch holds a slot and takes two messages, so an honest peer is never this far ahead.
 const MAX_UNREAD: usize = 64;
@@ -20,7 +20,7 @@ const MAX_UNREAD: usize = 64;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Message {
-    /// Each end's first.
+    /// Each end's first message.
     Hello(Version),
     /// From the sender: join this communicator.
     Open(ByteArray<128>),
@@ -34,7 +34,7 @@ pub(super) enum Message {
     Evict,
     /// From the sender: no more batches on this communicator.
     Close,
-    /// From the receiver: how many of this communicator's chunks it has, which are the first.
+    /// From the receiver: it has the first `landed` chunks that went over this communicator.
     Closed {
         landed: u64,
     },
@@ -54,7 +54,8 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    /// Comes before any id is made, since NCCL's listener for an id lives until both ranks have joined.
+    /// Checks that both ends have the same NCCL.
+    /// This comes before any id is made, since NCCL's listener for an id lives until both ranks have joined.
     pub async fn greet(relay: Relay, ours: Version) -> Result<Self> {
         let mut peer = Self { relay, unread: VecDeque::new() };
         peer.send(Message::Hello(ours))?;
@@ -71,7 +72,7 @@ impl Peer {
         self.relay.send(&message)
     }
 
-    /// It is cancel-safe.
+    /// The peer's next message. It is cancel-safe.
     pub async fn next(&mut self) -> Result<Message> {
         match self.unread.pop_front() {
             Some(message) => Ok(message),
@@ -79,8 +80,8 @@ impl Peer {
         }
     }
 
-    /// Waits for `work`, which needs the peer, for up to `limit`. The outer error is the link's: the peer has
-    /// failed or left.
+    /// Waits for `work`, which needs the peer, for up to `limit`. An outer error ends the link: the peer has
+    /// failed or left. An inner one is the failure or the timeout of `work`.
     pub async fn during<T>(
         &mut self,
         limit: Duration,

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use disagg_core::{Error, Result};
 use tokio::sync::{mpsc, oneshot};
 
-use super::cache::Seat;
+use super::cache::CacheHandle;
 use super::peer::{Message, PATIENCE, Peer};
 use super::{Parts, Pipe};
 use crate::communicator::Role;
@@ -21,16 +21,17 @@ pub(super) struct Receiving {
 
 impl Receiving {
     /// Waits for the sender to want a communicator.
-    pub async fn open(&mut self) -> Result<(Box<dyn Pipe>, Seat)> {
+    pub async fn open(&mut self) -> Result<(Box<dyn Pipe>, CacheHandle)> {
         let id = match self.peer.next().await? {
             Message::Open(id) => UniqueId { internal: id.into_array() },
             other => return Err(other.out_of_turn()),
         };
-        let seat = self.parts.cache.admit();
-        Ok((self.peer.during(PATIENCE, self.parts.backend.join(id, Role::Receiver)).await??, seat))
+        let cache_handle = self.parts.cache.admit();
+        let pipe = self.peer.during(PATIENCE, self.parts.backend.join(id, Role::Receiver)).await??;
+        Ok((pipe, cache_handle))
     }
 
-    pub async fn run(&mut self, mut open: (Box<dyn Pipe>, Seat)) -> Result<Infallible> {
+    pub async fn run(&mut self, mut open: (Box<dyn Pipe>, CacheHandle)) -> Result<Infallible> {
         loop {
             let landed = self.serve(open).await?;
             self.peer.send(Message::Closed { landed })?;
@@ -39,7 +40,7 @@ impl Receiving {
     }
 
     /// Returns how many chunks have landed, once the sender has closed the communicator.
-    async fn serve(&mut self, (mut pipe, seat): (Box<dyn Pipe>, Seat)) -> Result<u64> {
+    async fn serve(&mut self, (mut pipe, cache_handle): (Box<dyn Pipe>, CacheHandle)) -> Result<u64> {
         let mut landed = 0;
         let mut asked = false;
         loop {
@@ -50,7 +51,7 @@ impl Receiving {
                     Message::Close => return Ok(landed),
                     other => return Err(other.out_of_turn()),
                 },
-                () = seat.eviction(), if !asked => {
+                () = cache_handle.eviction(), if !asked => {
                     self.peer.send(Message::Evict)?;
                     asked = true;
                     continue;
@@ -58,8 +59,10 @@ impl Receiving {
             };
             let receiving = pipe.transfer(batch.buffers(&self.parts.ring)?, oneshot::channel().0);
             if let Err(setback) = self.peer.during(batch.allowance(), receiving).await? {
-                return self.abandon(pipe, setback).await.map(|()| landed);
+                self.abandon(pipe, setback).await?;
+                return Ok(landed);
             }
+            // The bytes count only once the sender confirms them: an aborted kernel may have sent stale ones.
             match self.peer.next().await? {
                 Message::Sent => {}
                 Message::Close => return Ok(landed),
@@ -72,7 +75,8 @@ impl Receiving {
         }
     }
 
-    /// The old kernel must be gone before the next communicator fills the same slots.
+    /// Aborts the communicator, and waits for the sender to close it. The old kernel must be gone before the next
+    /// communicator fills the same slots.
     async fn abandon(&mut self, pipe: Box<dyn Pipe>, setback: Error) -> Result<()> {
         self.peer.send(Message::Setback(setback))?;
         self.peer.during(PATIENCE, pipe.abort()).await??;

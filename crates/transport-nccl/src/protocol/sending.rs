@@ -8,7 +8,7 @@ use disagg_core::{Error, Result, error};
 use serde_bytes::ByteArray;
 use tokio::sync::{mpsc, oneshot};
 
-use super::cache::Seat;
+use super::cache::CacheHandle;
 use super::peer::{Message, PATIENCE, Peer};
 use super::{Batch, Chunk, MAX_TRIES, Parts, Pipe};
 use crate::communicator::Role;
@@ -33,8 +33,9 @@ pub(super) struct Sending {
     offers: mpsc::Receiver<Offer>,
     /// These go before any new offer.
     due: VecDeque<Offer>,
-    /// How many chunks this communicator has been given, and the last of them: a ring's worth.
+    /// How many chunks this communicator has been given.
     given: u64,
+    /// The last of those, up to one for each slot of the ring.
     recent: VecDeque<Offer>,
 }
 
@@ -43,37 +44,47 @@ impl Sending {
         Self { parts, peer, offers, due: VecDeque::new(), given: 0, recent: VecDeque::new() }
     }
 
-    pub async fn open(&mut self) -> Result<(Box<dyn Pipe>, Seat)> {
-        let seat = self.parts.cache.admit();
+    pub async fn open(&mut self) -> Result<(Box<dyn Pipe>, CacheHandle)> {
+        let cache_handle = self.parts.cache.admit();
         let id = self.parts.backend.unique_id().await?;
         self.peer.send(Message::Open(ByteArray::new(id.internal)))?;
-        Ok((self.peer.during(PATIENCE, self.parts.backend.join(id, Role::Sender)).await??, seat))
+        let pipe = self.peer.during(PATIENCE, self.parts.backend.join(id, Role::Sender)).await??;
+        Ok((pipe, cache_handle))
     }
 
-    pub async fn run(&mut self, (mut pipe, mut seat): (Box<dyn Pipe>, Seat)) -> Result<Infallible> {
+    pub async fn run(
+        &mut self,
+        (mut pipe, mut cache_handle): (Box<dyn Pipe>, CacheHandle),
+    ) -> Result<Infallible> {
         loop {
-            let setback = self.serve(&mut *pipe, seat).await?.err();
-            // A stuck kernel must end now. A sound communicator may still have bytes to deliver.
-            let sound = setback.is_none().then_some(pipe);
-            self.close(setback).await?;
-            drop(sound);
+            let setback = self.serve(&mut *pipe, cache_handle).await?.err();
+            if setback.is_some() {
+                // A stuck kernel must end now.
+                drop(pipe);
+                self.close(setback).await?;
+            } else {
+                // A sound communicator may still have bytes to deliver.
+                self.close(None).await?;
+                drop(pipe);
+            }
+            // Make no new communicator until a chunk needs it.
             if self.due.is_empty() {
                 tokio::select! {
                     message = self.peer.next() => return Err(message?.out_of_turn()),
                     offer = self.offers.recv() => self.due.push_back(offer.ok_or_else(super::dropped)?),
                 }
             }
-            (pipe, seat) = self.open().await?;
+            (pipe, cache_handle) = self.open().await?;
         }
     }
 
-    /// Returns when the communicator must go. The outer error is the link's, and the inner one its own.
-    async fn serve(&mut self, pipe: &mut dyn Pipe, seat: Seat) -> Result<Result<()>> {
+    /// Returns when the communicator must go. An outer error ends the link, and an inner one only this communicator.
+    async fn serve(&mut self, pipe: &mut dyn Pipe, cache_handle: CacheHandle) -> Result<Result<()>> {
         loop {
             tokio::select! {
                 biased;
                 message = self.peer.next() => match message? {
-                    Message::Evict => seat.give_up(),
+                    Message::Evict => cache_handle.give_up(),
                     Message::Setback(error) => return Ok(Err(error)),
                     other => return Err(other.out_of_turn()),
                 },
@@ -83,17 +94,19 @@ impl Sending {
                     }
                 }
                 offer = self.offers.recv() => self.due.push_back(offer.ok_or_else(super::dropped)?),
-                () = seat.eviction() => return Ok(Ok(())),
+                () = cache_handle.eviction() => return Ok(Ok(())),
             }
         }
     }
 
+    /// Sends one batch. Its errors are nested as those of [`serve`](Self::serve).
     async fn send(&mut self, pipe: &mut dyn Pipe) -> Result<Result<()>> {
         let batch = self.next_batch();
         let count = batch.chunks.len();
         let allowance = batch.allowance();
         let (started, start) = oneshot::channel();
         let mut sending = pin!(pipe.transfer(batch.buffers(&self.parts.ring)?, started));
+        // The receiver hears of the batch only once our kernel runs, or has ended already.
         let starting = async {
             tokio::select! {
                 biased;
@@ -110,8 +123,11 @@ impl Sending {
             return Ok(Err(setback));
         }
         self.peer.send(Message::Sent)?;
-        let waiters = self.recent.iter_mut().rev().take(count).filter_map(|offer| offer.waiter.take());
-        waiters.for_each(|waiter| _ = waiter.send(()));
+        for offer in self.recent.iter_mut().rev().take(count) {
+            if let Some(waiter) = offer.waiter.take() {
+                let _ = waiter.send(());
+            }
+        }
         Ok(Ok(()))
     }
 
@@ -131,7 +147,8 @@ impl Sending {
         batch
     }
 
-    /// Learns what the receiver lacks, and makes that due. No kernel waits, so a frozen one may take its time.
+    /// Learns which chunks the receiver lacks, and makes them due again. No kernel is waiting, so there is no time
+    /// limit, even for a frozen receiver.
     async fn close(&mut self, mut setback: Option<Error>) -> Result<()> {
         self.peer.send(Message::Close)?;
         let landed = loop {
@@ -143,7 +160,9 @@ impl Sending {
             }
         };
         let miscount = || error!(Protocol, "its nccl link lost count of the chunks");
-        for _ in 0..std::mem::take(&mut self.given).checked_sub(landed).ok_or_else(miscount)? {
+        let given = std::mem::take(&mut self.given);
+        let lost = given.checked_sub(landed).ok_or_else(miscount)?;
+        for _ in 0..lost {
             let offer = self.recent.pop_back().ok_or_else(miscount)?;
             if offer.failed_tries + 1 == MAX_TRIES {
                 return Err(setback.unwrap_or_else(miscount));
@@ -151,7 +170,9 @@ impl Sending {
             self.due.push_front(Offer { failed_tries: offer.failed_tries + 1, ..offer });
         }
         self.recent.clear();
-        setback.inspect(|setback| tracing::warn!("making an NCCL communicator again: {setback}"));
+        if let Some(setback) = setback {
+            tracing::warn!("making an NCCL communicator again: {setback}");
+        }
         Ok(())
     }
 }

@@ -9,37 +9,40 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use disagg_memory::Region;
 use tokio::net::TcpStream;
 
-pub(crate) struct Lender {
+/// The file behind a ring, and the addresses at which it is mapped.
+pub(crate) struct RingFile {
     file: OwnedFd,
     addresses: Range<usize>,
 }
 
-impl Lender {
-    /// `ring` is a whole allocation. There is no lender if its file cannot be found.
+impl RingFile {
+    /// `ring` is a whole allocation. Returns `None` if its file cannot be found.
     pub fn new(ring: &Region) -> Option<Self> {
         let file = ring.export().ok()?.files.next()?.ok()?;
         let start = ring.as_ptr().addr();
         Some(Self { file, addresses: start..start + ring.len() as usize })
     }
 
-    /// What `sendfile` returns, if these bytes are the ring's and the system has that call, as a sandbox may not.
+    /// Calls `sendfile`, and gives its result. Returns `None` if the caller must copy instead: the bytes are not the
+    /// ring's, or the system refuses the call, as a sandbox may.
     pub fn send(&self, stream: &TcpStream, bytes: Range<usize>) -> Option<isize> {
         thread_local!(static SIGPIPE_BLOCKED: () = block_sigpipe());
-        let mut offset = self
-            .addresses
-            .contains(&bytes.start)
-            .then(|| (bytes.start - self.addresses.start) as libc::off_t)?;
+        if !self.addresses.contains(&bytes.start) {
+            return None;
+        }
+        let mut offset = (bytes.start - self.addresses.start) as libc::off_t;
+        // The first use on each thread runs the initialiser.
         SIGPIPE_BLOCKED.with(|()| {});
         // SAFETY: both descriptors are open, and the offset is a valid pointer.
         let sent =
             unsafe { libc::sendfile(stream.as_raw_fd(), self.file.as_raw_fd(), &mut offset, bytes.len()) };
-        let is_refused = || {
-            matches!(
-                std::io::Error::last_os_error().raw_os_error(),
-                Some(libc::EINVAL | libc::ENOSYS | libc::EPERM)
-            )
-        };
-        (sent >= 0 || !is_refused()).then_some(sent)
+        if sent < 0
+            && let Some(libc::EINVAL | libc::ENOSYS | libc::EPERM) =
+                std::io::Error::last_os_error().raw_os_error()
+        {
+            return None;
+        }
+        Some(sent)
     }
 }
 
@@ -61,11 +64,11 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn bytes_that_the_system_will_not_lend_are_left_to_a_copy() {
+    async fn bytes_that_the_system_refuses_to_sendfile_are_left_to_a_copy() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let file = std::fs::File::open("/").unwrap().into();
-        assert_eq!(Lender { file, addresses: 0..8 }.send(&stream, 0..8), None);
+        assert_eq!(RingFile { file, addresses: 0..8 }.send(&stream, 0..8), None);
     }
 
     #[tokio::test]
@@ -74,12 +77,12 @@ mod tests {
         let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         stream.shutdown().await.unwrap();
         let ring = Region::allocate(Default::default(), 4096).unwrap();
-        let lender = Lender::new(&ring).unwrap();
+        let ring_file = RingFile::new(&ring).unwrap();
         // SAFETY: no handler of ours is installed or removed.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-        assert_eq!(lender.send(&stream, lender.addresses.clone()), Some(-1));
+        assert_eq!(ring_file.send(&stream, ring_file.addresses.clone()), Some(-1));
         assert_eq!(std::io::Error::last_os_error().kind(), std::io::ErrorKind::BrokenPipe);
-        // SAFETY: the same.
+        // SAFETY: no handler of ours is installed or removed.
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     }
 }
