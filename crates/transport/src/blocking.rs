@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 /// enough to stall other links.
 ///
 /// # Errors
-/// That of `work`, or that no thread could be started.
+/// If `work` fails or panics, or no thread can be started.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (done, result) = oneshot::channel();
     beside_runtime("disagg-link", move || _ = done.send(work()))?;
@@ -40,11 +40,11 @@ pub fn freed_aside(region: Region) -> Result<Region> {
     if !region.device().is_gpu() {
         return Ok(region);
     }
-    // SAFETY: the owner keeps this very memory, and a region is never lent as a reference.
+    // SAFETY: the owner keeps this very memory, and no Rust reference to a region's bytes is ever made.
     unsafe { Region::from_raw(region.device(), region.as_ptr(), region.len(), Owner(Some(region))) }
 }
 
-/// `work` can reach the caller's runtime, if it has one.
+/// Runs `work` on a new thread, from which it can reach the caller's runtime, if there is one.
 fn beside_runtime(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let runtime = Handle::try_current().ok();
     process::spawn(name, move || {

@@ -30,7 +30,8 @@ const WELCOME: u8 = b'w';
 pub struct Listener {
     listener: TcpListener,
     entrance: Arc<Entrance>,
-    /// Each is set by its connection once that is no stranger, or by us to close it.
+    /// A latch for each connection that has not said who it is, oldest first. The connection sets it when its
+    /// introduction is over, and we set it to close the connection.
     strangers: VecDeque<Latch>,
 }
 
@@ -66,7 +67,7 @@ impl Listener {
         })
     }
 
-    /// What its connections must be shown to.
+    /// The entrance that must [sort](Entrance::sort) each accepted connection.
     pub fn entrance(&self) -> &Arc<Entrance> {
         &self.entrance
     }
@@ -85,7 +86,10 @@ impl Listener {
         };
         self.strangers.retain(|over| !over.is_set());
         if accepted.is_err() || self.strangers.len() == MAX_STRANGERS {
-            self.strangers.pop_front().inspect(|oldest| oldest.set());
+            // Closing the oldest stranger frees a place, and a descriptor.
+            if let Some(oldest) = self.strangers.pop_front() {
+                oldest.set();
+            }
         }
         if accepted.is_err() {
             tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -106,6 +110,7 @@ impl Listener {
             };
             let entrance = self.entrance.clone();
             sorting.spawn(async move { _ = stranger.introduce(entrance.sort(stream)).await });
+            // Forget the tasks that have ended.
             while sorting.try_join_next().is_some() {}
         }
     }
@@ -122,7 +127,7 @@ impl Stranger {
     /// Runs the connection's `introduction`, unless it has to make way for later ones first.
     ///
     /// # Errors
-    /// That of `introduction`, or that it had to.
+    /// If `introduction` fails, or the connection has to make way.
     pub async fn introduce<T>(self, introduction: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             introduced = introduction => introduced,
@@ -138,7 +143,7 @@ impl Drop for Stranger {
 }
 
 impl Entrance {
-    /// Where it is.
+    /// The port that it listens on.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -192,9 +197,10 @@ impl Arrivals {
     /// The next connection that has shown the token, on the current runtime. Only now does its [`enter`] return.
     ///
     /// # Errors
-    /// If it has failed already.
+    /// If that connection has failed already.
     pub async fn next(&mut self) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::from_std(self.streams.recv().await.ok_or(io::ErrorKind::NotConnected)?)?;
+        let stream = self.streams.recv().await.ok_or(io::ErrorKind::NotConnected)?;
+        let mut stream = TcpStream::from_std(stream)?;
         stream.write_u8(WELCOME).await?;
         Ok(stream)
     }

@@ -11,8 +11,13 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// A file's device and inode.
-type FileId = (libc::dev_t, libc::ino_t);
+/// What tells an open file from a later one with the same descriptor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileId {
+    device: libc::dev_t,
+    inode: libc::ino_t,
+}
+
 type Sockets = BTreeMap<RawFd, FileId>;
 
 /// An entry outlives its socket, and is then known to be stale by its [`FileId`]. The lock is the standard library's,
@@ -27,7 +32,7 @@ thread_local! {
 /// Opens a socket that no forked child will have. `open` must not block, since a fork waits for it.
 ///
 /// # Errors
-/// That of `open`.
+/// If `open` fails, or the socket cannot be examined.
 pub fn kept_from_children<S: AsFd>(open: impl FnOnce() -> io::Result<S>) -> io::Result<S> {
     install_handlers();
     let mut sockets = lock();
@@ -40,7 +45,8 @@ pub fn kept_from_children<S: AsFd>(open: impl FnOnce() -> io::Result<S>) -> io::
 fn install_handlers() {
     // A `Once` would block for good in a child that was forked while it ran.
     static INSTALLED: AtomicBool = AtomicBool::new(false);
-    if !INSTALLED.swap(true, Ordering::AcqRel) {
+    let was_installed = INSTALLED.swap(true, Ordering::AcqRel);
+    if !was_installed {
         // SAFETY: the handlers cannot panic, and the child's neither allocates nor waits.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
     }
@@ -86,7 +92,10 @@ fn file_id(descriptor: RawFd) -> Option<FileId> {
     // SAFETY: all zeros is a valid value of the C struct, and the call only fills it, or fails for a closed descriptor.
     unsafe {
         let mut status: libc::stat = zeroed();
-        (libc::fstat(descriptor, &mut status) == 0).then_some((status.st_dev, status.st_ino))
+        if libc::fstat(descriptor, &mut status) != 0 {
+            return None;
+        }
+        Some(FileId { device: status.st_dev, inode: status.st_ino })
     }
 }
 

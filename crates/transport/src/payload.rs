@@ -20,7 +20,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// Where it lies.
+    /// The addresses of its bytes.
     pub fn addresses(&self) -> Range<usize> {
         self.address..self.address + self.len
     }
@@ -47,7 +47,8 @@ impl Payload {
         Self { cursor: Mutex::new(Cursor::in_slot(&slot, 0)), slot }
     }
 
-    /// `range` of `pages` where it lies, if that is on the host and in runs that average `least` bytes.
+    /// A chunk that moves `range` of `pages` without a copy into the slot. Returns `None` unless the pages are on the
+    /// host, in runs that average at least `least` bytes.
     pub(crate) fn in_place(slot: &Region, pages: &End, range: Range<u64>, least: u64) -> Option<Self> {
         let regions = pages.regions();
         if regions.iter().any(|region| region.device().is_gpu()) || pages.check(&range).is_err() {
@@ -60,8 +61,11 @@ impl Payload {
             extents.push(Extent { address, len: run.len as usize });
             if extents.len() > most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        let cursor = || Mutex::new(Cursor { extents, next: 0, moved: 0, pages: Some(pages.clone()) });
-        listed.is_continue().then(|| Self { slot: slot.clone(), cursor: cursor() })
+        if listed.is_break() {
+            return None;
+        }
+        let cursor = Cursor { extents, next: 0, moved: 0, pages: Some(pages.clone()) };
+        Some(Self { slot: slot.clone(), cursor: Mutex::new(cursor) })
     }
 
     /// The chunk's part of its slot. Unless the link works [in place](crate::Carriage::InPlace), its bytes are there.
@@ -73,7 +77,7 @@ impl Payload {
     /// whether the chunk is complete. The extents are valid only during the call, which must not block.
     ///
     /// # Errors
-    /// Those of `io`; and moving no byte is the end of the stream.
+    /// If `io` fails, or moves no byte, which means that the stream has ended.
     pub fn advance(&self, io: impl FnOnce(&[Extent]) -> io::Result<usize>) -> io::Result<bool> {
         let cursor = &mut *self.cursor.lock();
         let rest = &mut cursor.extents[cursor.next..];
@@ -84,7 +88,8 @@ impl Payload {
         for extent in rest {
             let part = moved.min(extent.len);
             *extent = Extent { address: extent.address + part, len: extent.len - part };
-            (moved, cursor.moved) = (moved - part, cursor.moved + part);
+            moved -= part;
+            cursor.moved += part;
             if extent.len > 0 {
                 break;
             }
@@ -93,7 +98,8 @@ impl Payload {
         Ok(cursor.next == cursor.extents.len())
     }
 
-    /// A link that used the slot of a chunk that lies in its pages has moved the wrong bytes.
+    /// Checks that a chunk that lies in its pages was moved from or to there. A link that used the slot instead has
+    /// moved the wrong bytes.
     pub(crate) fn check_moved(&self) -> Result<()> {
         let cursor = self.cursor.lock();
         let is_moved = cursor.pages.is_none() || cursor.next == cursor.extents.len();

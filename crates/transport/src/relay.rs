@@ -37,19 +37,20 @@ impl Relay {
     /// # Errors
     /// If it has given up, or the value is no `T`.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        wire::decode(&self.receive_bytes().await.ok_or_else(|| error!(PeerLost, "the other end gave up"))?)
+        let bytes = self.receive_bytes().await.ok_or_else(|| error!(PeerLost, "the other end gave up"))?;
+        wire::decode(&bytes)
     }
 
     /// [`send`](Self::send), for whoever forwards a relay's messages.
     ///
     /// # Errors
-    /// The same.
+    /// If the other end has given up, or has 64 messages unread.
     #[doc(hidden)]
     pub fn send_bytes(&self, bytes: Vec<u8>) -> Result<()> {
         forward(&self.outgoing, bytes)
     }
 
-    /// The same, as a call that another thread can keep.
+    /// [`send_bytes`](Self::send_bytes), as a closure that another thread can keep.
     #[doc(hidden)]
     pub fn forwarder(&self) -> impl Fn(Vec<u8>) -> Result<()> + Send + use<> {
         let outgoing = self.outgoing.clone();
@@ -62,7 +63,7 @@ impl Relay {
         self.incoming.recv().await
     }
 
-    /// The same, if one is waiting.
+    /// The next message, if one is waiting.
     #[doc(hidden)]
     pub fn try_receive_bytes(&mut self) -> Option<Vec<u8>> {
         self.incoming.try_recv().ok()

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub struct Token([u8; 16]);
 
 impl Token {
-    /// A new one.
+    /// Draws a new token.
     ///
     /// # Errors
     /// If the system has no randomness.
@@ -18,7 +18,7 @@ impl Token {
         Ok(Self(bytes))
     }
 
-    /// What to show.
+    /// The bytes that a connection shows to prove that it has the token.
     pub fn bytes(&self) -> [u8; 16] {
         self.0
     }

@@ -43,8 +43,9 @@ impl Library {
         let file = CString::new(path.unwrap_or(Path::new(name.file)).as_os_str().as_bytes())
             .map_err(|_| error!(Invalid, "the path of {} has a zero byte", name.file))?;
         let _activity = Activity::begin()?;
+        let is_inherited = LOADED_IN.lock().get(name.file).is_some_and(|process| process.is_inherited());
         ensure!(
-            !LOADED_IN.lock().get(name.file).is_some_and(|process| process.is_inherited()),
+            !is_inherited,
             Invalid,
             "{} was loaded before this process was forked, and does not survive that; fork before the first \
              transceiver starts, or start a new program instead (in Python, multiprocessing's \"spawn\")",

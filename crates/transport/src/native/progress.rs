@@ -1,7 +1,7 @@
 //! Drives a library that does nothing unless it is polled, without keeping an idle rank awake.
 //!
 //! A library that copies bytes does so in its steps, so those run in a task, and several libraries on several threads.
-//! While it only waits for something that nothing announces, it is lent to the rank's [`Poller`].
+//! While it only waits for something that nothing announces, the rank's [`Poller`] runs its steps instead.
 
 use std::future::pending;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -63,8 +63,9 @@ impl Progress {
                 if let Some(poller) = &poller
                     && next == Next::Spin
                 {
-                    let Ok(returned) = lend(poller, step).await else { return };
-                    (step, next) = returned;
+                    let Ok(returned) = hand_to_poller(poller, step).await else { return };
+                    step = returned.step;
+                    next = returned.next;
                 }
                 match next {
                     Next::Again => tokio::task::yield_now().await,
@@ -81,48 +82,58 @@ impl Progress {
         Ok(())
     }
 
-    /// Has it step soon. A wake-up that comes during a step is not lost.
+    /// Makes the task step soon. A wake-up that comes during a step is not lost.
     pub fn wake(&self) {
         self.0.notify_one();
     }
 }
 
-/// Resolves once the library wants anything but a quick next step.
-fn lend(poller: &Poller, step: Step) -> oneshot::Receiver<(Step, Next)> {
+/// Lets the poller run `step`. It gives the step back once the library wants anything but a quick next one.
+fn hand_to_poller(poller: &Poller, step: Step) -> oneshot::Receiver<Returned> {
     let (task, returned) = oneshot::channel();
-    poller.add(Arc::new(Lent { runtime: Handle::current(), loan: Mutex::new(Some(Loan { step, task })) }));
+    let handover = Mutex::new(Some(Handover { step, task }));
+    poller.add(Arc::new(PolledLibrary { runtime: Handle::current(), handover }));
     returned
 }
 
-struct Lent {
+/// A library, as a source of the poller.
+struct PolledLibrary {
     runtime: Handle,
-    loan: Mutex<Option<Loan>>,
+    /// `None` once the step has been given back.
+    handover: Mutex<Option<Handover>>,
 }
 
-struct Loan {
+struct Handover {
     step: Step,
-    /// Takes the step back, with its last answer.
-    task: oneshot::Sender<(Step, Next)>,
+    /// The task that waits to have the step back.
+    task: oneshot::Sender<Returned>,
 }
 
-impl Source for Lent {
+/// A step that the poller gives back, with its last answer.
+struct Returned {
+    step: Step,
+    next: Next,
+}
+
+impl Source for PolledLibrary {
     fn poll(&self, _: Turn) -> Polled {
         let _runtime = self.runtime.enter();
-        let mut loan = self.loan.lock();
-        let Some(Loan { mut step, task }) = loan.take().filter(|loan| !loan.task.is_closed()) else {
+        let mut handover = self.handover.lock();
+        let Some(Handover { mut step, task }) = handover.take() else { return Polled::Ended };
+        if task.is_closed() {
             return Polled::Ended;
-        };
+        }
         let start = Instant::now();
         let polled = match step() {
             Next::Spin => Polled::Running,
             Next::Again if start.elapsed() < LONGEST_POLL => Polled::Worked,
             next => {
                 // If the runtime has just ended, the library is dropped here.
-                let _ = task.send((step, next));
+                let _ = task.send(Returned { step, next });
                 return Polled::Ended;
             }
         };
-        *loan = Some(Loan { step, task });
+        *handover = Some(Handover { step, task });
         polled
     }
 }
@@ -130,14 +141,24 @@ impl Source for Lent {
 async fn sleep(woken: &Notify, events: Option<&AsyncFd<OwnedFd>>, limit: Option<Duration>) {
     let readable = async {
         match events {
-            Some(events) => _ = events.readable().await.map(|mut ready| ready.clear_ready()),
+            Some(events) => {
+                if let Ok(mut ready) = events.readable().await {
+                    ready.clear_ready();
+                }
+            }
+            None => pending().await,
+        }
+    };
+    let timeout = async {
+        match limit {
+            Some(limit) => tokio::time::sleep(limit).await,
             None => pending().await,
         }
     };
     tokio::select! {
         () = woken.notified() => {}
         () = readable => {}
-        () = async { tokio::time::sleep(limit.unwrap_or_default()).await }, if limit.is_some() => {}
+        () = timeout => {}
     }
 }
 

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-/// How the names begin of the files that come with UCX, libfabric and NCCL and that catch signals. Being loaded
-/// during our call would prove nothing, since the engine's other threads load files too.
+/// The name prefixes of the files that come with UCX, libfabric and NCCL and that catch signals. We go by name, and
+/// not by what was loaded during our call, since the engine's other threads load files too.
 const LIBRARIES: [&str; 5] = ["libucs", "libfabric", "libinfinipath", "libpsm", "libnccl"];
 const WATCH_INTERVAL: Duration = Duration::from_micros(200);
 
-/// Two calls at once could each take the other's library for the engine.
+/// Allows one call at a time. Two at once could each mistake the other's library's handlers for the engine's.
 static TURN: Mutex<()> = Mutex::new(());
 
 /// Runs `start`, and then undoes what UCX, libfabric or NCCL did meanwhile to the signal handlers and to this
@@ -25,7 +25,7 @@ pub fn undisturbed<T>(start: impl FnOnce() -> T) -> T {
     undisturbed_by(None, start)
 }
 
-/// The same, where the library may also be a `file` of any name.
+/// Like [`undisturbed`], but also undoes the handlers of `file`, whatever its name.
 pub(super) fn undisturbed_by<T>(file: Option<&Path>, start: impl FnOnce() -> T) -> T {
     let _turn = TURN.lock();
     let stack = signal_stack();
@@ -80,13 +80,14 @@ impl History {
         }
     }
 
-    /// Gives each signal that a library has taken its last action that was no library's, or else its first.
-    fn restore(&self, is_librarys: impl Fn(usize) -> bool) {
+    /// Restores each signal whose handler is now a library's. It gets the last action seen that was not a library's,
+    /// or else the one from before the call.
+    fn restore(&self, is_in_a_library: impl Fn(usize) -> bool) {
         for (signal, seen) in (1..).zip(&self.0) {
             let engines =
-                seen[1..].iter().rfind(|action| !is_librarys(action.sa_sigaction)).unwrap_or(&seen[0]);
+                seen[1..].iter().rfind(|action| !is_in_a_library(action.sa_sigaction)).unwrap_or(&seen[0]);
             let now = action(signal).sa_sigaction;
-            if now != engines.sa_sigaction && is_librarys(now) {
+            if now != engines.sa_sigaction && is_in_a_library(now) {
                 // SAFETY: it is an action that the system gave us for this signal.
                 unsafe { libc::sigaction(signal, engines, null_mut()) };
             }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Segment<T> {
     /// The region that it is a part of.
     pub region: usize,
-    /// Where it starts in that.
+    /// Where it starts in that region.
     pub offset: u64,
     /// Its size in bytes.
     pub len: u64,
@@ -20,9 +20,9 @@ pub struct Segment<T> {
 /// Where a byte lies.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Found<'a, T> {
-    /// That of its segment.
+    /// The handle of its segment.
     pub handle: &'a T,
-    /// From the segment's start.
+    /// Its distance from the segment's start.
     pub offset: u64,
     /// The bytes from it to the segment's end.
     pub room: u64,
@@ -35,10 +35,12 @@ impl<T> Segment<T> {
     }
 }
 
+/// Finds the segment that holds the byte at an address.
+///
 /// The table should be sorted. If a peer's is not, this still answers only with a segment that has the byte.
 ///
 /// # Errors
-/// If none has it.
+/// If no segment has the byte.
 pub fn find_segment<T>(table: &[Segment<T>], Address { region, offset }: Address) -> Result<Found<'_, T>> {
     let starting_before =
         table.partition_point(|segment| (segment.region, segment.offset) <= (region, offset));

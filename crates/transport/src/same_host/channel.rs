@@ -96,15 +96,9 @@ impl Channel {
             let mut byte = [0];
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let mut control = RecvAncillaryBuffer::new(&mut space);
-            if rustix::net::recvmsg(
-                &*self.0,
-                &mut [IoSliceMut::new(&mut byte)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )?
-            .bytes
-                == 0
-            {
+            let buffers = &mut [IoSliceMut::new(&mut byte)];
+            let received = rustix::net::recvmsg(&*self.0, buffers, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            if received.bytes == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             let file = control.drain().find_map(|message| match message {

@@ -1,4 +1,4 @@
-//! Proof that a sender can no longer write to our memory: its own word, or its exit.
+//! Proof that a sender can no longer write to our memory: it says so, or it exits.
 //!
 //! A closed socket is no proof. It closes while a dying process's threads and kernels may still run.
 
@@ -15,7 +15,8 @@ use super::Channel;
 use crate::Relay;
 
 const INTRODUCTION: u8 = b'i';
-const FAREWELL: u8 = b'b';
+/// What a [`ReleaseGuard`] sends as it is dropped.
+const RELEASE: u8 = b'b';
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// The sender's side. Dropping it says that nothing of ours will write again.
@@ -39,9 +40,14 @@ impl ReleaseGuard {
             biased;
             release_guard = introduction => {
                 let release_guard = release_guard?;
-                Ok(answer.await?.then_some(release_guard))
+                let is_watched = answer.await?;
+                Ok(if is_watched { Some(release_guard) } else { None })
             }
-            is_watched = &mut answer => is_watched.map(|_| None),
+            // An answer before the introduction means that the receiver could not dial us.
+            early = &mut answer => {
+                early?;
+                Ok(None)
+            }
         }
     }
 
@@ -50,12 +56,8 @@ impl ReleaseGuard {
     /// # Errors
     /// If the receiver has gone.
     pub async fn introduce(channel: &Channel) -> Result<Self> {
-        channel
-            .send(
-                INTRODUCTION,
-                rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).ok(),
-            )
-            .await?;
+        let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).ok();
+        channel.send(INTRODUCTION, pidfd).await?;
         Ok(Self(channel.clone()))
     }
 }
@@ -63,7 +65,7 @@ impl ReleaseGuard {
 impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         // The socket is idle, so this fails only if the receiver has gone.
-        let _ = self.0.try_send(FAREWELL, None);
+        let _ = self.0.try_send(RELEASE, None);
     }
 }
 
@@ -84,20 +86,23 @@ impl SenderWatch {
     /// `when_elsewhere` is told why, and may refuse the link.
     ///
     /// # Errors
-    /// That refusal, or that the sender has gone.
+    /// If `when_elsewhere` refuses, or the sender has gone.
     pub async fn accept(
         relay: &mut Relay,
         when_elsewhere: impl FnOnce(Error) -> Result<()>,
     ) -> Result<Option<Self>> {
         let watch = match Channel::dial(relay).await {
             Ok(channel) => Self::meet(&channel).await?,
-            Err(reason) => when_elsewhere(reason).map(|()| None)?,
+            Err(reason) => {
+                when_elsewhere(reason)?;
+                None
+            }
         };
         relay.send(&watch.is_some())?;
         Ok(watch)
     }
 
-    /// `None` if the sender's exit could not be noticed.
+    /// Answers [`ReleaseGuard::introduce`]. Returns `None` if there is no way to notice the sender's exit.
     ///
     /// # Errors
     /// If the sender has gone.
@@ -106,16 +111,18 @@ impl SenderWatch {
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let register =
             |file: OwnedFd| unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }.ok();
-        let pidfd = channel.receive().await?.1.and_then(register);
-        let process =
-            pidfd.map(Process::Pidfd).or_else(|| Pid::from_raw(channel.peer_pid()?).map(Process::Polled));
+        let (_, pidfd) = channel.receive().await?;
+        let process = match pidfd.and_then(register) {
+            Some(pidfd) => Some(Process::Pidfd(pidfd)),
+            None => channel.peer_pid().and_then(Pid::from_raw).map(Process::Polled),
+        };
         Ok(process.map(|process| Self { channel: channel.clone(), process }))
     }
 
     /// Resolves once the sender has dropped its [`ReleaseGuard`], or exited.
     pub async fn gone(&self) {
         tokio::select! {
-            Ok((FAREWELL, _)) = self.channel.receive() => {}
+            Ok((RELEASE, _)) = self.channel.receive() => {}
             () = self.process.exited() => {}
         }
     }
@@ -126,6 +133,7 @@ impl Process {
         match self {
             Self::Pidfd(file) => {
                 if file.readable().await.is_err() {
+                    // A failure to watch is no proof of an exit.
                     std::future::pending().await
                 }
             }
