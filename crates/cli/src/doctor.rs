@@ -72,7 +72,7 @@ pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
     };
     if arguments.json { output::print_json(&report) } else { output::print(&report.to_text()) }?;
     let any_works = report.transports.iter().any(|finding| finding.works);
-    any_works.then_some(()).ok_or_else(|| failed("no transport that was asked for works"))
+    if any_works { Ok(()) } else { Err(failed("no transport that was asked for works")) }
 }
 
 impl Report {

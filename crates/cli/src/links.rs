@@ -35,11 +35,11 @@ pub enum Memory {
 }
 
 impl Flags {
-    /// The same, for one transport.
+    /// These flags, with only the transport `name` allowed.
     pub fn only(&self, name: &str) -> Self {
         Self {
             transport: name.into(),
-            provider: self.provider.clone().filter(|_| name == "efa"),
+            provider: if name == "efa" { self.provider.clone() } else { None },
             ..self.clone()
         }
     }
@@ -54,8 +54,11 @@ impl Flags {
 
     /// The file, then the environment, then the flags.
     pub fn settings(&self) -> Result<Settings> {
-        let file = self.settings.as_ref().map_or(Ok(Settings::default()), Settings::from_file);
-        let mut settings = file?.with_environment()?;
+        let from_file = match &self.settings {
+            Some(path) => Settings::from_file(path)?,
+            None => Settings::default(),
+        };
+        let mut settings = from_file.with_environment()?;
         if self.provider.is_some() && !matches!(self.transport.as_str(), "auto" | "efa") {
             return Err(invalid(format!(
                 "--provider is for efa, and cannot go with --transport {}",
@@ -69,7 +72,7 @@ impl Flags {
         Ok(settings)
     }
 
-    /// Whether the user has set `bind`, be it to its default.
+    /// Whether the user has set `bind`, even if only to its default.
     pub fn gives_bind(&self) -> bool {
         let file = self.settings.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         String::from_utf8_lossy(&file).parse::<toml::Table>().is_ok_and(|table| table.contains_key("bind"))

@@ -106,7 +106,7 @@ impl Shape {
         Ok(Self { title, model, tokens: 128, cached_tokens: 0, context: side.clone(), generation: side })
     }
 
-    /// One request's, over all pairs.
+    /// The bytes that one request moves, over all pairs of ranks.
     pub fn bytes(&self) -> Result<u64> {
         Ok(self.traffic()?.iter().map(|pair| pair.bytes).sum())
     }

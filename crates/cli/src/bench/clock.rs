@@ -1,7 +1,8 @@
 //! Puts all processes on the conductor's clock.
 //!
-//! For each other clock one process, its keeper, asks the conductor the time, and takes the quickest answer to have
-//! been given halfway. All who read that clock use the keeper's offset, so there is no error between them.
+//! Processes on one host read the same clock. For each clock but the conductor's, one process, its *keeper*, asks
+//! the conductor the time, and assumes that the quickest answer was given halfway through its round trip. All who
+//! read that clock use the keeper's offset, so there is no error between them.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -11,8 +12,9 @@ use disagg_transceiver::Result;
 use serde::{Deserialize, Serialize};
 
 use super::group::Group;
-use super::seat::host_id;
-use super::site::{Site, lost};
+use super::listen_address::ListenAddress;
+use super::rank_placement::host_id;
+use super::token_listener::{TokenListener, lost};
 
 const QUESTIONS: usize = 16;
 
@@ -20,7 +22,7 @@ pub struct Clock {
     /// The first process that reads the same clock; `None` if all do.
     keeper: Option<usize>,
     /// A keeper's stream to the conductor.
-    line: Option<TcpStream>,
+    stream: Option<TcpStream>,
     offset_ns: i64,
     /// The most by which any offset so far may have been wrong; `None` if all read one clock.
     pub error: Option<Duration>,
@@ -33,31 +35,32 @@ struct Estimate {
 }
 
 impl Clock {
-    pub fn connect(group: &mut Group, site: &Site) -> Result<Self> {
+    pub fn connect(group: &mut Group, listen_address: &ListenAddress) -> Result<Self> {
         let ids = group.gather(&(host_id()?, std::fs::read_link("/proc/self/ns/time").ok()))?;
         let keeper_of = |process: usize| ids.iter().take_while(|id| **id != ids[process]).count();
         let keepers = Vec::from_iter((1..ids.len()).filter(|&process| keeper_of(process) == process));
         if keepers.is_empty() {
-            return Ok(Self { keeper: None, line: None, offset_ns: 0, error: None });
+            return Ok(Self { keeper: None, stream: None, offset_ns: 0, error: None });
         }
-        let door = (group.rank() == 0).then(|| site.door(keepers.len())).transpose()?;
-        let key = group.share(door.as_ref().map(|door| door.key.clone()))?;
-        if let Some(mut door) = door {
+        let listener =
+            if group.rank() == 0 { Some(TokenListener::new(listen_address, keepers.len())?) } else { None };
+        let key = group.share(listener.as_ref().map(|listener| listener.key.clone()))?;
+        if let Some(mut listener) = listener {
             for _ in &keepers {
-                let line = door.admit()?;
-                std::thread::spawn(move || answer(line));
+                let stream = listener.admit()?;
+                std::thread::spawn(move || answer(stream));
             }
         }
-        let line = keepers.contains(&group.rank()).then(|| key.enter()).transpose()?;
-        Ok(Self { keeper: Some(keeper_of(group.rank())), line, offset_ns: 0, error: None })
+        let stream = if keepers.contains(&group.rank()) { Some(key.connect()?) } else { None };
+        Ok(Self { keeper: Some(keeper_of(group.rank())), stream, offset_ns: 0, error: None })
     }
 
     /// Estimates the offsets afresh, since clocks drift, and gives the longest round trip. All must call it.
     pub fn adjust(&mut self, group: &mut Group) -> Result<Duration> {
         let Some(keeper) = self.keeper else { return Ok(Duration::ZERO) };
-        // A busy host answers late.
+        // A busy host answers late, so wait until every process is idle.
         group.barrier()?;
-        let ours = self.line.as_mut().map(estimate).transpose().map_err(lost)?;
+        let ours = self.stream.as_mut().map(estimate).transpose().map_err(lost)?;
         let estimates = group.gather(&ours.unwrap_or_default())?;
         let round_trip = estimates.iter().map(|estimate| estimate.round_trip).max().unwrap_or_default();
         self.offset_ns = estimates[keeper].offset_ns;
@@ -78,18 +81,18 @@ fn shift(moment: Duration, nanoseconds: i64) -> Duration {
     Duration::from_nanos((moment.as_nanos() as u64).saturating_add_signed(nanoseconds))
 }
 
-fn answer(mut line: TcpStream) -> io::Result<()> {
+fn answer(mut stream: TcpStream) -> io::Result<()> {
     loop {
-        line.read_exact(&mut [0])?;
-        tell(&mut line, now())?;
+        stream.read_exact(&mut [0])?;
+        tell(&mut stream, now())?;
     }
 }
 
-fn estimate(line: &mut TcpStream) -> io::Result<Estimate> {
+fn estimate(stream: &mut TcpStream) -> io::Result<Estimate> {
     let mut best = Estimate { offset_ns: 0, round_trip: Duration::MAX };
     for _ in 0..QUESTIONS {
         let start = now();
-        let theirs = ask(line)?;
+        let theirs = ask(stream)?;
         let round_trip = now() - start;
         if round_trip < best.round_trip {
             let offset_ns = theirs.as_nanos() as i64 - (start + round_trip / 2).as_nanos() as i64;
@@ -100,14 +103,15 @@ fn estimate(line: &mut TcpStream) -> io::Result<Estimate> {
 }
 
 /// Sends a byte, and waits for the other end to [`tell`] a moment.
-pub fn ask(line: &mut TcpStream) -> io::Result<Duration> {
+pub fn ask(stream: &mut TcpStream) -> io::Result<Duration> {
     let mut moment = [0; 8];
-    line.write_all(&[0])?;
-    line.read_exact(&mut moment).map(|()| Duration::from_nanos(u64::from_be_bytes(moment)))
+    stream.write_all(&[0])?;
+    stream.read_exact(&mut moment)?;
+    Ok(Duration::from_nanos(u64::from_be_bytes(moment)))
 }
 
-pub fn tell(line: &mut TcpStream, moment: Duration) -> io::Result<()> {
-    line.write_all(&(moment.as_nanos() as u64).to_be_bytes())
+pub fn tell(stream: &mut TcpStream, moment: Duration) -> io::Result<()> {
+    stream.write_all(&(moment.as_nanos() as u64).to_be_bytes())
 }
 
 /// On this process's own clock.
@@ -116,7 +120,7 @@ pub fn now() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-/// Sleeping alone overshoots by more than a short request takes.
+/// Spins for the last stretch, since a sleep overshoots by more than a short request takes.
 pub fn wait_until(moment: Duration) {
     std::thread::sleep(moment.saturating_sub(now() + Duration::from_micros(200)));
     while now() < moment {

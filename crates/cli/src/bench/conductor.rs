@@ -6,10 +6,10 @@ use std::time::Duration;
 use disagg_transceiver::{Device, LinkInfo, Path, RequestParams, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::drill::{self, Aftermath};
-use super::job::{Drill, Job, Part, Timing, Wave, WaveKind};
+use super::all_ranks::{AllRanks, Team};
+use super::fault_test::{self, Recovery};
+use super::job::{FaultTest, Job, Part, PlannedFault, Timing, Wave, WaveKind};
 use super::limit;
-use super::world::{Team, World};
 use crate::failed;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub struct Measured {
     pub wrong: Option<String>,
     /// How far a rank's clock may have been from the conductor's, if they differ.
     pub clock_error: Option<Duration>,
-    pub aftermath: Aftermath,
+    pub recovery: Recovery,
 }
 
 /// A bar on a terminal, and a line for each phase elsewhere.
@@ -59,11 +59,12 @@ impl Progress {
     }
 }
 
-pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measured> {
-    world.split(Team::Conductor)?;
-    world.share::<RequestParams>(None)?;
+pub fn conduct(job: &Job, mut all_ranks: AllRanks, progress: &Progress) -> Result<Measured> {
+    // Each collective here matches one in `Rank::start` or `Rank::run`, in the same order.
+    all_ranks.split(Team::Conductor)?;
+    all_ranks.share::<RequestParams>(None)?;
     progress.phase("connecting");
-    world.gather(&())?;
+    all_ranks.gather(&())?;
     let mut measured = Measured::default();
     let mut links = Vec::new();
     let mut first_link = None;
@@ -73,17 +74,21 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
             WaveKind::Timed => "moving and checking requests",
             WaveKind::Streamed => "streaming and checking requests",
         });
-        let timings = measured.follow(&mut world, &wave)?;
+        let timings = measured.follow(&mut all_ranks, &wave)?;
         links.extend(timings.iter().flat_map(|timing| timing.links.clone()));
         first_link = first_link.or(timings[1 + job.first_ranks().receiver as usize].links.first().cloned());
-        progress.0.iter().for_each(|bar| bar.inc(wave.requests.end - wave.requests.start));
-    }
-    match job.drill {
-        Some((Drill::Cancel, _)) => {
-            measured.aftermath = drill::watch_cancel(&mut world)?;
-            measured.follow(&mut world, &drill::SEQUEL)?;
+        if let Some(bar) = &progress.0 {
+            bar.inc(wave.requests.end - wave.requests.start);
         }
-        Some((Drill::Kill, _)) => measured.aftermath = drill::watch_kill(&mut world)?,
+    }
+    match job.fault_test {
+        Some(PlannedFault { test: FaultTest::Cancel, .. }) => {
+            measured.recovery = fault_test::watch_cancel(&mut all_ranks)?;
+            measured.follow(&mut all_ranks, &fault_test::FOLLOW_UP)?;
+        }
+        Some(PlannedFault { test: FaultTest::Kill, .. }) => {
+            measured.recovery = fault_test::watch_kill(&mut all_ranks)?
+        }
         None => {}
     }
     links.sort_by(|a, b| a.transport.cmp(&b.transport));
@@ -93,14 +98,17 @@ pub fn conduct(job: &Job, mut world: World, progress: &Progress) -> Result<Measu
     if job.requests > 0 {
         progress.phase("measuring the link's limit");
         let link = first_link.or(links.first().cloned());
-        measured.limit_gb_per_s = limit::measure(&mut world, job, Part::Onlooker, Device::Host, link)?;
+        measured.limit_gb_per_s = limit::measure(&mut all_ranks, job, Part::Onlooker, Device::Host, link)?;
     }
-    Ok(Measured { links, clock_error: world.clock.error, ..measured })
+    Ok(Measured { links, clock_error: all_ranks.clock.error, ..measured })
 }
 
 impl Measured {
     pub fn verdict(&self) -> Result<()> {
-        self.wrong.as_ref().map_or(Ok(()), |wrong| Err(failed(format!("verification failed: {wrong}"))))
+        match &self.wrong {
+            Some(wrong) => Err(failed(format!("verification failed: {wrong}"))),
+            None => Ok(()),
+        }
     }
 
     /// The distinct values of one of the links' texts.
@@ -108,12 +116,13 @@ impl Measured {
         Vec::from_iter(self.links.iter().map(text).collect::<BTreeSet<_>>()).join("+")
     }
 
-    fn follow(&mut self, world: &mut World, wave: &Wave) -> Result<Vec<Timing>> {
-        world.agree_on_start()?;
-        let timings = world.gather(&Timing::default())?;
+    /// The conductor's part in one wave. Returns each process's timing, its own empty one first.
+    fn follow(&mut self, all_ranks: &mut AllRanks, wave: &Wave) -> Result<Vec<Timing>> {
+        all_ranks.agree_on_start()?;
+        let timings = all_ranks.gather(&Timing::default())?;
         self.add(wave.kind, &timings);
         self.growth = timings.iter().map(|timing| timing.growth).fold(self.growth, Ord::max);
-        self.wrong = self.wrong.take().or(world.collect(None)?.into_iter().next());
+        self.wrong = self.wrong.take().or(all_ranks.collect(None)?.into_iter().next());
         Ok(timings)
     }
 
@@ -121,8 +130,9 @@ impl Measured {
         let mut receivers =
             timings.iter().map(|timing| &timing.requests).filter(|requests| !requests.is_empty());
         let mut requests = receivers.next().cloned().unwrap_or_default();
-        for (all, one) in receivers.flat_map(|rank| rank.iter().enumerate()) {
-            requests[all] = requests[all].start.min(one.start)..requests[all].end.max(one.end);
+        // A request lasts from its earliest start on any rank to its latest end.
+        for (index, span) in receivers.flat_map(|rank| rank.iter().enumerate()) {
+            requests[index] = requests[index].start.min(span.start)..requests[index].end.max(span.end);
         }
         let start = requests.iter().map(|request| request.start).min().unwrap_or_default();
         let end = requests.iter().map(|request| request.end).max().unwrap_or_default();
@@ -134,13 +144,11 @@ impl Measured {
                 self.path =
                     timings.iter().filter_map(|timing| timing.path).chain(self.path).reduce(Path::and);
             }
-            WaveKind::Streamed => self.tails.extend(
-                timings
-                    .iter()
-                    .filter_map(|timing| timing.prefill_end)
-                    .max()
-                    .map(|last| end.saturating_sub(last)),
-            ),
+            WaveKind::Streamed => {
+                if let Some(prefill_end) = timings.iter().filter_map(|timing| timing.prefill_end).max() {
+                    self.tails.push(end.saturating_sub(prefill_end));
+                }
+            }
         }
     }
 }

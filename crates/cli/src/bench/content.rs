@@ -17,16 +17,24 @@ pub const MARKER: u8 = 0xA5;
 const HOST_WINDOW_BYTES: u64 = 1 << 20;
 const GPU_WINDOW_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 4;
+/// 2^64 divided by the golden ratio, which scatters bits well as a multiplier.
 const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// Each thread's buffer. They are taken once, so that they do not count as the rank's growth.
 static WINDOWS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
-pub fn reserve(cache: &KvCache) {
-    *windows_at_rest() = vec![vec![MARKER; window_bytes(cache) as usize]; MAX_THREADS];
+/// A request, and the pages that this rank has for it.
+pub struct Allocation {
+    pub id: u64,
+    pub pages: Pages,
 }
 
-fn windows_at_rest() -> MutexGuard<'static, Vec<Vec<u8>>> {
+/// Allocates the threads' buffers ahead of the measurements.
+pub fn reserve(cache: &KvCache) {
+    *idle_windows() = vec![vec![MARKER; window_bytes(cache) as usize]; MAX_THREADS];
+}
+
+fn idle_windows() -> MutexGuard<'static, Vec<Vec<u8>>> {
     WINDOWS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -34,27 +42,31 @@ fn window_bytes(cache: &KvCache) -> u64 {
     if cache.device().is_gpu() { GPU_WINDOW_BYTES } else { HOST_WINDOW_BYTES }
 }
 
-pub fn fill(cache: &KvCache, requests: &[(u64, Pages)]) -> Result<()> {
-    let filled = for_each_window(cache, requests, |pool, slots, bytes| {
+pub fn fill(cache: &KvCache, requests: &[Allocation]) -> Result<()> {
+    for_each_window(cache, requests, |pool, slots, bytes| {
         for (slot, bytes) in slots.clone().zip(bytes.chunks_mut(pool.slot_bytes as usize)) {
-            pool.for_each_row(slot, |_, _, _| true, |row| generate(row.seed, &mut bytes[row.bytes]));
+            pool.for_each_row(slot, |_, _| true, |row| generate(row.seed, &mut bytes[row.bytes]));
         }
-        pool.region.clone().ready().write(slots.start * pool.slot_bytes, bytes).map(|()| None)
-    });
-    filled.map(drop)
+        pool.region.clone().ready().write(slots.start * pool.slot_bytes, bytes)?;
+        Ok(None)
+    })?;
+    Ok(())
 }
 
 /// Describes the first wrong byte, if there is one, and leaves only the marker behind.
 pub fn check_and_wipe(
     cache: &KvCache,
-    requests: &[(u64, Pages)],
+    requests: &[Allocation],
     cached_tokens: u32,
 ) -> Result<Option<String>> {
-    let is_wanted = |life, block_tokens: u32, (token, prompt): (u32, u32)| {
-        let is_new = token >= cached_tokens / block_tokens * block_tokens;
-        match life {
+    let is_wanted = |held: &HeldBuffer, PromptToken { token, prompt_tokens }| {
+        // Only whole blocks of the cached prefix are skipped.
+        let is_new = token >= cached_tokens / held.block_tokens * held.block_tokens;
+        match held.buffer.life {
             LifeCycle::PerRequest => true,
-            LifeCycle::Window { tokens, sinks } => is_new && (token < sinks || prompt - token < tokens),
+            LifeCycle::Window { tokens, sinks } => {
+                is_new && (token < sinks || prompt_tokens - token < tokens)
+            }
             _ => is_new,
         }
     };
@@ -84,7 +96,8 @@ pub fn check_and_wipe(
         }
         Ok(wrong)
     })?;
-    wipe(cache).map(|()| wrong)
+    wipe(cache)?;
+    Ok(wrong)
 }
 
 pub fn wipe(cache: &KvCache) -> Result<()> {
@@ -95,8 +108,22 @@ pub fn wipe(cache: &KvCache) -> Result<()> {
 struct Pool<'a> {
     region: &'a Region,
     slot_bytes: u64,
-    buffers: Vec<(&'a Buffer, &'a Placement, Range<u32>, u32)>,
+    buffers: Vec<HeldBuffer<'a>>,
     owners: Vec<Option<Owner>>,
+}
+
+/// This rank's part of one buffer.
+struct HeldBuffer<'a> {
+    buffer: &'a Buffer,
+    placement: &'a Placement,
+    heads: Range<u32>,
+    block_tokens: u32,
+}
+
+/// A token's position, and the length of its prompt.
+struct PromptToken {
+    token: u32,
+    prompt_tokens: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -119,27 +146,27 @@ struct Row<'a> {
 }
 
 impl<'a> Pool<'a> {
-    fn new(cache: &'a KvCache, index: usize, requests: &[(u64, Pages)]) -> Self {
+    fn new(cache: &'a KvCache, index: usize, requests: &[Allocation]) -> Self {
         let rank = cache.description();
         let region = &cache.regions()[index];
         let held = rank.held().filter(|(_, placement, _)| placement.region == index);
         let buffers: Vec<_> = held
-            .map(|(buffer, placement, group)| {
-                (buffer, placement, rank.holding().heads(buffer), group.block_tokens)
+            .map(|(buffer, placement, group)| HeldBuffer {
+                buffer,
+                placement,
+                heads: rank.holding().heads(buffer),
+                block_tokens: group.block_tokens,
             })
             .collect();
-        let slot_bytes = buffers.first().map_or(region.len(), |(_, placement, ..)| placement.strides.block);
+        let slot_bytes = buffers.first().map_or(region.len(), |held| held.placement.strides.block);
         let mut owners = vec![None; (region.len() / slot_bytes) as usize];
-        for (request, pages) in requests {
-            let lists = pages
-                .blocks()
-                .iter()
-                .enumerate()
-                .filter(|(group, _)| buffers.iter().any(|(_, placement, ..)| placement.group == *group));
-            for (group, list) in lists {
-                for (ordinal, block) in
-                    (0..).zip(list).filter_map(|(ordinal, block)| Some((ordinal, (*block)?)))
-                {
+        for Allocation { id: request, pages } in requests {
+            for (group, list) in pages.blocks().iter().enumerate() {
+                if !buffers.iter().any(|held| held.placement.group == group) {
+                    continue;
+                }
+                for (ordinal, block) in (0..).zip(list) {
+                    let Some(block) = *block else { continue };
                     owners[block as usize] =
                         Some(Owner { request: *request, prompt_tokens: pages.tokens(), group, ordinal });
                 }
@@ -148,19 +175,18 @@ impl<'a> Pool<'a> {
         Self { region, slot_bytes, buffers, owners }
     }
 
-    /// Visits the rows of the prompt in one slot for which `keep(life, block size, (token, prompt length))`.
+    /// Visits the rows of the prompt in one slot that `keep` accepts.
     fn for_each_row(
         &self,
         slot: u64,
-        keep: impl Fn(LifeCycle, u32, (u32, u32)) -> bool,
+        keep: impl Fn(&HeldBuffer, PromptToken) -> bool,
         mut visit: impl FnMut(Row),
     ) {
         let Some(Owner { request, prompt_tokens, group, ordinal }) = self.owners[slot as usize] else {
             return;
         };
-        for (buffer, placement, heads, block_tokens) in
-            self.buffers.iter().filter(|(_, placement, ..)| placement.group == group)
-        {
+        for held in self.buffers.iter().filter(|held| held.placement.group == group) {
+            let HeldBuffer { buffer, placement, heads, block_tokens } = held;
             let seed = buffer
                 .role
                 .as_str()
@@ -169,9 +195,10 @@ impl<'a> Pool<'a> {
                 .chain([request, buffer.layer.into()])
                 .fold(1, mix);
             let tokens = (ordinal * block_tokens..prompt_tokens).zip(0..u64::from(*block_tokens));
-            for (token, position) in
-                tokens.filter(|(token, _)| keep(buffer.life, *block_tokens, (*token, prompt_tokens)))
-            {
+            for (token, position) in tokens {
+                if !keep(held, PromptToken { token, prompt_tokens }) {
+                    continue;
+                }
                 for (local, head) in (0..).zip(heads.clone()) {
                     let start = (placement.offset
                         + local * placement.strides.head
@@ -194,7 +221,7 @@ impl<'a> Pool<'a> {
 /// Calls `work` on a few threads, with slots of a pool and a buffer of their size, and gives one of its findings.
 fn for_each_window(
     cache: &KvCache,
-    requests: &[(u64, Pages)],
+    requests: &[Allocation],
     work: impl Fn(&Pool, Range<u64>, &mut [u8]) -> Result<Option<String>> + Sync,
 ) -> Result<Option<String>> {
     let pools: Vec<_> = (0..cache.regions().len()).map(|index| Pool::new(cache, index, requests)).collect();
@@ -206,22 +233,25 @@ fn for_each_window(
     let windows = windows.collect::<Vec<_>>();
     let next = AtomicU64::new(0);
     let take_windows = || -> Result<_> {
-        let mut bytes = windows_at_rest().pop().unwrap_or_default();
+        let mut bytes = idle_windows().pop().unwrap_or_default();
         let mut finding = None;
         while let Some((pool, slots)) = windows.get(next.fetch_add(1, Ordering::Relaxed) as usize) {
             bytes.resize(((slots.end - slots.start) * pool.slot_bytes) as usize, 0);
             finding = finding.or(work(pool, slots.clone(), &mut bytes)?);
         }
-        windows_at_rest().push(bytes);
+        idle_windows().push(bytes);
         Ok(finding)
     };
     let threads =
         std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(windows.len());
     std::thread::scope(|scope| {
         let threads: Vec<_> = (0..threads).map(|_| scope.spawn(take_windows)).collect();
-        threads.into_iter().try_fold(None, |first, thread| {
-            Ok(first.or(thread.join().map_err(|_| failed("a checker panicked"))??))
-        })
+        let mut first_finding = None;
+        for thread in threads {
+            let finding = thread.join().map_err(|_| failed("a checker panicked"))??;
+            first_finding = first_finding.or(finding);
+        }
+        Ok(first_finding)
     })
 }
 
@@ -256,12 +286,12 @@ mod tests {
         let cache = KvCacheManager::builder(&model).block_tokens(4).capacity_prompts(2, 10).build().unwrap();
         let pages = cache.allocate(10).unwrap();
         let free = cache.allocate(10).unwrap();
-        fill(&cache, &[(7, pages.clone())]).unwrap();
+        fill(&cache, &[Allocation { id: 7, pages: pages.clone() }]).unwrap();
         for (layer, role) in [0, 1].into_iter().flat_map(|layer| [(layer, Role::KEY), (layer, Role::VALUE)]) {
             cache.write(&free, layer, &role, 0, &[MARKER; 12 * 20]).unwrap();
         }
         spoil(&cache, &free);
-        check_and_wipe(&cache, &[(checked_as, pages)], cached_tokens).unwrap()
+        check_and_wipe(&cache, &[Allocation { id: checked_as, pages }], cached_tokens).unwrap()
     }
 
     #[test]

@@ -37,7 +37,8 @@ impl Group {
     }
 
     pub fn barrier(&mut self) -> Result<()> {
-        self.gather(&()).map(drop)
+        self.gather(&())?;
+        Ok(())
     }
 
     /// The values of those who have one.

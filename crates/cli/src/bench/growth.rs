@@ -13,8 +13,9 @@ impl Growth {
 
     /// Runs `work`, and gives how far above the idle size it peaked; nothing if the kernel does not say.
     pub fn during<T>(self, work: impl FnOnce() -> T) -> (T, Option<u64>) {
-        // Writing 5 resets the peak.
-        let idle = self.idle.filter(|_| std::fs::write("/proc/self/clear_refs", "5").is_ok());
+        // Writing 5 resets the peak. Without a reset, the peak might be from before `work`.
+        let is_reset = self.idle.is_some() && std::fs::write("/proc/self/clear_refs", "5").is_ok();
+        let idle = if is_reset { self.idle } else { None };
         let output = work();
         (output, idle.zip(resident("VmHWM:")).map(|(idle, peak)| peak.saturating_sub(idle)))
     }

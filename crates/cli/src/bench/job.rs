@@ -24,17 +24,24 @@ pub struct Job {
     pub streaming: Option<Streaming>,
     /// Whether a model keeps the context ranks' GPUs busy.
     pub is_busy: bool,
-    /// What befalls which pair after the requests.
-    pub drill: Option<(Drill, Pair)>,
+    /// The fault to cause after the requests.
+    pub fault_test: Option<PlannedFault>,
+}
+
+/// A fault test, and the pair of ranks that it is run on.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PlannedFault {
+    pub test: FaultTest,
+    pub pair: Pair,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Drill {
+pub enum FaultTest {
     Cancel,
     Kill,
 }
 
-/// A context rank and a generation rank, numbered as their seats are.
+/// A context rank and a generation rank, numbered together: the context ranks come first.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Pair {
     pub sender: u32,
@@ -101,7 +108,7 @@ pub struct Timing {
 }
 
 impl Job {
-    /// Those that move bytes.
+    /// The pairs of ranks between which bytes move.
     pub fn pairs(&self) -> Result<Vec<Pair>> {
         let first = self.shape.context.topology.size();
         let pairs = self.shape.traffic()?.into_iter();
@@ -117,7 +124,7 @@ impl Job {
         self.shape.context.topology.size() + self.shape.generation.topology.size()
     }
 
-    /// Pools are twice the live size.
+    /// How many prompts a pool has room for: twice as many as are open at once.
     pub fn pool_prompts(&self) -> u32 {
         2 * self.concurrency
     }

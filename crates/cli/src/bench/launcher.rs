@@ -13,6 +13,13 @@ const LAUNCHERS: [[&[&str]; 3]; 4] = [
     [&["SLURM_PROCID"], &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], &["SLURM_LOCALID"]],
 ];
 
+/// A variable that is set.
+struct Variable {
+    name: &'static str,
+    text: String,
+}
+
+/// This process's place among those that the launcher started.
 #[derive(Clone, Copy)]
 pub struct Launch {
     pub rank: u32,
@@ -28,8 +35,10 @@ impl Launch {
     }
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let find = |names: &[&'static str]| names.iter().find_map(|&name| Some((name, variable(name)?)));
-        let number = |(name, text): &(&str, String)| {
+        let find = |names: &[&'static str]| {
+            names.iter().find_map(|&name| Some(Variable { name, text: variable(name)? }))
+        };
+        let number = |Variable { name, text }: &Variable| {
             text.parse::<u32>().map_err(|_| invalid(format!("{name}: {text:?} is not a whole number")))
         };
         for names in LAUNCHERS {
@@ -38,10 +47,13 @@ impl Launch {
                 rank: number(&rank)?,
                 size: number(&size)?,
                 local_rank: number(local_rank.as_ref().unwrap_or(&rank))?,
-                source: size.0,
+                source: size.name,
             };
             if launch.rank >= launch.size {
-                return Err(invalid(format!("{} is {}, but {} is {}", rank.0, rank.1, size.0, size.1)));
+                return Err(invalid(format!(
+                    "{} is {}, but {} is {}",
+                    rank.name, rank.text, size.name, size.text
+                )));
             }
             return Ok(launch);
         }

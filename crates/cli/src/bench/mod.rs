@@ -1,27 +1,29 @@
 //! `disagg bench`: one process per rank moves requests through the public API, and every byte is checked.
 //!
-//! The [crew] of supervisors starts the [ranks](rank), which also measure the [limit] and go through the
-//! [drills](drill). Its leader [conducts](conductor) them, and prints the [report], or that of a [sweep].
+//! The [supervisors] start the [ranks](rank), which also measure the link's [limit] and run the
+//! [fault tests](fault_test). The first supervisor also runs the [conductor], a thread that takes part in every step
+//! of the ranks and collects their timings. It then prints the [report], or that of a [sweep].
 
+mod all_ranks;
 mod clock;
 mod conductor;
 mod content;
-mod crew;
-mod drill;
+mod fault_test;
 mod group;
 mod growth;
 mod job;
 mod launcher;
 mod limit;
+mod listen_address;
 mod model;
 mod prefill;
 mod processes;
 mod rank;
+mod rank_placement;
 mod report;
-mod seat;
-mod site;
+mod supervisors;
 mod sweep;
-mod world;
+mod token_listener;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -34,9 +36,9 @@ pub use rank::{RankArguments, run_rank};
 use crate::links::{self, Memory};
 use crate::{conclude, failed, invalid, output, shape};
 use conductor::Progress;
-use crew::Crew;
 use job::{Job, Streaming, Workflow};
 use report::Report;
+use supervisors::Supervisors;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -76,30 +78,30 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, verbose: bool) -> ExitCode {
-    let crew = match &arguments.rendezvous {
-        Some(address) => Crew::meet(address, &arguments.links, verbose),
-        None => Ok(Crew::alone(verbose)),
+    let supervisors = match &arguments.rendezvous {
+        Some(address) => Supervisors::meet(address, &arguments.links, verbose),
+        None => Ok(Supervisors::alone(verbose)),
     };
-    match crew {
-        Ok(mut crew) => {
-            let result = run_with(&mut crew, arguments);
-            crew.disband(result)
+    match supervisors {
+        Ok(mut supervisors) => {
+            let result = run_with(&mut supervisors, arguments);
+            supervisors.finish(result)
         }
         Err(error) => conclude(Err(error)).into(),
     }
 }
 
-fn run_with(crew: &mut Crew, arguments: &Arguments) -> Result<()> {
-    let job = crew.agree(arguments.job(crew))?;
-    check_same(crew, &job, arguments.sweep)?;
-    let seats = seat::assign(crew, &job)?;
+fn run_with(supervisors: &mut Supervisors, arguments: &Arguments) -> Result<()> {
+    let job = supervisors.agree(arguments.job(supervisors))?;
+    check_same(supervisors, &job, arguments.sweep)?;
+    let placements = rank_placement::assign(supervisors, &job)?;
     if arguments.sweep {
-        return sweep::run(crew, &seats, &job, arguments.json);
+        return sweep::run(supervisors, &placements, &job, arguments.json);
     }
-    let progress = if crew.leads() { Progress::new(&job) } else { Progress::silent() };
-    let measured = processes::supervise(crew, &seats, &job, &progress)?;
+    let progress = if supervisors.leads() { Progress::new(&job) } else { Progress::silent() };
+    let measured = processes::supervise(supervisors, &placements, &job, &progress)?;
     drop(progress);
-    if crew.leads() {
+    if supervisors.leads() {
         let report = Report::new(&job, job.shape.bytes()?, &measured);
         if arguments.json { output::print_json(&report) } else { output::print(&report.to_text(&job)) }?;
     }
@@ -107,16 +109,17 @@ fn run_with(crew: &mut Crew, arguments: &Arguments) -> Result<()> {
 }
 
 /// Settings may differ from host to host, but not the steps.
-fn check_same(crew: &mut Crew, job: &Job, sweep: bool) -> Result<()> {
+fn check_same(supervisors: &mut Supervisors, job: &Job, sweep: bool) -> Result<()> {
     let Job { shape, links, on_gpu, workflow, requests, concurrency, streaming, is_busy, .. } = job;
     let steps = (shape, &links.transport, on_gpu, workflow, requests, concurrency, streaming, is_busy, sweep);
     let ours = serde_json::to_string(&steps).map_err(failed)?;
-    let is_same = crew.group.share(crew.leads().then(|| ours.clone()))? == ours;
-    crew.agree(
-        is_same
-            .then_some(())
-            .ok_or_else(|| invalid("it has other flags than rank 0, or only one of them has a GPU")),
-    )
+    let is_same = supervisors.group.share(supervisors.leads().then(|| ours.clone()))? == ours;
+    let verdict = if is_same {
+        Ok(())
+    } else {
+        Err(invalid("it has other flags than rank 0, or only one of them has a GPU"))
+    };
+    supervisors.agree(verdict)
 }
 
 /// Moves one small request between two processes, quietly, and gives the link that it took.
@@ -130,19 +133,22 @@ pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
         concurrency: 1,
         streaming: None,
         is_busy: false,
-        drill: None,
+        fault_test: None,
     };
-    let mut crew = Crew::alone(verbose);
-    let seats = seat::assign(&mut crew, &job)?;
-    let measured = processes::supervise(&mut crew, &seats, &job, &Progress::silent())?;
+    let mut supervisors = Supervisors::alone(verbose);
+    let placements = rank_placement::assign(&mut supervisors, &job)?;
+    let measured = processes::supervise(&mut supervisors, &placements, &job, &Progress::silent())?;
     measured.verdict()?;
     measured.links.into_iter().next().ok_or_else(|| failed("the ranks made no link"))
 }
 
 impl Arguments {
-    fn job(&self, crew: &Crew) -> Result<Job> {
+    fn job(&self, supervisors: &Supervisors) -> Result<Job> {
         let shape = self.shape.resolve()?;
-        seat::check_count(crew, [&shape.context, &shape.generation].map(|side| side.topology.size()))?;
+        rank_placement::check_count(
+            supervisors,
+            [&shape.context, &shape.generation].map(|side| side.topology.size()),
+        )?;
         if self.layer_us.is_some() && self.concurrency > 1 {
             return Err(invalid(
                 "--layer-us streams one request at a time, so it cannot go with --concurrency",
@@ -168,8 +174,11 @@ impl Arguments {
                 graph: self.cuda_graph,
             }),
             is_busy: self.busy,
-            drill: None,
+            fault_test: None,
         };
-        job.links.settings().and_then(|_| job.shape.bytes()).map(|_| job)
+        // Refuse bad settings and impossible shapes before any rank starts.
+        job.links.settings()?;
+        job.shape.bytes()?;
+        Ok(job)
     }
 }

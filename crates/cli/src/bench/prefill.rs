@@ -13,13 +13,21 @@ use super::job::Streaming;
 pub struct Prefill {
     streaming: Streaming,
     layers: Vec<u32>,
-    gpu: Option<(CudaStream, ProgressWord)>,
+    gpu: Option<GpuWork>,
+}
+
+/// The stream on which the layers run, and the word through which a graph reports each one's end.
+struct GpuWork {
+    stream: CudaStream,
+    word: ProgressWord,
 }
 
 impl Prefill {
     pub fn new(streaming: Streaming, cache: &KvCache) -> Result<Self> {
         let gpu = match cache.device() {
-            device @ Device::Cuda(ordinal) => Some((CudaStream::new(ordinal)?, ProgressWord::new(device)?)),
+            device @ Device::Cuda(ordinal) => {
+                Some(GpuWork { stream: CudaStream::new(ordinal)?, word: ProgressWord::new(device)? })
+            }
             _ => None,
         };
         Ok(Self { streaming, layers: layers(cache), gpu })
@@ -28,7 +36,7 @@ impl Prefill {
     /// Returns the time at which the last layer ended.
     pub fn run(&self, session: &TxSession, aux: Aux) -> Result<Duration> {
         let time = self.streaming.layer_time;
-        let Some((stream, word)) = &self.gpu else {
+        let Some(GpuWork { stream, word }) = &self.gpu else {
             let mut end = now();
             for &layer in &self.layers {
                 std::thread::sleep(time);
@@ -40,12 +48,16 @@ impl Prefill {
         };
         if self.streaming.graph {
             let graph = stream.capture(|| {
-                self.layers.iter().try_for_each(|_| stream.keep_busy(time).and_then(|()| stream.bump(word)))
+                for _ in &self.layers {
+                    stream.keep_busy(time)?;
+                    stream.bump(word)?;
+                }
+                Ok(())
             })?;
             let before = word.value();
-            (before + 1..).zip(&self.layers).try_for_each(|(bumps, &layer)| {
-                session.send(KvSlice::layer(layer).after(word.reaches(bumps)))
-            })?;
+            for (bumps, &layer) in (before + 1..).zip(&self.layers) {
+                session.send(KvSlice::layer(layer).after(word.reaches(bumps)))?;
+            }
             graph.replay()?;
             return finish_after(&word.reaches(before + self.layers.len() as u64), session, aux);
         }
@@ -57,7 +69,7 @@ impl Prefill {
     }
 }
 
-/// Those that the rank holds, in order.
+/// The layers that the rank holds, in order.
 pub fn layers(cache: &KvCache) -> Vec<u32> {
     let layers = cache.description().held().map(|(buffer, ..)| buffer.layer);
     Vec::from_iter(BTreeSet::from_iter(layers))
@@ -70,5 +82,6 @@ fn finish_after(last_layer: &impl Signal, session: &TxSession, aux: Aux) -> Resu
     }
     let end = now();
     // Waiting here keeps the graph's clean-up, which takes the driver's lock, out of the transfer's way.
-    session.finish(aux).wait().map(|()| end)
+    session.finish(aux).wait()?;
+    Ok(end)
 }

@@ -9,19 +9,19 @@ use std::time::{Duration, Instant};
 use disagg_transceiver::{Error, ErrorKind, GroupListener, Result};
 use rustix::process::Signal;
 
+use super::all_ranks::AllRanks;
 use super::conductor::{Measured, Progress, conduct};
-use super::crew::Crew;
-use super::job::{Drill, Job};
+use super::job::{FaultTest, Job, PlannedFault};
+use super::listen_address::Endpoint;
 use super::rank::Orders;
-use super::seat::Seat;
-use super::site::Endpoint;
-use super::world::World;
+use super::rank_placement::RankPlacement;
+use super::supervisors::Supervisors;
 use crate::failed;
 
 /// How often the supervisors tell one another what has happened.
 const ROUND: Duration = Duration::from_millis(100);
 /// One failure makes others. This many quiet rounds are spent hearing them, to tell the cause from its effects.
-const AFTERMATH: u32 = 3;
+const QUIET_ROUNDS: u32 = 3;
 /// From the end of the measurements. A rank's own shutdown takes at most 11 s.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -34,61 +34,80 @@ enum Event {
     Ended(usize, Option<Error>),
 }
 
-/// Dropping it ends them.
+/// The processes that this supervisor has started. Dropping it kills them.
 struct Ranks(Vec<Child>);
 
 impl Drop for Ranks {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|child| _ = child.kill());
-        self.0.iter_mut().for_each(|child| _ = child.wait());
+        // Kill all before waiting for any, so that they end side by side.
+        for child in &mut self.0 {
+            let _ = child.kill();
+        }
+        for child in &mut self.0 {
+            let _ = child.wait();
+        }
     }
 }
 
-/// One run. An error is the same for the whole crew, but only the leader's measurements are filled in.
-pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress) -> Result<Measured> {
+/// One run. An error is the same for all supervisors, but only the leader's measurements are filled in.
+pub fn supervise(
+    supervisors: &mut Supervisors,
+    placements: &[RankPlacement],
+    job: &Job,
+    progress: &Progress,
+) -> Result<Measured> {
     progress.phase(&format!("starting {} ranks", job.ranks()));
-    let (listener, world) = crew.agree(crew.leads().then(|| crew.site.listen()).transpose())?.unzip();
-    let world = crew.group.share(world)?;
+    let listening =
+        if supervisors.leads() { supervisors.listen_address.listen().map(Some) } else { Ok(None) };
+    let (listener, conductor) = supervisors.agree(listening)?.unzip();
+    let conductor = supervisors.group.share(conductor)?;
     let mut ranks = Ranks(Vec::new());
     let (events, inbox) = mpsc::channel();
-    let started = seats.iter().enumerate().try_for_each(|(index, seat)| {
-        let mut child = start(crew, *seat, job, &world)?;
+    let started = placements.iter().enumerate().try_for_each(|(index, placement)| {
+        let mut child = start(supervisors, *placement, job, &conductor)?;
         let output = child.stdout.take();
         let events = events.clone();
         ranks.0.push(child);
         std::thread::spawn(move || listen(output, |said| _ = events.send(Event::Ended(index, said))));
         Ok(())
     });
-    crew.agree(started)?;
-    let mut running = seats.len() + usize::from(listener.is_some());
+    supervisors.agree(started)?;
+    let mut running = placements.len() + usize::from(listener.is_some());
     if let Some(listener) = listener {
-        start_conductor(listener, crew, job, progress, events);
+        start_conductor(listener, supervisors, job, progress, events);
     }
 
     let mut measured = Measured::default();
     let mut errors = Vec::new();
     let mut quiet = 0;
     let mut measured_at = None;
-    while quiet < AFTERMATH {
+    while quiet < QUIET_ROUNDS {
         let deadline = Instant::now() + ROUND;
         let mut news = Vec::new();
         while running > 0
             && let Ok(event) = inbox.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
             running -= 1;
-            news.extend(match event {
+            match event {
                 Event::Conducted(result) => {
                     measured_at = Some(Instant::now());
-                    result.map(|result| measured = result).err()
+                    match result {
+                        Ok(result) => measured = result,
+                        Err(error) => news.push(error),
+                    }
                 }
-                Event::Ended(index, said) => failure(&mut ranks.0[index], said, job, seats[index].rank),
-            });
+                Event::Ended(index, said) => {
+                    news.extend(failure(&mut ranks.0[index], said, job, placements[index].rank));
+                }
+            }
         }
-        if running > 0 && measured_at.take_if(|end: &mut Instant| end.elapsed() > EXIT_TIMEOUT).is_some() {
+        if running > 0 && measured_at.is_some_and(|end: Instant| end.elapsed() > EXIT_TIMEOUT) {
+            // Report it only once.
+            measured_at = None;
             news.push(failed(format!("{running} ranks had not exited {EXIT_TIMEOUT:?} after the run")));
         }
         let (all_running, all_news): (Vec<_>, Vec<_>) =
-            crew.group.gather(&(running, news))?.into_iter().unzip();
+            supervisors.group.gather(&(running, news))?.into_iter().unzip();
         let news = all_news.concat();
         quiet = if errors.is_empty() || !news.is_empty() { 0 } else { quiet + 1 };
         errors.extend(news);
@@ -96,49 +115,71 @@ pub fn supervise(crew: &mut Crew, seats: &[Seat], job: &Job, progress: &Progress
             break;
         }
     }
+    // These kinds are usually the effects of another failure, so any other kind is reported first.
     let cause = errors.into_iter().min_by_key(|error| {
         matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Shutdown | ErrorKind::Cancelled)
     });
-    cause.map_or(Ok(measured), Err)
+    match cause {
+        Some(error) => Err(error),
+        None => Ok(measured),
+    }
 }
 
-fn start(crew: &Crew, seat: Seat, job: &Job, world: &Endpoint) -> Result<Child> {
-    let orders = Orders { job: job.clone(), seat, site: crew.site.clone(), world: world.clone() };
+fn start(
+    supervisors: &Supervisors,
+    placement: RankPlacement,
+    job: &Job,
+    conductor: &Endpoint,
+) -> Result<Child> {
+    let orders = Orders {
+        job: job.clone(),
+        placement,
+        listen_address: supervisors.listen_address.clone(),
+        conductor: conductor.clone(),
+    };
     let orders = serde_json::to_vec(&orders).map_err(failed)?;
     let mut command = Command::new(std::env::current_exe().map_err(failed)?);
-    command.args(["bench-rank", &std::process::id().to_string()]).args(crew.verbose.then_some("--verbose"));
-    if crew.launch.is_some() {
-        command.env("DISAGG_BIND", crew.site.bind.to_string());
+    command
+        .args(["bench-rank", &std::process::id().to_string()])
+        .args(supervisors.verbose.then_some("--verbose"));
+    if supervisors.launch.is_some() {
+        command.env("DISAGG_BIND", supervisors.listen_address.bind.to_string());
     }
-    if crew.site.bind.is_loopback() {
+    if supervisors.listen_address.bind.is_loopback() {
         command.envs(
             LOOPBACK.into_iter().filter(|name| std::env::var_os(name).is_none()).map(|name| (name, "lo")),
         );
     }
     // NCCL refuses two ranks on one GPU, unless each believes that it has a host of its own.
-    if seat.shares_gpu {
-        command.env("NCCL_HOSTID", format!("disagg-{}-{}", std::process::id(), seat.rank));
+    if placement.shares_gpu {
+        command.env("NCCL_HOSTID", format!("disagg-{}-{}", std::process::id(), placement.rank));
     }
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
     let mut child = child.map_err(|cause| failed(format!("cannot start a rank: {cause}")))?;
     // A rank that does not take its orders has ended, and is reported for that.
-    let _ = child.stdin.take().map(|mut input| input.write_all(&orders));
+    if let Some(mut input) = child.stdin.take() {
+        let _ = input.write_all(&orders);
+    }
     Ok(child)
 }
 
 fn start_conductor(
     listener: GroupListener,
-    crew: &Crew,
+    supervisors: &Supervisors,
     job: &Job,
     progress: &Progress,
     events: mpsc::Sender<Event>,
 ) {
-    let site = crew.site.clone();
+    let listen_address = supervisors.listen_address.clone();
     let job = job.clone();
     let progress = progress.clone();
     let run = move || {
         let settings = job.links.settings()?;
-        conduct(&job, World::new(listener.accept(job.ranks() + 1, &settings)?, site, settings)?, &progress)
+        conduct(
+            &job,
+            AllRanks::new(listener.accept(job.ranks() + 1, &settings)?, listen_address, settings)?,
+            &progress,
+        )
     };
     std::thread::spawn(move || {
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
@@ -146,18 +187,26 @@ fn start_conductor(
     });
 }
 
+/// Reads a rank's output to its end. Calls `ended` with the first error there, or with `None` at the end.
 fn listen(output: Option<ChildStdout>, ended: impl FnOnce(Option<Error>)) {
     let lines = output.into_iter().flat_map(|output| BufReader::new(output).split(b'\n'));
     // The libraries log to this output too, and that belongs with our own log.
     let mut errors = lines.map_while(Result::ok).filter_map(|line| {
-        serde_json::from_slice(&line).map_err(|_| eprintln!("{}", String::from_utf8_lossy(&line))).ok()
+        let error = serde_json::from_slice(&line).ok();
+        if error.is_none() {
+            eprintln!("{}", String::from_utf8_lossy(&line));
+        }
+        error
     });
     ended(errors.next());
+    // Go on forwarding the log.
     errors.for_each(drop);
 }
 
+/// Why a rank failed, if it did: the error that it `said`, or else how its process ended.
 fn failure(child: &mut Child, said: Option<Error>, job: &Job, rank: u32) -> Option<Error> {
-    let is_victim = matches!(job.drill, Some((Drill::Kill, pair)) if pair.sender == rank);
+    let is_victim =
+        matches!(job.fault_test, Some(PlannedFault { test: FaultTest::Kill, pair }) if pair.sender == rank);
     let error = said.or_else(|| {
         let status = child.wait().ok().filter(|status| !status.success())?;
         match status.signal() {

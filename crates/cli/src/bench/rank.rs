@@ -2,27 +2,28 @@
 
 use std::ops::Range;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Args;
 use disagg_transceiver::{
-    Aux, Device, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Pages, Path, Region, Request,
-    RequestParams, Result, RxSession, TcpGroup, Transceiver, wait,
+    Aux, Device, ErrorKind, Grant, KvCacheManager, KvCacheTransceiver, KvSlice, Path, Received, Region,
+    Request, RequestParams, Result, RxSession, TcpGroup, Transceiver, wait,
 };
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
+use super::all_ranks::{AllRanks, Team};
 use super::clock::{now, wait_until};
-use super::content::{self, MARKER};
+use super::content::{self, Allocation, MARKER};
 use super::growth::Growth;
-use super::job::{Drill, Job, Timing, Wave, WaveKind, Workflow};
+use super::job::{FaultTest, Job, PlannedFault, Timing, Wave, WaveKind, Workflow};
 use super::limit;
+use super::listen_address::{Endpoint, ListenAddress};
 use super::model::BusyModel;
 use super::prefill::Prefill;
-use super::seat::Seat;
-use super::site::{Endpoint, Site};
-use super::world::{Team, World};
+use super::rank_placement::RankPlacement;
 use crate::{failed, output};
 
 #[derive(Args)]
@@ -34,9 +35,10 @@ pub struct RankArguments {
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
     pub job: Job,
-    pub seat: Seat,
-    pub site: Site,
-    pub world: Endpoint,
+    pub placement: RankPlacement,
+    pub listen_address: ListenAddress,
+    /// Where the group of all ranks meets.
+    pub conductor: Endpoint,
 }
 
 pub fn run_rank(arguments: &RankArguments) -> ExitCode {
@@ -46,50 +48,67 @@ pub fn run_rank(arguments: &RankArguments) -> ExitCode {
         return ExitCode::FAILURE;
     }
     let orders = serde_json::from_reader(std::io::stdin().lock()).map_err(failed);
-    // The error is out before the rank is dropped, which can take longer than the others take to fail.
-    let say = |error| _ = output::print_json(&error);
-    let result = orders.and_then(Rank::start).map_err(say).and_then(|mut rank| {
-        rank.run().map_err(say)?;
-        rank.finish().map_err(say)
-    });
-    if result.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let fail = |error| {
+        let _ = output::print_json(&error);
+        ExitCode::FAILURE
+    };
+    let mut rank = match orders.and_then(Rank::start) {
+        Ok(rank) => rank,
+        Err(error) => return fail(error),
+    };
+    // Print the error before the rank is dropped, which can take longer than the other ranks take to fail.
+    if let Err(error) = rank.run() {
+        return fail(error);
+    }
+    match rank.finish() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(error),
+    }
+}
+
+/// The end of one receiving session.
+struct Arrival {
+    /// Which of the wave's sessions it is.
+    index: usize,
+    received: Result<Received>,
+    end: Duration,
 }
 
 pub struct Rank {
     pub job: Job,
-    pub world: World,
-    pub seat: Seat,
+    pub all_ranks: AllRanks,
+    pub placement: RankPlacement,
     pub is_context: bool,
     pub cache: KvCacheManager,
     scratch: Region,
     model: Option<BusyModel>,
     growth: Growth,
-    pub face: KvCacheTransceiver,
+    pub blocking: KvCacheTransceiver,
     pub params: RequestParams,
 }
 
 impl Rank {
-    fn start(Orders { job, seat, site, world }: Orders) -> Result<Self> {
+    fn start(Orders { job, placement, listen_address, conductor }: Orders) -> Result<Self> {
         let settings = job.links.settings()?;
-        let group = TcpGroup::join(world, seat.rank + 1, job.ranks() + 1, &settings)?;
-        let mut world = World::new(group, site, settings.clone())?;
-        let (side, is_context, rank) = match seat.rank.checked_sub(job.shape.context.topology.size()) {
-            None => (&job.shape.context, true, seat.rank),
-            Some(rank) => (&job.shape.generation, false, rank),
-        };
-        let group = world.split(if is_context { Team::Context } else { Team::Generation })?;
-        let cache = job.shape.cache(side, rank, job.pool_prompts()).device(seat.device()).build()?;
+        let group = TcpGroup::join(conductor, placement.rank + 1, job.ranks() + 1, &settings)?;
+        let mut all_ranks = AllRanks::new(group, listen_address, settings.clone())?;
+        let context_ranks = job.shape.context.topology.size();
+        let is_context = placement.rank < context_ranks;
+        let side = if is_context { &job.shape.context } else { &job.shape.generation };
+        let rank = if is_context { placement.rank } else { placement.rank - context_ranks };
+        let group = all_ranks.split(if is_context { Team::Context } else { Team::Generation })?;
+        let cache = job.shape.cache(side, rank, job.pool_prompts()).device(placement.device()).build()?;
         content::wipe(&cache)?;
         content::reserve(&cache);
         let transceiver = Transceiver::builder(&cache).group(group).settings(settings).start_blocking()?;
 
-        let mut params = world.share(is_context.then(|| transceiver.params()))?;
+        let mut params = all_ranks.share(is_context.then(|| transceiver.params()))?;
         match job.workflow {
             Workflow::GenerationFirst => params = params.generation_first(),
             _ => params.ctx_dp_rank = Some(0),
         }
-        let scratch = Region::allocate(seat.device(), 1 << 20)?.ready();
-        let model = match seat.device() {
+        let scratch = Region::allocate(placement.device(), 1 << 20)?.ready();
+        let model = match placement.device() {
             Device::Cuda(ordinal) if job.is_busy && is_context => Some(BusyModel::new(ordinal)?),
             _ => None,
         };
@@ -98,46 +117,47 @@ impl Rank {
             model,
             growth: Growth::from_now(),
             job,
-            world,
-            seat,
+            all_ranks,
+            placement,
             is_context,
             cache,
-            face: KvCacheTransceiver::new(transceiver),
+            blocking: KvCacheTransceiver::new(transceiver),
             params,
         })
     }
 
     fn run(&mut self) -> Result<()> {
         if !self.is_context && self.cache.description().holding().dp_rank() == 0 {
-            wait(self.face.transceiver().connect(&self.params))?;
+            wait(self.blocking.transceiver().connect(&self.params))?;
         }
-        self.world.gather(&())?;
+        self.all_ranks.gather(&())?;
         self.growth = Growth::from_now();
-        let prefill = self
-            .job
-            .streaming
-            .filter(|_| self.is_context)
-            .map(|streaming| Prefill::new(streaming, &self.cache))
-            .transpose()?;
-        self.job.waves().try_for_each(|wave| self.wave(&wave, prefill.as_ref()))?;
-        match self.job.drill {
-            Some((Drill::Cancel, pair)) => self.cancel(pair),
-            Some((Drill::Kill, pair)) => self.kill(pair),
+        let prefill = match self.job.streaming {
+            Some(streaming) if self.is_context => Some(Prefill::new(streaming, &self.cache)?),
+            _ => None,
+        };
+        for wave in self.job.waves() {
+            self.wave(&wave, prefill.as_ref())?;
+        }
+        match self.job.fault_test {
+            Some(PlannedFault { test: FaultTest::Cancel, pair }) => self.cancel(pair),
+            Some(PlannedFault { test: FaultTest::Kill, pair }) => self.kill(pair),
             None => Ok(()),
         }
     }
 
     /// Shuts down, and measures the limit with the pools gone.
     fn finish(mut self) -> Result<()> {
-        self.face.shutdown();
-        let Self { job, mut world, seat, cache, .. } = self;
-        if let held @ 1.. = cache.total_pages() - cache.free_pages() {
+        self.blocking.shutdown();
+        let Self { job, mut all_ranks, placement, cache, .. } = self;
+        let held = cache.total_pages() - cache.free_pages();
+        if held > 0 {
             return Err(failed(format!("{held} pages were never released")));
         }
-        drop((cache, self.face));
+        drop((cache, self.blocking));
         if job.requests > 0 {
-            let part = job.first_ranks().part(seat.rank);
-            limit::measure(&mut world, &job, part, seat.device(), None).map_err(|error| {
+            let part = job.first_ranks().part(placement.rank);
+            limit::measure(&mut all_ranks, &job, part, placement.device(), None).map_err(|error| {
                 // The link has just carried requests, so a sweep must not excuse it as unavailable.
                 let error = error.context("measuring the limit");
                 if error.kind() == ErrorKind::Unavailable { failed(error) } else { error }
@@ -148,37 +168,42 @@ impl Rank {
 
     pub fn wave(&mut self, wave: &Wave, prefill: Option<&Prefill>) -> Result<()> {
         let requests = self.allocate(wave.requests.clone())?;
-        let (timing, growth) = self.growth.during(|| match self.is_context {
-            true => self.send(&requests, prefill.filter(|_| wave.kind == WaveKind::Streamed)),
-            false => self.receive(&requests),
-        });
+        let prefill = if wave.kind == WaveKind::Streamed { prefill } else { None };
+        let (timing, growth) = self
+            .growth
+            .during(|| if self.is_context { self.send(&requests, prefill) } else { self.receive(&requests) });
         let mut timing = Timing { growth, ..timing? };
-        let shared = |moment| self.world.clock.to_shared(moment);
-        timing.requests.iter_mut().for_each(|span| *span = shared(span.start)..shared(span.end));
+        let shared = |moment| self.all_ranks.clock.to_shared(moment);
+        for span in &mut timing.requests {
+            *span = shared(span.start)..shared(span.end);
+        }
         timing.prefill_end = timing.prefill_end.map(shared);
         if wave.kind == WaveKind::WarmUp {
-            let mut peers = self.face.transceiver().peers();
+            let mut peers = self.blocking.transceiver().peers();
             peers.sort_by_key(|peer| Some(&peer.endpoint) != self.params.ctx_info_endpoint.as_ref());
             timing.links = peers.into_iter().filter_map(|peer| peer.link).collect();
         }
-        // Nobody checks, which takes cores, until everybody's clock has stopped.
-        self.world.gather(&timing)?;
+        // Checking takes cores, so it waits until every rank has finished its timing.
+        self.all_ranks.gather(&timing)?;
         let wrong = if self.is_context {
             None
         } else {
             content::check_and_wipe(&self.cache, &requests, self.job.shape.cached_tokens)?
         };
-        self.world.collect(wrong).map(drop)
+        self.all_ranks.collect(wrong)?;
+        Ok(())
     }
 
     /// Under attention DP every request goes to group 0.
-    pub fn allocate(&self, requests: Range<u64>) -> Result<Vec<(u64, Pages)>> {
-        self.cache.shuffle_free_pages(requests.start << 16 | u64::from(self.seat.rank + 1));
-        let ours = requests.filter(|_| self.cache.description().holding().dp_rank() == 0);
-        ours.map(|id| Ok((id, self.cache.allocate(self.job.shape.tokens)?))).collect()
+    pub fn allocate(&self, requests: Range<u64>) -> Result<Vec<Allocation>> {
+        self.cache.shuffle_free_pages(requests.start << 16 | u64::from(self.placement.rank + 1));
+        if self.cache.description().holding().dp_rank() != 0 {
+            return Ok(Vec::new());
+        }
+        requests.map(|id| Ok(Allocation { id, pages: self.cache.allocate(self.job.shape.tokens)? })).collect()
     }
 
-    fn send(&mut self, requests: &[(u64, Pages)], prefill: Option<&Prefill>) -> Result<Timing> {
+    fn send(&mut self, requests: &[Allocation], prefill: Option<&Prefill>) -> Result<Timing> {
         content::fill(&self.cache, requests)?;
         // A context rank's last act is a kernel, as after a real prefill. Otherwise the clock would include the
         // GPU's switch away from the process that checked the last request, which ranks with GPUs of their own
@@ -190,15 +215,15 @@ impl Rank {
         timing
     }
 
-    fn offer(&mut self, requests: &[(u64, Pages)], prefill: Option<&Prefill>) -> Result<Timing> {
-        let open = |(id, pages): &(u64, Pages)| {
-            self.face.transceiver().send(&self.params.clone().with_id(*id), pages)
+    fn offer(&mut self, requests: &[Allocation], prefill: Option<&Prefill>) -> Result<Timing> {
+        let open = |Allocation { id, pages }: &Allocation| {
+            self.blocking.transceiver().send(&self.params.clone().with_id(*id), pages)
         };
         let sessions = requests.iter().map(open).collect::<Result<Vec<_>>>()?;
         let waits_for_grants = prefill.is_some() || self.job.workflow == Workflow::GenerationFirst;
         let mut timing = Timing::default();
         if waits_for_grants {
-            self.world.agree_on_start()?;
+            self.all_ranks.agree_on_start()?;
         }
         for session in &sessions {
             if waits_for_grants {
@@ -207,54 +232,58 @@ impl Rank {
             let aux = aux_of(session.id().0);
             match prefill {
                 Some(prefill) => timing.prefill_end = Some(prefill.run(session, aux)?),
-                None => session.send(KvSlice::all().ready()).map(|()| _ = session.finish(aux))?,
+                None => {
+                    session.send(KvSlice::all().ready())?;
+                    session.finish(aux);
+                }
             }
         }
         if !waits_for_grants {
-            self.world.agree_on_start()?;
+            self.all_ranks.agree_on_start()?;
         }
-        sessions
-            .iter()
-            .try_for_each(|session| wait(session.outcome()).and_then(|()| session.wait_released()))?;
+        for session in &sessions {
+            wait(session.outcome())?;
+            session.wait_released()?;
+        }
         Ok(timing)
     }
 
-    fn receive(&mut self, requests: &[(u64, Pages)]) -> Result<Timing> {
-        let call = |(id, pages): &(u64, Pages)| {
-            (
-                *id,
-                self.params.clone().with_id(*id),
-                Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens).ready(),
-            )
-        };
-        let calls: Vec<_> = requests.iter().map(call).collect();
+    fn receive(&mut self, requests: &[Allocation]) -> Result<Timing> {
+        // The arguments are made before the clock starts.
+        let mut calls = Vec::new();
+        for Allocation { id, pages } in requests {
+            let params = self.params.clone().with_id(*id);
+            let grant = Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens).ready();
+            calls.push((params, grant));
+        }
         let mut timing = Timing::default();
         let mut sessions = Vec::<RxSession>::new();
         let mut paths = Vec::new();
-        wait_until(self.world.agree_on_start()?);
-        for (id, params, grant) in calls {
+        wait_until(self.all_ranks.agree_on_start()?);
+        for (&Allocation { id, .. }, (params, grant)) in requests.iter().zip(calls) {
             let start = now();
             if self.job.workflow == Workflow::Sync {
                 let request = Request::generation(params)?;
-                self.face.request_and_receive_sync(&request, grant)?;
+                self.blocking.request_and_receive_sync(&request, grant)?;
                 check_aux(id, &request.aux())?;
                 paths.extend(request.path());
             } else {
-                sessions.push(self.face.transceiver().receive(&params, grant)?);
+                sessions.push(self.blocking.transceiver().receive(&params, grant)?);
             }
             timing.requests.push(start..now());
         }
         let arrivals = match &sessions[..] {
-            [only] => vec![(0, only.wait(), now())],
+            [only] => vec![Arrival { index: 0, received: only.wait(), end: now() }],
             _ => {
-                let arrivals = sessions
-                    .iter()
-                    .enumerate()
-                    .map(async |(index, session)| (index, session.received().await, now()));
+                let arrivals = sessions.iter().enumerate().map(async |(index, session)| Arrival {
+                    index,
+                    received: session.received().await,
+                    end: now(),
+                });
                 wait(arrivals.collect::<FuturesUnordered<_>>().collect().map(Ok))?
             }
         };
-        for (index, received, end) in arrivals {
+        for Arrival { index, received, end } in arrivals {
             check_aux(sessions[index].id().0, &received?.aux)?;
             timing.requests[index].end = end;
         }

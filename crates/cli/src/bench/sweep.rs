@@ -6,12 +6,12 @@ use disagg_transceiver::{ErrorKind, Result, transport};
 use serde::Serialize;
 
 use super::conductor::Progress;
-use super::crew::Crew;
-use super::drill::Aftermath;
-use super::job::{Drill, Job, Pair};
+use super::fault_test::Recovery;
+use super::job::{FaultTest, Job, Pair, PlannedFault};
 use super::processes::supervise;
+use super::rank_placement::RankPlacement;
 use super::report::Report;
-use super::seat::Seat;
+use super::supervisors::Supervisors;
 use crate::output::{self, size, table, time};
 use crate::{failed, invalid};
 
@@ -51,7 +51,7 @@ struct Kill {
     problem: Option<String>,
 }
 
-pub fn run(crew: &mut Crew, seats: &[Seat], job: &Job, json: bool) -> Result<()> {
+pub fn run(supervisors: &mut Supervisors, placements: &[RankPlacement], job: &Job, json: bool) -> Result<()> {
     let nothing_moves = || invalid("--sweep needs bytes to move; lower --cached-tokens");
     let pair = *job.pairs()?.first().ok_or_else(nothing_moves)?;
     let memory = if job.on_gpu { "gpu" } else { "host" };
@@ -59,24 +59,34 @@ pub fn run(crew: &mut Crew, seats: &[Seat], job: &Job, json: bool) -> Result<()>
     for transport in transport::built_in(&job.links.settings()?) {
         if ["auto", transport.name()].contains(&job.links.transport.as_str()) {
             let job = Job { links: job.links.only(transport.name()), ..job.clone() };
-            sweep.transports.push(examine(crew, seats, &job, pair)?);
+            sweep.transports.push(examine(supervisors, placements, &job, pair)?);
             // A lost supervisor is no fault of the transport's, and ends the sweep.
-            crew.group.barrier()?;
+            supervisors.group.barrier()?;
         }
     }
-    if !crew.leads() {
+    if !supervisors.leads() {
         return Ok(());
     }
     if json { output::print_json(&sweep) } else { output::print(&sweep.to_text(job)) }?;
     sweep.verdict()
 }
 
-fn examine(crew: &mut Crew, seats: &[Seat], job: &Job, pair: Pair) -> Result<Row> {
+fn examine(
+    supervisors: &mut Supervisors,
+    placements: &[RankPlacement],
+    job: &Job,
+    pair: Pair,
+) -> Result<Row> {
     let transport = job.links.transport.clone();
-    let leads = crew.leads();
-    let announce = |step: &str| _ = leads.then(|| eprintln!("{transport}: {step}"));
+    let leads = supervisors.leads();
+    let announce = |step: &str| {
+        if leads {
+            eprintln!("{transport}: {step}");
+        }
+    };
     announce("measuring");
-    let measured = supervise(crew, seats, job, &if leads { Progress::new(job) } else { Progress::silent() });
+    let measured =
+        supervise(supervisors, placements, job, &if leads { Progress::new(job) } else { Progress::silent() });
     let measured = match measured {
         Ok(measured) => measured,
         Err(error) if error.kind() == ErrorKind::Invalid => return Err(error),
@@ -85,14 +95,16 @@ fn examine(crew: &mut Crew, seats: &[Seat], job: &Job, pair: Pair) -> Result<Row
             return Ok(Row { transport, available, problem: Some(error.to_string()), ..Row::default() });
         }
     };
-    let mut rehearse = |drill, step| {
+    let mut run_fault_test = |test, step| -> Result<Recovery> {
         announce(step);
-        let job = Job { requests: 0, concurrency: 1, drill: Some((drill, pair)), ..job.clone() };
-        let measured = supervise(crew, seats, &job, &Progress::silent())?;
-        measured.verdict().map(|()| measured.aftermath)
+        let job =
+            Job { requests: 0, concurrency: 1, fault_test: Some(PlannedFault { test, pair }), ..job.clone() };
+        let measured = supervise(supervisors, placements, &job, &Progress::silent())?;
+        measured.verdict()?;
+        Ok(measured.recovery)
     };
-    let cancel = rehearse(Drill::Cancel, "cancelling a request");
-    let kill = rehearse(Drill::Kill, "killing a context rank");
+    let cancel = run_fault_test(FaultTest::Cancel, "cancelling a request");
+    let kill = run_fault_test(FaultTest::Kill, "killing a context rank");
     let bench = Report::new(job, job.shape.bytes()?, &measured);
     Ok(Row {
         transport,
@@ -110,8 +122,8 @@ fn examine(crew: &mut Crew, seats: &[Seat], job: &Job, pair: Pair) -> Result<Row
     })
 }
 
-fn took_ms(drill: &Result<Aftermath>) -> Option<f64> {
-    drill.as_ref().ok().map(|aftermath| aftermath.took.as_secs_f64() * 1e3)
+fn took_ms(fault_test: &Result<Recovery>) -> Option<f64> {
+    fault_test.as_ref().ok().map(|recovery| recovery.took.as_secs_f64() * 1e3)
 }
 
 fn problem<T>(result: &Result<T>) -> Option<String> {
@@ -122,11 +134,13 @@ impl Sweep {
     fn verdict(&self) -> Result<()> {
         let available = Vec::from_iter(self.transports.iter().filter(|row| row.available));
         let faulty = Vec::from_iter(available.iter().filter(|row| !row.passed).map(|row| &*row.transport));
-        match (available.len(), faulty.len()) {
-            (0, _) => Err(failed("no transport that was asked for is available")),
-            (_, 0) => Ok(()),
-            _ => Err(failed(format!("a check failed on {}", faulty.join(", ")))),
+        if available.is_empty() {
+            return Err(failed("no transport that was asked for is available"));
         }
+        if !faulty.is_empty() {
+            return Err(failed(format!("a check failed on {}", faulty.join(", "))));
+        }
+        Ok(())
     }
 
     fn to_text(&self, job: &Job) -> String {

@@ -13,9 +13,9 @@ use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
 use super::{median, rounds};
+use crate::bench::all_ranks::AllRanks;
 use crate::bench::job::Part;
-use crate::bench::site::lost;
-use crate::bench::world::World;
+use crate::bench::token_listener::lost;
 use crate::failed;
 
 const LARGEST_SLOT: u64 = 256 << 20;
@@ -23,7 +23,7 @@ const MAX_LINKS: usize = 8;
 
 /// On the sender, the time for each count of links.
 pub fn transfers(
-    world: &mut World,
+    all_ranks: &mut AllRanks,
     part: Part,
     transport: &dyn Transport,
     device: Device,
@@ -31,9 +31,13 @@ pub fn transfers(
     counts: &[usize],
 ) -> Result<Vec<Duration>> {
     let runtime = tokio::runtime::Runtime::new().map_err(failed)?;
-    let buffer = (part != Part::Onlooker).then(|| Region::allocate_plain(device, bytes)).transpose()?;
-    let pools: Arc<[Region]> = buffer.into_iter().collect();
-    pools.iter().try_for_each(|buffer| buffer.fill(1))?;
+    let mut pools = Vec::new();
+    if part != Part::Onlooker {
+        let buffer = Region::allocate_plain(device, bytes)?;
+        buffer.fill(1)?;
+        pools.push(buffer);
+    }
+    let pools: Arc<[Region]> = pools.into();
 
     let mut times = Vec::new();
     for links in counts.iter().copied().take_while(|&links| links <= MAX_LINKS) {
@@ -45,7 +49,7 @@ pub fn transfers(
         let mut setup = LinkSetup::new(pools.clone(), device, ring);
         let mut outlets = Vec::new();
         let mut inlets = Vec::new();
-        let streams = world.connect(part, links)?;
+        let streams = all_ranks.connect(part, links)?;
         runtime.block_on(async {
             for stream in streams {
                 // The libraries choose their interfaces by these.
@@ -61,19 +65,22 @@ pub fn transfers(
             for _ in 0..rounds {
                 let start = Instant::now();
                 let mut work = JoinSet::new();
-                outlets
-                    .iter()
-                    .zip(&runs)
-                    .for_each(|(outlet, run)| _ = work.spawn(send(Arc::clone(outlet), *run)));
-                inlets.iter().for_each(|inlet| _ = work.spawn(receive(Arc::clone(inlet), len)));
+                for (outlet, run) in outlets.iter().zip(&runs) {
+                    work.spawn(send(Arc::clone(outlet), *run));
+                }
+                for inlet in &inlets {
+                    work.spawn(receive(Arc::clone(inlet), len));
+                }
                 work.join_all().await.into_iter().collect::<Result<()>>()?;
                 spans.push(start.elapsed());
             }
-            times.extend((part == Part::Sender).then(|| median(spans)));
+            if part == Part::Sender {
+                times.push(median(spans));
+            }
             Result::<()>::Ok(())
         })?;
         // Neither end closes while the other still works.
-        world.barrier()?;
+        all_ranks.barrier()?;
         runtime.block_on(async { drop((outlets, inlets)) });
     }
     Ok(times)
@@ -99,9 +106,10 @@ async fn receive(inlet: Arc<dyn Inlet>, len: u64) -> Result<()> {
 
 /// The chunks that make up `len` bytes; none if the link writes directly.
 fn payloads(profile: &Profile, len: u64) -> Result<Vec<Payload>> {
-    let Some((ring, _)) = profile.staging.as_ref().filter(|_| profile.direct == Direct::Never) else {
+    if profile.direct != Direct::Never {
         return Ok(Vec::new());
-    };
+    }
+    let Some((ring, _)) = &profile.staging else { return Ok(Vec::new()) };
     let size = ring.shape().slot_bytes;
     (0..len)
         .step_by(size as usize)

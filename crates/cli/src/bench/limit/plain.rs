@@ -8,9 +8,9 @@ use disagg_transceiver::{Device, Region, Result};
 use memmap2::{Advice, MmapMut};
 
 use super::{median, rounds};
+use crate::bench::all_ranks::AllRanks;
 use crate::bench::job::Part;
-use crate::bench::site::lost;
-use crate::bench::world::World;
+use crate::bench::token_listener::lost;
 use crate::failed;
 
 type Work<'a> = Box<dyn FnMut() -> Result<()> + Send + 'a>;
@@ -31,17 +31,19 @@ pub fn copies(device: Device, bytes: u64, counts: &[usize]) -> Result<Vec<Durati
     counts.iter().copied().take_while(|&threads| threads == 1 || !device.is_gpu()).map(time).collect()
 }
 
-/// Host memory on huge pages, like the pools. A socket cannot read GPU memory, so this is its limit too.
+/// Times plain sockets on host memory with huge pages, like the pools'. A socket cannot read GPU memory, so this is
+/// also the limit of `tcp` between GPUs.
 ///
-/// The receiver asks for each round with one byte, so it can time the round on its own clock. Only it has times.
-pub fn sockets(world: &mut World, part: Part, bytes: u64, counts: &[usize]) -> Result<Vec<Duration>> {
+/// The receiver asks for each round with one byte, so it can time the round on its own clock. The other processes
+/// return no times.
+pub fn sockets(all_ranks: &mut AllRanks, part: Part, bytes: u64, counts: &[usize]) -> Result<Vec<Duration>> {
     let len = if part == Part::Onlooker { 0 } else { bytes as usize };
     let mut buffer = MmapMut::map_anon(len).map_err(failed)?;
     let _ = buffer.advise(Advice::HugePage);
     buffer.fill(1);
     let mut times = Vec::new();
     for &count in counts {
-        let streams = world.connect(part, count)?;
+        let streams = all_ranks.connect(part, count)?;
         let pieces = buffer.chunks_mut((bytes as usize).div_ceil(count));
         let work = streams.into_iter().zip(pieces).map(|(mut stream, piece)| -> Work {
             Box::new(move || {

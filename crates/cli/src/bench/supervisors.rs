@@ -10,20 +10,21 @@ use disagg_transceiver::{Result, TcpGroup};
 
 use super::group::Group;
 use super::launcher::Launch;
-use super::site::Site;
+use super::listen_address::ListenAddress;
 use crate::{conclude, invalid, links};
 
-pub struct Crew {
+/// This process's view of all supervisors.
+pub struct Supervisors {
     pub group: Group,
-    pub site: Site,
+    pub listen_address: ListenAddress,
     /// `None` if this supervisor starts all the ranks.
     pub launch: Option<Launch>,
     pub verbose: bool,
 }
 
-impl Crew {
+impl Supervisors {
     pub fn alone(verbose: bool) -> Self {
-        Self { group: Group::alone(), site: Site::loopback(), launch: None, verbose }
+        Self { group: Group::alone(), listen_address: ListenAddress::loopback(), launch: None, verbose }
     }
 
     pub fn meet(rendezvous: &str, links: &links::Flags, verbose: bool) -> Result<Self> {
@@ -32,7 +33,8 @@ impl Crew {
         let settings = links.settings()?;
         let route = route_to(address)?;
         let bind = if links.gives_bind() { settings.bind } else { route };
-        // A group of one tries the address and the secret, so that no rank waits for a leader that has refused.
+        // Try the address and the secret on a group of one first. If the leader would refuse to listen, every
+        // supervisor then fails here, instead of waiting for it.
         for ip in [route, bind] {
             TcpGroup::listen((ip, 0))?.accept(1, &settings)?;
         }
@@ -40,7 +42,10 @@ impl Crew {
             .map_err(|error| error.context(format_args!("meeting at {rendezvous}")))?;
         Ok(Self {
             group: Group::new(group, settings.group_timeout),
-            site: Site { bind, host: settings.advertise.unwrap_or_else(|| bind.to_string()) },
+            listen_address: ListenAddress {
+                bind,
+                host: settings.advertise.unwrap_or_else(|| bind.to_string()),
+            },
             launch: Some(launch),
             verbose,
         })
@@ -60,11 +65,16 @@ impl Crew {
         }
     }
 
-    /// Everyone exits with the leader's status, and only after it has spoken: a launcher kills all when one fails.
-    pub fn disband(mut self, result: Result<()>) -> ExitCode {
-        let spoken = self.leads().then(|| conclude(result.clone()));
-        let status = self.group.share(spoken);
-        status.unwrap_or_else(|lost| spoken.unwrap_or_else(|| conclude(result.and(Err(lost))))).into()
+    /// Gives every supervisor the leader's exit status. None returns before the leader has printed its error, since
+    /// a launcher kills all processes as soon as one fails.
+    pub fn finish(mut self, result: Result<()>) -> ExitCode {
+        let leaders_status = self.leads().then(|| conclude(result.clone()));
+        let status = match self.group.share(leaders_status) {
+            Ok(status) => status,
+            // The group is broken, so each of the others prints an error of its own.
+            Err(lost) => leaders_status.unwrap_or_else(|| conclude(result.and(Err(lost)))),
+        };
+        status.into()
     }
 }
 

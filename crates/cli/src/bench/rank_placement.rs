@@ -4,8 +4,8 @@ use disagg_transceiver::transport::Token;
 use disagg_transceiver::{Device, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::crew::Crew;
 use super::job::Job;
+use super::supervisors::Supervisors;
 use crate::{invalid, output};
 
 const MAX_RANKS: u32 = 256;
@@ -13,44 +13,54 @@ const MAX_RANKS: u32 = 256;
 const HOST_RANK_BYTES: u64 = 32 << 20;
 const GPU_RANK_BYTES: u64 = 640 << 20;
 
+/// One rank's number and device.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankPlacement {
     /// Among the context ranks and then the generation ranks.
     pub rank: u32,
     gpu: Option<u32>,
     pub shares_gpu: bool,
 }
 
-impl Seat {
+impl RankPlacement {
     pub fn device(&self) -> Device {
         self.gpu.map_or(Device::Host, Device::Cuda)
     }
 }
 
-/// This supervisor's seats. All supervisors must call it.
-pub fn assign(crew: &mut Crew, job: &Job) -> Result<Vec<Seat>> {
-    let (ours, local_rank) = match crew.launch {
+/// The memory from which a rank's pools come. Ordinals cannot tell GPUs apart, since a launcher may show each rank
+/// only its own.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct MemoryId {
+    host: String,
+    /// `None` for the host's own memory.
+    pci_address: Option<String>,
+}
+
+/// Places the ranks that this supervisor starts. All supervisors must call it.
+pub fn assign(supervisors: &mut Supervisors, job: &Job) -> Result<Vec<RankPlacement>> {
+    let (ours, local_rank) = match supervisors.launch {
         Some(launch) => (launch.rank..launch.rank + 1, launch.local_rank),
         None => (0..job.ranks(), 0),
     };
     let find_memory = || {
-        let gpu = job.on_gpu.then(Device::gpu_count).transpose()?.map(|count| local_rank % count);
+        let gpu = if job.on_gpu { Some(local_rank % Device::gpu_count()?) } else { None };
         let device = gpu.map_or(Device::Host, Device::Cuda);
-        // Ordinals cannot tell GPUs apart, since a launcher may show each rank only its own.
-        Ok((gpu, device, (host_id()?, device.pci_address()?)))
+        Ok((gpu, MemoryId { host: host_id()?, pci_address: device.pci_address()? }))
     };
-    let (gpu, device, memory) = crew.agree(find_memory())?;
-    let all = crew.group.gather(&(memory.clone(), ours.clone()))?;
+    let (gpu, memory) = supervisors.agree(find_memory())?;
+    let device = gpu.map_or(Device::Host, Device::Cuda);
+    let all = supervisors.group.gather(&(memory.clone(), ours.clone()))?;
     let sharers =
         Vec::from_iter(all.into_iter().filter(|(other, _)| *other == memory).flat_map(|(_, ranks)| ranks));
-    crew.agree(check_fits(job, device, &sharers))?;
-    Ok(ours.map(|rank| Seat { rank, gpu, shares_gpu: job.on_gpu && sharers.len() > 1 }).collect())
+    supervisors.agree(check_fits(job, device, &sharers))?;
+    Ok(ours.map(|rank| RankPlacement { rank, gpu, shares_gpu: job.on_gpu && sharers.len() > 1 }).collect())
 }
 
 /// Checks that there is one process for each rank, and that one host can run them if it must.
-pub fn check_count(crew: &Crew, [context, generation]: [u32; 2]) -> Result<()> {
+pub fn check_count(supervisors: &Supervisors, [context, generation]: [u32; 2]) -> Result<()> {
     let ranks = context + generation;
-    match crew.launch {
+    match supervisors.launch {
         Some(launch) if launch.size != ranks => Err(invalid(format!(
             "{} is {}, but --ctx and --gen need {context} + {generation} = {ranks} ranks; start one process for each",
             launch.source, launch.size
@@ -62,13 +72,15 @@ pub fn check_count(crew: &Crew, [context, generation]: [u32; 2]) -> Result<()> {
     }
 }
 
-/// The same under one running kernel, whatever the container. Where that is hidden, no process has another's.
+/// An id that all processes under one running kernel share, whatever their containers. If the kernel hides its boot
+/// id, each process gets a random one.
 pub fn host_id() -> Result<String> {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .or_else(|_| Token::random().map(|token| u128::from_ne_bytes(token.bytes()).to_string()))
 }
 
-/// Each rank checks its own pools, but they start together and would all see the same memory free.
+/// Checks that the pools of all `sharers` fit on `device` together. Each rank checks its own too, but they start at
+/// once and would all see the same memory free.
 fn check_fits(job: &Job, device: Device, sharers: &[u32]) -> Result<()> {
     let ranks = job.shape.describe(job.pool_prompts())?.concat();
     let pools = sharers

@@ -10,16 +10,19 @@ use serde::{Deserialize, Serialize};
 use super::clock::{Clock, now};
 use super::group::Group;
 use super::job::{PATIENCE, Part};
-use super::site::Site;
+use super::listen_address::ListenAddress;
+use super::token_listener::TokenListener;
 
-pub struct World {
+/// The group of every rank and the conductor, with the clock that they share.
+pub struct AllRanks {
     group: Group,
     size: u32,
-    site: Site,
+    listen_address: ListenAddress,
     settings: Settings,
     pub clock: Clock,
 }
 
+/// A subgroup, for [`AllRanks::split`].
 #[derive(PartialEq, Serialize, Deserialize)]
 pub enum Team {
     Conductor,
@@ -29,11 +32,17 @@ pub enum Team {
     Victim,
 }
 
-impl World {
-    pub fn new(group: TcpGroup, site: Site, settings: Settings) -> Result<Self> {
+impl AllRanks {
+    pub fn new(group: TcpGroup, listen_address: ListenAddress, settings: Settings) -> Result<Self> {
         let size = group.size();
         let mut group = Group::new(group, PATIENCE);
-        Ok(Self { clock: Clock::connect(&mut group, &site)?, group, size, site, settings })
+        Ok(Self {
+            clock: Clock::connect(&mut group, &listen_address)?,
+            group,
+            size,
+            listen_address,
+            settings,
+        })
     }
 
     /// Waits for everyone, and gives a moment, on this process's clock, by which all will have woken.
@@ -50,7 +59,8 @@ impl World {
         let members = Vec::from_iter((0..teams.len()).filter(|&other| teams[other] == team));
         let rank = members.partition_point(|&other| other < self.rank());
         let size = members.len() as u32;
-        let (listener, endpoint) = (rank == 0).then(|| self.site.listen()).transpose()?.unzip();
+        let listening = if rank == 0 { Some(self.listen_address.listen()?) } else { None };
+        let (listener, endpoint) = listening.unzip();
         let leader = self.gather(&endpoint)?.swap_remove(members[0]).unwrap_or_default();
         match listener {
             Some(listener) => listener.accept(size, &self.settings),
@@ -60,17 +70,21 @@ impl World {
 
     /// Plain streams between the sender and the receiver. An onlooker gets none.
     pub fn connect(&mut self, part: Part, count: usize) -> Result<Vec<TcpStream>> {
-        let mut door = (part == Part::Sender).then(|| self.site.door(count)).transpose()?;
-        let key = self.share(door.as_ref().map(|door| door.key.clone()))?;
-        let stream = |_| match &mut door {
-            Some(door) => door.admit(),
-            None => key.enter(),
+        let mut listener =
+            if part == Part::Sender { Some(TokenListener::new(&self.listen_address, count)?) } else { None };
+        let key = self.share(listener.as_ref().map(|listener| listener.key.clone()))?;
+        if part == Part::Onlooker {
+            return Ok(Vec::new());
+        }
+        let stream = |_| match &mut listener {
+            Some(listener) => listener.admit(),
+            None => key.connect(),
         };
-        (0..if part == Part::Onlooker { 0 } else { count }).map(stream).collect()
+        (0..count).map(stream).collect()
     }
 }
 
-impl Deref for World {
+impl Deref for AllRanks {
     type Target = Group;
 
     fn deref(&self) -> &Group {
@@ -78,7 +92,7 @@ impl Deref for World {
     }
 }
 
-impl DerefMut for World {
+impl DerefMut for AllRanks {
     fn deref_mut(&mut self) -> &mut Group {
         &mut self.group
     }
