@@ -22,12 +22,9 @@ pub fn load_model(path: impl AsRef<Path>, dtype: DType) -> Result<Model> {
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    ensure!(
-        read.map_err(|cause| error!(Invalid, "{cause}"))? as u64 <= MAX_FILE_BYTES,
-        Invalid,
-        "the file is larger than 16 MiB"
-    );
+    let len = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| error!(Invalid, "{cause}"))?;
+    ensure!(len as u64 <= MAX_FILE_BYTES, Invalid, "the file is larger than 16 MiB");
     Ok(bytes)
 }

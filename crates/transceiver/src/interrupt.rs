@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use disagg_core::Result;
 
-thread_local!(static WATCH: Cell<Option<Watch>> = const { Cell::new(None) });
+thread_local!(static HOOK: Cell<Option<Hook>> = const { Cell::new(None) });
 
-struct Watch {
+/// What a waiting thread calls from time to time, to learn whether it should stop waiting.
+struct Hook {
     ask: Box<dyn FnMut() -> Result<()>>,
     every: Duration,
     due: Instant,
@@ -29,14 +30,14 @@ pub fn interruptible<T>(
     ask: impl FnMut() -> Result<()> + 'static,
     call: impl FnOnce() -> T,
 ) -> T {
-    struct Restore(Option<Watch>);
+    struct Restore(Option<Hook>);
     impl Drop for Restore {
         fn drop(&mut self) {
-            WATCH.set(self.0.take());
+            HOOK.set(self.0.take());
         }
     }
     let every = every.min(Duration::from_secs(3600));
-    let _outer = Restore(WATCH.replace(Some(Watch {
+    let _outer = Restore(HOOK.replace(Some(Hook {
         ask: Box::new(ask),
         every,
         due: Instant::now() + every,
@@ -64,12 +65,13 @@ pub fn wait<T>(future: impl IntoFuture<Output = Result<T>>) -> Result<T> {
 /// Gives how long the caller may sleep before it must check again.
 pub(crate) fn check() -> Result<Duration> {
     // It is taken out, since `ask` may itself make blocking calls.
-    let Some(mut watch) = WATCH.try_with(Cell::take).ok().flatten() else { return Ok(Duration::MAX) };
-    if watch.answer.is_ok() && Instant::now() >= watch.due {
-        (watch.answer, watch.due) = ((watch.ask)(), Instant::now() + watch.every);
+    let Some(mut hook) = HOOK.try_with(Cell::take).ok().flatten() else { return Ok(Duration::MAX) };
+    if hook.answer.is_ok() && Instant::now() >= hook.due {
+        hook.answer = (hook.ask)();
+        hook.due = Instant::now() + hook.every;
     }
-    let left = watch.answer.clone().map(|()| watch.due.saturating_duration_since(Instant::now()));
-    WATCH.set(Some(watch));
+    let left = hook.answer.clone().map(|()| hook.due.saturating_duration_since(Instant::now()));
+    HOOK.set(Some(hook));
     left
 }
 

@@ -63,7 +63,7 @@ impl Transceiver {
         self.driver.step(|node| peers(node))
     }
 
-    /// All that there is to see.
+    /// The census, the peers and the open requests, all of one moment.
     pub fn snapshot(&self) -> Snapshot {
         let mut snapshot = self.driver.step(|node| Snapshot {
             census: node.census(),
@@ -86,14 +86,16 @@ impl Transceiver {
         self.check_group()?;
         let mut stuck: Vec<_> = self.driver.step(|node| node.open_requests().collect());
         stuck.retain(|request| !request.queued && request.waited > self.settings().stuck_after);
-        let longest = stuck.iter().max_by_key(|request| request.waited);
-        longest.map_or(Ok(()), |request| Err(error!(Timeout, "{request}; stuck requests: {}", stuck.len())))
+        match stuck.iter().max_by_key(|request| request.waited) {
+            Some(longest) => Err(error!(Timeout, "{longest}; stuck requests: {}", stuck.len())),
+            None => Ok(()),
+        }
     }
 }
 
 fn peers(node: &Node) -> Vec<PeerInfo> {
     let describe = |pairing: &Arc<Pairing>| {
-        let link = pairing.link.clone().ok().filter(|_| pairing.needs_link());
+        let link = if pairing.needs_link() { pairing.link.clone().ok() } else { None };
         let link = link.map(|LinkFacts { transport, direct, staged, lanes, fallback, .. }| LinkInfo {
             transport,
             lanes,

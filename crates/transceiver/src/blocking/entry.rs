@@ -1,4 +1,4 @@
-//! One request in a ledger, and what this rank says of it in a round.
+//! One request in a ledger, and this rank's vote on it in a round of agreement.
 
 use std::ops::Deref;
 
@@ -18,10 +18,10 @@ pub(super) struct Entry<S> {
     pub has_agreed_outcome: bool,
     /// Whether waiting for its outcome can help: it cannot while some rank has more to offer.
     pub awaited: bool,
-    /// Whether its source has been told that no retry will come.
-    pub is_let_go: bool,
-    /// Whether a cancel has found its pages in use since the last status call. The engine may be one that asks again
-    /// and again, so the next status does not take the release from it.
+    /// Whether its session has been told that no retry will come, so that it need not keep its pages.
+    pub is_retry_ruled_out: bool,
+    /// Whether `cancel_request` has returned false for it since the last status call. The engine may be polling
+    /// `cancel_request` for the release, so the next status call does not list that release.
     pub may_be_asked_again: bool,
 }
 
@@ -34,7 +34,7 @@ impl<S: Deref<Target = Session>> Entry<S> {
             error,
             has_agreed_outcome: false,
             awaited: true,
-            is_let_go: false,
+            is_retry_ruled_out: false,
             may_be_asked_again: false,
         }
     }
@@ -93,8 +93,10 @@ impl<S: Deref<Target = Session>> Entry<S> {
         } else {
             self.fail(error);
         }
-        // A complete session would go on pinning what it received.
-        self.session.take_if(|session| session.status().released);
+        // A complete session would go on pinning what it received, so drop it once it is released.
+        if self.is_released() {
+            self.session = None;
+        }
         self.session.is_none()
     }
 

@@ -1,4 +1,4 @@
-//! The calls themselves.
+//! The blocking calls of TensorRT-LLM's transceiver, over one ledger of requests for each direction.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,7 +6,7 @@ use std::time::Instant;
 use disagg_core::cache::Pages;
 use disagg_core::request::{Grant, KvSlice, RequestParams, ScheduleStyle};
 use disagg_core::session::AfterDelivery;
-use disagg_core::{Census, ErrorKind, Result, ensure, error};
+use disagg_core::{Census, Error, ErrorKind, Result, ensure, error};
 
 use super::ledger::Ledger;
 use super::rounds::{count_outcomes, rounds};
@@ -30,7 +30,8 @@ use crate::{RxSession, Transceiver, TxSession};
 /// use disagg_transceiver::*;
 ///
 /// let cache = KvCacheManager::builder(&Model::named("gpt2", DType::Bf16)?).capacity_tokens(256);
-/// let (prefill, decode) = (cache.clone().build()?, cache.build()?);
+/// let prefill = cache.clone().build()?;
+/// let decode = cache.build()?;
 /// let mut context = KvCacheTransceiver::new(Transceiver::builder(&prefill).start_blocking()?);
 /// let mut generation = KvCacheTransceiver::new(Transceiver::builder(&decode).start_blocking()?);
 ///
@@ -96,12 +97,14 @@ impl KvCacheTransceiver {
     /// # Errors
     /// If the request has failed, another has its id, or the slice is wrong.
     pub fn respond_and_send_async(&mut self, request: &Request, slice: impl Into<KvSlice>) -> Result<()> {
-        request.error().map_or(Ok(()), Err)?;
+        if let Some(error) = request.error() {
+            return Err(error);
+        }
         let state = request.state();
         let takes_slices = matches!(state, RequestState::ContextInit | RequestState::ContextWaitScheduler);
         ensure!(takes_slices, Invalid, "request {} is in state {state:?}, and takes no slice", request.id());
         if self.sends.entry(request).is_none() {
-            self.transceiver.check_group().inspect_err(|error| request.fail(error))?;
+            self.fail_if_group_is_broken(request)?;
             self.open_send(request)?;
         }
         let Some(session) = self.sends.entry(request).and_then(|entry| entry.session.as_ref()) else {
@@ -145,7 +148,11 @@ impl KvCacheTransceiver {
         if is_ours {
             self.receives.forget_news(request);
         }
-        waited.and_then(|()| request.error().map_or(Ok(()), Err))
+        waited?;
+        match request.error() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     /// *Collective.* What has become of the requests being sent.
@@ -177,8 +184,12 @@ impl KvCacheTransceiver {
         at_least_request_num: Option<usize>,
     ) -> Result<TransferStatus> {
         let call = "check_gen_transfer_status";
-        count_outcomes(&self.transceiver, &mut self.receives, call, at_least_request_num, |_| true)
-            .inspect_err(|_| self.fail_all_if_alone())?;
+        let agreed =
+            count_outcomes(&self.transceiver, &mut self.receives, call, at_least_request_num, |_| true);
+        if agreed.is_err() {
+            self.fail_all_if_group_is_broken();
+        }
+        agreed?;
         Ok(self.receives.take_status())
     }
 
@@ -212,8 +223,9 @@ impl KvCacheTransceiver {
             }
             _ => Ok(()),
         };
-        let is_free = self.sends.cancel(request, &error) & self.receives.cancel(request, &error);
-        is_free && request.hand_back_pages()
+        let is_send_free = self.sends.cancel(request, &error);
+        let is_receive_free = self.receives.cancel(request, &error);
+        is_send_free && is_receive_free && request.hand_back_pages()
     }
 
     /// As [`Transceiver::shutdown`].
@@ -240,7 +252,7 @@ impl KvCacheTransceiver {
     fn open_receive(&mut self, request: &Request, grant: Grant) -> Result<()> {
         let is_new = request.state() == RequestState::GenerationInit;
         ensure!(is_new, Duplicate, "request {} has been asked for already", request.id());
-        self.transceiver.check_group().inspect_err(|error| request.fail(error))?;
+        self.fail_if_group_is_broken(request)?;
         self.receives.open(request, || self.transceiver.receive(&request.params(), grant))?;
         request.record().state = RequestState::GenerationTransInProgress;
         Ok(())
@@ -248,14 +260,24 @@ impl KvCacheTransceiver {
 
     /// A failure leaves the other context ranks' sessions alone, so that a retry finds them.
     fn context_rounds(&mut self, call: &str, at_least: Option<usize>) -> Result<()> {
-        count_outcomes(&self.transceiver, &mut self.sends, call, at_least, |error| {
-            error.kind() == ErrorKind::Cancelled
-        })
-        .inspect_err(|_| self.fail_all_if_alone())
+        let stops = |error: &Error| error.kind() == ErrorKind::Cancelled;
+        let agreed = count_outcomes(&self.transceiver, &mut self.sends, call, at_least, stops);
+        if agreed.is_err() {
+            self.fail_all_if_group_is_broken();
+        }
+        agreed
+    }
+
+    fn fail_if_group_is_broken(&self, request: &Request) -> Result<()> {
+        let checked = self.transceiver.check_group();
+        if let Err(error) = &checked {
+            request.fail(error);
+        }
+        checked
     }
 
     /// Without the other ranks no request can be decoded, so none may keep its pages for that.
-    fn fail_all_if_alone(&mut self) {
+    fn fail_all_if_group_is_broken(&mut self) {
         if let Err(error) = self.transceiver.check_group() {
             self.sends.fail_all(&error);
             self.receives.fail_all(&error);
@@ -267,7 +289,9 @@ impl KvCacheTransceiver {
         let is_duplicate = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Duplicate);
         let mut failed_at = None;
         let patience = self.transceiver.settings().status_wait;
-        let satisfied = |ledger: &Ledger<RxSession>| match ledger.entry(request).filter(|_| !is_duplicate) {
+        let satisfied = |ledger: &Ledger<RxSession>| match ledger.entry(request) {
+            _ if is_duplicate => true,
+            // It has ended but is not released yet, so its pages may be in quarantine. Wait only so long for them.
             Some(entry) if entry.has_agreed_outcome => {
                 failed_at.get_or_insert_with(Instant::now).elapsed() >= patience
             }
@@ -286,8 +310,10 @@ impl KvCacheTransceiver {
             |_| true,
             satisfied,
             has_news,
-        )
-        .inspect_err(|_| self.fail_all_if_alone());
+        );
+        if agreed.is_err() {
+            self.fail_all_if_group_is_broken();
+        }
         if !is_duplicate && self.receives.entry(request).is_some_and(|entry| !entry.has_agreed_outcome) {
             let alone = || error!(Invalid, "not every rank is receiving request {}", request.id());
             self.receives.cancel(request, &agreed.clone().err().unwrap_or_else(alone));

@@ -13,17 +13,27 @@ use super::{Request, RequestState, TransferStatus};
 use crate::Session;
 
 const REMEMBERED_FAILURES: usize = 4096;
-/// Requests with one id are listed together, so an endless overlap of them would never be.
+/// Requests that share an id are listed only once none of them is open. If they overlapped without end, the news that
+/// waits for that would grow without end, so this many is the limit.
 const MAX_UNLISTED_NAMESAKES: usize = 64;
 
 pub(super) struct Ledger<S> {
     pub entries: BTreeMap<Subject, Entry<S>>,
+    /// What has been agreed, and no status call has listed yet.
     unread: Vec<News>,
     /// The latest failures that have been released, alike on all ranks. A rank that comes to such a request
     /// only now must not open it: its pages have been declared free.
     failures: VecDeque<Failure>,
     /// Whether the group is broken. No round will remove an entry then, so each ends with its own release.
-    is_alone: bool,
+    is_group_broken: bool,
+}
+
+/// This rank's own view of the requests whose outcome has not been agreed yet.
+pub(super) struct LocalOutcomes {
+    /// How many have completed or failed here.
+    pub ended: usize,
+    /// Whether any of the rest is under way and worth waiting for.
+    pub awaits_others: bool,
 }
 
 struct Failure {
@@ -45,7 +55,12 @@ impl Failure {
 
 impl<S> Default for Ledger<S> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), unread: Vec::new(), failures: VecDeque::new(), is_alone: false }
+        Self {
+            entries: BTreeMap::new(),
+            unread: Vec::new(),
+            failures: VecDeque::new(),
+            is_group_broken: false,
+        }
     }
 }
 
@@ -67,7 +82,11 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     /// A request that cannot be opened is entered all the same, so that the other ranks hear of it. A duplicate is
     /// not, since that would be news of the request that it repeats.
     pub fn open(&mut self, request: &Request, open: impl FnOnce() -> Result<S>) -> Result<()> {
-        self.enter(request, open).inspect_err(|error| request.fail(error))
+        let entered = self.enter(request, open);
+        if let Err(error) = &entered {
+            request.fail(error);
+        }
+        entered
     }
 
     /// Whether a status has listed the release of a request that this rank's engine has not opened: it failed on
@@ -83,11 +102,13 @@ impl<S: Deref<Target = Session>> Ledger<S> {
 
     /// Ends a request on this rank. Returns whether its pages are free here.
     pub fn cancel(&mut self, request: &Request, error: &Error) -> bool {
-        let is_ours = self.entry(request).is_some();
-        let Some(entry) = self.entries.get_mut(&request.subject()).filter(|_| is_ours) else { return true };
+        if self.entry(request).is_none() {
+            return true;
+        }
+        let Some(entry) = self.entries.get_mut(&request.subject()) else { return true };
         let is_free = entry.stop(error);
         entry.may_be_asked_again = !is_free;
-        if is_free && self.is_alone {
+        if is_free && self.is_group_broken {
             self.entries.remove(&request.subject());
         }
         is_free
@@ -95,7 +116,7 @@ impl<S: Deref<Target = Session>> Ledger<S> {
 
     /// The group is broken, so nothing that is open can be agreed on any more.
     pub fn fail_all(&mut self, error: &Error) {
-        self.is_alone = true;
+        self.is_group_broken = true;
         self.entries.retain(|_, entry| !entry.stop(error));
     }
 
@@ -103,13 +124,17 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         self.entries.iter().map(|(subject, entry)| (*subject, entry.vote())).collect()
     }
 
-    /// How many outcomes this rank has that are not agreed yet, and whether it awaits no others.
-    pub fn local_outcomes(&self) -> (usize, bool) {
-        let open = self.entries.values().filter(|entry| !entry.has_agreed_outcome);
-        open.fold((0, true), |(ended, all), entry| match entry.vote() {
-            Vote { completed: true, .. } | Vote { error: Some(_), .. } => (ended + 1, all),
-            vote => (ended, all && !(vote.under_way && entry.awaited)),
-        })
+    pub fn local_outcomes(&self) -> LocalOutcomes {
+        let mut outcomes = LocalOutcomes { ended: 0, awaits_others: false };
+        for entry in self.entries.values().filter(|entry| !entry.has_agreed_outcome) {
+            let vote = entry.vote();
+            if vote.completed || vote.error.is_some() {
+                outcomes.ended += 1;
+            } else if vote.under_way && entry.awaited {
+                outcomes.awaits_others = true;
+            }
+        }
+        outcomes
     }
 
     pub fn awaits_any(&self) -> bool {
@@ -133,7 +158,8 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         self.unread.retain(|news| news.subject != request.subject());
     }
 
-    /// `stops` says whether an agreed error ends this rank's session too.
+    /// Applies one round's result to the entries. `stops` says whether an agreed error ends this rank's session too.
+    ///
     /// Returns whether that let go of pages, which only another round can list.
     pub fn apply(&mut self, agreed: Ballot, stops: impl Fn(&Error) -> bool) -> bool {
         let mut let_go = false;
@@ -151,8 +177,11 @@ impl<S: Deref<Target = Session>> Ledger<S> {
                 session.abort(error);
             }
             // Every rank has delivered one attempt, so none need keep its pages for another.
-            if vote.delivered.is_some() && !vote.released && !std::mem::replace(&mut entry.is_let_go, true) {
-                entry.session.iter().for_each(|session| session.cancel());
+            if vote.delivered.is_some() && !vote.released && !entry.is_retry_ruled_out {
+                entry.is_retry_ruled_out = true;
+                if let Some(session) = &entry.session {
+                    session.cancel();
+                }
                 let_go = true;
             }
             if !entry.has_agreed_outcome {
@@ -178,6 +207,7 @@ impl<S: Deref<Target = Session>> Ledger<S> {
             )
         };
         if let Some(entry) = self.entries.get_mut(&subject) {
+            // An entry without a request stands for a failure on another rank, which this request takes over.
             let (None, Some(error)) = (&entry.request, &entry.error) else { return Err(duplicate()) };
             entry.request = Some(request.clone());
             return Err(error.clone());
@@ -190,7 +220,7 @@ impl<S: Deref<Target = Session>> Ledger<S> {
             }
             return Err(failure.error.clone().context(format_args!("attempt {attempt} has already ended")));
         }
-        // That release would be read as this request's.
+        // The engine would mistake an earlier request's release, which is still to be listed, for this one's.
         if self.unread.iter().any(|news| news.subject == subject && news.event == Event::Released) {
             return Err(duplicate());
         }
@@ -207,7 +237,10 @@ impl<S: Deref<Target = Session>> Ledger<S> {
         if error.as_ref().is_none_or(|error| error.kind() != ErrorKind::Duplicate) {
             self.entries.insert(subject, entry);
         }
-        error.map_or(Ok(()), Err)
+        match error {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     fn release(&mut self, subject: Subject, vote: Vote) {
@@ -228,7 +261,7 @@ impl<S: Deref<Target = Session>> Ledger<S> {
     }
 
     fn holds_pages(&self, entry: &Entry<S>) -> bool {
-        !self.is_alone || !entry.is_released()
+        !self.is_group_broken || !entry.is_released()
     }
 }
 

@@ -128,7 +128,10 @@ impl Request {
 
     /// True only the first time, since an engine frees the pages whenever it is told that they are free.
     pub(super) fn hand_back_pages(&self) -> bool {
-        !std::mem::replace(&mut self.record().is_handed_back, true)
+        let mut record = self.record();
+        let is_first_time = !record.is_handed_back;
+        record.is_handed_back = true;
+        is_first_time
     }
 
     pub(super) fn record(&self) -> MutexGuard<'_, Record> {

@@ -31,21 +31,23 @@ pub(super) fn count_outcomes<S: Deref<Target = Session>>(
 ) -> Result<()> {
     let deadline = at_least.map(|_| Instant::now() + transceiver.settings().status_wait);
     let wanted = at_least.unwrap_or(usize::MAX);
-    ledger.entries.values_mut().for_each(|entry| entry.awaited = true);
+    for entry in ledger.entries.values_mut() {
+        entry.awaited = true;
+    }
     let satisfied = |ledger: &Ledger<S>| {
         ledger.unread_outcomes() >= wanted
             || !ledger.awaits_any()
             || deadline.is_some_and(|deadline| Instant::now() >= deadline)
     };
     let has_news = |ledger: &Ledger<S>| {
-        let (ended, awaits_no_other) = ledger.local_outcomes();
-        awaits_no_other || ledger.unread_outcomes() + ended >= wanted
+        let local = ledger.local_outcomes();
+        !local.awaits_others || ledger.unread_outcomes() + local.ended >= wanted
     };
     rounds(transceiver, ledger, call, stops, satisfied, has_news)
 }
 
-/// Agrees again and again until every rank is `satisfied`. Before each round a rank that is not waits a little
-/// for news of its own.
+/// Runs rounds until every rank is `satisfied`. Before each round, an unsatisfied rank waits until it `has_news`, for
+/// at most [`ROUND_INTERVAL`].
 pub(super) fn rounds<S: Deref<Target = Session>>(
     transceiver: &Transceiver,
     ledger: &mut Ledger<S>,
@@ -64,8 +66,14 @@ pub(super) fn rounds<S: Deref<Target = Session>>(
             driver.wait_until(ROUND_INTERVAL, || has_news(ledger));
         }
         let ours = Round { call: call.into(), ballot: ledger.ballot(), satisfied };
-        let all = group::gather(&mut **group, ours, driver.settings.group_timeout)
-            .inspect_err(|error| _ = transceiver.group_failure.set(error.clone()))?;
+        let all = match group::gather(&mut **group, ours, driver.settings.group_timeout) {
+            Ok(all) => all,
+            Err(error) => {
+                // The ranks are out of step for good. The first failure is the one that is kept.
+                let _ = transceiver.group_failure.set(error.clone());
+                return Err(error);
+            }
+        };
         // Every rank finds the same fault, so all leave their calls together.
         for (rank, round) in all.iter().enumerate() {
             let led = &all[0].call;

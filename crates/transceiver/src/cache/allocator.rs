@@ -11,7 +11,8 @@ use parking_lot::{Mutex, MutexGuard};
 pub(super) struct Allocator {
     pool_group_of: Vec<usize>,
     pool_groups: Mutex<BTreeMap<usize, Slots>>,
-    /// The lists of dropped pins. Whoever next looks at the slots frees them, since a pin may go under the node's lock.
+    /// The lists of dropped pins. A pin may be dropped under the node's lock, so it only leaves its lists here, and
+    /// whoever next locks the slots frees them.
     returned: Mutex<Vec<Vec<BlockList>>>,
     total: usize,
     process: OwningProcess,
@@ -19,6 +20,7 @@ pub(super) struct Allocator {
 
 struct Slots {
     free: Vec<u32>,
+    /// For each slot, how many pins hold it.
     holders: Vec<u32>,
 }
 
@@ -105,26 +107,32 @@ impl Allocator {
         Ok(Pin { allocator: self.clone(), lists })
     }
 
-    /// The slots that are free, and all slots.
-    pub fn counts(&self) -> (usize, usize) {
-        let Ok(pool_groups) = self.lock() else { return (0, self.total) };
-        (pool_groups.values().map(|slots| slots.free.len()).sum(), self.total)
+    /// None are free in a forked child, which may take none.
+    pub fn free_slots(&self) -> usize {
+        let Ok(pool_groups) = self.lock() else { return 0 };
+        pool_groups.values().map(|slots| slots.free.len()).sum()
+    }
+
+    pub fn total_slots(&self) -> usize {
+        self.total
     }
 
     pub fn shuffle(&self, seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
         let Ok(mut pool_groups) = self.lock() else { return };
-        pool_groups.values_mut().for_each(|slots| random.shuffle(&mut slots.free));
+        for slots in pool_groups.values_mut() {
+            random.shuffle(&mut slots.free);
+        }
     }
 }
 
 impl Slots {
     fn take(&mut self, need: Need) -> Option<u32> {
         let slot = match need {
-            Need::Nothing => None,
-            Need::Fresh => self.free.pop(),
-            Need::Shared(slot) => Some(slot),
-        }?;
+            Need::Nothing => return None,
+            Need::Fresh => self.free.pop()?,
+            Need::Shared(slot) => slot,
+        };
         self.holders[slot as usize] += 1;
         Some(slot)
     }

@@ -11,7 +11,7 @@ use super::layout::{Layout, Pools, arrange};
 use super::manager::live_ordinals;
 use super::{KvCache, KvCacheManager};
 
-/// The allocator keeps 8 bytes for each.
+/// The allocator keeps 8 bytes for each page.
 const MAX_PAGES: u64 = 1 << 27;
 
 /// Builds a [`KvCacheManager`]. Only its capacity has no default.
@@ -113,6 +113,7 @@ impl CacheBuilder {
         Ok(KvCacheManager::new(KvCache::described(description, regions, true)?, pool_group_of))
     }
 
+    /// The description, and for each layer group the pool group whose slot ids it draws from.
     fn arrange(&self) -> Result<(Description, Vec<usize>)> {
         let holding = self.holding.clone()?;
         let block_tokens = self.block_tokens;

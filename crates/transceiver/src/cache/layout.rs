@@ -17,11 +17,11 @@ pub enum Layout {
     /// buffer, heads come before tokens (HND).
     #[default]
     V2,
-    /// The same, with tokens before heads (NHD).
+    /// As `V2`, but with tokens before heads (NHD).
     V2Nhd,
     /// A pool for each buffer of each layer, HND.
     Layers,
-    /// The same, NHD.
+    /// A pool for each buffer of each layer, NHD.
     LayersNhd,
 }
 
@@ -121,14 +121,12 @@ pub(super) fn arrange(
                 let row = buffer.row_bytes();
                 let heads = holding.heads(buffer).len() as u64;
                 let tokens = u64::from(tokens_of(*life));
-                let (head, token) =
-                    if layout.is_token_major() { (row, heads * row) } else { (tokens * row, row) };
-                let placement = Placement::new(
-                    buffer.layer,
-                    buffer.role.clone(),
-                    region,
-                    Strides::new(pool.slot_bytes(), head, token),
-                );
+                let strides = if layout.is_token_major() {
+                    Strides::new(pool.slot_bytes(), row, heads * row)
+                } else {
+                    Strides::new(pool.slot_bytes(), tokens * row, row)
+                };
+                let placement = Placement::new(buffer.layer, buffer.role.clone(), region, strides);
                 table
                     .placements
                     .push(placement.at(pool.buffer_bytes.saturating_mul(position)).in_group(group));
@@ -138,7 +136,8 @@ pub(super) fn arrange(
     Ok(Pools { table, region_bytes, pool_group_of })
 }
 
-/// One group for each life cycle and share of the blocks, in order of first appearance, with its pools from the largest slot down.
+/// One group for each life cycle and share of the blocks, in order of first appearance. A group's pools are sorted
+/// from the largest slot down.
 fn layer_groups<'a>(
     model: &'a Model,
     holding: &Holding,
@@ -161,7 +160,9 @@ fn layer_groups<'a>(
             None => pools.push(Pool { buffer_bytes, buffers: vec![buffer] }),
         }
     }
-    groups.iter_mut().for_each(|group| group.pools.sort_by_key(|pool| Reverse(pool.slot_bytes())));
+    for group in &mut groups {
+        group.pools.sort_by_key(|pool| Reverse(pool.slot_bytes()));
+    }
     groups
 }
 

@@ -64,12 +64,12 @@ impl KvCacheManager {
 
     /// The pages that are free, over all pools.
     pub fn free_pages(&self) -> usize {
-        self.allocator.counts().0
+        self.allocator.free_slots()
     }
 
     /// All pages, over all pools.
     pub fn total_pages(&self) -> usize {
-        self.allocator.counts().1
+        self.allocator.total_slots()
     }
 
     /// Hands the free pages out in a random order from now on, as a long-running cache does. For benchmarks.
@@ -138,13 +138,13 @@ pub(super) fn live_ordinals(
     history: u32,
     tokens: u32,
 ) -> impl Iterator<Item = bool> {
-    let (blocks, stale) = match life {
-        LifeCycle::PerRequest => (1, 0..0),
-        LifeCycle::Window { tokens: window, sinks } => (
-            tokens.div_ceil(block_tokens),
-            sinks.div_ceil(block_tokens)..(history + 1).saturating_sub(window) / block_tokens,
-        ),
-        _ => (tokens.div_ceil(block_tokens), 0..0),
+    let blocks = if life == LifeCycle::PerRequest { 1 } else { tokens.div_ceil(block_tokens) };
+    // The blocks after the sinks that lie wholly before the next token's window.
+    let stale = match life {
+        LifeCycle::Window { tokens: window, sinks } => {
+            sinks.div_ceil(block_tokens)..(history + 1).saturating_sub(window) / block_tokens
+        }
+        _ => 0..0,
     };
     (0..blocks).map(move |ordinal| split.takes(ordinal) && !stale.contains(&ordinal))
 }

@@ -114,7 +114,8 @@ impl KvCache {
                 ..first_token.saturating_add((bytes.len() / token_bytes).try_into().unwrap_or(u32::MAX)))
         };
         self.for_each_row(pages, layer, role, tokens, |_, place, row| {
-            place.map_or(Ok(()), |(region, offset)| region.write(offset, &bytes[row]))
+            let Some((region, offset)) = place else { return Ok(()) };
+            region.write(offset, &bytes[row])
         })
     }
 
@@ -127,7 +128,9 @@ impl KvCache {
         found.ok_or_else(|| error!(Invalid, "this rank does not hold layer {layer} {role}"))
     }
 
-    /// Visits each token and head with its place, unless that is a hole, and its range among the packed rows.
+    /// Visits each row, which is one token of one head. `tokens` is given the bytes of one token, and says which to
+    /// visit. `visit` is given the token, the row's region and offset (`None` in a hole), and the range that the row
+    /// would have if all rows were packed together.
     fn for_each_row(
         &self,
         pages: &Pages,

@@ -45,7 +45,9 @@ impl Tensor {
         let mut dimensions = self.dimensions;
         let width = self.element_bytes;
         let last = dimensions.pop_if(|(_, stride)| *stride == 1).map_or(1, |(len, _)| len);
-        dimensions.iter_mut().for_each(|(_, stride)| *stride = stride.saturating_mul(width));
+        for (_, stride) in &mut dimensions {
+            *stride = stride.saturating_mul(width);
+        }
         dimensions.push((last.saturating_mul(width), 1));
         Self::new(self.memory, DType::Byte, dimensions)
     }
@@ -65,6 +67,13 @@ pub struct BufferTensor {
     axes: String,
     /// All but its region, offset and strides.
     placement: Placement,
+}
+
+/// One dimension of a [`BufferTensor`].
+struct Axis {
+    len: u64,
+    /// In bytes.
+    stride: u64,
 }
 
 impl BufferTensor {
@@ -96,19 +105,21 @@ impl BufferTensor {
         Self { placement: self.placement.scale(scale), ..self }
     }
 
-    /// The dimensions of one letter, with their strides in bytes.
-    fn along(&self, axis: char) -> impl DoubleEndedIterator<Item = (u64, u64)> {
+    /// The dimensions of one letter.
+    fn along(&self, axis: char) -> impl DoubleEndedIterator<Item = Axis> {
         let named = Vec::from_iter(self.axes.chars().zip(&self.tensor.dimensions));
         let found = named.into_iter().filter(move |(letter, _)| *letter == axis);
-        found.map(|(_, &(len, stride))| (len, stride.saturating_mul(self.tensor.element_bytes)))
+        found
+            .map(|(_, &(len, stride))| Axis { len, stride: stride.saturating_mul(self.tensor.element_bytes) })
     }
 
     fn row_bytes(&self) -> Result<u64> {
-        let mut dimensions = self.along('D').rev().filter(|(len, _)| *len != 1);
-        dimensions.try_fold(self.tensor.element_bytes, |row, (len, stride)| {
-            ensure!(stride == row, Invalid, "the values of one token and head are not contiguous");
-            Ok(row.saturating_mul(len))
-        })
+        let mut row = self.tensor.element_bytes;
+        for axis in self.along('D').rev().filter(|axis| axis.len != 1) {
+            ensure!(axis.stride == row, Invalid, "the values of one token and head are not contiguous");
+            row = row.saturating_mul(axis.len);
+        }
+        Ok(row)
     }
 
     /// Its strides, and the group that it would make alone.
@@ -138,16 +149,18 @@ impl BufferTensor {
         ensure!(row == wanted, Invalid, "a token and head take {row} bytes, but the model says {wanted}");
 
         let [blocks, subs, heads, tokens] =
-            ['B', 'S', 'H', 'N'].map(|axis| self.along(axis).next().unwrap_or((1, row)));
-        let given = heads.0;
+            ['B', 'S', 'H', 'N'].map(|axis| self.along(axis).next().unwrap_or(Axis { len: 1, stride: row }));
+        let given = heads.len;
         let held = holding.heads(buffer).len() as u64;
         ensure!(given == held, Invalid, "the tensor has {given} heads, but this rank holds {held}");
         let narrow =
             |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
-        let strides = Strides::new(blocks.1, heads.1, tokens.1);
-        let strides = if subs.0 == 1 { strides } else { strides.sub_blocks(narrow(tokens.0)?, subs.1) };
-        let group =
-            LayerGroup::paged(buffer.life, narrow(subs.0.saturating_mul(tokens.0))?, narrow(blocks.0)?);
+        let mut strides = Strides::new(blocks.stride, heads.stride, tokens.stride);
+        if subs.len != 1 {
+            strides = strides.sub_blocks(narrow(tokens.len)?, subs.stride);
+        }
+        let block_tokens = narrow(subs.len.saturating_mul(tokens.len))?;
+        let group = LayerGroup::paged(buffer.life, block_tokens, narrow(blocks.len)?);
         let end = self.tensor.extent();
         let len = self.tensor.memory.len();
         ensure!(end <= len, Invalid, "the tensor ends at byte {end}, but its memory has {len}");
@@ -166,7 +179,8 @@ impl KvCache {
     /// let model = Model::attention(1, 2, 64, DType::Bf16)?;
     /// let views = [Role::KEY, Role::VALUE].map(|role| {
     ///     let mut pool = vec![0_u16; 8 * 2 * 16 * 64];
-    ///     let (address, len) = (pool.as_mut_ptr().cast(), size_of_val(&pool[..]) as u64);
+    ///     let address = pool.as_mut_ptr().cast();
+    ///     let len = size_of_val(&pool[..]) as u64;
     ///     // SAFETY: the region owns the vector, and nobody else refers to it.
     ///     let memory = unsafe { Region::from_raw(Device::Host, address, len, pool) }?;
     ///     let tensor = Tensor::contiguous(memory, DType::Bf16, &[8, 2, 16, 64]);
@@ -231,7 +245,8 @@ impl KvCache {
         let start = region.as_ptr().addr() as u64 + placement.offset;
         let mut steps = outer.iter().flatten().map(|(_, stride)| *stride).chain([start]);
         let is_typed = width > 0 && steps.all(|step| step.is_multiple_of(width));
-        let (dtype, width) = if is_typed { (buffer.dtype, width) } else { (DType::Byte, 1) };
+        let dtype = if is_typed { buffer.dtype } else { DType::Byte };
+        let width = if is_typed { width } else { 1 };
         let outer = outer.into_iter().flatten().map(|(len, stride)| (len.into(), stride / width));
         let dimensions = Vec::from_iter(outer.chain([(buffer.row_bytes() / width, 1)]));
         Ok(Tensor::new(region.slice(placement.offset..region.len())?, dtype, dimensions))

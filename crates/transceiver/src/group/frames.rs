@@ -23,7 +23,8 @@ pub(super) fn send(
 ) -> Result<()> {
     let mut frame = Vec::new();
     wire::encode(value, &mut frame)?;
-    stream.set_write_timeout(Some(left(deadline))).and_then(|()| stream.write_all(&frame)).map_err(lost(rank))
+    stream.set_write_timeout(Some(left(deadline))).map_err(lost(rank))?;
+    stream.write_all(&frame).map_err(lost(rank))
 }
 
 pub(super) fn receive<T: DeserializeOwned>(
@@ -34,6 +35,7 @@ pub(super) fn receive<T: DeserializeOwned>(
     receive_at_most(wire::MAX_FRAME_BYTES, stream, rank, deadline)
 }
 
+/// Receives from a peer that has not proved the secret yet, and so may send only a small frame.
 pub(super) fn receive_small<T: DeserializeOwned>(stream: &mut TcpStream, mut deadline: Instant) -> Result<T> {
     receive_at_most(wire::MAX_STRANGERS_FRAME_BYTES, stream, 0, &mut deadline)
 }
@@ -87,6 +89,7 @@ pub(super) fn left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now()).max(SHORTEST_TIMEOUT)
 }
 
+/// Turns a socket's error into ours. An interruption, which [`Timed`] has wrapped, comes out unchanged.
 pub(super) fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
     move |cause| match cause.kind() {
         _ if let Some(interruption) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) => {

@@ -1,6 +1,7 @@
 //! How the ranks of one instance hear from one another: at start, and whenever they must agree.
 
 mod frames;
+mod handshake;
 mod tcp;
 
 use std::net::TcpListener;
@@ -85,11 +86,17 @@ pub(crate) fn narrow(
     let rank = RankId(instance.rank());
     let members = roster.group(roster.member(rank).map_or(0, |member| member.holding.dp_rank()));
     let group = form(rank, &members, listener, settings);
-    // No rank may give out the instance's address while a leader would still take a peer for one of its ranks.
-    let outcome = group.as_ref().map(drop).map_err(Clone::clone);
+    // A group's leader listens on the port at which it will later serve peers. So all ranks wait here until every
+    // group has formed: a peer that dialled earlier would be taken for a joining rank.
+    let outcome = match &group {
+        Ok(_) => Ok(()),
+        Err(error) => Err(error.clone()),
+    };
     let outcomes = gather(&mut *instance, outcome, settings.group_timeout);
     let group = group?;
-    outcomes?.into_iter().collect::<Result<()>>()?;
+    for outcome in outcomes? {
+        outcome?;
+    }
     Ok(group)
 }
 

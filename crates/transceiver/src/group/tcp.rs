@@ -1,35 +1,31 @@
 //! The built-in rank group: every rank has one connection to rank 0.
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use disagg_core::topology::MAX_RANKS;
-use disagg_core::wire::{Challenge, Preamble, Secrets, Transcript};
+use disagg_core::wire::Secrets;
 use disagg_core::{ErrorKind, Result, ensure, error};
 use disagg_memory::process::OwningProcess;
-use disagg_transport::Token;
 use disagg_transport::sockets::{connect_blocking, kept_from_children};
 use serde::Serialize;
 use serde_bytes::ByteBuf;
 
 use super::RankGroup;
-use super::frames::{Timed, after, left, lost, receive, receive_small, send};
+use super::frames::{after, left, lost, receive, send};
+use super::handshake::{self, Introduction};
 use crate::settings::address::check_destination;
 use crate::{Settings, interrupt};
 
-/// What a proof names in place of an address, which here comes from the operator and not from a request.
-const GROUP: &str = "group";
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
-/// For one try. The kernel would wait as long to repeat its packet.
+/// For one try at connecting. The kernel would wait as long before it sent its packet again.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// Connections that have not said who they are, beyond one for each rank, and how long each may take.
+/// The most connections that may be in their handshake at once, beyond one for each rank.
 const MAX_STRANGERS: usize = 64;
-const INTRODUCTION_TIMEOUT: Duration = Duration::from_secs(10);
-/// Rank 0 knows who is late, so the others give its word time to arrive.
+/// Only rank 0 knows which rank is late, so the others wait this much longer than it does, to hear its error.
 const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
 /// A [`RankGroup`] over TCP. Of the [`Settings`] it obeys the group timeout, and the cluster secret, without which
@@ -41,7 +37,8 @@ const VERDICT_GRACE: Duration = Duration::from_secs(1);
 /// ```
 /// use disagg_transceiver::*;
 ///
-/// let (model, settings) = (Model::named("gpt2", DType::Bf16)?, Settings::default());
+/// let model = Model::named("gpt2", DType::Bf16)?;
+/// let settings = Settings::default();
 /// let start = |group: TcpGroup| {
 ///     let builder = KvCacheManager::builder(&model).rank(Rank::tp(2, group.rank()));
 ///     Transceiver::builder(&builder.capacity_tokens(64).build()?).group(group).start_blocking()
@@ -72,6 +69,13 @@ pub struct GroupListener {
     listener: TcpListener,
     address: SocketAddr,
     process: OwningProcess,
+}
+
+/// A connection whose handshake is under way on a thread of its own.
+struct Stranger {
+    /// A second handle on the connection, by which to close it.
+    stream: TcpStream,
+    thread: JoinHandle<()>,
 }
 
 fn check_not_inherited(process: OwningProcess) -> Result<()> {
@@ -114,11 +118,7 @@ impl TcpGroup {
                 Err(_) => std::thread::sleep(RETRY_INTERVAL),
             }
         };
-        let [dialler, listener] = challenge(&mut stream, deadline)?;
-        let transcript = Transcript { dialler, listener, address: GROUP };
-        send(&mut stream, 0, &transcript.open(&secrets), deadline)?;
-        transcript.close(&secrets, &receive_small::<Result<_>>(&mut stream, deadline)??)?;
-        send(&mut stream, 0, &(rank, size), deadline)?;
+        handshake::introduce_self(&mut stream, &secrets, rank, size, deadline)?;
         receive::<Result<()>>(&mut stream, 0, &mut (deadline + VERDICT_GRACE))??;
         Ok(Self { rank, size, streams: Ok(vec![stream]), process: OwningProcess::current() })
     }
@@ -141,8 +141,9 @@ impl TcpGroup {
         if rank > 0 {
             // If rank 0 has given up, its reason is waiting to be read.
             let sent = send(&mut streams[0], 0, &serde_bytes::Bytes::new(value), deadline);
-            return receive::<Result<_>>(&mut streams[0], 0, &mut (deadline + VERDICT_GRACE))?
-                .and_then(|values| sent.map(|()| values));
+            let values = receive::<Result<_>>(&mut streams[0], 0, &mut (deadline + VERDICT_GRACE))??;
+            sent?;
+            return Ok(values);
         }
         let others = (1..).zip(streams.iter_mut()).map(|(rank, stream)| receive(stream, rank, &mut deadline));
         let values = std::iter::once(Ok(ByteBuf::from(value))).chain(others).collect();
@@ -196,7 +197,7 @@ impl GroupListener {
         let size = streams.len() + 1;
         let (introduced, arrivals) = mpsc::channel();
         // The oldest stranger makes way for the newest, so that they cannot keep a rank out.
-        let mut strangers = VecDeque::<(TcpStream, JoinHandle<()>)>::new();
+        let mut strangers = VecDeque::<Stranger>::new();
         while let Some(missing) = streams.iter().position(Option::is_none) {
             ensure!(
                 Instant::now() < deadline,
@@ -206,21 +207,26 @@ impl GroupListener {
                 self.address
             );
             interrupt::check()?;
-            strangers.retain(|(_, thread)| !thread.is_finished());
+            strangers.retain(|stranger| !stranger.thread.is_finished());
             let accepted = kept_from_children(|| Ok(self.listener.accept()?.0)).and_then(|stream| {
                 let handle = kept_from_children(|| stream.try_clone())?;
                 let introduced = introduced.clone();
                 let secrets = secrets.clone();
                 let thread =
                     std::thread::Builder::new().spawn(move || introduce(stream, &secrets, &introduced))?;
-                strangers.push_back((handle, thread));
+                strangers.push_back(Stranger { stream: handle, thread });
                 Ok(())
             });
-            if strangers.len() > size + MAX_STRANGERS {
-                strangers.pop_front().inspect(|(oldest, _)| _ = oldest.shutdown(Shutdown::Both));
+            if strangers.len() > size + MAX_STRANGERS
+                && let Some(oldest) = strangers.pop_front()
+            {
+                let _ = oldest.stream.shutdown(Shutdown::Both);
             }
             let pause = if accepted.is_ok() { Duration::ZERO } else { RETRY_INTERVAL };
-            let Ok((mut stream, (rank, their_size))) = arrivals.recv_timeout(pause) else { continue };
+            let Ok((mut stream, Introduction { rank, size: their_size })) = arrivals.recv_timeout(pause)
+            else {
+                continue;
+            };
             match streams.get_mut(rank.wrapping_sub(1)) {
                 Some(place @ None) if their_size == size => *place = Some(stream),
                 _ => {
@@ -248,30 +254,21 @@ impl RankGroup for TcpGroup {
     fn all_gather(&mut self, value: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
         check_not_inherited(self.process)?;
         let streams = self.streams.as_mut().map_err(|error| error.clone())?;
-        let values = Self::exchange(self.rank, streams, value, after(timeout))
-            .inspect_err(|error| self.streams = Err(error.clone()))?;
-        Ok(values.into_iter().map(ByteBuf::into_vec).collect())
+        match Self::exchange(self.rank, streams, value, after(timeout)) {
+            Ok(values) => Ok(values.into_iter().map(ByteBuf::into_vec).collect()),
+            Err(error) => {
+                // Closing the streams makes the other ranks fail too, instead of going on out of step.
+                self.streams = Err(error.clone());
+                Err(error)
+            }
+        }
     }
 }
 
-/// Exchanges preambles and challenges. Gives ours, and then theirs.
-fn challenge(stream: &mut TcpStream, mut deadline: Instant) -> Result<[Challenge; 2]> {
-    let mut preamble = [0; Preamble::BYTES];
-    let ours = Challenge { nonce: Token::random()?.bytes() };
-    stream.set_nodelay(true).and_then(|()| stream.write_all(&Preamble::OURS.to_bytes())).map_err(lost(0))?;
-    send(stream, 0, &ours, deadline)?;
-    Timed { stream, deadline: &mut deadline }.read_exact(&mut preamble).map_err(lost(0))?;
-    Preamble::OURS.agree(preamble)?;
-    Ok([ours, receive_small(stream, deadline)?])
-}
-
-fn introduce(
-    mut stream: TcpStream,
-    secrets: &Secrets,
-    introduced: &mpsc::Sender<(TcpStream, (usize, usize))>,
-) {
-    match introduction(&mut stream, secrets) {
-        Ok(place) => _ = introduced.send((stream, place)),
+/// Runs rank 0's half of the handshake, and passes the connection on if that succeeds.
+fn introduce(mut stream: TcpStream, secrets: &Secrets, introduced: &mpsc::Sender<(TcpStream, Introduction)>) {
+    match handshake::hear_introduction(&mut stream, secrets) {
+        Ok(introduction) => _ = introduced.send((stream, introduction)),
         Err(error) if error.kind() == ErrorKind::Untrusted => {
             tracing::warn!("refused a rank of the group: {error}")
         }
@@ -279,17 +276,8 @@ fn introduce(
     }
 }
 
-/// The rank and the size that a joining rank gives, once it has proved the secret.
-fn introduction(stream: &mut TcpStream, secrets: &Secrets) -> Result<(usize, usize)> {
-    let deadline = after(INTRODUCTION_TIMEOUT);
-    let [listener, dialler] = challenge(stream, deadline)?;
-    let answer =
-        Transcript { dialler, listener, address: GROUP }.answer(secrets, &receive_small(stream, deadline)?);
-    send(stream, 0, &answer, deadline).and(answer)?;
-    receive_small(stream, deadline)
-}
-
-/// Tells every rank, even if one cannot be told. A failure that is being announced outranks that.
+/// Sends `verdict` to every rank, even if one cannot be reached. A failure to send is returned only if the verdict is
+/// a success, since otherwise the verdict is the better error.
 fn announce<'a, T: Serialize>(
     streams: impl Iterator<Item = &'a mut TcpStream>,
     verdict: &Result<T>,
@@ -309,6 +297,7 @@ fn resolve(address: impl ToSocketAddrs) -> Result<SocketAddr> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
     use std::thread;
 
     use super::*;

@@ -31,7 +31,10 @@ pub(crate) struct Hosts {
 impl Hosts {
     /// The `ctx_host` that goes with the instance's `endpoint`.
     pub fn of_endpoint(&self, endpoint: &str) -> Option<String> {
-        self.first_rank.clone().filter(|_| is_loopback(endpoint)).map(|host| host.0)
+        if !is_loopback(endpoint) {
+            return None;
+        }
+        self.first_rank.clone().map(|host| host.0)
     }
 
     /// Refuses parameters that name another host's loopback.
@@ -93,7 +96,9 @@ fn check_name(bind: IpAddr, name: &str) -> Result<()> {
     );
     // A host's name often has link-local addresses too, and a peer tries each in turn.
     if !found.iter().any(|&ip| check_dialable(ip).is_ok()) {
-        found.iter().try_for_each(|&ip| check_dialable(ip))?;
+        for &ip in &found {
+            check_dialable(ip)?;
+        }
     }
     let is_numeric = name.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
     ensure!(!is_numeric || !found.is_empty(), Invalid, "that is no IP address");
@@ -126,7 +131,7 @@ pub(crate) fn check_destination(address: SocketAddr) -> Result<()> {
     }
 }
 
-/// Refuses an address that is no one host's.
+/// Refuses an address that does not name exactly one host.
 fn check_dialable(ip: IpAddr) -> Result<()> {
     let kind = match ip.to_canonical() {
         ip if ip.is_unspecified() => "the wildcard address, by which each host would reach itself",

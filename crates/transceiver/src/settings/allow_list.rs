@@ -13,7 +13,14 @@ const MAX_ENTRIES: usize = 1 << 16;
 
 /// The endpoints that a rank may dial. An empty list allows all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct AllowList(Vec<(Hosts, RangeInclusive<u16>)>);
+pub struct AllowList(Vec<Rule>);
+
+/// Allows these ports of these hosts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Rule {
+    hosts: Hosts,
+    ports: RangeInclusive<u16>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Hosts {
@@ -48,7 +55,7 @@ impl AllowList {
     pub(crate) fn check(&self, endpoint: &str) -> Result<()> {
         let (host, port) = split(endpoint);
         let port = port.and_then(|port| port.parse().ok());
-        let allows = |(hosts, ports): &(Hosts, RangeInclusive<u16>)| {
+        let allows = |Rule { hosts, ports }: &Rule| {
             port.is_some_and(|port| ports.contains(&port)) && hosts.contain(host)
         };
         ensure!(
@@ -71,7 +78,7 @@ impl Hosts {
     }
 }
 
-fn parse_entry(entry: &str) -> Option<(Hosts, RangeInclusive<u16>)> {
+fn parse_entry(entry: &str) -> Option<Rule> {
     let (host, ports) = split(entry);
     let network = host.parse().ok().or_else(|| host.parse::<IpAddr>().ok().map(IpNet::from));
     let hosts = match (network, host.strip_prefix("*.")) {
@@ -80,15 +87,20 @@ fn parse_entry(entry: &str) -> Option<(Hosts, RangeInclusive<u16>)> {
         _ if is_name(host) => Hosts::Name(host.into()),
         _ => return None,
     };
-    let ports = ports.map_or(Ok(0..=u16::MAX), RangeInclusive::parse).ok();
-    Some((hosts, ports.filter(|ports| !ports.is_empty())?))
+    let ports = match ports {
+        Some(text) => RangeInclusive::parse(text).ok()?,
+        None => 0..=u16::MAX,
+    };
+    if ports.is_empty() { None } else { Some(Rule { hosts, ports }) }
 }
 
 /// The host without its brackets, and what follows its colon.
 fn split(text: &str) -> (&str, Option<&str>) {
-    let has_port = |(host, _): &(&str, &str)| !host.contains(':') || host.ends_with(']');
-    let (host, port) =
-        text.rsplit_once(':').filter(has_port).map_or((text, None), |(host, port)| (host, Some(port)));
+    let (host, port) = match text.rsplit_once(':') {
+        // The colons of an IPv6 address without brackets are not followed by a port.
+        Some((host, port)) if !host.contains(':') || host.ends_with(']') => (host, Some(port)),
+        _ => (text, None),
+    };
     (host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host), port)
 }
 

@@ -180,7 +180,8 @@ impl Settings {
     /// # Errors
     /// Names the key that is unknown or wrong.
     pub fn with(mut self, key: &str, value: &str) -> Result<Self> {
-        self.set(key, value).map(|()| self).map_err(|error| error.context(key))
+        self.set(key, value).map_err(|error| error.context(key))?;
+        Ok(self)
     }
 
     /// Keeps `DISAGG_*` variables from overriding these.
@@ -195,7 +196,10 @@ impl Settings {
     /// Names the variable whose value is wrong, or whose name is nearly a setting's. One that is like no setting only
     /// warns, and those that Kubernetes sets for a service are ignored.
     pub fn with_environment(self) -> Result<Self> {
-        let variables = self.reads_environment.then(std::env::vars_os).into_iter().flatten();
+        if !self.reads_environment {
+            return Ok(self);
+        }
+        let variables = std::env::vars_os();
         self.ignore_environment().with_variables(
             variables.map(|(name, value)| [name, value].map(|text| text.to_string_lossy().into_owned())),
         )
@@ -252,7 +256,9 @@ impl Settings {
         ensure!(!deadlines.contains(&Duration::ZERO), Invalid, "the lease and the timeouts cannot be 0");
         let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]).chain(self.spin);
         ensure!(waits.max() <= Some(LONGEST_WAIT), Invalid, "no wait may be longer than 30 days");
-        self.ring().meet(self.ring()).map(drop)
+        // Meeting a peer with the same settings checks the ring's limits.
+        self.ring().meet(self.ring())?;
+        Ok(())
     }
 
     /// The secrets in force for a listener on `ip`.

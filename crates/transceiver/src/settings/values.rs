@@ -54,7 +54,9 @@ values! {
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         Some(first.trim().parse().ok()?..=last.trim().parse().ok()?)
     };
-    Vec<String>, "a list of names", |text| Some(items(text).filter(|_| text != "auto").map(String::from).collect());
+    Vec<String>, "a list of names", |text| {
+        Some(if text == "auto" { Vec::new() } else { items(text).map(String::from).collect() })
+    };
 }
 
 impl<T: Value> Value for Option<T> {

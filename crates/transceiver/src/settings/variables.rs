@@ -38,7 +38,7 @@ pub(super) fn classify(name: &str, value: &str, keys: &[&'static str]) -> Variab
     if has_another_use(meant) || describes_a_service(&name, value) {
         return Variable::Foreign;
     }
-    // Renamed to `secrets`, it would make the path itself the secret.
+    // The nearest key to these is `secrets`, but a user who took that advice would make the path itself the secret.
     let meant = &meant.replace("secret_path", "secrets_file").replace("secrets_path", "secrets_file");
     let nearest = keys.iter().filter(|key| resembles(meant, key)).min_by_key(|key| edits(meant, key));
     match nearest {
