@@ -30,10 +30,15 @@ impl BufferTensor {
         opaque: bool,
         scale: Option<f32>,
     ) -> Result<Self> {
-        let view =
+        let mut view =
             rust::BufferTensor::new(layer, Role::new(role), dlpack::import(tensor)?, axes).in_group(group);
-        let view = scale.into_iter().fold(view, rust::BufferTensor::scale);
-        Ok(Self(if opaque { view.opaque() } else { view }))
+        if let Some(scale) = scale {
+            view = view.scale(scale);
+        }
+        if opaque {
+            view = view.opaque();
+        }
+        Ok(Self(view))
     }
 }
 
@@ -66,7 +71,8 @@ impl KvCache {
 
     /// Which of a request's block lists is this buffer's.
     fn group(&self, layer: u32, role: &str) -> Result<usize> {
-        Ok(self.0.find(layer, &Role::new(role))?.1.group)
+        let (_, placement) = self.0.find(layer, &Role::new(role))?;
+        Ok(placement.group)
     }
 
     /// One buffer, as (blocks, heads, tokens, values) in whatever order it lies. `as_bytes` suits NumPy, which has
@@ -86,7 +92,10 @@ impl KvCache {
 }
 
 fn held(model: &Model, holding: Option<&Holding>) -> rust::Result<rust::Holding> {
-    holding.map_or_else(|| Rank::default().holding(&model.0), |holding| Ok(holding.0.clone()))
+    match holding {
+        Some(holding) => Ok(holding.0.clone()),
+        None => Rank::default().holding(&model.0),
+    }
 }
 
 /// TensorRT-LLM's manager-v2 cache. It allocates pools that peers on this host can map, and pages in them.

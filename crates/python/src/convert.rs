@@ -31,9 +31,10 @@ impl From<PyErr> for Raised {
 impl From<Raised> for PyErr {
     fn from(raised: Raised) -> Self {
         match raised {
-            Raised::Ours(error) => {
-                Python::attach(|py| exception(py, &error).map_or_else(|failure| failure, Self::from_value))
-            }
+            Raised::Ours(error) => Python::attach(|py| match exception(py, &error) {
+                Ok(exception) => Self::from_value(exception),
+                Err(failure) => failure,
+            }),
             Raised::Pythons(error) => error,
         }
     }

@@ -41,14 +41,14 @@ impl RankGroup for PythonGroup {
             let arguments = (PyBytes::new(py, value), timeout.as_secs_f64());
             let values = self.group.bind(py).call_method1("all_gather", arguments);
             let values = values.and_then(|values| values.extract::<List<PyBackedBytes>>());
-            values.map(|values| values.0.iter().map(|value| value.to_vec()).collect()).map_err(|exception| {
-                // `KeyboardInterrupt` and `SystemExit` must stay what they are.
-                if exception.is_instance_of::<PyException>(py) {
-                    error_of(exception.value(py), ErrorKind::PeerLost).context("the rank group")
-                } else {
-                    interrupt_with(exception)
+            match values {
+                Ok(values) => Ok(values.0.iter().map(|value| value.to_vec()).collect()),
+                Err(exception) if exception.is_instance_of::<PyException>(py) => {
+                    Err(error_of(exception.value(py), ErrorKind::PeerLost).context("the rank group"))
                 }
-            })
+                // `KeyboardInterrupt` and `SystemExit` must stay what they are.
+                Err(exception) => Err(interrupt_with(exception)),
+            }
         };
         Python::try_attach(gather)
             .unwrap_or_else(|| Err(rust::Error::new(ErrorKind::Shutdown, "Python is exiting")))

@@ -7,8 +7,9 @@
 mod cache;
 mod convert;
 mod dlpack;
-mod face;
+mod doorbell;
 mod group;
+mod kv_cache_transceiver;
 mod model;
 mod request;
 mod session;
@@ -27,14 +28,15 @@ mod native {
         cache::{BufferTensor, KvCache, KvCacheManager, Pages},
         convert::remedy,
         dlpack::Tensor,
-        face::{KvCacheTransceiver, Request, TransferStatus},
+        doorbell::Doorbell,
         group::TcpGroup,
+        kv_cache_transceiver::{KvCacheTransceiver, Request, TransferStatus},
         model::{Buffer, Holding, Model},
         request::{Aux, Grant, KvSlice, RequestParams},
         session::{Received, RxSession, Session, Status, TxSession},
         signal::{ProgressWord, Signal},
         transceiver::{Settings, Transceiver, shut_all_down},
-        waiting::{Doorbell, Pending},
+        waiting::Pending,
     };
 
     #[pymodule_export]

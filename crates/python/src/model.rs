@@ -111,12 +111,12 @@ impl Model {
         Ok(Self(rust::load_model(path, dtype.parse()?)?))
     }
 
-    /// The same, with a name that replaces its fingerprints. Only a peer of the same `identity` is accepted.
+    /// A copy with a name that replaces its fingerprints. Only a peer of the same `identity` is accepted.
     fn with_identity(&self, identity: &str) -> Self {
         Self(self.0.clone().with_identity(identity))
     }
 
-    /// The same, with more named values that shape the cache's contents, such as digests of the weights.
+    /// A copy with more named values that shape the cache's contents, such as digests of the weights.
     ///
     /// Two peers must agree on every fingerprint that both have. A model from a config has that config's already.
     fn with_fingerprints(&self, fingerprints: BTreeMap<String, String>) -> Result<Self> {
@@ -148,7 +148,7 @@ impl Model {
     }
 }
 
-/// Beyond what a holding takes, so that its own check names the limit.
+/// More than a holding accepts, so that the error comes from the holding's own check, which names the real limit.
 const MAX_LAYER_NUMBERS: usize = 1 << 20;
 
 /// The part of a model that one rank holds. `Holding.of` computes the usual ones.
@@ -186,7 +186,7 @@ impl Holding {
         Ok(Self(topology.parse::<Topology>()?.rank(rank).holding(&model.0)?))
     }
 
-    /// The same, but with every block of `layers`, although context parallelism deals out those of the others, as
+    /// A copy that has every block of `layers`, although context parallelism deals out those of the others, as
     /// with a draft model's. They need layer groups of their own.
     fn keep_whole(&self, layers: &Bound<'_, PyAny>) -> Result<Self> {
         let holding = self.0.clone().keep_whole(convert::items::<u32>(layers, MAX_LAYER_NUMBERS)?);

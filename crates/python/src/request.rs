@@ -46,17 +46,17 @@ impl RequestParams {
         plain(py, &self.0)
     }
 
-    /// The same with a request's id, which comes from the router or the context side and is not reused.
+    /// A copy with a request's id, which comes from the router or the context side and is not reused.
     fn with_id(&self, id: u64) -> Self {
         Self(self.0.clone().with_id(id))
     }
 
-    /// The same with a tag that both sides must share, such as an adapter's name.
+    /// A copy with a tag that both sides must share, such as an adapter's name.
     fn with_tag(&self, tag: &str) -> Self {
         Self(self.0.clone().with_tag(tag))
     }
 
-    /// The same with a nonce, by default a random one. Otherwise the context side puts one in its answer.
+    /// A copy with a nonce, by default a random one. Otherwise the context side puts one in its answer.
     ///
     /// This is for a router that calls both sides at once, and for a scheduler that answers before its ranks have
     /// offered the request. Both sides must be given it. Requests with different nonces may share an id.
@@ -69,18 +69,18 @@ impl RequestParams {
         Ok(Self(self.0.clone().with_nonce(number)))
     }
 
-    /// The same, tied to a prompt. Each side passes the `tokens` that it has, and the transfer fails if they differ.
+    /// A copy that is tied to a prompt. Each side passes the `tokens` that it has, and the transfer fails if they differ.
     fn with_prompt(&self, tokens: List<u32, MAX_PROMPT_TOKENS>) -> Self {
         Self(self.0.clone().with_prompt(&tokens.0))
     }
 
-    /// The same, moving before requests with a lower `priority`. The default is 0, and the generation side's counts
+    /// A copy that moves before requests with a lower `priority`. The default is 0, and the generation side's counts
     /// unless it is 0.
     fn with_priority(&self, priority: i32) -> Self {
         Self(self.0.clone().with_priority(priority))
     }
 
-    /// The same for a router that calls both sides at once.
+    /// A copy for a router that calls both sides at once.
     fn generation_first(&self) -> Self {
         Self(self.0.clone().generation_first())
     }
@@ -126,16 +126,29 @@ impl KvSlice {
         ready: bool,
         last: bool,
     ) -> Result<Self> {
-        let slice = match layers.map(|layers| layers.cast().map_err(|_| layers)) {
+        let mut slice = match layers {
             None => rust::KvSlice::all(),
-            Some(Ok(layers)) => rust::KvSlice::all().layers(from_range(layers)?),
-            Some(Err(layer)) => rust::KvSlice::layer(layer.extract()?),
+            Some(layers) => match layers.cast() {
+                Ok(range) => rust::KvSlice::all().layers(from_range(range)?),
+                Err(_) => rust::KvSlice::layer(layers.extract()?),
+            },
         };
-        let slice = tokens.map(from_range).transpose()?.into_iter().fold(slice, rust::KvSlice::tokens);
-        let slice = pages.into_iter().fold(slice, |slice, pages| slice.pages(pages.0));
-        let slice = after.map(signal_of).transpose()?.into_iter().fold(slice, rust::KvSlice::after);
-        let slice = if ready { slice.ready() } else { slice };
-        Ok(Self(if last { slice.last() } else { slice }))
+        if let Some(tokens) = tokens {
+            slice = slice.tokens(from_range(tokens)?);
+        }
+        if let Some(pages) = pages {
+            slice = slice.pages(pages.0);
+        }
+        if let Some(after) = after {
+            slice = slice.after(signal_of(after)?);
+        }
+        if ready {
+            slice = slice.ready();
+        }
+        if last {
+            slice = slice.last();
+        }
+        Ok(Self(slice))
     }
 }
 
@@ -159,10 +172,17 @@ impl Grant {
         after: Option<&Bound<'_, PyAny>>,
         ready: bool,
     ) -> Result<Self> {
-        let grant = rust::Grant::new(pages.0).cached_tokens(cached_tokens);
-        let grant = if ready { grant.ready() } else { grant };
-        let grant = prompt_tokens.into_iter().fold(grant, rust::Grant::prompt_tokens);
-        Ok(Self(after.map(signal_of).transpose()?.into_iter().fold(grant, rust::Grant::after)))
+        let mut grant = rust::Grant::new(pages.0).cached_tokens(cached_tokens);
+        if ready {
+            grant = grant.ready();
+        }
+        if let Some(prompt_tokens) = prompt_tokens {
+            grant = grant.prompt_tokens(prompt_tokens);
+        }
+        if let Some(after) = after {
+            grant = grant.after(signal_of(after)?);
+        }
+        Ok(Self(grant))
     }
 }
 

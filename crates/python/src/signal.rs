@@ -25,7 +25,10 @@ pub fn signal_of(after: &Bound<'_, PyAny>) -> Result<Arc<dyn rust::Signal>> {
 ///
 /// Bump it after each layer, and hold layer n back until it `reaches` the bumps before this step, plus n + 1.
 #[pyclass(module = "disagg", frozen)]
-pub struct ProgressWord(rust::ProgressWord, Device);
+pub struct ProgressWord {
+    word: rust::ProgressWord,
+    device: Device,
+}
 
 #[pymethods]
 impl ProgressWord {
@@ -38,18 +41,18 @@ impl ProgressWord {
             // A graph may bump it at any later time, and nothing here knows when the last one is gone.
             std::mem::forget(word.clone());
         }
-        Ok(Self(word, device))
+        Ok(Self { word, device })
     }
 
     /// Adds one: after the work queued on `stream` so far, which a graph may capture, or else at once.
     #[pyo3(signature = (stream=None))]
     fn bump(&self, stream: Option<&Bound<'_, PyAny>>) -> Result<()> {
-        match (stream, self.1) {
-            (None, _) => self.0.bump(),
+        match (stream, self.device) {
+            (None, _) => self.word.bump(),
             (Some(stream), Device::Cuda(gpu)) => {
                 let handle = with_exposed_provenance_mut(foreign("stream_of", stream)?.extract()?);
                 // SAFETY: the caller's object keeps the stream during this call, and the word is never freed.
-                unsafe { CudaStream::from_raw(gpu, handle)? }.bump(&self.0)?;
+                unsafe { CudaStream::from_raw(gpu, handle)? }.bump(&self.word)?;
             }
             (Some(_), _) => return Err(invalid("a stream can bump only a word that was made for its GPU")),
         }
@@ -58,12 +61,12 @@ impl ProgressWord {
 
     /// What to give as `after`, to wait for `value` bumps.
     fn reaches(&self, value: u64) -> Signal {
-        Signal(Arc::new(self.0.reaches(value)))
+        Signal(Arc::new(self.word.reaches(value)))
     }
 
     /// The bumps so far.
     #[getter]
     fn value(&self) -> u64 {
-        self.0.value()
+        self.word.value()
     }
 }

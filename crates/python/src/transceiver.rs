@@ -17,6 +17,7 @@ use crate::session::{RxSession, TxSession};
 use crate::unforked::Unforked;
 use crate::waiting::{Pending, blocking};
 
+/// Every transceiver of this process, so that they can be stopped when Python exits.
 static ALL: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
 
 /// The defaults, then a TOML `file`, then `keys`, which are that file's: `Settings(transports=["tcp"], lease_ms=5000)`.
@@ -45,7 +46,7 @@ impl Settings {
 /// A transceiver that stops without holding the GIL.
 pub struct Running {
     transceiver: Unforked<Arc<rust::Transceiver>>,
-    /// A signal handler may call `shutdown` from within it.
+    /// Whether a shutdown has begun. A signal handler may call `shutdown` again while the first call waits.
     is_stopping: AtomicBool,
 }
 
@@ -75,7 +76,13 @@ impl Drop for Running {
 #[pyfunction(name = "_shut_all_down")]
 pub fn shut_all_down(py: Python<'_>) -> Result<()> {
     let all = Vec::from_iter(ALL.lock().iter().filter_map(Weak::upgrade));
-    all.iter().filter(|running| running.get().is_ok()).try_for_each(|running| running.shut_down(py).map(drop))
+    for running in &all {
+        // A forked child must leave its parent's transceivers alone.
+        if running.get().is_ok() {
+            running.shut_down(py)?;
+        }
+    }
+    Ok(())
 }
 
 /// Sends and receives requests for one rank of `group`, all of whose ranks must start together.
@@ -95,12 +102,10 @@ impl Transceiver {
         group: Option<Bound<'_, PyAny>>,
         settings: Option<Settings>,
     ) -> Result<Self> {
-        let builder = rust::Transceiver::builder(&cache.0).settings(settings.unwrap_or_default().0);
-        let builder = group
-            .map(PythonGroup::new)
-            .transpose()?
-            .into_iter()
-            .fold(builder, rust::TransceiverBuilder::group);
+        let mut builder = rust::Transceiver::builder(&cache.0).settings(settings.unwrap_or_default().0);
+        if let Some(group) = group {
+            builder = builder.group(PythonGroup::new(group)?);
+        }
         let transceiver = Unforked::new(blocking(py, None, || builder.start_blocking())?.into());
         let running = Arc::new(Running { transceiver, is_stopping: false.into() });
         let mut all = ALL.lock();
@@ -194,6 +199,7 @@ impl Transceiver {
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, py: Python<'_>, _exception: &Bound<'_, PyTuple>) -> Result<()> {
-        self.0.shut_down(py).map(drop)
+        self.0.shut_down(py)?;
+        Ok(())
     }
 }

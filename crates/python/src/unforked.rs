@@ -18,15 +18,16 @@ impl<T> Unforked<T> {
         Ok(self.value.as_ref().expect("only a drop takes the value"))
     }
 
-    /// For the owner's `Drop`.
+    /// Takes the value out, for the owner's `Drop`. A forked child gets `None`.
     pub fn take(&mut self) -> Option<T> {
-        self.value.take_if(|_| !self.process.is_inherited())
+        if self.process.is_inherited() { None } else { self.value.take() }
     }
 }
 
 impl<T> Drop for Unforked<T> {
     fn drop(&mut self) {
         drop(self.take());
+        // It is still there only in a forked child.
         std::mem::forget(self.value.take());
     }
 }

@@ -1,18 +1,14 @@
-//! Waiting without the GIL: on the caller's thread, which answers signals meanwhile, or in an asyncio loop.
+//! Waiting without the GIL on the caller's thread, which answers signals meanwhile. An asyncio loop waits through a
+//! [`Doorbell`](crate::doorbell::Doorbell) instead.
 
 use std::cell::Cell;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use disagg_transceiver::{self as rust, Error, ErrorKind};
 use futures_util::future::{BoxFuture, FutureExt, Shared};
-use parking_lot::Mutex;
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
-use rustix::event::{EventfdFlags, eventfd};
 
 use crate::convert::{Result, invalid};
 use crate::session::Received;
@@ -36,7 +32,10 @@ pub fn blocking<T: Send>(
     call: impl FnOnce() -> rust::Result<T> + Send,
 ) -> Result<T> {
     let start = Instant::now();
-    let timeout = timeout.map_or(Ok(Duration::MAX), seconds)?;
+    let timeout = match timeout {
+        Some(timeout) => seconds(timeout)?,
+        None => Duration::MAX,
+    };
     let ask = move || {
         Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(interrupt_with)?;
         // Not a `disagg.Error`, which would say that the request has ended.
@@ -44,7 +43,9 @@ pub fn blocking<T: Send>(
         if start.elapsed() < timeout { Ok(()) } else { Err(late()) }
     };
     let result = py.detach(|| rust::interruptible(SIGNAL_INTERVAL.min(timeout), ask, call));
-    RAISED.take().map_or(Ok(()), Err)?;
+    if let Some(exception) = RAISED.take() {
+        return Err(exception.into());
+    }
     Ok(result?)
 }
 
@@ -59,7 +60,7 @@ pub fn seconds(seconds: f64) -> Result<Duration> {
 ///
 /// Giving up on it, by a timeout, Ctrl-C or a cancelled task, does not stop it.
 #[pyclass(module = "disagg", frozen)]
-pub struct Pending(Unforked<Shared<BoxFuture<'static, rust::Result<Option<rust::Received>>>>>);
+pub struct Pending(pub Unforked<Shared<BoxFuture<'static, rust::Result<Option<rust::Received>>>>>);
 
 impl Pending {
     pub fn new(future: impl Future<Output = rust::Result<()>> + Send + 'static) -> Self {
@@ -101,61 +102,5 @@ impl Pending {
         item: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyGenericAlias>> {
         PyGenericAlias::new(class.py(), class, item)
-    }
-}
-
-/// Tells an event loop, through one descriptor, which of its waits have news.
-#[pyclass(module = "disagg", name = "_Doorbell", frozen)]
-pub struct Doorbell {
-    bell: Unforked<Arc<Bell>>,
-    /// A future wakes its waker only for as long as it lives.
-    watched: Mutex<std::collections::HashMap<u64, Pending>>,
-}
-
-struct Bell {
-    file: OwnedFd,
-    rung: Mutex<Vec<u64>>,
-}
-
-struct Ringer(Arc<Bell>, u64);
-
-impl Wake for Ringer {
-    fn wake(self: Arc<Self>) {
-        self.0.rung.lock().push(self.1);
-        let _ = rustix::io::write(&self.0.file, &1_u64.to_ne_bytes());
-    }
-}
-
-#[pymethods]
-impl Doorbell {
-    #[new]
-    fn new() -> std::io::Result<Self> {
-        let file = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let bell = Arc::new(Bell { file, rung: Mutex::default() });
-        Ok(Self { bell: Unforked::new(bell), watched: Mutex::default() })
-    }
-
-    fn fileno(&self) -> Result<i32> {
-        Ok(self.bell.get()?.file.as_raw_fd())
-    }
-
-    /// Whether `pending` has happened. If not, the bell rings with `key` when it may have.
-    fn watch(&self, pending: &Pending, key: u64) -> Result<bool> {
-        let mut future = pending.0.get()?.clone();
-        let waker = Waker::from(Arc::new(Ringer(self.bell.get()?.clone(), key)));
-        let has_happened = future.poll_unpin(&mut Context::from_waker(&waker)).is_ready();
-        let _earlier = self.watched.lock().insert(key, Pending(Unforked::new(future)));
-        Ok(has_happened)
-    }
-
-    fn forget(&self, key: u64) {
-        let _watched = self.watched.lock().remove(&key);
-    }
-
-    /// The keys that it has rung with since the last call.
-    fn answer(&self) -> Result<Vec<u64>> {
-        let bell = self.bell.get()?;
-        let _ = rustix::io::read(&bell.file, &mut [0; 8]);
-        Ok(std::mem::take(&mut bell.rung.lock()))
     }
 }

@@ -17,29 +17,30 @@ use crate::waiting::blocking;
 /// Every rank of the group must make the *collective* calls in the same order.
 #[pyclass(module = "disagg", frozen)]
 pub struct KvCacheTransceiver {
-    face: Unforked<Mutex<rust::KvCacheTransceiver>>,
+    inner: Unforked<Mutex<rust::KvCacheTransceiver>>,
     /// The transceiver inside.
     #[pyo3(get)]
     transceiver: Py<Transceiver>,
 }
 
 impl KvCacheTransceiver {
-    /// It does not wait, since the holder may be the very call that a signal handler has interrupted.
+    /// Fails instead of waiting, since the holder may be the very call that a signal handler has interrupted.
     fn lock(&self) -> Result<MutexGuard<'_, rust::KvCacheTransceiver>> {
-        self.face
+        self.inner
             .get()?
             .try_lock()
             .ok_or_else(|| invalid("another call to this KvCacheTransceiver is under way"))
     }
 
-    /// Also for calls that merely lock the rank group, since the thread that is in it may need the GIL to leave.
+    /// Runs `call` without the GIL. Even a call that merely locks the rank group needs this, since the thread that
+    /// holds that lock may need the GIL before it can release it.
     fn block<T: Send>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&mut rust::KvCacheTransceiver) -> rust::Result<T> + Send,
     ) -> Result<T> {
-        let face = &mut *self.lock()?;
-        blocking(py, None, || call(face))
+        let inner = &mut *self.lock()?;
+        blocking(py, None, || call(inner))
     }
 }
 
@@ -47,8 +48,8 @@ impl KvCacheTransceiver {
 impl KvCacheTransceiver {
     #[new]
     fn new(transceiver: Py<Transceiver>) -> Result<Self> {
-        let face = rust::KvCacheTransceiver::new(transceiver.get().0.get()?.clone());
-        Ok(Self { face: Unforked::new(face.into()), transceiver })
+        let inner = rust::KvCacheTransceiver::new(transceiver.get().0.get()?.clone());
+        Ok(Self { inner: Unforked::new(inner.into()), transceiver })
     }
 
     /// What a router needs to call both sides at once: add a request id, and mark it generation-first.
@@ -59,7 +60,7 @@ impl KvCacheTransceiver {
     /// *Collective.* Holds each new generation-first request in "context_wait_scheduler" until the other side has
     /// granted pages. Call it in every iteration.
     fn prepare_context_requests(&self, py: Python<'_>, requests: List<Request>) -> Result<()> {
-        self.block(py, |face| face.prepare_context_requests(requests.0.iter().map(|request| &request.0)))
+        self.block(py, |inner| inner.prepare_context_requests(requests.0.iter().map(|request| &request.0)))
     }
 
     /// Offers a request's next slice, which must bring its pages; `Pages` alone stand for the whole prompt. The last
@@ -70,7 +71,7 @@ impl KvCacheTransceiver {
         request: &Request,
         slice: OrPages<KvSlice>,
     ) -> Result<()> {
-        self.block(py, |face| face.respond_and_send_async(&request.0, slice))
+        self.block(py, |inner| inner.respond_and_send_async(&request.0, slice))
     }
 
     /// Starts receiving a request. With the `overlap` setting off it is *collective*, and waits.
@@ -80,7 +81,7 @@ impl KvCacheTransceiver {
         request: &Request,
         grant: OrPages<Grant>,
     ) -> Result<()> {
-        self.block(py, |face| face.request_and_receive_async(&request.0, grant))
+        self.block(py, |inner| inner.request_and_receive_async(&request.0, grant))
     }
 
     /// *Collective.* Receives a request, or raises on all ranks alike. After an error, its pages are free only once
@@ -91,7 +92,7 @@ impl KvCacheTransceiver {
         request: &Request,
         grant: OrPages<Grant>,
     ) -> Result<()> {
-        self.block(py, |face| face.request_and_receive_sync(&request.0, grant))
+        self.block(py, |inner| inner.request_and_receive_sync(&request.0, grant))
     }
 
     /// *Collective.* What has become of the requests being sent. None waits for all that have had their last slice, 0
@@ -102,17 +103,17 @@ impl KvCacheTransceiver {
         py: Python<'_>,
         at_least_request_num: Option<usize>,
     ) -> Result<TransferStatus> {
-        self.block(py, |face| face.check_context_transfer_status(at_least_request_num).map(TransferStatus))
+        self.block(py, |inner| inner.check_context_transfer_status(at_least_request_num).map(TransferStatus))
     }
 
-    /// *Collective.* The same for the requests being received.
+    /// *Collective.* What has become of the requests being received. It waits as `check_context_transfer_status` does.
     #[pyo3(signature = (at_least_request_num=None))]
     fn check_gen_transfer_status(
         &self,
         py: Python<'_>,
         at_least_request_num: Option<usize>,
     ) -> Result<TransferStatus> {
-        self.block(py, |face| face.check_gen_transfer_status(at_least_request_num).map(TransferStatus))
+        self.block(py, |inner| inner.check_gen_transfer_status(at_least_request_num).map(TransferStatus))
     }
 
     /// Whether every request being received has been released.
@@ -128,7 +129,7 @@ impl KvCacheTransceiver {
     /// Cancels a request on both sides. True hands this rank's pages back, and no status then lists them as released.
     /// False means that they are still in use, or have been handed back before.
     fn cancel_request(&self, py: Python<'_>, request: &Request) -> Result<bool> {
-        self.block(py, |face| Ok(face.cancel_request(&request.0)))
+        self.block(py, |inner| Ok(inner.cancel_request(&request.0)))
     }
 
     /// As `Transceiver.shutdown`. Any thread or signal handler may call it.

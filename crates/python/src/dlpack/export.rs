@@ -1,0 +1,113 @@
+//! Gives a cache's memory to another library as a tensor.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{NonNull, null_mut};
+
+use disagg_transceiver::{self as rust, Device, Region};
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use super::{CPU, CUDA, DTYPES, DlTensor, UNVERSIONED, Unversioned, VERSION, VERSIONED, Versioned};
+
+/// Some of a cache's memory, for `torch.from_dlpack` and its like. It and the tensors made of it keep that alive.
+#[pyclass(module = "disagg", frozen)]
+pub struct Tensor(pub rust::Tensor);
+
+#[pymethods]
+impl Tensor {
+    /// The cache has no stream of its own, so there is nothing for `stream` to wait for.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        #[allow(unused_variables)] stream: Option<Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let device = self.__dlpack_device__();
+        if copy == Some(true) || dl_device.is_some_and(|wanted| wanted != device) {
+            return Err(PyBufferError::new_err("a cache's memory is lent where it is, and never copied"));
+        }
+        let rust::Tensor { memory, dtype, element_bytes, dimensions, .. } = &self.0;
+        let (shape, strides): (Vec<_>, Vec<_>) =
+            dimensions.iter().map(|&(len, stride)| (len as i64, stride as i64)).unzip();
+        let tensor = DlTensor {
+            data: memory.as_ptr(),
+            device: device.into(),
+            ndim: shape.len() as i32,
+            code: DTYPES.iter().find(|(known, _)| known == dtype).unwrap_or(&DTYPES[0]).1,
+            bits: 8 * *element_bytes as u8,
+            lanes: 1,
+            shape: shape.as_ptr(),
+            strides: strides.as_ptr(),
+            byte_offset: 0,
+        };
+        let kept = Kept { _shape: shape, _strides: strides, _memory: memory.clone() };
+        let context = null_mut();
+        if max_version.is_some_and(|(major, _)| major >= VERSION[0]) {
+            let deleter = Exported::<Versioned>::delete;
+            Exported { head: Versioned { version: VERSION, context, deleter, flags: 0, tensor }, kept }
+                .wrap(py)
+        } else {
+            Exported { head: Unversioned { tensor, context, deleter: Exported::<Unversioned>::delete }, kept }
+                .wrap(py)
+        }
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        if let Device::Cuda(ordinal) = self.0.memory.device() { (CUDA, ordinal as i32) } else { (CPU, 0) }
+    }
+}
+
+/// One of DLPack's two forms of a managed tensor, with the name that its capsule has.
+trait Head {
+    const NAME: &CStr;
+}
+
+impl Head for Unversioned {
+    const NAME: &CStr = UNVERSIONED;
+}
+
+impl Head for Versioned {
+    const NAME: &CStr = VERSIONED;
+}
+
+/// What the pointers of an exported tensor lead to.
+struct Kept {
+    _shape: Vec<i64>,
+    _strides: Vec<i64>,
+    _memory: Region,
+}
+
+/// A tensor that is exported, followed by what its pointers lead to.
+#[repr(C)]
+struct Exported<H> {
+    head: H,
+    kept: Kept,
+}
+
+impl<H: Head> Exported<H> {
+    fn wrap(self, py: Python<'_>) -> PyResult<Bound<'_, PyCapsule>> {
+        let exported = NonNull::from(Box::leak(Box::new(self))).cast();
+        // SAFETY: the export lives until its consumer, or else the capsule's destructor, deletes it.
+        unsafe {
+            PyCapsule::new_with_pointer_and_destructor(py, exported, H::NAME, Some(Self::delete_unconsumed))
+        }
+    }
+
+    unsafe extern "C" fn delete(exported: *mut c_void) {
+        // SAFETY: DLPack calls this once, with the head, which starts the box that `wrap` leaked.
+        drop(unsafe { Box::from_raw(exported.cast::<Self>()) });
+    }
+
+    unsafe extern "C" fn delete_unconsumed(capsule: *mut pyo3::ffi::PyObject) {
+        // SAFETY: Python calls this with a live capsule. A consumer would have renamed it.
+        unsafe {
+            if pyo3::ffi::PyCapsule_IsValid(capsule, H::NAME.as_ptr()) != 0 {
+                Self::delete(pyo3::ffi::PyCapsule_GetPointer(capsule, H::NAME.as_ptr()));
+            }
+        }
+    }
+}
