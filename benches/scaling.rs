@@ -33,9 +33,14 @@ struct Sender {
     node: Node,
     occupancy: Arc<Occupancy>,
     pages: Pages,
-    /// With the pages that each grants.
-    receivers: Vec<(PeerId, Pages)>,
+    receivers: Vec<Receiver>,
     last_id: u64,
+}
+
+struct Receiver {
+    peer: PeerId,
+    /// What it grants.
+    pages: Pages,
 }
 
 /// Where some requests' time went.
@@ -80,7 +85,7 @@ impl Sender {
             pairing.link = Ok(LinkFacts::new("none", Some(Path::Mapped), Path::Staged));
             let peer = node.accept()?;
             node.on_connected(peer, pairing);
-            receivers.push((peer, transfer.generation[&theirs.rank].pages.clone()));
+            receivers.push(Receiver { peer, pages: transfer.generation[&theirs.rank].pages.clone() });
         }
         Ok(Self {
             size,
@@ -124,7 +129,7 @@ impl Sender {
 
     fn hear_from_all(&mut self, id: u64, message: fn(&Pages) -> ToSender) {
         let transfer = TransferId { request: id.into(), attempt: 0, serial: id, nonce: None };
-        for (peer, pages) in &self.receivers {
+        for Receiver { peer, pages } in &self.receivers {
             self.node.on_message(*peer, Message::ToSender(transfer, message(pages)));
         }
     }
@@ -160,7 +165,9 @@ fn measure(criterion: &mut Criterion, name: &str, count: u32, size: Size, time: 
         let sender = sender.get_or_insert_with(|| Sender::new(size).expect("a sender"));
         bencher.iter_custom(|waves| {
             let mut times = Times::default();
-            (0..waves).try_for_each(|_| sender.run(&mut times)).expect("the requests are served");
+            for _ in 0..waves {
+                sender.run(&mut times).expect("the requests are served");
+            }
             time(times, size)
         });
     });

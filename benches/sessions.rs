@@ -31,7 +31,9 @@ impl Pair {
         let builder = KvCacheManager::builder(model).layout(Layout::Layers).block_tokens(16).device(device);
         let caches =
             [builder.clone().capacity_tokens(tokens).build()?, builder.capacity_tokens(tokens).build()?];
-        caches.iter().zip(1..).for_each(|(cache, seed)| cache.shuffle_free_pages(seed));
+        for (cache, seed) in caches.iter().zip(1..) {
+            cache.shuffle_free_pages(seed);
+        }
         let settings = Settings::default().transports(vec![transport.into()]);
         let start =
             |side: usize| Transceiver::builder(&caches[side]).settings(settings.clone()).start_blocking();
@@ -58,28 +60,47 @@ impl Pair {
         let end = |(tx, rx): (TxSession, RxSession)| rx.wait().and_then(|_| tx.wait());
         for _ in 0..count {
             let tx = self.offer(TINY)?;
-            open.push_back(self.receive(&tx, TINY).map(|rx| (tx, rx))?);
-            open.drain(..usize::from(open.len() == at_once)).try_for_each(end)?;
+            let rx = self.receive(&tx, TINY)?;
+            open.push_back((tx, rx));
+            if open.len() == at_once
+                && let Some(oldest) = open.pop_front()
+            {
+                end(oldest)?;
+            }
         }
-        open.into_iter().try_for_each(end).map(|()| start.elapsed())
+        for sessions in open {
+            end(sessions)?;
+        }
+        Ok(start.elapsed())
     }
 
     /// From the receive call to its success, with another request of `ahead` tokens already moving.
     fn latency(&self, tokens: u32, ahead: Option<u32>) -> Result<Duration> {
         let tx = self.offer(tokens)?;
-        let ahead =
-            ahead.map(|tokens| self.offer(tokens).and_then(|tx| Ok((self.receive(&tx, tokens)?, tx))));
-        let ahead = ahead.transpose()?;
-        ahead.iter().try_for_each(|(_, tx)| wait(tx.reached(SessionState::Transferring)))?;
+        let ahead = match ahead {
+            Some(tokens) => {
+                let ahead_tx = self.offer(tokens)?;
+                let ahead_rx = self.receive(&ahead_tx, tokens)?;
+                wait(ahead_tx.reached(SessionState::Transferring))?;
+                Some((ahead_rx, ahead_tx))
+            }
+            None => None,
+        };
         let start = Instant::now();
         self.receive(&tx, tokens)?.wait()?;
         let time = start.elapsed();
-        ahead.iter().map(|(_, tx)| tx).chain([&tx]).try_for_each(TxSession::wait).map(|()| time)
+        if let Some((_, ahead_tx)) = &ahead {
+            ahead_tx.wait()?;
+        }
+        tx.wait()?;
+        Ok(time)
     }
 
-    /// The same, while a model's kernels fill the GPU. They have ended by the time that it returns.
+    /// A request's latency while a model's kernels fill the GPU. They have ended by the time that it returns.
     fn busy_latency(&self, tokens: u32, model: &CudaStream) -> Result<Duration> {
-        (0..KERNELS).try_for_each(|_| model.fill_gpu(KERNEL_TIME))?;
+        for _ in 0..KERNELS {
+            model.fill_gpu(KERNEL_TIME)?;
+        }
         // The request must not meet the start of a kernel each time.
         std::thread::sleep(KERNEL_TIME + KERNEL_TIME * (self.last_id.get() % 10) as u32 / 10);
         let time = self.latency(tokens, None)?;
@@ -126,8 +147,12 @@ fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result
 
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
-    for device in Device::gpu_count().map(|_| Device::Cuda(0)).into_iter().chain([Device::Host]) {
-        ["local", "tcp"].into_iter().try_for_each(|transport| measure(&mut criterion, device, transport))?;
+    let has_gpu = Device::gpu_count().is_ok();
+    let devices = if has_gpu { vec![Device::Cuda(0), Device::Host] } else { vec![Device::Host] };
+    for device in devices {
+        for transport in ["local", "tcp"] {
+            measure(&mut criterion, device, transport)?;
+        }
     }
     criterion.final_summary();
     Ok(())

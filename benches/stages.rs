@@ -11,13 +11,21 @@ use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
 use disagg_transceiver::{DType, Device, KvCacheManager, Layout, Model, Pages, Rank, Result};
 
 const TOKENS: u32 = 2048;
-/// Name, generation-side TP, layout and block size: from 4 MiB fragments down to 512 bytes.
-const WORKLOADS: [(&str, u32, Layout, u32); 4] = [
-    ("block", 1, Layout::V2, 32),
-    ("page", 1, Layout::Layers, 16),
-    ("shard", 4, Layout::Layers, 16),
-    ("token", 4, Layout::LayersNhd, 16),
+/// From 4 MiB fragments down to 512 bytes.
+const WORKLOADS: [Workload; 4] = [
+    Workload { name: "block", tp: 1, layout: Layout::V2, block_tokens: 32 },
+    Workload { name: "page", tp: 1, layout: Layout::Layers, block_tokens: 16 },
+    Workload { name: "shard", tp: 4, layout: Layout::Layers, block_tokens: 16 },
+    Workload { name: "token", tp: 4, layout: Layout::LayersNhd, block_tokens: 16 },
 ];
+
+struct Workload {
+    name: &'static str,
+    /// The generation side's tensor parallelism.
+    tp: u32,
+    layout: Layout,
+    block_tokens: u32,
+}
 
 /// A whole-model context rank and generation rank 0, with one request in shuffled pages.
 struct Pair {
@@ -34,7 +42,9 @@ impl Pair {
             .block_tokens(block_tokens)
             .capacity_prompts(2, TOKENS);
         let caches = [builder.clone().build()?, builder.rank(Rank::tp(tp, 0)).build()?];
-        caches.iter().zip(1..).for_each(|(cache, seed)| cache.shuffle_free_pages(seed));
+        for (cache, seed) in caches.iter().zip(1..) {
+            cache.shuffle_free_pages(seed);
+        }
         let [sender, receiver] = caches.each_ref().map(|cache| cache.description());
         let members = [sender, receiver].map(|rank| rank.member(String::new()));
         let routing = Routing::new(&model, &[(RankId(0), &members[0])], &[(RankId(0), &members[1])])?;
@@ -55,7 +65,7 @@ impl Pair {
 
 fn planning_and_copying(criterion: &mut Criterion) -> Result<()> {
     let engine = CopyEngine::new(Device::Host, EngineOptions::default())?;
-    for (name, tp, layout, block_tokens) in WORKLOADS {
+    for Workload { name, tp, layout, block_tokens } in WORKLOADS {
         let pair = Pair::new(tp, layout, block_tokens)?;
         criterion.bench_function(&format!("plan/{name}"), |bencher| {
             bencher.iter(|| pair.views().expect("the pages are there"))

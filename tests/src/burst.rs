@@ -46,7 +46,13 @@ impl Burst {
 #[derive(Default)]
 pub(crate) struct Sessions {
     sending: BTreeMap<u64, TxSession>,
-    receiving: BTreeMap<u64, (RxSession, oracle::Request)>,
+    receiving: BTreeMap<u64, Receiving>,
+}
+
+struct Receiving {
+    session: RxSession,
+    /// What its pages should come to hold.
+    request: oracle::Request,
 }
 
 impl Sessions {
@@ -58,9 +64,10 @@ impl Sessions {
             }
             Burst::Receive(requests) => {
                 for params in requests {
-                    let request = params.id().map(|id| engine.allocate(id.0, tokens(id.0)))?;
+                    let id = params.id()?.0;
+                    let request = engine.allocate(id, tokens(id));
                     let session = engine.transceiver().receive(&params, request.pages.clone())?;
-                    self.receiving.insert(request.id, (session, request));
+                    self.receiving.insert(request.id, Receiving { session, request });
                 }
             }
             Burst::Cancel(ids) => ids.iter().filter_map(|id| self.session(*id)).for_each(Session::cancel),
@@ -70,7 +77,7 @@ impl Sessions {
     }
 
     fn session(&self, id: u64) -> Option<&Session> {
-        self.sending.get(&id).map(|tx| &**tx).or_else(|| self.receiving.get(&id).map(|(rx, _)| &**rx))
+        self.sending.get(&id).map(|tx| &**tx).or_else(|| self.receiving.get(&id).map(|open| &*open.session))
     }
 
     fn settle(mut self, engine: &Engine) -> Result<Endings> {
@@ -80,7 +87,8 @@ impl Sessions {
             for (id, tx) in self.sending.extract_if(.., |_, tx| tx.status().released) {
                 endings.note(id, tx.status().error);
             }
-            for (id, (rx, mut request)) in self.receiving.extract_if(.., |_, (rx, _)| rx.status().released) {
+            let released = self.receiving.extract_if(.., |_, open| open.session.status().released);
+            for (id, Receiving { session: rx, mut request }) in released {
                 let status = rx.status();
                 match status.received {
                     Some((_, found)) => assert_eq!(found, aux(id)),
@@ -93,7 +101,7 @@ impl Sessions {
                 endings.note(id, status.error);
             }
             let is_over = self.sending.is_empty() && self.receiving.is_empty();
-            is_over.then_some(()).ok_or_else(|| engine.transceiver().snapshot().requests.first().cloned())
+            if is_over { Ok(()) } else { Err(engine.transceiver().snapshot().requests.first().cloned()) }
         });
         if !contents.is_empty() {
             engine.check(&contents).map_err(|wrong| error!(Other, "{wrong}"))?;

@@ -29,7 +29,7 @@ impl Capture {
             })?;
             assert_eq!(word.value(), 0, "captured work has run");
             graph.replay()?;
-            eventually(|| (word.value() == 1).then_some(()).ok_or("the graph has not run"));
+            eventually(|| if word.value() == 1 { Ok(()) } else { Err("the graph has not run") });
             Ok(())
         });
         // If it failed to begin, `end` says why.

@@ -24,7 +24,7 @@ pub enum Command {
     Prepare,
     /// Allocates and computes a part of a request, then `respond_and_send_async`.
     Prefill(u64, Part),
-    /// The same, with the slice held back until a file exists, which can be made while the rank is frozen.
+    /// As `Prefill`, with the slice held back until a file exists, which can be made while the rank is frozen.
     PrefillAfter(u64, Part, PathBuf),
     /// Allocates pages, then `request_and_receive_async`.
     Receive(u64),
@@ -110,9 +110,9 @@ pub struct View {
     pub requests: BTreeMap<u64, RequestView>,
     /// Those listed as completed.
     pub completed: Vec<u64>,
-    /// As failed.
+    /// Those listed as failed.
     pub failed: Vec<u64>,
-    /// As cancelled.
+    /// Those listed as cancelled.
     pub cancelled: Vec<u64>,
     /// Those whose pages were handed back, by a status or by `cancel_request`.
     pub released: Vec<u64>,

@@ -1,4 +1,4 @@
-//! One rank of a make-believe server, whose prefill and whose judge is the oracle.
+//! One rank of a make-believe server. The test kit's oracle fills its pages in place of a prefill, and checks them.
 
 use std::sync::Arc;
 
@@ -35,7 +35,7 @@ impl Engine {
         engines(spec, sim).remove(0)
     }
 
-    /// The same, with a transport of the test's own.
+    /// An instance of one rank, with a transport of the test's own.
     pub fn with_transport(spec: &Spec, transport: Arc<dyn Transport>) -> Self {
         Self::build(spec, ChannelGroup::mesh(1).remove(0), Some(transport)).expect("a rank starts")
     }
@@ -111,7 +111,9 @@ impl Engine {
 
     /// Overwrites the whole cache.
     pub fn wipe(&self, byte: u8) {
-        self.cache.regions().iter().for_each(|region| region.fill(byte).expect("filling a pool"));
+        for region in self.cache.regions() {
+            region.fill(byte).expect("filling a pool");
+        }
     }
 
     /// The pages that are not free.

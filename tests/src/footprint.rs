@@ -21,13 +21,15 @@ impl Footprint {
             entries("/proc/self/fd").filter_map(|link| Some(fs::read_link(link).ok()?.display().to_string()));
         let maps = fs::read_to_string("/proc/self/maps").expect("procfs");
         let shared = maps.lines().filter(|line| line.contains("memfd:") || line.contains("/dev/shm"));
+        let threads =
+            threads.filter(|name| !beside_gpu || name.starts_with("disagg-")).filter(counts).collect();
+        if beside_gpu {
+            return Self { threads, descriptors: Vec::new(), mappings: Vec::new() };
+        }
         Self {
-            threads: threads
-                .filter(|name| !beside_gpu || name.starts_with("disagg-"))
-                .filter(counts)
-                .collect(),
-            descriptors: descriptors.filter(|_| !beside_gpu).filter(counts).collect(),
-            mappings: shared.filter(|_| !beside_gpu).map(String::from).filter(counts).collect(),
+            threads,
+            descriptors: descriptors.filter(counts).collect(),
+            mappings: shared.map(String::from).filter(counts).collect(),
         }
     }
 }

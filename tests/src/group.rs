@@ -18,10 +18,12 @@ impl ChannelGroup {
     pub fn mesh(size: usize) -> Vec<Self> {
         let unconnected = |rank| Self { rank, outgoing: Vec::new(), incoming: Vec::new() };
         let mut ranks: Vec<_> = (0..size as u32).map(unconnected).collect();
-        for (from, to) in (0..size * size).map(|pair| (pair / size, pair % size)) {
-            let (sender, receiver) = channel();
-            ranks[from].outgoing.push(sender);
-            ranks[to].incoming.push(receiver);
+        for from in 0..size {
+            for to in 0..size {
+                let (sender, receiver) = channel();
+                ranks[from].outgoing.push(sender);
+                ranks[to].incoming.push(receiver);
+            }
         }
         ranks
     }
@@ -37,7 +39,9 @@ impl RankGroup for ChannelGroup {
     }
 
     fn all_gather(&mut self, value: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
-        self.outgoing.iter().for_each(|rank| _ = rank.send(value.into()));
+        for rank in &self.outgoing {
+            let _ = rank.send(value.into());
+        }
         let receive = |(rank, channel): (usize, &Receiver<_>)| {
             let value = channel.recv_timeout(timeout.min(crate::PATIENCE));
             value.map_err(|cause| error!(PeerLost, "the engine's rank {rank}: {cause}"))

@@ -61,7 +61,7 @@ impl Instance {
         self.ranks.iter_mut().map(Worker::answer).collect()
     }
 
-    /// The same, all of which must be successes.
+    /// Each rank's next answer, which must be a success.
     #[track_caller]
     pub fn views(&mut self) -> Vec<View> {
         self.answers().into_iter().collect::<Result<_>>().expect("the command succeeds on every rank")
@@ -92,7 +92,9 @@ impl Instance {
     /// Waits until some of a request that is not complete has reached every rank.
     pub fn wait_for_first_bytes(&mut self) {
         eventually(|| {
-            self.attempt(&Command::Verify).iter().all(Result::is_err).then_some(()).ok_or("no byte")
+            // A rank's check fails once any byte outside a complete request has changed.
+            let all_have_changed = self.attempt(&Command::Verify).iter().all(Result::is_err);
+            if all_have_changed { Ok(()) } else { Err("no byte") }
         });
     }
 
@@ -119,7 +121,7 @@ impl Instance {
     #[track_caller]
     pub fn retire(&mut self) {
         self.until(&Command::Retire, |view| {
-            (view.used_pages, view.sessions, view.receives_are_over) == (0, 0, true)
+            view.used_pages == 0 && view.sessions == 0 && view.receives_are_over
         });
     }
 

@@ -10,30 +10,37 @@ const INTERFACE: &str = "fabric0";
 const INTERFACE_VARIABLES: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
 
 /// The namespaces of the two hosts, and of the switch. Dropping it deletes them.
-pub struct Network([String; 3]);
+pub struct Network {
+    hosts: [String; 2],
+    switch: String,
+}
 
 impl Network {
     /// Makes one, or says why it cannot.
     pub fn new() -> Result<Self, String> {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        let name = |_| format!("disagg-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
-        let network = Self([0, 1, 2].map(name));
-        let [hosts @ .., switch] = &network.0;
-        network.0.iter().try_for_each(|namespace| ip(&format!("netns add {namespace}")))?;
+        let name = || format!("disagg-{}-{}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
+        let network = Self { hosts: [name(), name()], switch: name() };
+        let Self { hosts, switch } = &network;
+        for namespace in network.namespaces() {
+            ip(&format!("netns add {namespace}"))?;
+        }
         ip(&format!("-n {switch} link add switch up type bridge"))?;
         for (index, host) in hosts.iter().enumerate() {
             ip(&format!(
                 "-n {switch} link add port{index} up master switch type veth peer {INTERFACE} netns {host}"
             ))?;
             ip(&format!("-n {host} address add {}/24 dev {INTERFACE}", address(index)))?;
-            ["lo", INTERFACE].iter().try_for_each(|link| ip(&format!("-n {host} link set {link} up")))?;
+            for link in ["lo", INTERFACE] {
+                ip(&format!("-n {host} link set {link} up"))?;
+            }
         }
         Ok(network)
     }
 
     /// Puts an instance of one rank on host 0 or 1, under a cluster secret.
     pub fn place(&self, host: usize, mut spec: Spec) -> Spec {
-        spec.namespace = Some(self.0[host].clone());
+        spec.namespace = Some(self.hosts[host].clone());
         let spec = spec.set("bind", address(host)).set("secrets", "a secret of the test's own");
         INTERFACE_VARIABLES.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
     }
@@ -42,14 +49,15 @@ impl Network {
     pub fn enter(&self, host: usize) -> Command {
         let mut command = Command::new("ip");
         command
-            .args(["netns", "exec", &self.0[host]])
+            .args(["netns", "exec", &self.hosts[host]])
             .envs(INTERFACE_VARIABLES.map(|name| (name, INTERFACE)));
         command
     }
 
     /// Moves the calling thread, and those that it starts, to host 0 or 1.
     pub fn move_thread_to(&self, host: usize) {
-        let namespace = std::fs::File::open(format!("/run/netns/{}", self.0[host])).expect("the namespace");
+        let namespace =
+            std::fs::File::open(format!("/run/netns/{}", self.hosts[host])).expect("the namespace");
         rustix::thread::move_into_link_name_space(namespace.as_fd(), None).expect("entering a namespace");
     }
 
@@ -67,18 +75,24 @@ impl Network {
 
     /// Drops all packets, and tells neither host.
     pub fn partition(&self) {
-        ip(&format!("-n {} link set port0 nomaster", self.0[2])).expect("unplugging a port");
+        ip(&format!("-n {} link set port0 nomaster", self.switch)).expect("unplugging a port");
     }
 
     /// Lets them pass again.
     pub fn heal(&self) {
-        ip(&format!("-n {} link set port0 master switch", self.0[2])).expect("plugging a port in");
+        ip(&format!("-n {} link set port0 master switch", self.switch)).expect("plugging a port in");
+    }
+
+    fn namespaces(&self) -> impl Iterator<Item = &String> {
+        self.hosts.iter().chain([&self.switch])
     }
 }
 
 impl Drop for Network {
     fn drop(&mut self) {
-        self.0.iter().for_each(|namespace| _ = ip(&format!("netns delete {namespace}")));
+        for namespace in self.namespaces() {
+            let _ = ip(&format!("netns delete {namespace}"));
+        }
     }
 }
 
@@ -89,5 +103,5 @@ fn address(host: usize) -> String {
 fn ip(arguments: &str) -> Result<(), String> {
     let output =
         Command::new("ip").args(arguments.split(' ')).output().map_err(|cause| format!("ip: {cause}"))?;
-    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).trim().into())
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).trim().into()) }
 }

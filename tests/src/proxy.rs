@@ -8,6 +8,12 @@ use disagg_core::wire::Preamble;
 use disagg_transceiver::RequestParams;
 use rmpv::Value;
 
+/// The context rank's endpoint, and the proxy's, which replaces it in every frame.
+struct Alias {
+    real: String,
+    proxy: String,
+}
+
 /// Gives parameters that lead to the same context rank through a proxy, which serves its first `connections`.
 /// It shows `rewrite` every MessagePack map of every frame, as its fields.
 pub fn proxy(
@@ -25,7 +31,7 @@ pub fn proxy(
             let far = TcpStream::connect(&real).expect("the context rank");
             let copy = |stream: &TcpStream| stream.try_clone().expect("a descriptor");
             for (from, to) in [(copy(&near), copy(&far)), (far, near)] {
-                let alias = [real.clone(), ours.clone()];
+                let alias = Alias { real: real.clone(), proxy: ours.clone() };
                 thread::spawn(move || {
                     let _ = forward(&from, &to, &alias, rewrite);
                     to.shutdown(Shutdown::Write)
@@ -39,7 +45,7 @@ pub fn proxy(
 fn forward(
     mut from: &TcpStream,
     mut to: &TcpStream,
-    alias: &[String; 2],
+    alias: &Alias,
     rewrite: fn(&mut Vec<(Value, Value)>),
 ) -> io::Result<()> {
     to.set_nodelay(true)?;
@@ -57,14 +63,14 @@ fn forward(
     }
 }
 
-fn visit(value: &mut Value, alias: &[String; 2], rewrite: fn(&mut Vec<(Value, Value)>)) {
+fn visit(value: &mut Value, alias: &Alias, rewrite: fn(&mut Vec<(Value, Value)>)) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| visit(item, alias, rewrite)),
         Value::Map(fields) => {
             fields.iter_mut().for_each(|(_, field)| visit(field, alias, rewrite));
             rewrite(fields);
         }
-        _ if value.as_str() == Some(&alias[0]) => *value = alias[1].as_str().into(),
+        _ if value.as_str() == Some(&alias.real) => *value = alias.proxy.as_str().into(),
         _ => {}
     }
 }

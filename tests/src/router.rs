@@ -39,9 +39,10 @@ pub struct Slicing {
 impl Slicing {
     fn parts(self, prompt_tokens: u32, layers: u32) -> Vec<Part> {
         let step = self.chunk_tokens.unwrap_or(prompt_tokens);
-        let layers: Vec<_> = match self.by_layer {
-            true => (0..layers).map(|layer| layer..layer + 1).collect(),
-            false => vec![Part::ALL.layers],
+        let layers: Vec<_> = if self.by_layer {
+            (0..layers).map(|layer| layer..layer + 1).collect()
+        } else {
+            vec![Part::ALL.layers]
         };
         let chunk = |start| {
             layers.iter().map(move |layers| Part {
@@ -79,7 +80,9 @@ impl Traffic {
 
     /// Gives the generation side a prefix of each.
     pub fn cached(mut self, tokens: &[u32]) -> Self {
-        self.requests.iter_mut().zip(tokens).for_each(|(request, &tokens)| request.cached_tokens = tokens);
+        for (request, &tokens) in self.requests.iter_mut().zip(tokens) {
+            request.cached_tokens = tokens;
+        }
         self
     }
 
@@ -124,7 +127,9 @@ impl Traffic {
                 meet(id, jobs, index % 2 == 0, context, generation);
             }
             context.until(&Command::Prepare, |view| view.all_are(RequestState::ContextInit));
-            ids.iter().zip(&self.requests).for_each(|(&id, wanted)| _ = self.prefill(id, wanted, context));
+            for (&id, wanted) in ids.iter().zip(&self.requests) {
+                self.prefill(id, wanted, context);
+            }
         } else {
             for (index, &id) in ids.iter().enumerate() {
                 context.run(&Command::Admit(job(index, RequestParams::default().with_id(id), 0)));
@@ -146,7 +151,10 @@ impl Traffic {
     /// Returns the context side's answer to the router.
     fn prefill(&self, id: u64, wanted: &Wanted, context: &mut Instance) -> RequestParams {
         let parts = self.slicing.parts(wanted.prompt_tokens, context.spec.model.layers().end);
-        let views = parts.into_iter().fold(Vec::new(), |_, part| context.run(&Command::Prefill(id, part)));
+        let mut views = Vec::new();
+        for part in parts {
+            views = context.run(&Command::Prefill(id, part));
+        }
         let holders: Vec<_> = views.iter().filter(|view| view.requests.contains_key(&id)).collect();
         let answer = &holders[0].requests[&id].params;
         for view in holders {
@@ -182,10 +190,15 @@ fn meet(
 
 fn receive(ids: &[u64], blocks: bool, generation: &mut Instance) {
     if !blocks {
-        return ids.iter().for_each(|&id| _ = generation.run(&Command::Receive(id)));
+        for &id in ids {
+            generation.run(&Command::Receive(id));
+        }
+        return;
     }
     // One iteration of an engine's loop: each group blocks for its own requests, and then all poll.
-    ids.iter().for_each(|&id| generation.tell(&Command::ReceiveSync(id)));
+    for &id in ids {
+        generation.tell(&Command::ReceiveSync(id));
+    }
     generation.tell(&Command::GenerationStatus(Some(0)));
     for &id in ids {
         for view in generation.views().iter().filter(|view| view.requests.contains_key(&id)) {
@@ -204,7 +217,7 @@ fn settle(instance: &mut Instance, status: &Command, state: RequestState, listed
         assert!(view.all_are(state), "{view:#?}");
     }
     for mut view in instance.until(status, View::all_are_released) {
-        let ids = Vec::from_iter(view.requests.keys().copied().filter(|_| listed));
+        let ids = if listed { Vec::from_iter(view.requests.keys().copied()) } else { Vec::new() };
         view.completed.sort_unstable();
         view.released.sort_unstable();
         assert_eq!(view.listed(), [&ids[..], &[], &[], &ids]);

@@ -1,4 +1,4 @@
-//! An engine's bookkeeping: carries out commands through the blocking face.
+//! An engine's bookkeeping: carries out commands through the blocking calls.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -92,7 +92,10 @@ impl Scheduler {
             Command::Burst(step) => self.history.endings = self.burst.obey(&self.engine, step)?,
             Command::Shutdown => _ = face.shutdown(),
             Command::Verify => self.verify()?,
-            Command::Retire => (self.open, self.history) = Default::default(),
+            Command::Retire => {
+                self.open.clear();
+                self.history = View::default();
+            }
             #[cfg(feature = "cuda")]
             Command::BeginCapture => self.capture = Some(crate::capture::Capture::begin()),
             #[cfg(feature = "cuda")]
@@ -112,6 +115,7 @@ impl Scheduler {
         }
         let id = request.id().0;
         let rank = self.engine.cache.description();
+        // As in an engine, only the last pipeline stage knows the first token.
         let samples =
             rank.model().buffers().last().is_some_and(|last| !rank.holding().heads(last).is_empty());
         if request.state() == RequestState::ContextInit {
@@ -126,18 +130,22 @@ impl Scheduler {
         let start = part.tokens.start;
         let end = part.tokens.end.min(open.wanted.prompt_tokens);
         // A prompt in one piece keeps only its windows, which leaves holes in the block lists.
-        let history = if (start, end) == (0, open.wanted.prompt_tokens) { end } else { start };
+        let history = if start == 0 && end == open.wanted.prompt_tokens { end } else { start };
         open.pages = self.engine.manager.advance(&open.pages, history, end)?;
         self.engine.compute(&open.for_oracle(), &Area { tokens: start..end, layers: part.layers.clone() });
-        let slice =
-            hold(KvSlice::chunk(start..end).layers(part.layers).pages(lend(&open.pages, self.plain_ids)));
+        let slice = hold(
+            KvSlice::chunk(start..end)
+                .layers(part.layers)
+                .pages(for_transceiver(&open.pages, self.plain_ids)),
+        );
         self.engine.face.respond_and_send_async(&open.request, if part.last { slice.last() } else { slice })
     }
 
     fn grant(&mut self, id: u64) -> Result<Option<(Request, Grant)>> {
         let Some(open) = self.open.get_mut(&id) else { return Ok(None) };
         open.pages = self.engine.manager.allocate(open.wanted.prompt_tokens)?;
-        let grant = Grant::new(lend(&open.pages, self.plain_ids)).cached_tokens(open.wanted.cached_tokens);
+        let grant =
+            Grant::new(for_transceiver(&open.pages, self.plain_ids)).cached_tokens(open.wanted.cached_tokens);
         Ok(Some((open.request.clone(), grant)))
     }
 
@@ -190,7 +198,8 @@ impl Scheduler {
     }
 }
 
-fn lend(pages: &Pages, plain_ids: bool) -> Pages {
+/// The pages as the transceiver gets them: pinned, or as plain block ids.
+fn for_transceiver(pages: &Pages, plain_ids: bool) -> Pages {
     if plain_ids { Pages::new(pages.tokens(), pages.blocks().to_vec()) } else { pages.clone() }
 }
 

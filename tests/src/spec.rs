@@ -26,7 +26,7 @@ pub enum Memory {
     Memfd,
     /// [`Allocator::CudaMalloc`], once for each pool.
     CudaMalloc,
-    /// The same, once for all pools.
+    /// [`Allocator::CudaMalloc`], once for all pools.
     OneCudaMalloc,
     /// [`Allocator::VmmChunks`].
     VmmChunks,
@@ -148,7 +148,10 @@ impl Spec {
     /// The settings, before any variable.
     pub fn settings(&self) -> Result<Settings> {
         let lines: Vec<_> = self.settings.iter().map(|(key, value)| format!("{key} = {value:?}")).collect();
-        self.file.as_ref().map_or_else(|| Settings::from_toml(&lines.join("\n")), Settings::from_file)
+        match &self.file {
+            Some(file) => Settings::from_file(file),
+            None => Settings::from_toml(&lines.join("\n")),
+        }
     }
 
     /// A rank's allocator and its cache. With the engine's own memory, the manager only deals out ids.

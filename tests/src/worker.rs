@@ -37,8 +37,13 @@ pub enum Hosting {
 pub struct Worker {
     line: Line,
     thread: Option<JoinHandle<()>>,
-    /// With its working and temporary folder.
-    process: Option<(Child, TempDir)>,
+    process: Option<RankProcess>,
+}
+
+struct RankProcess {
+    child: Child,
+    /// Its working and temporary folder.
+    folder: TempDir,
 }
 
 impl Worker {
@@ -69,7 +74,7 @@ impl Worker {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn();
-        worker.process = Some((child.expect("a process"), folder));
+        worker.process = Some(RankProcess { child: child.expect("a process"), folder });
         worker
     }
 
@@ -99,8 +104,8 @@ impl Worker {
 
     /// Kills the process, and waits until it is gone.
     pub fn kill(&mut self) {
-        if let Some((mut child, _)) = self.process.take() {
-            let _ = child.kill().and_then(|()| child.wait());
+        if let Some(mut process) = self.process.take() {
+            let _ = process.child.kill().and_then(|()| process.child.wait());
         }
     }
 
@@ -150,10 +155,10 @@ impl Worker {
     /// Waits for a rank that is ending. A process checks its own footprint first.
     pub(crate) fn join(&mut self) {
         if let Some(thread) = self.thread.take() {
-            eventually(|| thread.is_finished().then_some(()).ok_or("the rank's thread still runs"));
+            eventually(|| if thread.is_finished() { Ok(()) } else { Err("the rank's thread still runs") });
             thread.join().expect("the rank ends cleanly");
         }
-        if let Some((child, folder)) = &mut self.process {
+        if let Some(RankProcess { child, folder }) = &mut self.process {
             let status = eventually(|| child.try_wait().expect("a child").ok_or("the process still runs"));
             assert!(status.success(), "the rank ended with {status}");
             let files: Vec<_> = folder.path().read_dir().expect("the rank's folder").collect();
@@ -163,7 +168,7 @@ impl Worker {
 
     /// The child has not been reaped, so the id is still its own.
     fn pid(&self) -> Pid {
-        Pid::from_child(&self.process.as_ref().expect("a rank that is a process").0)
+        Pid::from_child(&self.process.as_ref().expect("a rank that is a process").child)
     }
 }
 
@@ -189,7 +194,7 @@ pub fn serve_parent() {
         let after = Footprint::now(beside_gpu, &spec.kept_by_library);
         // It must speak before its parent runs out of patience.
         assert!(since.elapsed() < PATIENCE / 2, "the rank began with {before:?}, and left {after:?}");
-        (after == before).then_some(()).ok_or(())
+        if after == before { Ok(()) } else { Err(()) }
     });
 }
 

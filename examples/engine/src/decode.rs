@@ -30,7 +30,9 @@ pub fn decode(
     while completion.tokens.len() < new_tokens && !llama.is_end(token) {
         let logits = llama.forward(&[token], prompt_tokens + completion.tokens.len() - 1, store)?;
         let mut hasher = DefaultHasher::new();
-        logits.iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+        for logit in &logits {
+            hasher.write_u32(logit.to_bits());
+        }
         completion.logit_hashes.push(hasher.finish());
         token = greedy(&logits);
         completion.tokens.push(token);

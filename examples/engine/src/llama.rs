@@ -190,7 +190,9 @@ impl Rope {
             for head in token.chunks_exact_mut(2 * turns.len()) {
                 let (first, second) = head.split_at_mut(turns.len());
                 for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(turns) {
-                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+                    let rotated_a = *a * cos - *b * sin;
+                    *b = *a * sin + *b * cos;
+                    *a = rotated_a;
                 }
             }
         }
@@ -204,9 +206,13 @@ fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
 fn softmax(scores: &mut [f32]) {
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - max).exp());
+    for score in scores.iter_mut() {
+        *score = (*score - max).exp();
+    }
     let sum: f32 = scores.iter().sum();
-    scores.iter_mut().for_each(|score| *score /= sum);
+    for score in scores {
+        *score /= sum;
+    }
 }
 
 fn to_vec(tensor: &Tensor) -> Result<Vec<f32>> {

@@ -40,7 +40,7 @@ fn runs(line: &str) -> Result<(), String> {
     let (program, arguments) = line.split_once(' ').unwrap();
     let output = Command::new(program).args(arguments.split(' ')).output();
     let output = output.map_err(|cause| format!("{program}: {cause}"))?;
-    output.status.success().then_some(()).ok_or_else(|| String::from_utf8_lossy(&output.stderr).trim().into())
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).trim().into()) }
 }
 
 fn json(command: &mut Command) -> Value {

@@ -9,7 +9,7 @@ use futures_lite::future::block_on;
 
 use super::messages::{Prefill, RankReport};
 use super::paged::PrefillStore;
-use super::rank::Worker;
+use super::rank::{Worker, check_not_failed};
 use crate::{Llama, greedy};
 
 pub(super) fn serve(worker: &mut Worker, llama: &Llama) -> Result<()> {
@@ -31,7 +31,7 @@ async fn send_whole(worker: &Worker, llama: &Llama, params: RequestParams, promp
     let mut store = PrefillStore::new(llama.shape(), &worker.cache, &pages, withheld, |_| Ok(()));
     let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
 
-    let tx = worker.face.transceiver().send(&params, &pages)?;
+    let tx = worker.blocking.transceiver().send(&params, &pages)?;
     tx.send(KvSlice::all())?;
     tx.finish(Aux::first_token(first_token));
     // Nothing moves until the router has passed these parameters on and the generation side has asked.
@@ -44,36 +44,37 @@ async fn send_whole(worker: &Worker, llama: &Llama, params: RequestParams, promp
 
 /// Generation-first, with the blocking calls. Returns how many slices it sent.
 fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prompt: &[u32]) -> Result<usize> {
-    let Worker { face, cache, deployment, .. } = worker;
+    let Worker { blocking, cache, deployment, .. } = worker;
     let prompt_tokens = prompt.len().try_into()?;
     let request = Request::context(params, prompt_tokens)?;
 
     // The request is held, and takes no pages, until every generation rank has granted its own.
-    face.prepare_context_requests([&request])?;
+    blocking.prepare_context_requests([&request])?;
     while request.state() == RequestState::ContextWaitScheduler {
         // A real engine runs a step of its other requests here.
         thread::sleep(Duration::from_millis(1));
-        face.prepare_context_requests([&request])?;
+        blocking.prepare_context_requests([&request])?;
     }
-    request.error().map_or(Ok(()), Err)?;
+    check_not_failed(&request)?;
 
     // Each layer travels while the next is computed.
     let pages = cache.allocate(prompt_tokens)?;
     let mut slices = 0;
     let send_layer = |layer| {
         slices += 1;
-        Ok(face.respond_and_send_async(&request, KvSlice::layer(layer).pages(pages.clone()))?)
+        Ok(blocking.respond_and_send_async(&request, KvSlice::layer(layer).pages(pages.clone()))?)
     };
     let mut store = PrefillStore::new(llama.shape(), cache, &pages, deployment.withheld_layer, send_layer);
     let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
 
     // The first token exists only after the last layer has left, so it follows with an empty last slice.
     request.set_aux(Aux::first_token(first_token));
-    face.respond_and_send_async(&request, KvSlice::end().pages(pages))?;
+    blocking.respond_and_send_async(&request, KvSlice::end().pages(pages))?;
 
     // Only `released` says that the pages are free; `completed` and `failed` do not.
-    while !face.check_context_transfer_status(Some(1))?.released.contains(&request.id()) {
-        request.error().map_or(Ok(()), Err)?;
+    while !blocking.check_context_transfer_status(Some(1))?.released.contains(&request.id()) {
+        check_not_failed(&request)?;
     }
-    request.error().map_or(Ok(slices), |error| Err(error.into()))
+    check_not_failed(&request)?;
+    Ok(slices)
 }

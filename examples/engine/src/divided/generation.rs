@@ -7,7 +7,7 @@ use futures_lite::future::block_on;
 use super::messages::{Decode, RankReport, Workflow};
 use super::paged::DecodeStore;
 use super::pooling::Pooling;
-use super::rank::Worker;
+use super::rank::{Worker, check_not_failed};
 use crate::{KvStore, Llama, decode};
 
 /// `llama` is for the rank that decodes, and `pooling` for an instance of several ranks.
@@ -39,26 +39,27 @@ pub(super) fn serve(worker: &mut Worker, llama: Option<Llama>, mut pooling: Opti
 ///
 /// An early return is safe: the transceiver keeps the pages pinned for as long as a sender can write to them.
 fn receive(worker: &mut Worker, params: RequestParams, pages: Pages) -> Result<Aux> {
-    let face = &mut worker.face;
+    let blocking = &mut worker.blocking;
     match worker.deployment.workflow {
         // A session is a future for any executor. Its outcome is this rank's alone.
         Workflow::ContextFirst => block_on(async {
-            let received = face.transceiver().receive(&params, pages)?.await?;
+            let received = blocking.transceiver().receive(&params, pages)?.await?;
             Ok(received.aux)
         }),
         // An engine's loop asks, and then polls between its steps. All ranks get the same answers.
         Workflow::GenerationFirst => {
             let request = Request::generation(params)?;
-            face.request_and_receive_async(&request, pages)?;
-            while !face.check_gen_transfer_status(Some(1))?.released.contains(&request.id()) {
-                request.error().map_or(Ok(()), Err)?;
+            blocking.request_and_receive_async(&request, pages)?;
+            while !blocking.check_gen_transfer_status(Some(1))?.released.contains(&request.id()) {
+                check_not_failed(&request)?;
             }
-            request.error().map_or(Ok(request.aux()), |error| Err(error.into()))
+            check_not_failed(&request)?;
+            Ok(request.aux())
         }
         // One call does both.
         Workflow::Sync => {
             let request = Request::generation(params)?;
-            face.request_and_receive_sync(&request, pages)?;
+            blocking.request_and_receive_sync(&request, pages)?;
             Ok(request.aux())
         }
     }

@@ -63,7 +63,7 @@ pub(super) struct Prefill {
     pub prompt: Vec<u32>,
 }
 
-/// It has no prompt: all that the generation side learns of that comes through the transceiver.
+/// It has no prompt: whatever the generation side learns of the prompt comes through the transceiver.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Decode {
     pub params: RequestParams,

@@ -71,7 +71,9 @@ impl RouterPipe {
     pub fn open() -> Self {
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || {
-            io::stdin().lines().map_while(Result::ok).for_each(|line| _ = sender.send(line));
+            for line in io::stdin().lines().map_while(Result::ok) {
+                let _ = sender.send(line);
+            }
             process::exit(1);
         });
         Self(receiver)

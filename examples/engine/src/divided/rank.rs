@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use disagg_transceiver::{
-    Census, DType, KvCacheManager, KvCacheTransceiver, Layout, Settings, TcpGroup, Topology, Transceiver,
-    load_model,
+    Census, DType, KvCacheManager, KvCacheTransceiver, Layout, Request, Settings, TcpGroup, Topology,
+    Transceiver, load_model,
 };
 
 use super::messages::{Deployment, RankReport, Setup, Side};
@@ -23,7 +23,7 @@ pub(super) struct Worker {
     pub router: RouterPipe,
     pub cache: KvCacheManager,
     /// The blocking calls. The awaitable sessions begin at its `transceiver()`.
-    pub face: KvCacheTransceiver,
+    pub blocking: KvCacheTransceiver,
 }
 
 /// Runs this process as one rank, for the [`Router`](super::Router) that started it.
@@ -68,29 +68,40 @@ fn run(router: RouterPipe, Setup { deployment, side, topology, rank, leader }: S
 
     let settings = Settings::default().transports(vec![deployment.transport.clone()]);
     let transceiver = Transceiver::builder(&cache).group(group).settings(settings).start_blocking()?;
-    let mut worker = Worker { deployment, router, cache, face: KvCacheTransceiver::new(transceiver) };
+    let mut worker = Worker { deployment, router, cache, blocking: KvCacheTransceiver::new(transceiver) };
 
     let load = || Llama::load(&checkpoint);
     match side {
         Side::Context => context::serve(&mut worker, &load()?)?,
         // Only rank 0 decodes, so only it needs weights.
-        Side::Generation => generation::serve(&mut worker, (rank == 0).then(load).transpose()?, pooling)?,
+        Side::Generation => {
+            let llama = if rank == 0 { Some(load()?) } else { None };
+            generation::serve(&mut worker, llama, pooling)?;
+        }
     }
 
-    let left = worker.face.shutdown();
+    let left = worker.blocking.shutdown();
     ensure!(left == Census::default(), "requests were still open at shutdown: {left:?}");
     Ok(())
+}
+
+/// Returns the request's error, if it has one.
+pub(super) fn check_not_failed(request: &Request) -> Result<()> {
+    match request.error() {
+        Some(error) => Err(error.into()),
+        None => Ok(()),
+    }
 }
 
 impl Worker {
     /// Tells the router that this rank is ready, and how a generation side would reach its instance.
     pub fn announce(&self) -> Result<()> {
-        self.router.send(&self.face.get_disaggregated_params())
+        self.router.send(&self.blocking.get_disaggregated_params())
     }
 
     /// Adds the state of the links and the cache to `report`, and sends it to the router.
     pub fn report(&self, mut report: RankReport) -> Result<()> {
-        let links = self.face.transceiver().peers().into_iter().filter_map(|peer| peer.link);
+        let links = self.blocking.transceiver().peers().into_iter().filter_map(|peer| peer.link);
         report.transports = links.map(|link| link.transport).collect();
         report.pages_in_use = self.cache.total_pages() - self.cache.free_pages();
         self.router.send(&report)
