@@ -40,6 +40,24 @@ def test_slices_and_the_aux_arrive_and_the_pages_return(ranks):
     assert all(rank.cache.free_pages == rank.cache.total_pages for rank in ranks)
 
 
+def test_a_priority_survives_json_and_its_request_is_transferred(ranks):
+    context, generation = ranks
+    plain = context.new_params()
+    urgent = plain.with_priority(3)
+    assert urgent != plain and urgent.to_dict()["transfer_priority"] == 3
+    assert disagg.RequestParams.from_json(urgent.to_json()) == urgent
+
+    tx = context.transceiver.send(urgent, context.prefill(30))
+    tx.send()
+    tx.finish()
+    answer = disagg.RequestParams.from_json(tx.params.to_json())
+    rx = generation.transceiver.receive(answer, generation.cache.allocate(30))
+    assert generation.wrong_tokens(rx.wait(PATIENCE).pages) == []
+    assert rx.params.to_dict()["transfer_priority"] == 3
+    tx.released().wait(PATIENCE)
+    rx.released().wait(PATIENCE)
+
+
 def test_a_cached_prefix_is_left_alone(ranks):
     context, generation = ranks
     tx = context.transceiver.send(context.new_params(), context.prefill(30))

@@ -86,6 +86,25 @@ fn a_missing_device_is_a_failed_run() {
     assert_eq!(output.status.code(), Some(1));
 }
 
+#[test]
+fn a_busy_model_is_refused_beside_host_memory() {
+    let output = command("bench --busy --memory host").output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(message.contains("--busy cannot go with --memory host") && output.stdout.is_empty(), "{message}");
+    assert_eq!(output.status.code(), Some(2), "{message}");
+}
+
+#[test]
+fn requests_move_while_a_model_keeps_the_gpu_busy() {
+    let Some(_) = disagg_testkit::gpu() else { return };
+    let line = "bench --busy --memory gpu --model smollm2-135m --tokens 75 --requests 2 --ctx tp1";
+    let report = json(&mut command(line));
+    assert_eq!(report["memory"], "gpu");
+    assert_eq!(report["verified"], true);
+    assert_eq!(report["requests"], 2);
+    assert_eq!(report["bytes"], 96 * 23_040);
+}
+
 /// A benchmark that is moving requests and would go on for long, with its two ranks.
 fn running() -> (Child, BufReader<ChildStderr>, Vec<Pid>) {
     let mut bench = command(ENDLESS).stderr(Stdio::piped()).spawn().unwrap();
