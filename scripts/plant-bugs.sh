@@ -29,7 +29,8 @@ plant() {
 
 plant "a release before the sender is quiet" session/rx.rs 'leg.exposed' 'false' 'self.legs().any(|leg| '
 plant "a repeated message that counts twice" session/rx_leg.rs 'self.covered.touches(&area)' 'false'
-plant "a lease that never ends" session/tx.rs 'self.lease_end' 'self.lease_end + Time::from_secs(1 << 20)' 'then_some('
+plant "a slice that lacks its last chunk" session/rx_leg.rs 'slice.arrived.bytes() < staged_bytes' 'slice.arrived.bytes() + slice.direct_bytes < staged_bytes'
+plant "a lease that never ends" session/tx.rs 'self.lease_end' 'self.lease_end + Time::from_secs(1 << 20)' 'else { Some('
 plant "a checksum that is not compared" session/rx_checksums.rs 'found.get(cell) != Some(&u32::from_le_bytes(*sum))' 'false'
 plant "a pause that counts as silence" node/mod.rs 'self.peers.paused_after(&self.effects)' 'None'
 

@@ -194,8 +194,16 @@ impl Rank {
         } else {
             let transfer = write.transfer;
             let len = write.source.len() / 2;
-            let half =
-                |offset| Message::Chunk(Chunk { transfer, area: write.area.clone(), offset, len, slot: 0 });
+            let half = |offset| {
+                Message::Chunk(Chunk {
+                    transfer,
+                    area: write.area.clone(),
+                    offset,
+                    len,
+                    slot: 0,
+                    direct_bytes: 0,
+                })
+            };
             self.outbox.extend([0, len].map(half));
             Delivery::Staged
         };

@@ -13,7 +13,11 @@ impl Log {
     pub fn capture() -> Self {
         static START: Once = Once::new();
         START.call_once(|| {
-            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_ansi(false).with_writer(|| Self).init()
+            tracing_subscriber::fmt()
+                .with_max_level(tracing::Level::DEBUG)
+                .with_ansi(false)
+                .with_writer(|| Self)
+                .init()
         });
         Self
     }

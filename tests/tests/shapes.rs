@@ -107,3 +107,34 @@ fn scattered_pieces_take_one_operation_a_chunk_and_adjacent_ones_a_single_write(
         assert_eq!((rx.status().path.unwrap(), sim.operations()), expected);
     }
 }
+
+#[test]
+fn a_band_of_long_runs_is_written_directly_while_one_of_short_runs_is_staged() {
+    const PAGES: u32 = 64;
+    const LONG: u32 = 1024;
+    const SHORT: u32 = 8;
+    for long_layer in [0, 20] {
+        let row = |layer| if layer == long_layer { LONG } else { SHORT };
+        let buffers = (0..21).map(|layer| Buffer::new(layer, Role::LATENT, DType::Byte, row(layer)));
+        let model = Model::new(21, buffers).unwrap();
+        let spec = Spec::new(&model, "tp1").layout(Layout::Layers).block_tokens(1).capacity_tokens(2 * PAGES);
+        let spec = spec.set("chunk_bytes", 1024);
+        let sim = SimTransport::one_sided(0);
+        let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, Some(&sim)));
+        let groups = generation.manager.description().table().groups.len();
+        let every_other_page = vec![Vec::from_iter((0..PAGES).map(|page| Some(2 * page))); groups];
+        let request = oracle::Request::new(1, Pages::new(PAGES, every_other_page));
+        let tx = context.offer(1, PAGES);
+        let rx = generation.transceiver().receive(tx.params(), request.pages.clone()).unwrap();
+        within(rx.received()).and_then(|_| within(&tx)).unwrap();
+        generation.check(&[request]).unwrap();
+        for status in [tx.status(), rx.status()] {
+            assert_eq!(
+                (status.path, status.bytes),
+                (Some(Path::Mixed), u64::from(PAGES * (LONG + 20 * SHORT)))
+            );
+        }
+        // One batch of writes, and chunks for the short rows alone.
+        assert_eq!(sim.operations() as u32, 1 + PAGES * 20 * SHORT / 1024);
+    }
+}

@@ -154,10 +154,10 @@ impl CopyEngine {
         let poller = Poller::start()?;
         let mut engine = Self::polled_by(&poller, device, options).inspect_err(|_| poller.close())?;
         engine.own_poller = Some(poller);
-        Ok(copier)
+        Ok(engine)
     }
 
-    /// The same, where a rank's `poller` launches the GPU's copies and sees their ends.
+    /// Like [`new`](Self::new), but a rank's `poller` launches the GPU's copies and sees their ends.
     ///
     /// # Errors
     /// If the device is not there.

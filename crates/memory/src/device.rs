@@ -77,9 +77,9 @@ impl Device {
     #[doc(hidden)]
     pub fn wait_for_queued_work(self) -> Result<()> {
         match self {
-Self::Host => Ok(()),
-Self::Cuda(ordinal) => cuda::wait_for_queued_work(ordinal),
-}
+            Self::Host => Ok(()),
+            Self::Cuda(ordinal) => cuda::wait_for_queued_work(ordinal),
+        }
     }
 
     /// Makes a GPU's primary context this thread's current one, as C libraries expect, until the guard is
@@ -108,9 +108,9 @@ Self::Cuda(ordinal) => cuda::wait_for_queued_work(ordinal),
     #[doc(hidden)]
     pub fn flush_remote_writes(self) -> Result<()> {
         match self {
-Self::Host => Ok(()),
-Self::Cuda(ordinal) => cuda::flush_remote_writes(ordinal),
-}
+            Self::Host => Ok(()),
+            Self::Cuda(ordinal) => cuda::flush_remote_writes(ordinal),
+        }
     }
 
     pub(crate) fn ordinal(self) -> Option<u32> {

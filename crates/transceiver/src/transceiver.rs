@@ -61,8 +61,8 @@ impl Transceiver {
         params.ctx_host =
             params.ctx_info_endpoint.as_ref().and_then(|endpoint| self.hosts.of_endpoint(endpoint));
         if groups.len() == 1 {
-params.ctx_dp_rank = groups.first().copied();
-}
+            params.ctx_dp_rank = groups.first().copied();
+        }
         params
     }
 
@@ -115,7 +115,7 @@ params.ctx_dp_rank = groups.first().copied();
     /// As for [`claim`](Self::claim), except that a draining rank may decline.
     pub fn decline(&self, params: &RequestParams) -> Result<()> {
         let _session = self.open_decline(params)?;
-Ok(())
+        Ok(())
     }
 
     /// Connects to the ranks that would send a request with these parameters, so that the first one does not
@@ -128,9 +128,9 @@ Ok(())
         let opened =
             self.check_endpoint(params).and_then(|()| self.driver.open(None, |node| node.connect(params)));
         async move {
-let (_, status) = opened?;
-status.reached(SessionState::FullyTransferred).await
-}
+            let (_, status) = opened?;
+            status.reached(SessionState::FullyTransferred).await
+        }
     }
 
     /// Closes the connections to the rank that advertises `endpoint`, fails its requests, and takes back the

@@ -84,7 +84,7 @@ impl Targets {
     /// Copies a message's parts to their places. It fails at the first part that lies in no allowed region.
     pub fn unpack(&self, header: &[u8], mut data: &[u8]) -> Result<()> {
         let regions = self.0.read();
-        let stray = || error!(Protocol, "a parcel strays outside the pools");
+        let stray = || error!(Protocol, "an active message strays outside the pools");
         for part in header.as_chunks::<PART_BYTES>().0 {
             let part = u128::from_le_bytes(*part);
             let address = part as u64;

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use disagg_core::{ErrorKind, Result, error};
 use disagg_memory::Device;
-use disagg_transport::native::undisturbed;
+use disagg_transport::native::keeping_signal_handlers;
 
 use crate::lanes::Lanes;
 use crate::sys::{self, Api, Handle};
@@ -34,7 +34,7 @@ impl Context {
             mt_workers_shared: 1,
             ..Default::default()
         };
-        undisturbed(|| {
+        keeping_signal_handlers(|| {
             let config = Config::read(api)?;
             let mut handle = null_mut();
             for setting in settings {

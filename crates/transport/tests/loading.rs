@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use disagg_transport::native::{Library, LibraryName, undisturbed};
+use disagg_transport::native::{Library, LibraryName, keeping_signal_handlers};
 
 const NAME: LibraryName = LibraryName { file: "libgreedy.so", remedy: "install greedy 2" };
 const GREEDY: &str = r#"
@@ -66,10 +66,10 @@ fn a_library_leaves_no_handler_and_what_the_engine_sets_meanwhile_stays() {
         assert_eq!(too_old.to_string(), "libgreedy.so has no stop; install greedy 2");
         let library = Library::load(NAME, Some(&provider)).unwrap();
         let start: extern "C" fn(c_int) -> c_int = library.function(c"start").unwrap();
-        assert_eq!(undisturbed(|| start(libc::SIGUSR1)), 1);
+        assert_eq!(keeping_signal_handlers(|| start(libc::SIGUSR1)), 1);
         assert_eq!(handlers(), before);
 
-        undisturbed(|| {
+        keeping_signal_handlers(|| {
             let (done, is_done) = mpsc::channel();
             std::thread::spawn(move || {
                 std::env::set_var("ENGINE_FLAG", "1");

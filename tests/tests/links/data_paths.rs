@@ -59,7 +59,9 @@ impl Pair {
         let endpoint: SocketAddr = self.context.params().ctx_info_endpoint.unwrap().parse().unwrap();
         let mut sockets = present("pidfd", self.generation.ranks[0].connections())?;
         // The control connection is the one to the rank's port on which the receiver sends, and so wants no delay.
-        sockets.retain(|socket| socket.peer_addr().is_ok_and(|peer| peer != endpoint || !socket.nodelay().unwrap()));
+        sockets.retain(|socket| {
+            socket.peer_addr().is_ok_and(|peer| peer != endpoint || !socket.nodelay().unwrap())
+        });
         Some(sockets)
     }
 

@@ -10,7 +10,7 @@ use crate::planner::Area;
 
 /// Tells when work on a device has finished, without waiting for it: a CUDA event, say.
 pub trait Signal: Send + Sync + 'static {
-    /// Whether the work is done. It is asked again and again, from one of the transceiver's threads.
+    /// Whether the work is done. It is asked again and again, by the rank's polling thread, so it must not block.
     ///
     /// # Errors
     /// An error, or a panic, fails the request that waits for it.

@@ -124,4 +124,3 @@ pub struct Placing {
     /// Set when the chunk is not wanted.
     pub halt: Halt,
 }
-

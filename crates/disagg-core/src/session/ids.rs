@@ -24,4 +24,3 @@ impl SessionId {
         RequestKey { id: self.request, chosen_nonce: self.chosen_nonce }
     }
 }
-

@@ -19,4 +19,3 @@ pub struct Limits {
     /// How many sessions may be open. Each holds one aux slot.
     pub aux_slots: usize,
 }
-

@@ -9,8 +9,8 @@ use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, PeerId, Placing,
-    SessionId, SessionState, Status, Time, Wait,
+    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, PeerId, Placing, SessionId,
+    SessionState, Status, Time, Wait,
 };
 use crate::request::{Aux, Grant, RequestParams};
 use crate::schedule::Ticket;
@@ -415,7 +415,9 @@ impl RxMachine {
                 (Told::Everything, ToSender::Abandon(error.clone()))
             } else if self.status.state.is_final() {
                 (Told::Everything, ToSender::Received)
-            } else if leg.told < Told::Grant && let Some((grant, held)) = grant {
+            } else if leg.told < Told::Grant
+                && let Some((grant, held)) = grant
+            {
                 leg.on_granted(&pairing, grant.wanted);
                 has_granted = true;
                 let granted = Granted {

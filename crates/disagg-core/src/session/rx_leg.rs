@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use super::Pairing;
 use super::coverage::{ByteRanges, Coverage, intersect};
 use super::rx_checksums::Checksums;
-use super::Pairing;
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
 use crate::wire::Chunk;
@@ -163,7 +163,11 @@ impl RxLeg {
 
     /// Gives the new slice's place among the open ones.
     fn open_slice(&mut self, chunk: &Chunk, pairing: &Pairing, grant: &Grant) -> Result<usize> {
-        ensure!(self.open.len() < MAX_OPEN_SLICES, Protocol, "it has begun more than {MAX_OPEN_SLICES} slices");
+        ensure!(
+            self.open.len() < MAX_OPEN_SLICES,
+            Protocol,
+            "it has begun more than {MAX_OPEN_SLICES} slices"
+        );
         // Otherwise each of them could hold a view of the whole request.
         ensure!(
             !self.open.iter().any(|slice| intersect(&slice.area, &chunk.area)),
@@ -207,6 +211,10 @@ impl RxLeg {
 }
 
 fn check_direct_write(pairing: &Pairing, bytes: u64) -> Result<()> {
-    ensure!(bytes == 0 || pairing.direct_path().is_some(), Protocol, "it claims a direct write on a staged link");
+    ensure!(
+        bytes == 0 || pairing.direct_path().is_some(),
+        Protocol,
+        "it claims a direct write on a staged link"
+    );
     Ok(())
 }

@@ -105,7 +105,9 @@ impl TxMachine {
             return Ok(());
         }
         let Some(source) = &mut self.source else { return Ok(()) };
-        if let Some(number) = source.push(&slice)? && let Some(signal) = slice.after {
+        if let Some(number) = source.push(&slice)?
+            && let Some(signal) = slice.after
+        {
             effects.act(Action::PollSignal(Wait::Slice(self.id, number), signal, self.signals.clone()));
         }
         self.legs.touch_all();
@@ -116,7 +118,9 @@ impl TxMachine {
     pub fn finish(&mut self, aux: Aux, effects: &mut Effects) {
         self.legs.touch_all();
         self.renew_lease(effects);
-        if let Some(source) = &mut self.source && let Err(error) = source.finish(aux) {
+        if let Some(source) = &mut self.source
+            && let Err(error) = source.finish(aux)
+        {
             self.close(Err(error), effects);
         }
     }

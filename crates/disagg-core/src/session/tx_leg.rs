@@ -163,7 +163,9 @@ impl TxLeg {
                 .first_gap(grant.wanted, |layer, token| source.coverage.covered_to(layer, token));
             return Err(gap.unwrap_or_else(|| error!(Missing, "the slices do not cover the prompt")));
         }
-        if self.owes_aux() && let Some(aux) = &source.aux {
+        if self.owes_aux()
+            && let Some(aux) = &source.aux
+        {
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Aux(aux.clone()));
             self.aux_sent = true;
         }
@@ -259,7 +261,9 @@ impl TxLeg {
         }
         self.halt.set();
         self.deadline = None;
-        if !self.received && let Some(reason) = reason {
+        if !self.received
+            && let Some(reason) = reason
+        {
             effects.dismiss(self.peer, self.transfer, reason.clone());
         }
         self.confirm_if_quiet(effects);

@@ -87,9 +87,9 @@ impl fmt::Display for OpenRequest {
         let verb = if self.direction == Direction::Send { "sending" } else { "receiving" };
         write!(f, "{verb} request {id} has waited {waited:.1?} for {awaits}")?;
         if let Some(peer) = &self.peer {
-write!(f, ": {peer}")?;
-}
-Ok(())
+            write!(f, ": {peer}")?;
+        }
+        Ok(())
     }
 }
 

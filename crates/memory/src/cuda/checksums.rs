@@ -81,6 +81,6 @@ impl Checksummer {
         }
         let mut sums = vec![0; 4 * buffers * spans.len()];
         scratch.read(TABLE_BYTES, &mut sums)?;
-Ok(sums)
+        Ok(sums)
     }
 }

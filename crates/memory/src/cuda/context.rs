@@ -249,8 +249,8 @@ impl Drop for Current {
 
 /// Runs a driver call with its GPU current when dropped: the owner of whatever the call frees.
 pub(super) struct OnDrop {
-gpu: &'static Gpu,
-free: Option<Box<dyn FnOnce() + Send + Sync>>,
+    gpu: &'static Gpu,
+    free: Option<Box<dyn FnOnce() + Send + Sync>>,
 }
 
 impl OnDrop {
@@ -261,7 +261,9 @@ impl OnDrop {
 
 impl Drop for OnDrop {
     fn drop(&mut self) {
-        if let Some(free) = self.free.take() && let Ok(_current) = self.gpu.enter() {
+        if let Some(free) = self.free.take()
+            && let Ok(_current) = self.gpu.enter()
+        {
             free();
         }
     }

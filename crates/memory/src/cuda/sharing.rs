@@ -101,9 +101,9 @@ fn map_backing(
 /// A GPU that this process cannot see may still be reachable, so only the mapping itself can tell.
 fn check_reachable(gpu: &Gpu, owner: &[u8; 16]) -> Result<()> {
     if gpu.uuid == *owner {
-return Ok(());
-}
-for ordinal in 0..device_count()? {
+        return Ok(());
+    }
+    for ordinal in 0..device_count()? {
         let (uuid, device) = identify(ordinal)?;
         let mut reachable = 0;
         if uuid == *owner {

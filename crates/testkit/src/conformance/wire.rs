@@ -28,9 +28,13 @@ pub(super) struct Slice {
 
 impl Slice {
     pub fn has_arrived(&self) -> bool {
+        let placed_bytes: u64 = self.placed.values().sum();
         match self.end {
             Some(Ok(Delivery::Direct)) => true,
-            Some(Ok(Delivery::Staged)) => self.placed.values().sum::<u64>() == self.destination.len(),
+            Some(Ok(Delivery::Staged)) => placed_bytes == self.destination.len(),
+            Some(Ok(Delivery::Mixed { direct_bytes })) => {
+                direct_bytes + placed_bytes == self.destination.len()
+            }
             _ => false,
         }
     }

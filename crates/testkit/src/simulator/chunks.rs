@@ -22,6 +22,8 @@ pub(super) struct Ring {
 
 struct Slice {
     write: Write,
+    /// How much of it was written into the pages before.
+    direct_bytes: u64,
     progress: RefCell<Progress>,
 }
 
@@ -48,10 +50,13 @@ impl Ring {
 }
 
 impl World {
-    pub(super) fn stage(&mut self, connection: usize, write: Write) {
-        let progress = Progress { open_bytes: write.source.len(), result: Ok(Delivery::Staged) };
-        let pieces = self.draw_pieces(&write);
-        let slice = Rc::new(Slice { write, progress: RefCell::new(progress) });
+    /// Sends all of a slice but its first `direct_bytes`.
+    pub(super) fn stage(&mut self, connection: usize, write: Write, direct_bytes: u64) {
+        let len = write.source.len();
+        let delivery = if direct_bytes == 0 { Delivery::Staged } else { Delivery::Mixed { direct_bytes } };
+        let progress = Progress { open_bytes: len - direct_bytes, result: Ok(delivery) };
+        let pieces = self.draw_pieces(direct_bytes..len);
+        let slice = Rc::new(Slice { write, direct_bytes, progress: RefCell::new(progress) });
         let ring = &mut self.connections[connection].ring;
         ring.queued.push((slice.write.ticket, slice.write.halt.clone()));
         for range in pieces {
@@ -117,8 +122,14 @@ impl World {
         }
         self.connections[index].ring.sending.announce(slot).expect("a slot that has credit");
         let Write { transfer, area, .. } = write.clone();
-        let mut message =
-            Message::Chunk(Chunk { transfer, area, offset: piece.range.start, len: piece.bytes(), slot });
+        let mut message = Message::Chunk(Chunk {
+            transfer,
+            area,
+            offset: piece.range.start,
+            len: piece.bytes(),
+            slot,
+            direct_bytes: piece.item.direct_bytes,
+        });
         let times = self.arrivals(sender, &mut message);
         let Ok(Message::Chunk(chunk)) = wire::to_body(&message).and_then(|body| wire::decode(&body)) else {
             panic!("a chunk did not survive the wire");

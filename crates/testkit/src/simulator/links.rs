@@ -13,7 +13,7 @@ use super::{Label, ProcessState, Rank, Step, World};
 pub enum Link {
     /// The sender writes through a mapping. Only its release guard or its exit fences it.
     Mapped,
-    /// The sender writes most slices page to page, and stages the rest. The receiver can fence it.
+    /// The sender writes most slices page to page, and stages the rest, or a part of them. The receiver can fence it.
     OneSided,
     /// Like `OneSided`, but only the sender's release guard or the operator can say that it has stopped.
     Unfenced,
@@ -41,6 +41,8 @@ struct DirectWrite {
     write: Write,
     /// What is left of the slice's packed order.
     pieces: Vec<Range<u64>>,
+    /// Where its part of the slice ends. Any rest is staged afterwards.
+    direct_bytes: u64,
 }
 
 impl World {
@@ -52,17 +54,22 @@ impl World {
                 });
             });
         };
-        let staged = match self.connections[connection].link.expect("a link for a write") {
-            Link::Mapped => false,
-            Link::OneSided | Link::Unfenced => self.chance(25),
-            Link::Staged => true,
+        let len = write.source.len();
+        let direct_bytes = match self.connections[connection].link.expect("a link for a write") {
+            Link::Mapped => len,
+            Link::OneSided | Link::Unfenced => match self.rng.u32(..100) {
+                ..20 => 0,
+                20..40 => self.rng.u64(..len),
+                _ => len,
+            },
+            Link::Staged => 0,
         };
         self.connections[connection].copies += 1;
-        if staged {
-            self.stage(connection, write);
+        if direct_bytes == 0 {
+            self.stage(connection, write, 0);
         } else {
-            let pieces = self.draw_pieces(&write);
-            self.move_next_piece_soon(DirectWrite { connection, write, pieces });
+            let pieces = self.draw_pieces(0..direct_bytes);
+            self.move_next_piece_soon(DirectWrite { connection, write, pieces, direct_bytes });
         }
     }
 
@@ -105,10 +112,10 @@ impl World {
     }
 
     /// Cuts a slice in two to four, which move in any order.
-    pub(super) fn draw_pieces(&mut self, write: &Write) -> Vec<Range<u64>> {
-        let len = write.source.len();
-        let size = len.div_ceil(self.rng.u64(2..=4));
-        let mut pieces: Vec<_> = (0..len).step_by(size as usize).map(|at| at..len.min(at + size)).collect();
+    pub(super) fn draw_pieces(&mut self, Range { start, end }: Range<u64>) -> Vec<Range<u64>> {
+        let size = (end - start).div_ceil(self.rng.u64(2..=4));
+        let mut pieces: Vec<_> =
+            (start..end).step_by(size as usize).map(|at| at..end.min(at + size)).collect();
         self.rng.shuffle(&mut pieces);
         pieces
     }
@@ -165,10 +172,15 @@ impl World {
             );
         }
         self.land(copy.connection, &copy.write, piece, &bytes);
-        if copy.pieces.is_empty() {
-            self.end_write(copy.connection, copy.write, Ok(Delivery::Direct));
-        } else {
+        if !copy.pieces.is_empty() {
             self.move_next_piece_soon(copy);
+        } else if copy.direct_bytes < copy.write.source.len() {
+            let DirectWrite { connection, write, direct_bytes, .. } = copy;
+            self.stage(connection, write, direct_bytes);
+            // The request may have ended meanwhile, and nothing else would take its chunks out again.
+            self.drop_halted_chunks(rank);
+        } else {
+            self.end_write(copy.connection, copy.write, Ok(Delivery::Direct));
         }
     }
 

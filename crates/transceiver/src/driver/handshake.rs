@@ -82,14 +82,14 @@ pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(
         let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
         connection.send(&answer);
         answer?;
-connection.trust();
+        connection.trust();
         let hello = connection.receive().await?;
         connection.send(&driver.greeting);
         match hello {
             Hello::Discover => {
-connection.drain().await?;
-Ok(None)
-}
+                connection.drain().await?;
+                Ok(None)
+            }
             Hello::Pair(theirs) => Ok(Some((connection, theirs))),
         }
     })
@@ -111,7 +111,7 @@ async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connec
     connection.send(&transcript.open(&driver.secrets));
     let answer: Result<Proof> = connection.receive().await?;
     transcript.close(&driver.secrets, &answer?)?;
-connection.trust();
+    connection.trust();
     connection.send(hello);
     let theirs = connection.receive().await?;
     Ok((connection, theirs))

@@ -49,9 +49,9 @@ use crate::Settings;
 use backoff::Backoff;
 use meters::Meters;
 pub(crate) use meters::Trace;
-use step::State;
 use signals::Signals;
 pub(crate) use status::SharedStatus;
+use step::State;
 
 /// Long enough to flush a connection that works.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(1);

@@ -137,18 +137,18 @@ pub(super) struct PeerControl {
 impl PeerControl {
     pub fn deliver(&self, messages: Vec<Message>) {
         if messages.is_empty() {
-return;
-}
-let Some(driver) = self.driver.upgrade() else { return };
+            return;
+        }
+        let Some(driver) = self.driver.upgrade() else { return };
         // A layer's bytes change no state that the node reports, but the next layer's will soon follow.
         if messages.iter().any(|message| matches!(message, Message::ToReceiver(..))) {
             driver.poller.spin_for(driver.spin);
         }
         driver.step(|node| {
-for message in messages {
-node.on_message(self.id, message);
-}
-});
+            for message in messages {
+                node.on_message(self.id, message);
+            }
+        });
     }
 
     fn step<T>(&self, input: impl FnOnce(&mut Node) -> T) -> Option<T> {

@@ -106,7 +106,7 @@ impl Source for Shared {
 impl Reader {
     fn stop(&mut self) {
         if !self.has_stopped {
-self.has_stopped = true;
+            self.has_stopped = true;
             self.poller.forget(self.peer.outbox.socket.as_fd());
         }
     }

@@ -89,7 +89,8 @@ impl Driver {
         }
         drop(state);
 
-        let has_news = sessions > sessions_before || !deferred.actions.is_empty() || !deferred.wake_ups.is_empty();
+        let has_news =
+            sessions > sessions_before || !deferred.actions.is_empty() || !deferred.wake_ups.is_empty();
         for (action, peer) in deferred.actions {
             self.perform(action, peer);
         }
@@ -132,11 +133,11 @@ impl Driver {
                 self.poller.wake();
             }
             Action::Close(_) => {
-if let Some(peer) = peer {
-peer.closing.set();
-}
-}
-// These were dealt with under the lock.
+                if let Some(peer) = peer {
+                    peer.closing.set();
+                }
+            }
+            // These were dealt with under the lock.
             Action::Send(..) | Action::Report(..) | Action::Note(_) => {}
         }
     }

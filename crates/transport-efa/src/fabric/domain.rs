@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::native::undisturbed;
+use disagg_transport::native::keeping_signal_handlers;
 use disagg_transport::random_id;
 use serde::{Deserialize, Serialize};
 
@@ -54,7 +54,7 @@ impl Domain {
         let info = nic.info();
         let next_key = random_id()?.into();
         // SAFETY: the description is the library's own, and we keep it for as long as the objects.
-        undisturbed(|| unsafe {
+        keeping_signal_handlers(|| unsafe {
             let fabric =
                 Object::open(api, "fi_fabric", |out| (api.fabric)((*info).fabric_attr, out, null_mut()))?;
             let open = (*(*fabric.raw()).ops).domain;

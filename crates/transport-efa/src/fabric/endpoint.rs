@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
-use disagg_transport::native::undisturbed;
+use disagg_transport::native::keeping_signal_handlers;
 
 use super::faults::Faults;
 use super::object::Object;
@@ -57,7 +57,7 @@ impl Endpoint {
         let raw = domain.object.raw();
         let _current = device.enter()?;
         // SAFETY: the domain is open, and the fields' order closes the endpoint before what it is bound to.
-        undisturbed(|| unsafe {
+        keeping_signal_handlers(|| unsafe {
             let api = nic.api();
             let operations = &*(*raw).ops;
             let mut attributes = fi_av_attr { kind: nic.av_type, count: 2, ..Default::default() };

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure, error};
-use disagg_transport::native::undisturbed;
+use disagg_transport::native::keeping_signal_handlers;
 
 use super::api::text;
 use super::{Api, MAX_PIECES};
@@ -62,7 +62,7 @@ impl Nic {
     /// The provider's NICs that can do RDM writes with completion data, perhaps none. With `source`, those that
     /// listen there.
     pub fn list(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> Result<Vec<Self>> {
-        let list = Arc::new(undisturbed(|| query(api, provider, gpu_memory, source))?);
+        let list = Arc::new(keeping_signal_handlers(|| query(api, provider, gpu_memory, source))?);
         let mut nics = Vec::<Self>::new();
         for nic in (0..list.entries.len()).map(|index| Self::describe(&list, index)) {
             // The best way to use a NIC is listed first, and the others follow.

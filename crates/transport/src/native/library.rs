@@ -9,7 +9,7 @@ use disagg_core::{Error, Result, ensure, error};
 use disagg_memory::process::{self, Activity, OwningProcess};
 use parking_lot::Mutex;
 
-use super::signals::undisturbed_by;
+use super::signals::keeping_signal_handlers_from;
 
 /// The process that first loaded each library. A library's threads, locks and open devices do not survive a fork.
 static LOADED_IN: Mutex<BTreeMap<&str, OwningProcess>> = Mutex::new(BTreeMap::new());
@@ -51,7 +51,7 @@ impl Library {
              transceiver starts, or start a new program instead (in Python, multiprocessing's \"spawn\")",
             name.file
         );
-        let library = undisturbed_by(path, || {
+        let library = keeping_signal_handlers_from(path, || {
             // SAFETY: the name ends with a zero, and the caller vouches for the file. The loader's message is
             // this thread's own, and is copied before the next call.
             unsafe {

@@ -8,4 +8,4 @@ mod signals;
 pub use cards::rdma_drivers;
 pub use library::{Library, LibraryName};
 pub use progress::{Next, Progress};
-pub use signals::undisturbed;
+pub use signals::keeping_signal_handlers;

@@ -21,12 +21,12 @@ static TURN: Mutex<()> = Mutex::new(());
 
 /// Runs `start`, and then undoes what UCX, libfabric or NCCL did meanwhile to the signal handlers and to this
 /// thread's signal stack. A handler that the engine installs meanwhile stays.
-pub fn undisturbed<T>(start: impl FnOnce() -> T) -> T {
-    undisturbed_by(None, start)
+pub fn keeping_signal_handlers<T>(start: impl FnOnce() -> T) -> T {
+    keeping_signal_handlers_from(None, start)
 }
 
-/// Like [`undisturbed`], but also undoes the handlers of `file`, whatever its name.
-pub(super) fn undisturbed_by<T>(file: Option<&Path>, start: impl FnOnce() -> T) -> T {
+/// Like [`keeping_signal_handlers`], but also undoes the handlers of `file`, whatever its name.
+pub(super) fn keeping_signal_handlers_from<T>(file: Option<&Path>, start: impl FnOnce() -> T) -> T {
     let _turn = TURN.lock();
     let stack = signal_stack();
     let mut history = History::begin();

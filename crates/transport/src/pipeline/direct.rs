@@ -92,4 +92,3 @@ impl DirectWriter {
         Ok(batch.bytes())
     }
 }
-

@@ -108,7 +108,9 @@ impl Drop for Receiver {
 
 impl Shared {
     async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
-        while let Some((chunk, buffer)) = chunks.recv().await && !self.closed.is_set() {
+        while let Some((chunk, buffer)) = chunks.recv().await
+            && !self.closed.is_set()
+        {
             let mut placing = self.control.place(&chunk);
             let payload = Arc::new(self.payload(&chunk, buffer, placing.as_ref()));
             let received = self.receive(&chunk, &payload, &mut placing).await;

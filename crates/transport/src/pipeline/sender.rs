@@ -10,9 +10,9 @@ use disagg_core::{Error, Result, error};
 use disagg_memory::{Copied, CopyJob, End, Region};
 
 use super::direct::DirectWriter;
+use super::operations::Operations;
 use super::paths::Paths;
 use super::slice::Done;
-use super::operations::Operations;
 use super::staged::Staged;
 use super::{Control, Position, Resources, Stage};
 use crate::{Direct, Outlet};
@@ -53,7 +53,9 @@ impl Sender {
     pub fn write(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
         let Some(destination) = write.destination.clone() else { return self.stage_all(write, done) };
         match (self.outlet.profile().direct, self.outlet.mapping()) {
-            (Direct::Mapped, Some(mapping)) => self.copy_mapped(write, mapping, destination, self.time_wire(done)),
+            (Direct::Mapped, Some(mapping)) => {
+                self.copy_mapped(write, mapping, destination, self.time_wire(done))
+            }
             (Direct::Writes { from }, _) => {
                 let paths = Paths::choose(&write.source, &destination, from);
                 self.write_by_bands(write, paths, done);
@@ -97,7 +99,12 @@ impl Sender {
     }
 
     /// The direct bands go first, so that each chunk can vouch for them, and the last one completes the slice.
-    fn write_by_bands(&self, write: Write, paths: Paths, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
+    fn write_by_bands(
+        &self,
+        write: Write,
+        paths: Paths,
+        done: impl FnOnce(Result<Delivery>) + Send + 'static,
+    ) {
         if paths.direct.is_empty() {
             return self.stage_all(write, done);
         }
