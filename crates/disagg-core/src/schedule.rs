@@ -5,7 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use crate::session::PeerId;
 
@@ -62,11 +62,13 @@ pub struct Schedule<T> {
     turns: BTreeMap<Turn, Ticket>,
     waiting: BTreeMap<Ticket, Waiting<T>>,
     turns_given: u64,
+    /// Where the next [`sweep`](Self::sweep) goes on.
+    last_swept: Option<Ticket>,
 }
 
 impl<T> Default for Schedule<T> {
     fn default() -> Self {
-        Self { turns: BTreeMap::new(), waiting: BTreeMap::new(), turns_given: 0 }
+        Self { turns: BTreeMap::new(), waiting: BTreeMap::new(), turns_given: 0, last_swept: None }
     }
 }
 
@@ -118,6 +120,25 @@ impl<T: Clone> Schedule<T> {
         pieces.into()
     }
 
+    /// Looks at one transfer, another with each call, and takes it out if its next item is unwanted.
+    ///
+    /// Whoever calls this before each turn finds a cancelled transfer even if higher priorities never give it one.
+    pub fn sweep(&mut self, is_unwanted: impl Fn(&T) -> bool) -> Vec<Piece<T>> {
+        let after = self.last_swept.map_or(Bound::Unbounded, Bound::Excluded);
+        let next = self.waiting.range((after, Bound::Unbounded)).next().or(self.waiting.first_key_value());
+        let Some((&ticket, waiting)) = next else { return Vec::new() };
+        self.last_swept = Some(ticket);
+        if !waiting.pieces.front().is_some_and(|piece| is_unwanted(&piece.item)) {
+            return Vec::new();
+        }
+        let (unwanted, wanted): (Vec<_>, Vec<_>) =
+            self.remove(ticket).into_iter().partition(|piece| is_unwanted(&piece.item));
+        for Piece { item, range } in wanted {
+            self.push(ticket, item, range);
+        }
+        unwanted
+    }
+
     fn queue_at_back(&mut self, ticket: Ticket, pieces: VecDeque<Piece<T>>) {
         self.turns_given += 1;
         let turn = Turn { priority: Reverse(ticket.priority), number: self.turns_given };
@@ -167,5 +188,18 @@ mod tests {
             drain(&mut schedule),
             [("urgent", 0..10), ("urgent", 10..15), ("plain", 10..15), ("patient", 0..1)]
         );
+    }
+
+    #[test]
+    fn sweeping_finds_unwanted_work_that_never_has_a_turn() {
+        let ticket = |serial, priority| Ticket { priority, ..Ticket::numbered(serial) };
+        let mut schedule = Schedule::default();
+        schedule.push(ticket(1, 1), "urgent", 0..10);
+        schedule.push(ticket(2, 0), "cancelled", 0..1);
+        schedule.push(ticket(2, 0), "wanted", 0..2);
+        schedule.push(ticket(2, 0), "cancelled", 0..3);
+        let swept = Vec::from_iter((0..2).flat_map(|_| schedule.sweep(|item| *item == "cancelled")));
+        assert_eq!(swept, [0..1, 0..3].map(|range| Piece { item: "cancelled", range }));
+        assert_eq!(drain(&mut schedule), [("urgent", 0..10), ("wanted", 0..2)]);
     }
 }

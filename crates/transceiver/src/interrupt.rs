@@ -51,8 +51,12 @@ pub fn interruptible<T>(
 /// # Errors
 /// The future's own, or that of an [interruption](interruptible).
 pub fn wait<T>(future: impl IntoFuture<Output = Result<T>>) -> Result<T> {
-    let (parker, unparker) = parking::pair();
     let mut future = pin!(future.into_future());
+    // A caller that has spun until its outcome needs no parker.
+    if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        return result;
+    }
+    let (parker, unparker) = parking::pair();
     let waker = Waker::from(unparker);
     loop {
         if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {

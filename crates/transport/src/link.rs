@@ -214,7 +214,7 @@ pub enum Direct {
     Mapped,
     /// By [`Outlet::write`].
     Writes {
-        /// A slice is staged instead if its runs average fewer bytes than this.
+        /// If a slice's runs average fewer bytes than this, its bands of such runs are staged instead.
         from: u64,
     },
 }

@@ -25,13 +25,18 @@ impl Coverage {
         piece.map(|piece| piece.tokens.end)
     }
 
-    /// Adds an area that it does not [touch](Self::touches).
-    pub fn add(&mut self, mut area: Area) -> Result<()> {
+    pub fn check_room(&self) -> Result<()> {
         ensure!(
             self.0.len() < MAX_PIECES,
             Exhausted,
             "a request's slices leave more than {MAX_PIECES} separate pieces"
         );
+        Ok(())
+    }
+
+    /// Adds an area that it does not [touch](Self::touches).
+    pub fn add(&mut self, mut area: Area) -> Result<()> {
+        self.check_room()?;
         while let Some((index, joined)) =
             self.0.iter().enumerate().find_map(|(index, piece)| Some((index, join(piece, &area)?)))
         {

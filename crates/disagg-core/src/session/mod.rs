@@ -6,7 +6,7 @@
 //! # Why a page is never released early
 //!
 //! A session has an *outcome*, which is reported at once, and a *release*, which may come much later. It owns a pin on
-//! its pages until the release. Neither a timer nor a closed socket ever releases a page.
+//! its pages until the release. Neither a timer nor a closed socket releases a page that can still be reached.
 //!
 //! **On the receiver**, each leg knows whether its sender may write the pages by itself:
 //!

@@ -10,7 +10,7 @@ use crate::request::Grant;
 use crate::wire::Chunk;
 use crate::{Result, ensure, error};
 
-/// A sender works on one slice of a request at a time, so it has at most one more than its ring has slots.
+/// A ring sends a request's slices in order, so at most one more is open than the ring has slots.
 const MAX_OPEN_SLICES: usize = 1024;
 
 /// How much the sender has been told.

@@ -205,7 +205,7 @@ impl TxMachine {
         };
         // The receiver learns of any other slice from its chunks.
         let news = (delivery == Delivery::Direct).then(|| ToReceiver::Written(write.area.clone()));
-        leg.on_read(news, effects);
+        leg.on_read_ended(news, effects);
         for (bytes, path) in leg.pairing.by_path(direct_bytes, staged_bytes) {
             self.status.count(bytes, path);
             effects.note(Note::Moved(peer, bytes, path));
@@ -226,7 +226,7 @@ impl TxMachine {
             }
         };
         if let Some(leg) = self.legs.get_mut(id) {
-            leg.on_read(news, effects);
+            leg.on_read_ended(news, effects);
         }
     }
 
@@ -390,7 +390,7 @@ impl TxMachine {
             self.taken_attempts.insert(attempt.number);
             self.end_attempt(attempt, already_transferred(), effects);
             // Another rank's part of this attempt may take that long to fail.
-            self.lease_end += effects.limits.transfer_timeout;
+            self.lease_end = effects.now + effects.limits.transfer_timeout + effects.limits.lease;
         } else if self.legs.have_all(Milestone::Landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
         } else if has_started {
@@ -413,8 +413,9 @@ impl TxMachine {
         self.lease_end.saturating_sub(effects.limits.lease)
     }
 
+    /// It never shortens the longer lease that follows a delivery.
     fn renew_lease(&mut self, effects: &Effects) {
-        self.lease_end = effects.now + effects.limits.lease;
+        self.lease_end = self.lease_end.max(effects.now + effects.limits.lease);
     }
 
     /// Ends the attempts of the legs that are still served, and with which `check` finds something wrong.

@@ -240,7 +240,7 @@ impl TxLeg {
     }
 
     /// A write or a checksum has ended, and the receiver may have to hear of it.
-    pub fn on_read(&mut self, news: Option<ToReceiver>, effects: &mut Effects) {
+    pub fn on_read_ended(&mut self, news: Option<ToReceiver>, effects: &mut Effects) {
         self.writes_in_flight = self.writes_in_flight.saturating_sub(1);
         if self.is_stopped() {
             return self.confirm_if_quiet(effects);
@@ -249,7 +249,7 @@ impl TxLeg {
             effects.tell_receiver(self.peer, self.transfer, news);
         }
         self.waiting.since = effects.now;
-        // Between slices the wait is prefill's, which the lease covers.
+        // Between slices the wait is prefill's, and has no deadline for as long as heartbeats come.
         let waiting = self.is_writing() || (self.issued_bytes == self.owed_bytes && !self.has_landed());
         self.deadline = waiting.then(|| effects.now + self.timeout(effects));
     }

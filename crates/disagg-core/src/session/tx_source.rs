@@ -122,6 +122,9 @@ impl Source {
             "a slice of tokens {:?} repeats or precedes an earlier one; send each layer's tokens once, in order",
             area.tokens
         );
+        if !area.is_empty() {
+            self.coverage.check_room()?;
+        }
         Ok(area)
     }
 

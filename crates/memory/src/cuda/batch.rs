@@ -7,6 +7,8 @@ use disagg_core::planner::{Run, walk};
 use disagg_core::schedule::{Piece, Schedule};
 use parking_lot::Mutex;
 
+use super::context::Gpu;
+use super::dma::{self, DmaCopies};
 use super::table::Table;
 use crate::copy::{FROM, TO};
 use crate::task::Task;
@@ -16,8 +18,8 @@ use crate::{CopyJob, Region};
 const TURN_BYTES: u64 = 32 << 20;
 /// Bounds the time for which the poller plans one batch.
 const MAX_PIECES: usize = 256;
-/// Beyond this, one launch and one copy are fewer calls to the driver.
-const MAX_DMA_RUNS: usize = 4;
+/// The driver takes about a microsecond to queue each, in which the poller does nothing else.
+const MAX_DMA_RUNS: usize = 256;
 const BOUNCE_ALIGNMENT: u64 = 256;
 /// Enough to saturate PCIe, which leaves the other SMs to the model while a copy waits on the bus.
 const SMS_FOR_THE_HOST: u32 = 16;
@@ -33,15 +35,9 @@ pub(super) struct Room {
     pub max_sms: Option<u32>,
 }
 
-pub(super) struct Dma {
-    pub from: u64,
-    pub to: u64,
-    pub len: u64,
-}
-
 /// Pieces that have ended once these copies have.
 pub(super) struct DmaPiece {
-    pub copies: Vec<Dma>,
+    pub copies: DmaCopies,
     pub tasks: Vec<Arc<Task>>,
 }
 
@@ -50,10 +46,10 @@ pub(super) struct DmaPiece {
 pub(super) struct Batch {
     /// Those that were stopped before their turn.
     pub halted: Vec<Arc<Task>>,
-    /// Chunks of a few long runs, which need no kernel and so never wait for the model's.
+    /// Chunks of long runs, which need no kernel and so never wait for the model's.
     pub by_dma: Vec<DmaPiece>,
     /// From the host to the bounce buffer.
-    pub before_kernel: Vec<Dma>,
+    pub before_kernel: DmaCopies,
     pub table: Table,
     pub max_sms: Option<u32>,
     pub by_kernel: Vec<Arc<Task>>,
@@ -61,15 +57,20 @@ pub(super) struct Batch {
     pub after_kernel: Vec<DmaPiece>,
     bytes: u64,
     bounce_bytes: u64,
+    dma_runs: usize,
 }
 
 impl Batch {
     /// Takes pieces in turn for as long as they fit. `bounce` is the address of the bounce buffer.
-    pub fn take(waiting: &Mutex<Schedule<Arc<Task>>>, room: Room, bounce: u64) -> Self {
+    pub fn take(gpu: &Gpu, waiting: &Mutex<Schedule<Arc<Task>>>, room: Room, bounce: u64) -> Self {
         let mut batch = Self::default();
         // Submitters wait for this lock only while a table is written, and never for the driver.
         let mut waiting = waiting.lock();
+        batch.halted.extend(waiting.sweep(|task| task.job.halt.is_set()).into_iter().map(|piece| piece.item));
         for _ in 0..MAX_PIECES {
+            if batch.dma_runs >= MAX_DMA_RUNS {
+                break;
+            }
             let Some(Piece { item: task, range }) = waiting.peek() else { break };
             if task.job.halt.is_set() {
                 batch.halted.extend(waiting.pop(u64::MAX).map(|piece| piece.item));
@@ -81,7 +82,7 @@ impl Batch {
             if most < (range.end - range.start).min(TURN_BYTES) {
                 break;
             }
-            let taken = batch.add(task, range.start..range.start + most, room, bounce);
+            let taken = batch.add(gpu, task, range.start..range.start + most, room, bounce);
             if taken == 0 {
                 break;
             }
@@ -98,7 +99,7 @@ impl Batch {
     }
 
     /// Takes as much of `range` as it can, and gives how many bytes that is.
-    fn add(&mut self, task: &Arc<Task>, range: Range<u64>, room: Room, bounce: u64) -> u64 {
+    fn add(&mut self, gpu: &Gpu, task: &Arc<Task>, range: Range<u64>, room: Room, bounce: u64) -> u64 {
         let job = &task.job;
         let skipped = range.start - job.range.start;
         let Some(packed) = job.packed_on_host() else {
@@ -108,7 +109,8 @@ impl Batch {
             self.by_kernel.extend((taken > 0).then(|| task.clone()));
             return taken;
         };
-        if let Some(copies) = few_runs(task, &range, packed) {
+        if let Some(copies) = list_runs(task, &range, packed, dma::most_runs(gpu, range.end - range.start)) {
+            self.dma_runs += copies.len();
             self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
             return range.end - range.start;
         }
@@ -122,10 +124,11 @@ impl Batch {
         }
         self.bounce_bytes += len.next_multiple_of(BOUNCE_ALIGNMENT);
         if packed == FROM {
-            self.before_kernel.push(Dma { from: host, to: bounce, len });
+            self.before_kernel.push(host, bounce, len);
             self.by_kernel.push(task.clone());
         } else {
-            let copies = vec![Dma { from: bounce, to: host, len }];
+            let mut copies = DmaCopies::default();
+            copies.push(bounce, host, len);
             self.after_kernel.push(DmaPiece { copies, tasks: vec![task.clone()] });
         }
         len
@@ -159,16 +162,17 @@ fn sms_for(job: &CopyJob) -> Option<u32> {
     }
 }
 
-fn few_runs(task: &Task, range: &Range<u64>, packed: usize) -> Option<Vec<Dma>> {
+/// `None` if there are more than `most`.
+fn list_runs(task: &Task, range: &Range<u64>, packed: usize, most: usize) -> Option<DmaCopies> {
     let Task { job, bases, .. } = task;
     // The walk counts a packed end from the start of `range`, but its buffer starts with the job.
     let shift = |end: usize| if end == packed { range.start - job.range.start } else { 0 };
-    let mut copies = Vec::new();
+    let mut copies = DmaCopies::default();
     let listed = walk(job.from.side(), job.to.side(), range.clone(), |Run { from, to, len }| {
         let from = bases[FROM][from.region] + from.offset + shift(FROM);
         let to = bases[TO][to.region] + to.offset + shift(TO);
-        copies.push(Dma { from, to, len });
-        if copies.len() > MAX_DMA_RUNS { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        copies.push(from, to, len);
+        if copies.len() > most { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     listed.is_continue().then_some(copies)
 }

@@ -16,6 +16,7 @@ use super::queued::Rounds;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
 const OLDEST_DRIVER: i32 = 12_000;
+const OLDEST_DRIVER_WITH_BATCHES: i32 = 13_000;
 
 pub(crate) fn device_count() -> Result<u32> {
     static COUNT: OnceLock<Result<u32>> = OnceLock::new();
@@ -68,6 +69,8 @@ pub(super) struct Gpu {
     pub ordinal: u32,
     pub device: sys::CUdevice,
     pub uuid: [u8; 16],
+    /// Whether the driver takes a list of copies in one call.
+    pub copies_in_batches: bool,
     context: sys::CUcontext,
     pub fetch_table: Kernel,
     pub copy_bands: Kernel,
@@ -106,8 +109,10 @@ impl Gpu {
         let mut context = null_mut();
         let mut module = null_mut();
         let mut service = null_mut();
+        let mut version = 0;
         // SAFETY: every pointer is valid, the PTX ends with a zero, and nothing made here is ever destroyed.
         unsafe {
+            cu!(cuDriverGetVersion(&mut version))?;
             cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             let _current = Current::new(context)?;
             cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
@@ -123,6 +128,7 @@ impl Gpu {
                 ordinal,
                 device,
                 uuid,
+                copies_in_batches: version >= OLDEST_DRIVER_WITH_BATCHES,
                 context,
                 fetch_table: kernel(c"fetch_table")?,
                 copy_bands: kernel(c"copy_bands")?,

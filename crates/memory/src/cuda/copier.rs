@@ -28,25 +28,25 @@ struct Shared {
     is_dropped: AtomicBool,
 }
 
-/// The jobs of one kind of traffic, and the stream that runs them.
+/// The jobs of one kind of traffic, and the streams that run them.
 struct Queue {
     traffic: Traffic,
     waiting: Mutex<Schedule<Arc<Task>>>,
     /// Only the poller takes this lock.
-    launcher: Mutex<Launcher>,
+    launchers: Mutex<Vec<Launcher>>,
 }
 
 impl GpuCopier {
     pub fn new(ordinal: u32, max_sms: Option<u32>, poller: &Poller) -> Result<Self> {
         let kinds = match max_sms {
-            // Launches that overlapped would each take the whole cap.
             Some(sms) => vec![Traffic::Capped(sms)],
             None => vec![Traffic::Short, Traffic::Long, Traffic::Chunks],
         };
         let mut queues = Vec::new();
         for traffic in kinds {
-            let launcher = Mutex::new(Launcher::new(ordinal, traffic)?);
-            queues.push(Queue { traffic, waiting: Mutex::default(), launcher });
+            let launchers =
+                (0..traffic.streams()).map(|_| Launcher::new(ordinal, traffic)).collect::<Result<_>>()?;
+            queues.push(Queue { traffic, waiting: Mutex::default(), launchers: Mutex::new(launchers) });
         }
         let shared = Arc::new(Shared {
             gpu: Gpu::get(ordinal)?,
@@ -87,11 +87,13 @@ impl Drop for GpuCopier {
 
 fn traffic_of(job: &CopyJob) -> Traffic {
     if job.packed_on_host().is_some() {
-        Traffic::Chunks
-    } else if job.range.end - job.range.start <= SHORT_BYTES || job.ticket.priority > 0 {
-        Traffic::Short
-    } else {
-        Traffic::Long
+        return Traffic::Chunks;
+    }
+    // The short stream overtakes the long one, so a job's size may decide only among those of the usual priority.
+    match job.ticket.priority {
+        1.. => Traffic::Short,
+        0 if job.range.end - job.range.start <= SHORT_BYTES => Traffic::Short,
+        _ => Traffic::Long,
     }
 }
 
@@ -105,7 +107,9 @@ impl Source for Shared {
         // If this fails, so do the calls below, and with them the jobs.
         let current = self.gpu.enter();
         for queue in &self.queues {
-            queue.launcher.lock().advance(&queue.waiting, &mut ended);
+            for launcher in queue.launchers.lock().iter_mut() {
+                launcher.advance(&queue.waiting, &mut ended);
+            }
         }
         let polled = if ended.is_empty() { Polled::Running } else { Polled::Worked };
         for EndedPiece { task, result } in ended {

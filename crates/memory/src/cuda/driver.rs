@@ -105,6 +105,15 @@ pub(super) struct Access {
     pub flags: CUmemAccess_flags,
 }
 
+/// A `CUmemcpyAttributes`, which the oldest bindings lack.
+#[repr(C)]
+pub(super) struct CopyAttributes {
+    pub source_order: u32,
+    pub source_hint: Location,
+    pub target_hint: Location,
+    pub flags: u32,
+}
+
 const _: () = {
     assert!(size_of::<AllocationProperties>() == size_of::<CUmemAllocationProp>());
     assert!(size_of::<Access>() == size_of::<CUmemAccessDesc>());
@@ -147,6 +156,10 @@ calls! {
     fn cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const AllocationProperties, kind: u32);
     fn cuMemGetAllocationPropertiesFromHandle(properties: *mut AllocationProperties, handle: u64);
     fn cuMemSetAccess(start: u64, len: usize, access: *const Access, count: usize);
+    fn cuMemcpyBatchAsync_v2(
+        targets: *const u64, sources: *const u64, lengths: *const usize, count: usize,
+        attributes: *const CopyAttributes, first_runs: *const usize, attribute_count: usize, stream: CUstream
+    );
     fn cuMemGetHandleForAddressRange(handle: *mut c_void, start: u64, len: usize, kind: u32, flags: u64);
 }
 

@@ -8,16 +8,15 @@ use disagg_core::Result;
 use disagg_core::schedule::Schedule;
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Dma, Room};
+use super::batch::{Batch, Room};
 use super::context::Kernel;
+use super::dma::DmaCopies;
 use super::driver::cu;
 use super::table::{INLINE_WORDS, TABLE_WORDS, Table};
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
 
-/// The next batch is queued while one runs, so that the GPU never waits for the host.
-const BATCHES_IN_FLIGHT: usize = 2;
 const TABLE_BYTES: u64 = (TABLE_WORDS * size_of::<u32>()) as u64;
 const WARP: u32 = 32;
 const THREADS: u32 = 256;
@@ -38,6 +37,21 @@ pub(super) enum Traffic {
 }
 
 impl Traffic {
+    /// One stream's launches run one after another, with a gap between them that another stream fills.
+    pub fn streams(self) -> usize {
+        match self {
+            Self::Long => 2,
+            Self::Chunks => 2,
+            // Launches that overlapped would each take the whole cap.
+            Self::Short | Self::Capped(_) => 1,
+        }
+    }
+
+    /// On each stream. The next batch is queued while one runs, so that the GPU never waits for the host.
+    fn batches_in_flight(self) -> usize {
+        if self.streams() == 1 { 2 } else { 1 }
+    }
+
     /// Beside a busy model each launch waits for one of its kernels, so a launch takes many bytes.
     fn room(self) -> Room {
         match self {
@@ -117,7 +131,7 @@ impl Launcher {
             device_table: Region::allocate(device, TABLE_BYTES)?,
             finished_blocks,
             bounce: bounce.transpose()?,
-            free_host_tables: (0..BATCHES_IN_FLIGHT).map(host_table).collect::<Result<_>>()?,
+            free_host_tables: (0..traffic.batches_in_flight()).map(host_table).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
             free_events: Vec::new(),
             announced: ProgressWord::new(device)?,
@@ -133,7 +147,7 @@ impl Launcher {
         }
         let Some(host_table) = self.free_host_tables.pop() else { return };
         let bounce = self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start);
-        let mut batch = Batch::take(waiting, self.traffic.room(), bounce);
+        let mut batch = Batch::take(self.stream.gpu, waiting, self.traffic.room(), bounce);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         let mut flight = Flight { host_table, marks: VecDeque::new() };
         if let Err(error) = self.queue(&mut batch, &mut flight) {
@@ -197,12 +211,9 @@ impl Launcher {
         Ok(Mark { event, kernel_number: None, tasks: std::mem::take(tasks) })
     }
 
-    fn queue_dma(&self, copies: &[Dma]) -> Result<()> {
-        for &Dma { from, to, len } in copies {
-            // SAFETY: each copy lies in the bounce buffer or, as `CopyJob::new` checked, in a job's regions.
-            unsafe { cu!(cuMemcpyAsync(to, from, len as usize, self.stream.raw()))? };
-        }
-        Ok(())
+    fn queue_dma(&self, copies: &DmaCopies) -> Result<()> {
+        // SAFETY: each run lies in the bounce buffer or, as `CopyJob::new` checked, in a job's regions.
+        unsafe { copies.queue_on(&self.stream) }
     }
 
     /// With a `number`, the kernel announces its end.

@@ -8,6 +8,7 @@ mod batch;
 mod checksums;
 mod context;
 mod copier;
+mod dma;
 mod driver;
 mod launcher;
 mod memory;

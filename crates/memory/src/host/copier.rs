@@ -41,12 +41,12 @@ struct State {
 impl HostCopier {
     pub fn new(threads: Option<usize>) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let engine = Self(Arc::default());
+        let copier = Self(Arc::default());
         for _ in 0..threads.unwrap_or(cores.min(DEFAULT_THREADS)).max(1) {
-            let queue = engine.0.clone();
+            let queue = copier.0.clone();
             spawn("disagg-copy", move || queue.work())?;
         }
-        Ok(engine)
+        Ok(copier)
     }
 
     pub fn submit(&self, job: CopyJob, done: Done) {
@@ -81,6 +81,10 @@ impl Queue {
             } else {
                 copy_range(&task.job, &task.bases, range);
                 task.end_piece(Ok(Copied::All));
+            }
+            let halted = self.state.lock().waiting.sweep(|task| task.job.halt.is_set());
+            for piece in halted {
+                piece.item.end_piece(Ok(Copied::Halted));
             }
         }
     }

@@ -69,6 +69,25 @@ fn a_kept_request_outlasts_another_ranks_timeout_even_if_its_receiver_was_done_b
 }
 
 #[test]
+fn a_finish_after_the_delivery_does_not_shorten_the_wait_for_a_retry() {
+    let conditions = Conditions::over(Link::Mapped);
+    let limits = conditions.limits;
+    let mut scene = Scene::new(conditions, ["pp2", "tp1"]);
+    let request = scene.request(1);
+    let first_stage = scene.world.offer_and_keep(scene.sender, &request).unwrap();
+    scene.world.prefill(first_stage, &Area::ALL);
+    scene.world.send(scene.context.ranks[1], &request).unwrap();
+    let received = scene.receive(&request);
+    scene.pause();
+    scene.assert_complete(received);
+    scene.world.finish(first_stage);
+    scene.world.run_for(limits.lease + limits.transfer_timeout - SECOND);
+    assert!(!scene.is_released(first_stage));
+    scene.world.run_for(2 * SECOND);
+    assert!(scene.is_released(first_stage));
+}
+
+#[test]
 fn a_draining_rank_finishes_what_is_offered_or_claimed_and_refuses_the_rest() {
     let mut scene = Scene::one_to_one(Link::Staged);
     let [offered, claimed, unknown, declined] = [1, 2, 3, 4].map(|id| scene.request(id));

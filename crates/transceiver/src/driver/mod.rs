@@ -10,7 +10,9 @@
 mod backoff;
 mod checksums;
 mod connection;
+mod control;
 mod handshake;
+mod holding;
 mod inbox;
 mod link;
 mod listener;
@@ -30,9 +32,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use disagg_core::cache::{Occupancy, Pages};
-use disagg_core::request::{Grant, RequestId};
-use disagg_core::session::{HeldGrant, HeldSource};
+use disagg_core::cache::Occupancy;
 use disagg_core::wire::{Greeting, Secrets};
 use disagg_core::{Latch, Node, Result};
 use disagg_memory::Poller;
@@ -135,18 +135,6 @@ impl Driver {
         tokio::spawn(driver.clone().keep_time());
         tokio::spawn(driver.clone().keep_gauges());
         Ok(driver)
-    }
-
-    /// Checks and holds a request's pages. That takes time for each page, so it is done outside the node's lock.
-    pub fn hold_source(&self, request: RequestId, pages: &Pages) -> Result<HeldSource> {
-        self.process.check()?;
-        Ok(HeldSource::new(request, pages.clone(), &self.occupancy))
-    }
-
-    /// Like [`hold_source`](Self::hold_source), for a grant.
-    pub fn hold_grant(&self, request: RequestId, grant: Grant) -> Result<HeldGrant> {
-        self.process.check()?;
-        Ok(HeldGrant::new(request, self.time_grant(grant)?, &self.occupancy))
     }
 
     /// Blocks until `done`, which is asked again after all [`news`](Self::news), or for at most `timeout`.

@@ -1,16 +1,17 @@
 //! The tasks that dial control connections, watch over them while the poller reads them, and close them.
 
 use std::pin::pin;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use disagg_core::session::{Direction, PeerId, Placing, rank_name};
+use disagg_core::session::{Direction, PeerId, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
-use disagg_core::wire::{Chunk, Message};
-use disagg_core::{Error, Latch, Node};
-use disagg_transport::pipeline::{Control, Stage};
+use disagg_core::wire::Message;
+use disagg_core::{Error, Latch};
+use disagg_transport::pipeline::Control;
 use disagg_transport::{Relay, drop_aside};
 
+use super::control::PeerControl;
 use super::handshake::{self, Established};
 use super::link::Link;
 use super::meters::PeerMeters;
@@ -123,61 +124,4 @@ async fn await_fence(driver: Arc<Driver>, id: PeerId, fence: impl Future<Output 
         }
     }
     driver.step(|node| node.on_fenced(id));
-}
-
-/// A pipeline's way back. It holds nothing alive, since the peer holds the pipeline.
-pub(super) struct PeerControl {
-    driver: Weak<Driver>,
-    id: PeerId,
-    name: String,
-    outbox: Weak<Outbox>,
-    meters: Arc<PeerMeters>,
-}
-
-impl PeerControl {
-    pub fn deliver(&self, messages: Vec<Message>) {
-        if messages.is_empty() {
-            return;
-        }
-        let Some(driver) = self.driver.upgrade() else { return };
-        // A layer's bytes change no state that the node reports, but the next layer's will soon follow.
-        if messages.iter().any(|message| matches!(message, Message::ToReceiver(..))) {
-            driver.poller.spin_for(driver.spin);
-        }
-        driver.step(|node| {
-            for message in messages {
-                node.on_message(self.id, message);
-            }
-        });
-    }
-
-    fn step<T>(&self, input: impl FnOnce(&mut Node) -> T) -> Option<T> {
-        Some(self.driver.upgrade()?.step(input))
-    }
-}
-
-impl Control for PeerControl {
-    fn send(&self, message: Message) {
-        if let Some(outbox) = self.outbox.upgrade() {
-            outbox.send(message);
-        }
-    }
-
-    fn fail(&self, error: Error) {
-        let error = error.context(&self.name);
-        tracing::debug!("disconnected: {error}");
-        self.step(|node| node.on_disconnected(self.id, &error));
-    }
-
-    fn spent(&self, stage: Stage, time: Duration) {
-        self.meters.spent(stage, time);
-    }
-
-    fn place(&self, chunk: &Chunk) -> Option<Placing> {
-        self.step(|node| node.place(self.id, chunk)).flatten()
-    }
-
-    fn placed(&self, chunk: &Chunk, placed: bool) {
-        self.step(|node| node.on_placed(self.id, chunk, placed));
-    }
 }

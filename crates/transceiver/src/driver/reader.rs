@@ -11,9 +11,10 @@ use disagg_transport::pipeline::Control;
 use parking_lot::Mutex;
 
 use super::connection::lost;
+use super::control::PeerControl;
 use super::inbox::Inbox;
 use super::link::Link;
-use super::peer::{Peer, PeerControl};
+use super::peer::Peer;
 
 /// A peer that never pauses gets this much of a turn, and then the others have theirs.
 const READ_BYTES: usize = 64 << 10;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use disagg_core::request::{Grant, KvSlice, Signal};
+use disagg_core::request::Signal;
 use disagg_core::session::{SessionId, Wait};
-use disagg_core::{Halt, Latch, Result};
+use disagg_core::{Halt, Latch};
 use disagg_memory::{Polled, Source, Turn};
 use parking_lot::Mutex;
 
@@ -76,35 +76,5 @@ impl Source for Signals {
             });
         }
         Polled::Worked
-    }
-}
-
-impl Driver {
-    /// Puts a slice that says nothing of its time after the work that the cache's device has queued.
-    pub fn time_slice(&self, slice: KvSlice) -> Result<KvSlice> {
-        if slice.needs_signal()
-            && let Some(signal) = self.queued_work("slice")?
-        {
-            return Ok(slice.after(signal));
-        }
-        Ok(slice)
-    }
-
-    /// Like [`time_slice`](Self::time_slice), for a grant.
-    pub fn time_grant(&self, grant: Grant) -> Result<Grant> {
-        if grant.needs_signal()
-            && let Some(signal) = self.queued_work("grant")?
-        {
-            return Ok(grant.after(signal));
-        }
-        Ok(grant)
-    }
-
-    fn queued_work(&self, subject: &str) -> Result<Option<Arc<dyn Signal>>> {
-        self.resources.engine.device().queued_work().map_err(|error| {
-            error.context(format_args!(
-                "give the {subject} an event as `after`, or mark it `ready` if no queued kernel uses its pages"
-            ))
-        })
     }
 }

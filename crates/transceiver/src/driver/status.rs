@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use disagg_core::session::{SessionState, Status};
-use disagg_core::{Result, error};
+use disagg_core::{Result, ensure};
 use disagg_memory::process::OwningProcess;
 use event_listener::Event;
 use parking_lot::Mutex;
@@ -25,13 +25,20 @@ struct Latest {
     status: Status,
     /// Whether the transceiver has shut down, so that no news can come.
     is_abandoned: bool,
+    /// Whether anyone has ever had to wait. An event allocates when it is first used, which most requests are spared.
+    is_awaited: bool,
 }
 
 impl SharedStatus {
-    pub fn record(&self, status: Status) {
+    /// Gives whether the caller must [`wake`](Self::wake) anyone.
+    pub fn record(&self, status: Status) -> bool {
         let is_final = status.state.is_final();
-        self.latest.lock().status = status;
+        let mut latest = self.latest.lock();
+        latest.status = status;
+        let is_awaited = latest.is_awaited;
+        drop(latest);
         self.has_outcome.store(is_final, Ordering::Release);
+        is_awaited
     }
 
     pub fn wake(&self, settled: bool) {
@@ -83,17 +90,20 @@ impl SharedStatus {
     async fn until(&self, event: &Event, ready: impl Fn(&Status) -> Option<Result<()>>) -> Result<()> {
         self.process.check()?;
         loop {
-            let news = event.listen();
-            match &*self.latest.lock() {
-                Latest { status, .. } if let Some(result) = ready(status) => return result,
-                Latest { is_abandoned: true, .. } => {
-                    return Err(error!(
-                        Shutdown,
-                        "the transceiver shut down while a peer could still reach the pages"
-                    ));
+            let news = {
+                let mut latest = self.latest.lock();
+                if let Some(result) = ready(&latest.status) {
+                    return result;
                 }
-                _ => {}
-            }
+                ensure!(
+                    !latest.is_abandoned,
+                    Shutdown,
+                    "the transceiver shut down while a peer could still reach the pages"
+                );
+                latest.is_awaited = true;
+                // Listening under the lock misses no later status.
+                event.listen()
+            };
             news.await;
         }
     }

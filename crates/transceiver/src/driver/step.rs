@@ -39,7 +39,8 @@ struct Deferred {
 }
 
 struct WakeUp {
-    status: Arc<SharedStatus>,
+    /// `None` if nobody waits for this session alone.
+    status: Option<Arc<SharedStatus>>,
     has_outcome: bool,
 }
 
@@ -95,7 +96,9 @@ impl Driver {
             self.perform(action, peer);
         }
         for wake_up in &deferred.wake_ups {
-            wake_up.status.wake(wake_up.has_outcome);
+            if let Some(status) = &wake_up.status {
+                status.wake(wake_up.has_outcome);
+            }
         }
         if is_draining || deferred.wake_ups.iter().any(|wake_up| wake_up.has_outcome) {
             self.news.notify(usize::MAX);
@@ -181,9 +184,10 @@ impl State {
         if let Some(trace) = &mut session.trace {
             meters.report(trace, &status);
         }
-        let wake_up = WakeUp { status: session.status.clone(), has_outcome: status.state.is_final() };
+        let has_outcome = status.state.is_final();
         let is_released = status.released;
-        session.status.record(status);
+        let is_awaited = session.status.record(status);
+        let wake_up = WakeUp { status: is_awaited.then(|| session.status.clone()), has_outcome };
         if is_released {
             self.sessions.remove(&id);
         }

@@ -98,7 +98,7 @@ impl Sender {
         stage(self.staged.as_ref(), write, vec![all], Box::new(done));
     }
 
-    /// The direct bands go first, so that each chunk can vouch for them, and the last one completes the slice.
+    /// The direct bands go first, so any chunk proves that they have landed, and the last one completes the slice.
     fn write_by_bands(
         &self,
         write: Write,

@@ -145,7 +145,7 @@ SUCCEEDS(cuDeviceGetUuid_v2)
 SUCCEEDS(cuDeviceGetAttribute)
 SUCCEEDS(cuCtxGetCurrent)
 
-int cuDriverGetVersion(int* version) { return *version = 12000, 0; }
+int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuCtxPushCurrent_v2() { return contexts++, 0; }
 int cuCtxPopCurrent_v2() { return contexts--, 0; }
@@ -168,6 +168,15 @@ int cuLaunchKernel(std::string* name, unsigned blocks, unsigned, unsigned, unsig
 
 int cuMemcpyAsync(void* to, void* from, size_t len, Stream* stream) {
   return enqueue(stream, [=] { memcpy(to, from, len); });
+}
+
+int cuMemcpyBatchAsync_v2(void** to, void** from, size_t* len, size_t count, const u32* attributes, size_t* first,
+                          size_t attribute_count, Stream* stream) {
+  if (attribute_count != 1 || *first != 0 || attributes[0] != 1) return INVALID_VALUE;
+  // A batch keeps no order.
+  while (count--)
+    if (const int status = cuMemcpyAsync(to[count], from[count], len[count], stream)) return status;
+  return 0;
 }
 
 int cuMemsetD8Async(void* start, unsigned char byte, size_t len, Stream* stream) {
