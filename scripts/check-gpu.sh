@@ -5,6 +5,7 @@
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 export DISAGG_REQUIRE_GPU=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo NCCL_SOCKET_IFNAME=lo
+export CARGO_BIN_EXE_disagg=$PWD/disagg
 python3 -m zipfile -e ./*.whl site
 export PYTHONPATH=$PWD/site${PYTHONPATH:+:$PYTHONPATH}
 page=(--json --memory gpu --ctx tp1 --layout layers --block-tokens 16)

@@ -185,6 +185,14 @@ impl CopyEngine {
         }
     }
 
+    /// On the poller's thread, launches the GPU's copies now rather than in the next turn. Elsewhere it does nothing.
+    /// Copies that have ended may report meanwhile.
+    pub fn launch_early(&self) {
+        if let Copier::Cuda(copier, _) = &self.copier {
+            copier.launch_early();
+        }
+    }
+
     /// Has its threads end once the copies under way have, as dropping it does. Submit none afterwards.
     pub fn close(&self) {
         if let Copier::Host(copier) = &self.copier {

@@ -16,17 +16,20 @@ use serde_json::Value;
 const SMALL: &str = "bench --memory host --model smollm2-135m --tokens 75 --requests 2";
 /// Two ranks that would go on for long.
 const ENDLESS: &str = "bench --memory host --tokens 64 --ctx tp1 --requests 1000000";
-const DISAGG: &str = env!("CARGO_BIN_EXE_disagg");
+/// These tests are also carried to GPU hosts, where the binary lies elsewhere than when they were built.
+fn binary() -> String {
+    std::env::var("CARGO_BIN_EXE_disagg").unwrap_or_else(|_| env!("CARGO_BIN_EXE_disagg").into())
+}
 
 fn command(line: &str) -> Command {
-    let mut command = Command::new(DISAGG);
+    let mut command = Command::new(binary());
     command.args(line.split_whitespace());
     command
 }
 
 /// The same, started by another program.
 fn under(mut starter: Command, line: &str) -> Command {
-    starter.arg(DISAGG).args(line.split_whitespace());
+    starter.arg(binary()).args(line.split_whitespace());
     starter
 }
 

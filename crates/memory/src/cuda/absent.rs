@@ -62,6 +62,10 @@ impl GpuCopier {
     pub fn submit(&self, _: CopyJob, _: Done) {
         match *self {}
     }
+
+    pub fn launch_early(&self) {
+        match *self {}
+    }
 }
 
 pub(crate) enum Checksummer {}

@@ -14,7 +14,7 @@ use crate::copy::{FROM, TO};
 use crate::task::Task;
 use crate::{CopyJob, Region};
 
-/// While others wait, a transfer gets this much in one turn.
+/// A transfer gets at least this much in one turn.
 const TURN_BYTES: u64 = 32 << 20;
 /// Bounds the time for which the poller plans one batch.
 const MAX_PIECES: usize = 256;
@@ -67,6 +67,8 @@ impl Batch {
         // Submitters wait for this lock only while a table is written, and never for the driver.
         let mut waiting = waiting.lock();
         batch.halted.extend(waiting.sweep(|task| task.job.halt.is_set()).into_iter().map(|piece| piece.item));
+        // A batch's pieces end together, so turns matter only once the transfers do not all fit.
+        let turn = TURN_BYTES.max(room.bytes / waiting.len().max(1) as u64);
         for _ in 0..MAX_PIECES {
             if batch.dma_runs >= MAX_DMA_RUNS {
                 break;
@@ -76,7 +78,6 @@ impl Batch {
                 batch.halted.extend(waiting.pop(u64::MAX).map(|piece| piece.item));
                 continue;
             }
-            let turn = if waiting.len() > 1 { TURN_BYTES } else { u64::MAX };
             let most = (room.bytes - batch.bytes).min(turn).min(range.end - range.start);
             // Cutting a job that would fit the next batch whole would only make more work of it.
             if most < (range.end - range.start).min(TURN_BYTES) {

@@ -76,6 +76,12 @@ impl GpuCopier {
             self.poller.wake();
         }
     }
+
+    pub fn launch_early(&self) {
+        if self.poller.is_this_thread() {
+            self.shared.advance();
+        }
+    }
 }
 
 impl Drop for GpuCopier {
@@ -100,8 +106,16 @@ fn traffic_of(job: &CopyJob) -> Traffic {
 impl Source for Shared {
     fn poll(&self, _: Turn) -> Polled {
         let is_dropped = self.is_dropped.load(Ordering::Acquire);
+        let polled = self.advance();
+        if polled == Polled::Idle && is_dropped { Polled::Ended } else { polled }
+    }
+}
+
+impl Shared {
+    /// Reports the copies that have ended, and launches those that wait.
+    fn advance(&self) -> Polled {
         if self.jobs.load(Ordering::Relaxed) == 0 {
-            return if is_dropped { Polled::Ended } else { Polled::Idle };
+            return Polled::Idle;
         }
         let mut ended = Vec::new();
         // If this fails, so do the calls below, and with them the jobs.

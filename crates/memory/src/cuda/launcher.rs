@@ -40,7 +40,7 @@ impl Traffic {
     /// One stream's launches run one after another, with a gap between them that another stream fills.
     pub fn streams(self) -> usize {
         match self {
-            Self::Long => 2,
+            Self::Long => 4,
             Self::Chunks => 2,
             // Launches that overlapped would each take the whole cap.
             Self::Short | Self::Capped(_) => 1,

@@ -9,8 +9,9 @@ pub(crate) mod sleep;
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{self, AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use disagg_core::{Error, Result, error};
@@ -75,6 +76,7 @@ struct Shared {
     epoch: Instant,
     /// In nanoseconds after the epoch.
     spins_until: AtomicU64,
+    thread: OnceLock<ThreadId>,
     process: OwningProcess,
 }
 
@@ -104,6 +106,7 @@ impl Poller {
             is_closed: AtomicBool::new(false),
             epoch: Instant::now(),
             spins_until: AtomicU64::new(0),
+            thread: OnceLock::new(),
             process: OwningProcess::current(),
         });
         let poller = Self(shared.clone());
@@ -119,6 +122,11 @@ impl Poller {
     /// Makes it this thread's [`current`](Self::current) one.
     pub fn make_current(&self) {
         CURRENT.set(Some(self.clone()));
+    }
+
+    /// Whether the caller is the polling thread, which alone may wait in the GPU's driver.
+    pub fn is_this_thread(&self) -> bool {
+        self.0.thread.get() == Some(&std::thread::current().id())
     }
 
     /// Polls `source` until it has [ended](Polled::Ended).
@@ -202,6 +210,7 @@ impl Poller {
 
 impl Shared {
     fn run(&self) {
+        self.thread.get_or_init(|| std::thread::current().id());
         let mut readable = Vec::new();
         loop {
             if readable.contains(&DOORBELL) {

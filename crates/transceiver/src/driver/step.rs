@@ -92,8 +92,13 @@ impl Driver {
 
         let has_news =
             sessions > sessions_before || !deferred.actions.is_empty() || !deferred.wake_ups.is_empty();
+        let has_writes = deferred.actions.iter().any(|(action, _)| matches!(action, Action::Write(..)));
         for (action, peer) in deferred.actions {
             self.perform(action, peer);
+        }
+        // The GPU then works while this step's messages go out and the other connections are read.
+        if has_writes {
+            self.resources.engine.launch_early();
         }
         for wake_up in &deferred.wake_ups {
             if let Some(status) = &wake_up.status {
