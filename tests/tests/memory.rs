@@ -96,3 +96,15 @@ fn tp2pp2_reaches_tp4_on_the_gpu() {
     let model = models::windowed(&models::wide(), &[256, 24], 4);
     verify(["tp2pp2", "tp4"].map(|topology| Spec::new(&model, topology).memory(Gpu)), "local", Path::Mapped);
 }
+
+#[test]
+fn whole_requests_cross_an_emulated_device() {
+    let tests = [
+        "tp2pp2_reaches_tp4_on_the_gpu",
+        "forced_staging_stays_on_the_gpu",
+        "a_host_cache_and_a_gpu_cache_reach_each_other",
+        "random_cases_verify_on_the_gpu",
+        "a_flipped_bit_is_named_on_the_gpu",
+    ];
+    disagg_testkit::emulator::run_tests(concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-requests"), &tests);
+}

@@ -1,8 +1,9 @@
 //! The [`conformance`] suite, for a transport of your own. It is all that this crate promises.
 //!
 //! The hidden modules serve disagg's own tests: `oracle` says which byte belongs where, `cases` draws models,
-//! topologies and layouts, `sim_transport` is a link that a test can stall or break, and `simulator` runs many ranks
-//! on a virtual clock. These are test tools, so they panic where a library would return an error.
+//! topologies and layouts, `sim_transport` is a link that a test can stall or break, `emulator` stands in for a GPU, and
+//! `simulator` runs many ranks on a virtual clock. These are test tools, so they panic where
+//! a library would return an error.
 #![forbid(unsafe_code)]
 
 #[doc(hidden)]
@@ -10,6 +11,8 @@ pub mod abi;
 #[doc(hidden)]
 pub mod cases;
 pub mod conformance;
+#[doc(hidden)]
+pub mod emulator;
 mod gate;
 #[doc(hidden)]
 pub mod golden;

@@ -1,7 +1,6 @@
 //! The copy engines against the oracle. Each test runs on the host and, where there is one, on a GPU.
 
 mod bench;
-mod emulator;
 
 use std::sync::{LazyLock, mpsc};
 
@@ -46,7 +45,16 @@ on_both!(
     a_state_cell_of_several_megabytes_arrives_intact,
     large_jobs_of_long_and_short_runs_arrive_intact,
     a_job_halted_before_its_turn_touches_nothing,
+    a_halted_job_reports_although_higher_priorities_never_give_it_a_turn,
 );
+
+#[test]
+fn an_emulated_device_passes_the_same_tests() {
+    disagg_testkit::emulator::run_tests(
+        concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-engines"),
+        &["gpu::"],
+    );
+}
 
 fn case(model: &Model, [from, to]: [(&str, Layout); 2], prompt: u32) -> Case {
     Case::new(
@@ -155,6 +163,24 @@ fn a_job_halted_before_its_turn_touches_nothing(bench: &Bench) {
         assert_eq!(end.recv_timeout(TIMEOUT), Ok(Ok(Copied::Halted)));
     }
     assert_eq!(written(&pools), 4 << 20);
+}
+
+fn a_halted_job_reports_although_higher_priorities_never_give_it_a_turn(bench: &Bench) {
+    // Several times what the small engine of a GPU has under way.
+    const URGENT_JOBS: usize = 48;
+    let halt = Halt::default();
+    let (ended, end) = mpsc::channel();
+    let (_pools, [urgent, cancelled]) = two_jobs(bench, [Halt::default(), halt.clone()]);
+    let hold = occupy(bench, urgent.clone());
+    let urgent = urgent.with_ticket(Ticket { priority: 1, ..Ticket::numbered(1) });
+    for job in std::iter::repeat_n(urgent, URGENT_JOBS).chain([cancelled]) {
+        let ended = ended.clone();
+        bench.engines[1].submit(job, move |copied| _ = ended.send(copied));
+    }
+    halt.set();
+    drop(hold);
+    let ends = Vec::from_iter((0..=URGENT_JOBS).map(|_| end.recv_timeout(TIMEOUT).unwrap().unwrap()));
+    assert!(ends[..URGENT_JOBS / 2].contains(&Copied::Halted), "{ends:?}");
 }
 
 #[test]

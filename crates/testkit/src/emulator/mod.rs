@@ -1,14 +1,18 @@
-//! Runs the GPU's tests where there is no GPU: the real engine and the kernels' real source, over a driver of our own.
+//! Runs GPU tests where there is no GPU: our real code and the kernels' real source, over a driver of our own.
 //!
 //! That checks the schedule, the tables and the kernels' arithmetic. It says nothing of the PTX, or of a GPU's ordering.
 
 use std::process::Command;
 
 use disagg_memory::Device;
-use disagg_testkit::present;
 
-#[test]
-fn an_emulated_device_passes_the_same_tests() {
+use crate::present;
+
+/// Builds the driver in `folder`, and runs those of this program's tests over it whose names contain one of `filters`.
+///
+/// # Panics
+/// If one fails, or a filter matches none.
+pub fn run_tests(folder: &str, filters: &[&str]) {
     let has_cuda = match Device::gpu_count() {
         Err(error) if error.to_string().contains("`cuda` feature") => Err(error),
         _ => Ok(()),
@@ -17,25 +21,24 @@ fn an_emulated_device_passes_the_same_tests() {
     if present("cuda", has_cuda).is_none() || present("cc", compiler).is_none() {
         return;
     }
-    let folder = format!("{}/emulated-gpu", env!("CARGO_TARGET_TMPDIR"));
-    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::create_dir_all(folder).expect("a folder for the driver");
     let compiled = Command::new("c++")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .args(["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-I."])
-        .args(["-DKERNELS=\"../memory/src/cuda/kernels.cu\"", "tests/engines/emulator/driver.cpp", "-o"])
+        .args(["-DKERNELS=\"../memory/src/cuda/kernels.cu\"", "src/emulator/driver.cpp", "-o"])
         .arg(format!("{folder}/libcuda.so.1"))
         .status();
-    assert!(compiled.unwrap().success());
+    assert!(compiled.expect("the compiler runs").success());
 
-    let output = Command::new(std::env::current_exe().unwrap())
-        .arg("gpu::")
+    let output = Command::new(std::env::current_exe().expect("this program's path"))
+        .args(filters)
         .env("LD_LIBRARY_PATH", folder)
         .env("DISAGG_REQUIRE_GPU", "1")
         .output()
-        .unwrap();
+        .expect("the tests run");
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success() && printed.contains("gpu::random_cases_arrive_intact ... ok"),
-        "{printed}"
-    );
+    assert!(output.status.success(), "{printed}");
+    for filter in filters {
+        assert!(printed.contains(filter), "no test matches {filter}: {printed}");
+    }
 }
