@@ -149,6 +149,7 @@ fn claim(pages: &Pages) -> ToSender {
     let grant =
         Granted { wanted: Wanted::all(pages.tokens()), blocks: pages.into(), whole_groups: Vec::new() };
     ToSender::Claim(Claim {
+        resumed: None,
         tag: None,
         prompt_hash: None,
         generation_first: true,

@@ -27,7 +27,10 @@ plant() {
     bugs+=("$name")
 }
 
-plant "a release before the sender is quiet" session/rx.rs 'leg.exposed' 'false' 'self.legs().any(|leg| '
+plant "a release before the sender is quiet" session/rx.rs 'leg.may_be_written()' 'false' 'self.legs().any(|leg| '
+plant "a broken link that is not fenced" session/rx_leg.rs 'self.pairing.clone().map(|pairing| (peer, pairing))' 'None'
+plant "slices that are joined anew after a break" session/tx_source.rs 'cursor.ends.get(cursor.takes).copied()' 'None'
+plant "a slice that is resumed too late" session/rx_leg.rs 'slice.arrived.prefix()' 'slice.arrived.bytes()'
 plant "a repeated message that counts twice" session/rx_leg.rs 'self.covered.touches(&area)' 'false'
 plant "a slice that lacks its last chunk" session/rx_leg.rs 'slice.arrived.bytes() < staged_bytes' 'slice.arrived.bytes() + slice.direct_bytes < staged_bytes'
 plant "a lease that never ends" session/tx.rs 'self.lease_end' 'self.lease_end + Time::from_secs(1 << 20)' 'else { Some('

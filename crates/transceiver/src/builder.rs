@@ -156,6 +156,12 @@ impl TransceiverBuilder {
             incarnation: InstanceId(random_id()?),
         };
         let resources = Resources { pools: self.cache.regions.clone(), engine, runtime };
+        let setup = settings.link_setup(&resources);
+        for transport in transports.upgrade().unwrap_or_default().iter() {
+            if let Err(error) = threads.adopt(|| transport.prepare(&setup)) {
+                tracing::warn!("the transport {:?} is not ready for links: {error}", transport.name());
+            }
+        }
         // The libraries have started by now, and may have added exit handlers.
         process::precede_exit_handlers();
         Ok(Parts { settings, transports, resources, threads, control, poller, listener, introduction })

@@ -33,7 +33,7 @@ impl Transport for Local {
 
     async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
         let relay = &mut relay;
-        let channel = Channel::accept(relay).await?;
+        let channel = Channel::accept(relay, setup.shared_directory.as_deref()).await?;
         let release_guard = ReleaseGuard::introduce(&channel).await?;
         let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
         // Try the pools first, and failing that a ring on each device in turn. The inlet takes the same steps.
@@ -66,7 +66,7 @@ impl Transport for Local {
 
     async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let relay = &mut relay;
-        let channel = Channel::dial(relay).await?;
+        let channel = Channel::dial(relay, setup.shared_directory.as_deref()).await?;
         let watch = SenderWatch::meet(&channel).await?;
         let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
         let pools = if !setup.allow_direct {

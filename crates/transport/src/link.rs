@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -33,6 +34,15 @@ pub trait Transport: Send + Sync + 'static {
         Ok("needs no library".into())
     }
 
+    /// Does at a rank's start what its links would otherwise do at first contact, such as registering the pools. It may
+    /// block. `setup` is that of a link to another host. After an error, each link tries for itself.
+    ///
+    /// # Errors
+    /// What could not be prepared.
+    fn prepare(&self, _setup: &LinkSetup) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes the sender's end.
     ///
     /// # Errors
@@ -59,7 +69,8 @@ pub trait Outlet: Send + Sync + 'static {
     /// A quiet stream gets a chunk of one byte every few seconds, if its ring is on the host.
     ///
     /// # Errors
-    /// Any closes the link, and fails its requests. So does a call that stands still for the transfer timeout.
+    /// Any breaks the link, and its requests go on over a new one. So does a call that stands still for a quarter of the
+    /// transfer timeout.
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
 
     /// With [`Direct::Mapped`], the receiver's pools.
@@ -72,7 +83,7 @@ pub trait Outlet: Send + Sync + 'static {
     /// under way, and none is dropped before it returns.
     ///
     /// # Errors
-    /// Any fails the request.
+    /// Any breaks the link.
     async fn write(&self, _runs: &[Run]) -> Result<()> {
         Err(error!(Unavailable, "this link has no direct writes"))
     }
@@ -98,7 +109,7 @@ pub trait Inlet: Send + Sync + 'static {
     /// ready, in the order of its sends. The future is dropped only when the link is closing.
     ///
     /// # Errors
-    /// Any closes the link, and fails its requests.
+    /// Any breaks the link.
     async fn receive(&self, _slot: u32, _payload: &Payload) -> Result<()> {
         match self.profile().staging {
             Some((_, Carriage::OneSided)) => Ok(()),
@@ -111,8 +122,9 @@ pub trait Inlet: Send + Sync + 'static {
         std::future::pending().await
     }
 
-    /// Called when the sender is gone without a word. It resolves only once the sender cannot write our pools
-    /// any more, which may be never; until then, granted pages stay in quarantine.
+    /// Called when the link has closed or broken while the sender could write some pages. It resolves only once the
+    /// sender cannot write our pools any more, which may be never. Until then, those pages are not released, and not
+    /// granted over a new link.
     async fn fence(&self);
 }
 
@@ -142,6 +154,15 @@ pub struct LinkSetup {
     /// The rank's own port. A link that is made without a transceiver has none.
     #[doc(hidden)]
     pub entrance: Option<Arc<Entrance>>,
+    /// A directory in which ranks of one host find each other, if they share no network namespace.
+    #[doc(hidden)]
+    pub shared_directory: Option<PathBuf>,
+    /// Whether either rank has so many links that this one must be cheap: its ring is small, and it takes one worker.
+    #[doc(hidden)]
+    pub is_narrow: bool,
+    /// Which choice of network cards to try, since the earlier ones have failed. The best is 0.
+    #[doc(hidden)]
+    pub card_turn: u32,
 }
 
 impl LinkSetup {
@@ -159,6 +180,9 @@ impl LinkSetup {
             peer_ip: loopback,
             ports: 0..=0,
             entrance: None,
+            shared_directory: None,
+            is_narrow: false,
+            card_turn: 0,
         }
     }
 
@@ -187,6 +211,9 @@ pub struct Profile {
     /// Memory that both ends share, for a [`Mailbox`](disagg_memory::Mailbox) to carry the control messages.
     #[doc(hidden)]
     pub mailbox: Option<Region>,
+    /// Whether it uses other network cards than the best, which are worth another try later.
+    #[doc(hidden)]
+    pub is_on_spare_card: bool,
 }
 
 /// How a chunk gets from the sender's ring to the receiver's.
@@ -227,7 +254,7 @@ impl Profile {
 
     /// A link whose sender has mapped the receiver's pools.
     pub fn mapped() -> Self {
-        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None, mailbox: None }
+        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None, mailbox: None, is_on_spare_card: false }
     }
 
     /// Lets a staged link write runs of `from` bytes and more from page to page.
@@ -246,6 +273,23 @@ impl Profile {
     #[must_use]
     pub fn fallback(self, reason: impl std::fmt::Display) -> Self {
         Self { fallback: Some(error!(Unavailable, "{reason}").to_string()), ..self }
+    }
+
+    /// Adds a reason to those for which it is a fallback already.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn also_fallback(self, reason: impl std::fmt::Display) -> Self {
+        match self.fallback.clone() {
+            Some(earlier) => self.fallback(format_args!("{earlier}; {reason}")),
+            None => self.fallback(reason),
+        }
+    }
+
+    /// Marks it as a fallback to other network cards than the best.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn on_spare_card(self) -> Self {
+        Self { is_on_spare_card: true, ..self.also_fallback("a spare network card is used, since the best has failed") }
     }
 
     /// What the sessions must know of it.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::peers::Peers;
 use crate::planner::{Effort, Routing};
 use crate::request::RequestParams;
-use crate::session::{Action, Effects, PeerId, RxLeg};
+use crate::session::{Action, Effects, Pairing, PeerId, RxLeg};
 use crate::topology::{InstanceId, Member, RankId, Roster};
 use crate::wire::Greeting;
 use crate::{Result, error};
@@ -88,21 +88,36 @@ impl Directory {
             }
             for &rank in ranks {
                 let Some(member) = roster.member(rank) else { continue };
-                let expected = (roster.instance(), rank);
-                let peer = match self.dialled.get(&expected) {
-                    Some(&peer) => peer,
-                    None => {
-                        let peer = peers.add()?;
-                        effects.act(Action::Dial { peer, endpoint: member.endpoint.clone(), expected });
-                        self.dialled.insert(expected, peer);
-                        peer
-                    }
-                };
+                let peer = connection(&mut self.dialled, (roster.instance(), rank), &member.endpoint, peers, effects)?;
                 peers.note_use(peer, effects.now);
                 found.push((peer, RxLeg::new(dp_rank, peers.pairing(peer).cloned())));
             }
         }
         Ok(found)
+    }
+
+    /// The connection that takes the place of a `broken` one. It is dialled unless there is one already.
+    pub fn replace(
+        &mut self,
+        broken: PeerId,
+        pairing: &Pairing,
+        peers: &mut Peers,
+        effects: &mut Effects,
+    ) -> Result<PeerId> {
+        if self.is_preferred(broken, pairing) {
+            self.dialled.remove(&pairing.identity());
+        }
+        connection(&mut self.dialled, pairing.identity(), &pairing.endpoint, peers, effects)
+    }
+
+    /// Has new requests take `peer`, in place of any other connection to the same rank.
+    pub fn prefer(&mut self, peer: PeerId, pairing: &Pairing) {
+        self.dialled.insert(pairing.identity(), peer);
+    }
+
+    /// Whether new requests take `peer`.
+    pub fn is_preferred(&self, peer: PeerId, pairing: &Pairing) -> bool {
+        self.dialled.get(&pairing.identity()) == Some(&peer)
     }
 
     /// Forgets a connection, and what was known of its instance, which may have restarted.
@@ -119,6 +134,23 @@ impl Directory {
             |known: &Instance| self.dialled.keys().any(|(instance, _)| *instance == known.roster.instance());
         self.instances.retain(|_, known| known.as_ref().is_none_or(is_connected));
     }
+}
+
+/// The connection to a rank. It is dialled if there is none.
+fn connection(
+    dialled: &mut BTreeMap<(InstanceId, RankId), PeerId>,
+    expected: (InstanceId, RankId),
+    endpoint: &str,
+    peers: &mut Peers,
+    effects: &mut Effects,
+) -> Result<PeerId> {
+    if let Some(&peer) = dialled.get(&expected) {
+        return Ok(peer);
+    }
+    let peer = peers.add()?;
+    effects.act(Action::Dial { peer, endpoint: endpoint.into(), expected });
+    dialled.insert(expected, peer);
+    Ok(peer)
 }
 
 /// A member without its endpoint and its attention-DP group, on which routing does not depend.

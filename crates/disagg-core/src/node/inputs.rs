@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Node;
 use super::sending::Incoming;
 use crate::session::{Action, ChecksumJob, Delivery, Direction, Pairing, PeerId, Placing, Wait, Write};
-use crate::wire::{Chunk, Greeting, Message};
+use crate::wire::{Chunk, Greeting, Message, ToSender};
 use crate::{Error, Result, error};
 
 impl Node {
@@ -14,7 +14,7 @@ impl Node {
         for (peer, error) in self.peers.on_time(&mut self.effects) {
             self.on_disconnected(peer, &error);
         }
-        for peer in self.peers.idle(&self.effects) {
+        for peer in self.peers.idle(&self.effects, |peer, pairing| self.directory.is_preferred(peer, pairing)) {
             if self.receiving.sessions().any(|session| session.uses(peer)) {
                 self.peers.note_use(peer, self.effects.now);
             } else {
@@ -56,7 +56,7 @@ impl Node {
         }
     }
 
-    /// A connection or its link has failed, or could not be made. `error` should name the peer.
+    /// A connection has failed, or could not be made. `error` should name the peer.
     pub fn on_disconnected(&mut self, peer: PeerId, error: &Error) {
         if self.peers.begin_closing(peer) {
             self.directory.forget(peer);
@@ -78,9 +78,15 @@ impl Node {
     /// A message has arrived. Chunks and credits belong to the staging pipeline, not here.
     pub fn on_message(&mut self, peer: PeerId, message: Message) {
         let Some(pairing) = self.peers.note_message(peer, self.effects.now) else { return };
+        let is_broken = self.effects.broken.contains(&peer);
         let result = match (pairing.direction, message) {
             (_, Message::Heartbeat) => Ok(()),
             (_, Message::Closing(reason)) => Err(error!(PeerLost, "it closed the connection: {reason}")),
+            (Direction::Send, Message::Broken(error)) => return self.on_link_broken(peer, &error),
+            (Direction::Receive, Message::Broken(error)) => return self.relink(peer, &pairing, error),
+            (Direction::Send, Message::Relinking) if is_broken => return self.on_relinking(peer),
+            // The receiver will make it again on the next connection.
+            (Direction::Send, Message::ToSender(_, ToSender::Claim(_))) if is_broken => Ok(()),
             (Direction::Send, Message::ToSender(transfer, message)) => {
                 let refusal = self.phase.refusal();
                 let id = self.next_id(transfer.key());
@@ -100,14 +106,11 @@ impl Node {
 
     /// Answers [`Action::Write`].
     ///
-    /// A write that has failed may still be in the network. So the connection then closes without a
-    /// [`Quiet`](crate::wire::ToReceiver::Quiet), and the receiver has to fence the link before it reuses its pages.
+    /// A write that has failed may still be in the network. So it breaks the link, after which no
+    /// [`Quiet`](crate::wire::ToReceiver::Quiet) is sent, and the receiver has to fence before it reuses its pages.
     pub fn on_written(&mut self, peer: PeerId, write: &Write, result: Result<Delivery>) {
         if let Err(error) = &result {
-            let error = error.clone().context(format_args!("sending to {}", self.peers.name(peer)));
-            self.sending
-                .each(&mut self.effects, |session, effects| session.on_peer_lost(peer, &error, effects));
-            self.on_disconnected(peer, &error);
+            self.on_link_broken(peer, error);
         }
         let delivery = result.unwrap_or(Delivery::Halted);
         self.sending.with_request(write.transfer.key(), &mut self.effects, |session, effects| {

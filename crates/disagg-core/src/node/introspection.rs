@@ -58,6 +58,11 @@ impl Node {
         self.peers.pairings().map(|(_, pairing)| pairing)
     }
 
+    /// Whether new requests take this connection.
+    pub fn is_preferred(&self, peer: PeerId) -> bool {
+        self.peers.pairing(peer).is_some_and(|pairing| self.directory.is_preferred(peer, pairing))
+    }
+
     /// The closed connections whose fences some pages wait for, with their peers' addresses.
     pub fn unfenced(&self) -> BTreeMap<PeerId, &str> {
         let exposures = self.receiving.sessions().flat_map(RxMachine::exposures);

@@ -1,10 +1,12 @@
 //! One rank's whole protocol state: its sessions, its peers and their deadlines.
 //!
-//! Start at [`Node`]. Its methods are in `calls` (from the engine), `inputs` (from the driver) and `introspection`.
+//! Start at [`Node`]. Its methods are in `calls` (from the engine), `inputs` (from the driver), `healing` and
+//! `introspection`.
 
 mod calls;
 mod directory;
 mod endings;
+mod healing;
 mod inputs;
 mod introspection;
 mod peers;
@@ -45,8 +47,9 @@ const TIMER_STEP: Duration = Duration::from_millis(5);
 ///      [`open_receive`](Self::open_receive) and, if that was given no pages, [`grant`](Self::grant).
 ///      [`abort`](Self::abort) ends either kind of session.
 ///    - An event on a connection: [`accept`](Self::accept), [`on_connected`](Self::on_connected),
-///      [`on_message`](Self::on_message) or [`on_disconnected`](Self::on_disconnected). A staged chunk takes two:
-///      [`place`](Self::place), and then [`on_placed`](Self::on_placed).
+///      [`on_message`](Self::on_message), [`on_link_broken`](Self::on_link_broken) or
+///      [`on_disconnected`](Self::on_disconnected). A staged chunk takes two: [`place`](Self::place), and then
+///      [`on_placed`](Self::on_placed).
 ///    - The result of an earlier [`Action`]. Each action names the method that takes its result.
 ///    - [`on_time`](Self::on_time), once the deadline has passed.
 /// 3. It calls [`next_action`](Self::next_action) until that returns `None`, and starts each action in order. A
@@ -136,6 +139,7 @@ impl Node {
                 Action::Send(peer, _) if !self.peers.accepts_messages(peer) => {}
                 Action::Close(peer) => {
                     self.peers.forget(peer);
+                    self.effects.broken.remove(&peer);
                     return Some(Action::Close(peer));
                 }
                 action => return Some(action),

@@ -95,14 +95,19 @@ impl Peers {
         }
     }
 
-    /// The connections that we dialled, and that no request has been routed to for the idle timeout. Only the
-    /// dialling side closes them, since only it knows that no claim is on its way.
-    pub fn idle(&self, effects: &Effects) -> Vec<PeerId> {
-        let is_idle = |state: &Peer| {
-            matches!(state, Peer::Up { pairing, used, .. }
-                if pairing.direction == Direction::Receive && *used + effects.limits.idle_timeout <= effects.now)
-        };
-        self.peers.iter().filter(|(_, state)| is_idle(state)).map(|(&peer, _)| peer).collect()
+    /// The connections that we dialled, and that no request has been routed to for the idle timeout, or that are not
+    /// `preferred` any more. Only the dialling side closes them, since only it knows that no claim is on its way.
+    pub fn idle(&self, effects: &Effects, preferred: impl Fn(PeerId, &Pairing) -> bool) -> Vec<PeerId> {
+        let mut idle = Vec::new();
+        for (&peer, state) in &self.peers {
+            if let Peer::Up { pairing, used, .. } = state
+                && pairing.direction == Direction::Receive
+                && (*used + effects.limits.idle_timeout <= effects.now || !preferred(peer, pairing))
+            {
+                idle.push(peer);
+            }
+        }
+        idle
     }
 
     pub fn deadline(&self) -> Option<Time> {

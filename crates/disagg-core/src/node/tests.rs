@@ -75,6 +75,7 @@ fn sender(slice: KvSlice, block_tokens: u32) -> Node {
     let grant =
         Some(Granted { wanted: Wanted::all(TOKENS), blocks: [Vec::new()].into(), whole_groups: Vec::new() });
     let claim = Claim {
+        resumed: None,
         tag: None,
         prompt_hash: None,
         generation_first: false,

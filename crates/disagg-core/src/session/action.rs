@@ -93,6 +93,8 @@ pub struct Write {
     pub source: Arc<View>,
     /// The receiver's pages, if the link can write to them.
     pub destination: Option<Arc<View>>,
+    /// Where to begin in the packed order, since a broken link has delivered the rest. It is 0 if there is a destination.
+    pub start: u64,
     /// Set when the rest is not wanted.
     pub halt: Halt,
 }

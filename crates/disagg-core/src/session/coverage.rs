@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use crate::planner::Area;
+use crate::wire::Resumed;
 use crate::{Result, ensure};
 
 /// Neighbours merge, so only a very irregular order comes near this.
-const MAX_PIECES: usize = 4096;
+const MAX_PIECES: usize = Resumed::MAX_AREAS;
 
 /// Disjoint areas.
 #[derive(Debug, Default)]
@@ -16,6 +17,10 @@ impl Coverage {
     /// Whether some token of `area` is covered.
     pub fn touches(&self, area: &Area) -> bool {
         self.0.iter().any(|piece| intersect(piece, area))
+    }
+
+    pub fn areas(&self) -> &[Area] {
+        &self.0
     }
 
     /// Where the piece that covers a token ends.
@@ -87,6 +92,11 @@ impl ByteRanges {
         ensure!(self.0.len() < MAX_PIECES, Protocol, "a slice's chunks leave more than {MAX_PIECES} gaps");
         self.0.push(range);
         Ok(())
+    }
+
+    /// How many of the first bytes have all arrived.
+    pub fn prefix(&self) -> u64 {
+        self.0.iter().find(|range| range.start == 0).map_or(0, |range| range.end)
     }
 
     /// How many different bytes have arrived.

@@ -13,11 +13,13 @@ pub(crate) struct Effects {
     pub actions: VecDeque<Action>,
     /// The serials of the transfers that were [dismissed](Self::dismiss), until their receivers' last messages.
     pub dismissed: BTreeMap<PeerId, BTreeSet<u64>>,
+    /// The receivers whose links have broken. They are told nothing more, and above all not that we are quiet.
+    pub broken: BTreeSet<PeerId>,
 }
 
 impl Effects {
     pub fn new(limits: Limits) -> Self {
-        Self { now: Time::ZERO, limits, actions: VecDeque::new(), dismissed: BTreeMap::new() }
+        Self { now: Time::ZERO, limits, actions: VecDeque::new(), dismissed: BTreeMap::new(), broken: BTreeSet::new() }
     }
 
     /// Tells a receiver that its transfer has failed. A grant of its may be on its way, and must never be
@@ -40,6 +42,8 @@ impl Effects {
     }
 
     pub fn tell_receiver(&mut self, peer: PeerId, transfer: TransferId, message: ToReceiver) {
-        self.act(Action::Send(peer, Message::ToReceiver(transfer, message)));
+        if !self.broken.contains(&peer) {
+            self.act(Action::Send(peer, Message::ToReceiver(transfer, message)));
+        }
     }
 }

@@ -36,11 +36,25 @@
 //! - A sender writes each byte once, and reports it only after the write has ended.
 //! - A sender that has said `Quiet` never serves that transfer again. A grant may have crossed its `Failed` on the way,
 //!   so it remembers the transfer as *dismissed* until the receiver's last message, even after the session has gone.
-//! - A write that fails may still be in the network. The sender then closes the connection without saying `Quiet`, and
-//!   only the link's fence can free the pages.
+//! - A write that fails may still be in the network. The sender then says only that the link is `Broken`, and never
+//!   `Quiet`, so that only the link's fence can free the pages.
 //! - A message names its receiving session by a serial that is never used again, so a late one matches nothing.
 //!
 //! A session that is dropped while its pages can be reached leaks them.
+//!
+//! # How a request outlives its link
+//!
+//! ```text
+//!  sender                                          receiver
+//!    │ ◀───────────────── Broken ───────────────────  │  if it notices first
+//!    │ ────────────────── Broken ──────────────────▶  │  so both live, and it has all that was said before
+//!    │ ◀──────────────── Relinking ─────────────────  │  it closes the connection, fences the link, and dials again
+//!    │ ◀──────── Claim, with what has arrived ──────  │  the grant follows once the broken link is fenced
+//!    │ ───────────────── the rest ─────────────────▶  │
+//! ```
+//!
+//! The receiver's leg moves to the new connection. The sender makes a new leg, since the old one must count its writes to
+//! their end. The pages are exposed to one link at a time, so the rules above hold for each link by itself.
 
 mod action;
 mod coverage;

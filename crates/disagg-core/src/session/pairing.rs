@@ -106,6 +106,11 @@ impl Pairing {
         self.link.is_ok() && !self.plan.is_empty()
     }
 
+    /// Who the peer is: its instance's incarnation, and its place there.
+    pub fn identity(&self) -> (InstanceId, RankId) {
+        (self.group.0, self.rank)
+    }
+
     /// The peer's cache.
     pub fn cache(&self) -> &Description {
         &self.cache

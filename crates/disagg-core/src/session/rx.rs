@@ -118,9 +118,33 @@ impl RxMachine {
 
     pub fn on_connected(&mut self, peer: PeerId, pairing: &Arc<Pairing>) {
         let Some(leg) = self.leg(peer) else { return };
-        leg.pairing = Some(pairing.clone());
-        if let Err(refusal) = &pairing.link {
-            self.fail(refusal);
+        let refusal = pairing.link.as_ref().err().map(|refusal| leg.after_break(refusal));
+        leg.on_connected(pairing);
+        if let Some(refusal) = refusal {
+            self.fail(&refusal);
+        }
+    }
+
+    /// Fails if its links to `peer` keep breaking. The sender can still be told, so this comes before [`Self::relink`].
+    pub fn on_link_broken(&mut self, peer: PeerId, reason: &Error) {
+        if self.leg(peer).is_some_and(|leg| !leg.survives_break()) {
+            self.fail_leg(peer, reason);
+        }
+    }
+
+    /// Whether it has more to tell `peer`, or to get from it.
+    pub fn needs(&self, peer: PeerId) -> bool {
+        self.legs.as_ref().and_then(|legs| legs.get(&peer)).is_some_and(|leg| leg.told < Told::Everything)
+    }
+
+    /// Goes on over the connection `next`, which is the same sender's as the `broken` one.
+    pub fn relink(&mut self, broken: PeerId, next: PeerId, reason: &Error) {
+        if self.needs(broken)
+            && let Some(legs) = &mut self.legs
+            && let Some(mut leg) = legs.remove(&broken)
+        {
+            leg.leave(broken, reason);
+            legs.insert(next, leg);
         }
     }
 
@@ -131,13 +155,17 @@ impl RxMachine {
         leg.told = Told::Everything;
         let owes_aux = needs_aux && leg.carries_aux();
         if !leg.is_complete() || owes_aux {
-            self.fail_leg(peer, error);
+            let error = leg.after_break(error);
+            self.fail_leg(peer, &error);
         }
     }
 
     pub fn on_fenced(&mut self, peer: PeerId) {
         if let Some(leg) = self.leg(peer) {
             leg.exposed = false;
+        }
+        for leg in self.legs.iter_mut().flat_map(BTreeMap::values_mut) {
+            leg.breaks.unfenced.take_if(|(broken, _)| *broken == peer);
         }
     }
 
@@ -155,6 +183,7 @@ impl RxMachine {
         let grant = self.grant.as_ref();
         let grant = || grant.ok_or_else(|| error!(Protocol, "it sent data before the grant"));
         let group = leg.dp_rank;
+        leg.has_begun |= matches!(message, ToReceiver::Written(_) | ToReceiver::Checksums(..) | ToReceiver::Aux(_));
         match message {
             ToReceiver::Quiet => leg.exposed = false,
             _ if ended => {}
@@ -216,7 +245,7 @@ impl RxMachine {
 
     pub fn on_checksummed(&mut self, job: &ChecksumJob, found: Result<Vec<u32>>) {
         let Some(wanted) = self.grant.as_ref().map(|grant| grant.wanted) else { return };
-        let Some(leg) = self.leg(job.peer) else { return };
+        let Some(leg) = self.leg_that_used(job.peer) else { return };
         if let Err(error) = leg.on_checksummed(&job.area, found, wanted) {
             self.fail(&error);
         }
@@ -282,7 +311,9 @@ impl RxMachine {
     /// The senders that may write its pages.
     pub fn exposures(&self) -> impl Iterator<Item = (PeerId, &Pairing)> {
         let exposed = self.legs.iter().flatten().filter(|(_, leg)| leg.exposed);
-        exposed.filter_map(|(&peer, leg)| Some((peer, &**leg.pairing.as_ref()?)))
+        let current = exposed.filter_map(|(&peer, leg)| Some((peer, &**leg.pairing.as_ref()?)));
+        let broken = self.legs().flat_map(|leg| &leg.breaks.unfenced);
+        current.chain(broken.map(|(peer, pairing)| (*peer, &**pairing)))
     }
 
     pub fn describe(&self, now: Time) -> OpenRequest {
@@ -312,14 +343,16 @@ impl RxMachine {
     /// What it waits for, and from which sender if that is known.
     fn awaits(&self) -> (Awaited, Option<&RxLeg>) {
         if self.status.state.is_final() && self.is_reachable() {
-            return match self.legs().find(|leg| leg.exposed) {
+            return match self.legs().find(|leg| leg.may_be_written()) {
                 Some(leg) => (Awaited::Fence, Some(leg)),
                 None => (Awaited::Copies, None),
             };
         }
         let ours = || self.legs().filter(|leg| self.group.is_none_or(|group| group == leg.dp_rank));
-        if !self.is_routed() || ours().any(|leg| leg.pairing.is_none()) {
+        if !self.is_routed() || ours().any(|leg| !leg.is_connected()) {
             (Awaited::Connection, None)
+        } else if let Some(leg) = ours().find(|leg| leg.breaks.unfenced.is_some()) {
+            (Awaited::Fence, Some(leg))
         } else if self.grant.is_none() {
             (Awaited::Grant, None)
         } else if !self.grant_is_ready {
@@ -335,7 +368,7 @@ impl RxMachine {
     }
 
     fn is_reachable(&self) -> bool {
-        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.exposed || leg.checksums.is_computing())
+        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.may_be_written() || leg.checksums.is_computing())
     }
 
     /// Fits the plan of each sender that has not had the grant yet to it.
@@ -391,7 +424,7 @@ impl RxMachine {
         let may_grant = self.grant_is_ready && self.group.is_some();
         let grant = if may_grant { self.grant.as_ref().zip(self.held.as_ref()) } else { None };
         let timeout_ms = effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX);
-        let claim = |grant: Option<Granted>| {
+        let claim = |leg: &RxLeg, grant: Option<Granted>| {
             ToSender::Claim(Claim {
                 tag: self.params.tag.clone(),
                 prompt_hash: self.params.prompt_hash.clone(),
@@ -400,15 +433,21 @@ impl RxMachine {
                 priority: self.params.priority,
                 timeout_ms,
                 grant,
+                resumed: leg.resumed(),
             })
         };
         let mut has_granted = false;
         for (&peer, leg) in self.legs.iter_mut().flatten() {
-            if leg.told == Told::Everything {
+            if leg.told == Told::Everything || !leg.is_connected() {
                 continue;
             }
             let Some(pairing) = leg.pairing.clone() else { continue };
             let is_of_another_group = self.group.is_some_and(|group| group != leg.dp_rank);
+            // Only a claim tells the sender which broken leg this one continues, so one precedes even the outcome.
+            let is_ending = is_of_another_group || self.status.state.is_final();
+            if is_ending && leg.told == Told::Nothing && !leg.breaks.peers.is_empty() {
+                effects.tell_sender(peer, self.transfer, claim(leg, None));
+            }
             let (told, message) = if leg.dismissed || is_of_another_group {
                 (Told::Everything, ToSender::Withdraw)
             } else if let Some(error) = &self.status.error {
@@ -416,6 +455,7 @@ impl RxMachine {
             } else if self.status.state.is_final() {
                 (Told::Everything, ToSender::Received)
             } else if leg.told < Told::Grant
+                && leg.breaks.unfenced.is_none()
                 && let Some((grant, held)) = grant
             {
                 leg.on_granted(&pairing, grant.wanted);
@@ -425,9 +465,9 @@ impl RxMachine {
                     blocks: grant.pages.lists.clone(),
                     whole_groups: held.whole_groups.clone(),
                 };
-                (Told::Grant, claim(Some(granted)))
+                (Told::Grant, claim(leg, Some(granted)))
             } else if leg.told == Told::Nothing {
-                (Told::Claim, claim(None))
+                (Told::Claim, claim(leg, None))
             } else if leg.awaits_landed() {
                 (Told::Landed, ToSender::Landed)
             } else {
@@ -480,6 +520,15 @@ impl RxMachine {
 
     fn leg(&mut self, peer: PeerId) -> Option<&mut RxLeg> {
         self.legs.as_mut()?.get_mut(&peer)
+    }
+
+    /// Like [`leg`](Self::leg), but it also finds one that has left that connection.
+    fn leg_that_used(&mut self, peer: PeerId) -> Option<&mut RxLeg> {
+        let legs = self.legs.as_mut()?;
+        if legs.contains_key(&peer) {
+            return legs.get_mut(&peer);
+        }
+        legs.values_mut().find(|leg| leg.breaks.peers.contains(&peer))
     }
 
     fn legs(&self) -> impl Iterator<Item = &RxLeg> {

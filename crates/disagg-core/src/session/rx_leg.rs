@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use super::Pairing;
 use super::coverage::{ByteRanges, Coverage, intersect};
 use super::rx_checksums::Checksums;
+use super::{Pairing, PeerId};
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
-use crate::wire::Chunk;
-use crate::{Result, ensure, error};
+use crate::wire::{Chunk, PartialSlice, Resumed};
+use crate::{Error, Result, ensure, error};
 
 /// A ring sends a request's slices in order, so at most one more is open than the ring has slots.
 const MAX_OPEN_SLICES: usize = 1024;
+/// A request fails when this many links in a row have broken before they brought any of its bytes.
+const MAX_FRUITLESS_LINKS: u32 = 3;
 
 /// How much the sender has been told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +41,18 @@ struct OpenSlice {
     arrived: ByteRanges,
 }
 
+/// What a leg keeps of its broken links.
+#[derive(Default)]
+pub(super) struct Breaks {
+    /// Their connections, which the checksums that were begun then still name.
+    pub peers: Vec<PeerId>,
+    /// Why the last one broke, until the next is up.
+    pub unmended: Option<Error>,
+    /// The one whose sender may still write the pages. They are not granted again before its fence.
+    pub unfenced: Option<(PeerId, Arc<Pairing>)>,
+    fruitless: u32,
+}
+
 pub(crate) struct RxLeg {
     pub dp_rank: u32,
     /// `None` until the connection is up.
@@ -48,6 +62,9 @@ pub(crate) struct RxLeg {
     pub(super) dismissed: bool,
     /// Whether the sender may write to the granted pages by itself. Only proof clears this.
     pub exposed: bool,
+    pub(super) breaks: Breaks,
+    /// Whether the sender has sent anything of the request.
+    pub(super) has_begun: bool,
     /// Set with the grant. The covered areas are disjoint, so none are missing exactly when this is 0.
     missing_bytes: Option<u64>,
     owed_nothing: bool,
@@ -64,6 +81,8 @@ impl RxLeg {
             told: Told::Nothing,
             dismissed: false,
             exposed: false,
+            breaks: Breaks::default(),
+            has_begun: false,
             missing_bytes: None,
             owed_nothing: true,
             checksums: Checksums::default(),
@@ -74,9 +93,67 @@ impl RxLeg {
 
     pub fn on_granted(&mut self, pairing: &Pairing, wanted: Wanted) {
         let bytes = pairing.plan.bytes(wanted, &Area::ALL);
-        self.missing_bytes = Some(bytes);
+        let missing_bytes = *self.missing_bytes.get_or_insert(bytes);
         self.owed_nothing = bytes == 0;
-        self.exposed = bytes > 0 && pairing.direct_path().is_some();
+        self.exposed = missing_bytes > 0 && pairing.direct_path().is_some();
+    }
+
+    pub fn on_connected(&mut self, pairing: &Arc<Pairing>) {
+        self.pairing = Some(pairing.clone());
+        self.breaks.unmended = None;
+        // A new link may divide a slice between its paths in another way. Only one that is wholly staged can go on.
+        let only_stages = pairing.direct_path().is_none();
+        self.open.retain(|slice| only_stages && slice.direct_bytes == 0);
+    }
+
+    /// Counts a break of its link, and says whether another link is worth trying.
+    pub fn survives_break(&mut self) -> bool {
+        if self.told == Told::Grant && self.missing_bytes != Some(0) {
+            self.breaks.fruitless += 1;
+        }
+        self.breaks.fruitless < MAX_FRUITLESS_LINKS
+    }
+
+    /// Leaves the connection to `peer`. It will tell the next one everything afresh, and what has arrived.
+    pub fn leave(&mut self, peer: PeerId, reason: &Error) {
+        if self.exposed {
+            self.exposed = false;
+            self.breaks.unfenced = self.pairing.clone().map(|pairing| (peer, pairing));
+        }
+        self.told = Told::Nothing;
+        self.breaks.peers.push(peer);
+        self.breaks.unmended = Some(reason.clone());
+    }
+
+    /// `error`, with the break that led to it if it is that of making a new link.
+    pub fn after_break(&self, error: &Error) -> Error {
+        match &self.breaks.unmended {
+            Some(reason) => error.clone().context(format_args!("{reason}, and no new link was made")),
+            None => error.clone(),
+        }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.pairing.is_some() && self.breaks.unmended.is_none()
+    }
+
+    /// What its claims say of earlier links, if there were any.
+    pub fn resumed(&self) -> Option<Box<Resumed>> {
+        if self.breaks.peers.is_empty() {
+            return None;
+        }
+        let partial = |slice: &OpenSlice| PartialSlice { area: slice.area.clone(), bytes: slice.arrived.prefix() };
+        Some(Box::new(Resumed {
+            has_begun: self.has_begun,
+            awaits_fence: self.breaks.unfenced.is_some(),
+            covered: self.covered.areas().to_vec(),
+            partial: self.open.iter().map(partial).collect(),
+        }))
+    }
+
+    /// Whether some link, broken or not, may write the pages.
+    pub fn may_be_written(&self) -> bool {
+        self.exposed || self.breaks.unfenced.is_some()
     }
 
     pub fn carries_aux(&self) -> bool {
@@ -122,6 +199,7 @@ impl RxLeg {
     /// Where a chunk goes, unless its slice is already whole.
     pub fn locate(&mut self, chunk: &Chunk, grant: &Grant) -> Result<Option<Arc<View>>> {
         let pairing = self.granted()?;
+        self.has_begun = true;
         if self.covered.touches(&chunk.area) {
             return Ok(None);
         }
@@ -150,6 +228,7 @@ impl RxLeg {
         let Some(index) = self.open.iter().position(|slice| slice.area == chunk.area) else {
             return Ok(Arrival::default());
         };
+        self.breaks.fruitless = 0;
         let slice = &mut self.open[index];
         slice.arrived.add(chunk.offset..chunk.offset + chunk.len)?;
         let staged_bytes = slice.view.len() - slice.direct_bytes;
@@ -198,6 +277,9 @@ impl RxLeg {
             return Ok(false);
         }
         self.covered.add(area.clone())?;
+        if bytes > 0 {
+            self.breaks.fruitless = 0;
+        }
         if bytes > 0 && self.granted()?.checksums {
             self.checksums.on_arrived(area)?;
         }

@@ -15,7 +15,7 @@ use super::{
 use crate::cache::Pages;
 use crate::request::{Aux, KvSlice, RequestParams};
 use crate::topology::MAX_RANKS;
-use crate::wire::{ToReceiver, ToSender, TransferId};
+use crate::wire::{Claim, ToReceiver, ToSender, TransferId};
 use crate::{Error, ErrorKind, Halt, Result, ensure, error};
 
 const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
@@ -148,8 +148,12 @@ impl TxMachine {
         // It ends the request and not only an attempt, so it counts even if that has failed already.
         let cancels = matches!(&message, ToSender::Abandon(error) if error.kind() == ErrorKind::Cancelled);
         if !self.legs.contains(id) {
-            if matches!(message, ToSender::Landed | ToSender::Received | ToSender::Withdraw) {
-                return Ok(());
+            // A claim that comes over a broken link is dropped, so there a last message may also be the first.
+            let is_broken = effects.broken.contains(&peer);
+            match message {
+                ToSender::Landed => return Ok(()),
+                ToSender::Received | ToSender::Withdraw if !is_broken => return Ok(()),
+                _ => {}
             }
             if let Some(offer) = &self.offer {
                 offer.check_addressee(transfer)?;
@@ -162,14 +166,22 @@ impl TxMachine {
                 return Err(failure.clone());
             }
             ensure!(self.legs.len() < MAX_LEGS, Exhausted, "a request has at most {MAX_LEGS} claims");
+            let mut leg = TxLeg::new(peer, transfer, pairing.clone(), self.lease_start(effects));
+            if let ToSender::Claim(Claim { resumed: Some(resumed), .. }) = &message {
+                let has_predecessor = self.take_over(&mut leg, effects);
+                // Without one, what the receiver has may be of an earlier prefill.
+                ensure!(has_predecessor || !resumed.has_begun, Missing, "the request ended while its link was broken");
+            } else if is_broken {
+                self.take_over(&mut leg, effects);
+            }
             self.last_attempt = self.last_attempt.max(transfer.attempt);
-            self.legs.insert(id, TxLeg::new(peer, transfer, pairing.clone(), self.lease_start(effects)));
+            self.legs.insert(id, leg);
         }
         let Some(leg) = self.legs.get_mut(id) else { return Ok(()) };
         let attempt = leg.attempt();
         match message {
             _ if leg.is_stopped() && !cancels => {}
-            ToSender::Claim(claim) => match leg.on_claim(claim) {
+            ToSender::Claim(claim) => match leg.on_claim(claim, effects) {
                 Ok(()) if self.offer.is_some() => {
                     self.renew_lease(effects);
                     self.fail_rivals(effects);
@@ -177,14 +189,8 @@ impl TxMachine {
                 Ok(()) => {}
                 Err(error) => self.end_attempt(attempt, error, effects),
             },
-            ToSender::Landed => {
-                leg.landed = true;
-                leg.deadline = None;
-            }
-            ToSender::Received => {
-                leg.received = true;
-                leg.deadline = None;
-            }
+            ToSender::Landed => leg.on_landed(),
+            ToSender::Received => leg.on_received(),
             ToSender::Withdraw => leg.stop(None, effects),
             ToSender::Abandon(error) => {
                 leg.stop(None, effects);
@@ -192,6 +198,19 @@ impl TxMachine {
             }
         }
         Ok(())
+    }
+
+    /// Lets a new leg go on from the one whose link has broken. Gives whether there is such a one.
+    fn take_over(&mut self, leg: &mut TxLeg, effects: &mut Effects) -> bool {
+        let Some(broken) = self.legs.select(|broken| broken.is_continued_by(leg)).next() else { return false };
+        broken.hand_over(leg, effects);
+        true
+    }
+
+    pub fn on_link_broken(&mut self, peer: PeerId, reason: &Error, effects: &Effects) {
+        for leg in self.legs.select(|leg| leg.peer == peer) {
+            leg.on_link_broken(reason, effects);
+        }
     }
 
     pub fn on_written(&mut self, peer: PeerId, write: &Write, delivery: Delivery, effects: &mut Effects) {
@@ -235,18 +254,7 @@ impl TxMachine {
     }
 
     pub fn on_time(&mut self, effects: &mut Effects) {
-        self.fail_legs(effects, |leg, effects| {
-            let name = &leg.pairing.name;
-            let timeout = leg.timeout(effects);
-            let stage = if leg.is_writing() {
-                "a slice was still being sent to"
-            } else {
-                "all was sent, but not confirmed by"
-            };
-            leg.deadline
-                .is_some_and(|deadline| deadline <= effects.now)
-                .then(|| error!(Timeout, "after {timeout:?} {stage} {name}"))
-        });
+        self.fail_legs(effects, TxLeg::overdue);
         // The node keeps only the earliest deadline, so it must now hear of all the others again.
         self.legs.touch_all();
         self.legs.recount();
@@ -309,7 +317,7 @@ impl TxMachine {
             if !leg.is_stopped() || leg.is_writing() {
                 leg.time_wait(effects);
             }
-            self.leg_deadline = self.leg_deadline.into_iter().chain(leg.deadline).min();
+            self.leg_deadline = self.leg_deadline.into_iter().chain(leg.deadline()).min();
         });
         self.legs.prune();
         if self.end.is_some() && self.legs.is_empty() {

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::coverage::intersect;
 use super::tx_legs::Milestone;
+use super::tx_source::Cursor;
 use super::waiting::Waiting;
 use super::{
     Action, Awaited, ChecksumJob, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write,
@@ -12,7 +14,7 @@ use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
 use crate::schedule::Ticket;
 use crate::topology::InstanceId;
-use crate::wire::{Claim, Granted, ToReceiver, TransferId};
+use crate::wire::{Claim, Granted, Resumed, ToReceiver, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
 /// The legs that succeed or fail together: one try by one attention-DP group of one instance.
@@ -30,16 +32,23 @@ pub(super) struct TxLeg {
     /// What the grant wants of this rank, and how much of that has been given to the driver.
     owed_bytes: u64,
     issued_bytes: u64,
-    slices_taken: usize,
+    cursor: Cursor,
     /// The writes and the checksums that read the source.
     writes_in_flight: u32,
     offered: bool,
     aux_sent: bool,
-    pub landed: bool,
+    landed: bool,
     pub received: bool,
-    pub deadline: Option<Time>,
+    deadline: Option<Time>,
+    /// Set if its link has broken. It then only waits for its receiver to claim again.
+    interruption: Option<Interruption>,
     pub waiting: Waiting,
     halt: Halt,
+}
+
+struct Interruption {
+    reason: Error,
+    deadline: Time,
 }
 
 impl TxLeg {
@@ -52,13 +61,14 @@ impl TxLeg {
             claim: None,
             owed_bytes: 0,
             issued_bytes: 0,
-            slices_taken: 0,
+            cursor: Cursor::default(),
             writes_in_flight: 0,
             offered: false,
             aux_sent: false,
             landed: false,
             received: false,
             deadline: None,
+            interruption: None,
             waiting: Waiting { awaits: Awaited::Grant, since },
             halt: Halt::default(),
         }
@@ -119,7 +129,7 @@ impl TxLeg {
     }
 
     /// A repeated claim changes nothing: the first grant stands. The node has checked its limits.
-    pub fn on_claim(&mut self, claim: Claim) -> Result<()> {
+    pub fn on_claim(&mut self, claim: Claim, effects: &Effects) -> Result<()> {
         if self.grant().is_some() {
             return Ok(());
         }
@@ -127,13 +137,71 @@ impl TxLeg {
         if let Some(grant) = &claim.grant {
             self.pairing = self.pairing.for_grant(&grant.whole_groups)?;
         }
+        let awaits_fence = claim.resumed.as_ref().is_some_and(|resumed| resumed.awaits_fence);
         self.claim = Some(Arc::new(claim));
+        self.deadline = awaits_fence.then(|| effects.now + self.timeout(effects));
         Ok(())
+    }
+
+    pub fn on_landed(&mut self) {
+        self.landed = true;
+        self.deadline = None;
+    }
+
+    pub fn on_received(&mut self) {
+        self.received = true;
+        self.deadline = None;
+        self.interruption = None;
+    }
+
+    pub fn on_link_broken(&mut self, reason: &Error, effects: &Effects) {
+        if !self.is_stopped() && !self.received {
+            let deadline = effects.now + self.timeout(effects);
+            self.interruption = Some(Interruption { reason: reason.clone(), deadline });
+        }
+    }
+
+    /// Whether `next` is the same transfer as this one, whose link has broken.
+    pub fn is_continued_by(&self, next: &Self) -> bool {
+        self.interruption.is_some()
+            && self.transfer == next.transfer
+            && self.pairing.identity() == next.pairing.identity()
+    }
+
+    /// Ends this leg in favour of `next`, which will go through the same slices. This one only waits for its writes.
+    pub fn hand_over(&mut self, next: &mut Self, effects: &mut Effects) {
+        next.cursor = std::mem::take(&mut self.cursor).rewound();
+        self.stop(None, effects);
+    }
+
+    pub fn deadline(&self) -> Option<Time> {
+        match &self.interruption {
+            Some(interruption) => Some(interruption.deadline),
+            None => self.deadline,
+        }
+    }
+
+    /// Why it fails, if its deadline has passed.
+    pub fn overdue(&self, effects: &Effects) -> Option<Error> {
+        if self.deadline()? > effects.now {
+            return None;
+        }
+        let name = &self.pairing.name;
+        let timeout = self.timeout(effects);
+        Some(if let Some(interruption) = &self.interruption {
+            interruption.reason.clone().context(format_args!("no new link was made within {timeout:?}"))
+        } else if !self.is_granted() {
+            error!(Timeout, "after {timeout:?} a broken link was still not fenced by {name}")
+        } else if self.is_writing() {
+            error!(Timeout, "after {timeout:?} a slice was still being sent to {name}")
+        } else {
+            error!(Timeout, "after {timeout:?} all was sent, but not confirmed by {name}")
+        })
     }
 
     /// Sends whatever the source and the claim now allow.
     pub fn advance(&mut self, offer: &Offer, source: &Source, effects: &mut Effects) -> Result<()> {
-        if self.is_stopped() || self.received {
+        if self.is_stopped() || self.received || self.interruption.is_some() {
             return Ok(());
         }
         let Some(claim) = self.claim.clone() else { return Ok(()) };
@@ -153,10 +221,11 @@ impl TxLeg {
         self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
         let ticket =
             Ticket { priority: offer.priority_of(&claim), peer: self.peer, serial: self.transfer.serial };
-        while let Some((area, pages)) = source.take_ready(&mut self.slices_taken) {
-            self.start(self.plan(grant, ticket, area, pages)?, effects);
+        while let Some((area, pages)) = source.take_ready(&mut self.cursor) {
+            let write = self.plan(grant, ticket, area, pages)?;
+            self.start(write, claim.resumed.as_deref(), effects);
         }
-        if source.is_exhausted(self.slices_taken) && self.issued_bytes != self.owed_bytes {
+        if source.is_exhausted(&self.cursor) && self.issued_bytes != self.owed_bytes {
             let gap = self
                 .pairing
                 .plan
@@ -176,11 +245,13 @@ impl TxLeg {
     pub fn time_wait(&mut self, effects: &mut Effects) {
         let awaits = if self.is_stopped() {
             Awaited::Copies
+        } else if self.interruption.is_some() {
+            Awaited::Connection
         } else if !self.is_granted() {
             Awaited::Grant
         } else if self.is_writing() {
             Awaited::Wire
-        } else if self.slices_taken == 0 || self.issued_bytes < self.owed_bytes || self.owes_aux() {
+        } else if self.cursor.is_at_start() || self.issued_bytes < self.owed_bytes || self.owes_aux() {
             Awaited::Producer
         } else {
             Awaited::Confirmation
@@ -210,30 +281,39 @@ impl TxLeg {
             Some(_) => Some(Arc::new(plan.destination(grant.wanted, &area, &grant.blocks)?)),
             None => None,
         };
-        Ok(Write { transfer: self.transfer, area, ticket, source, destination, halt: self.halt.clone() })
+        let halt = self.halt.clone();
+        Ok(Write { transfer: self.transfer, area, ticket, source, destination, start: 0, halt })
     }
 
-    fn start(&mut self, write: Write, effects: &mut Effects) {
-        if !write.source.is_empty() {
-            self.issued_bytes += write.source.len();
-            self.writes_in_flight += 1;
-            self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
-            let Write { transfer, area, source: pages, halt, .. } = write.clone();
-            effects.act(Action::Write(self.peer, write));
-            if self.pairing.checksums {
-                self.writes_in_flight += 1;
-                let peer = self.peer;
-                let direction = Direction::Send;
-                effects.act(Action::Checksum(ChecksumJob { peer, direction, transfer, area, pages, halt }));
-            }
-        } else if self.issued_bytes < self.owed_bytes {
+    fn start(&mut self, mut write: Write, resumed: Option<&Resumed>, effects: &mut Effects) {
+        if write.source.is_empty() {
             // Nothing of this slice is for this receiver. It is told all the same, so that the areas in its account
             // join up and stay few.
-            effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(write.area));
+            if self.issued_bytes < self.owed_bytes {
+                effects.tell_receiver(self.peer, self.transfer, ToReceiver::Written(write.area));
+            }
+            return;
+        }
+        self.issued_bytes += write.source.len();
+        let Write { transfer, area, source: pages, halt, .. } = write.clone();
+        write.start = resumed.map_or(0, |resumed| delivered_bytes(resumed, &write));
+        if write.start < write.source.len() {
+            self.begin_read(Action::Write(self.peer, write), effects);
+        }
+        // The sums of a slice that has arrived may have been lost with its connection, so they are sent again too.
+        if self.pairing.checksums {
+            let job = ChecksumJob { peer: self.peer, direction: Direction::Send, transfer, area, pages, halt };
+            self.begin_read(Action::Checksum(job), effects);
         }
     }
 
-    pub fn timeout(&self, effects: &Effects) -> Duration {
+    fn begin_read(&mut self, read: Action, effects: &mut Effects) {
+        self.writes_in_flight += 1;
+        self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
+        effects.act(read);
+    }
+
+    fn timeout(&self, effects: &Effects) -> Duration {
         let theirs =
             self.claim.as_ref().map_or(Duration::MAX, |claim| Duration::from_millis(claim.timeout_ms));
         effects.limits.transfer_timeout.min(theirs)
@@ -261,6 +341,7 @@ impl TxLeg {
         }
         self.halt.set();
         self.deadline = None;
+        self.interruption = None;
         if !self.received
             && let Some(reason) = reason
         {
@@ -273,5 +354,16 @@ impl TxLeg {
         if !self.is_writing() && !self.received {
             effects.tell_receiver(self.peer, self.transfer, ToReceiver::Quiet);
         }
+    }
+}
+
+/// How much of a slice, from its start, need not be sent again.
+fn delivered_bytes(resumed: &Resumed, write: &Write) -> u64 {
+    if resumed.covered.iter().any(|area| intersect(area, &write.area)) {
+        return write.source.len();
+    }
+    match resumed.partial.iter().find(|slice| slice.area == write.area) {
+        Some(slice) if write.destination.is_none() && slice.bytes < write.source.len() => slice.bytes,
+        _ => 0,
     }
 }

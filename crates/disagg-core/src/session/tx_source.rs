@@ -150,9 +150,12 @@ impl Source {
         }
     }
 
-    /// The ready slices from number `*next` on, joined while they make one area in the same pages.
-    pub(super) fn take_ready(&self, next: &mut usize) -> Option<(Area, &Pages)> {
-        let mut ready = self.slices[*next..].iter().take_while(|slice| slice.ready);
+    /// The next ready slices, joined while they make one area in the same pages.
+    pub(super) fn take_ready(&self, cursor: &mut Cursor) -> Option<(Area, &Pages)> {
+        let earlier_end = cursor.ends.get(cursor.takes).copied();
+        let end = earlier_end.unwrap_or(self.slices.len());
+        let next = &mut cursor.next;
+        let mut ready = self.slices[*next..end].iter().take_while(|slice| slice.ready);
         let first = ready.next()?;
         let mut area = first.area.clone();
         *next += 1;
@@ -161,11 +164,34 @@ impl Source {
             area = joined;
             *next += 1;
         }
+        if earlier_end.is_none() {
+            cursor.ends.push(cursor.next);
+        }
+        cursor.takes += 1;
         Some((area, &first.pages))
     }
 
-    /// Whether a receiver that has taken `taken` slices will get no more.
-    pub(super) fn is_exhausted(&self, taken: usize) -> bool {
-        self.closed && taken == self.slices.len()
+    /// Whether the receiver at `cursor` will get no more slices.
+    pub(super) fn is_exhausted(&self, cursor: &Cursor) -> bool {
+        self.closed && cursor.next == self.slices.len()
+    }
+}
+
+/// How far one receiver has come through the slices.
+#[derive(Default)]
+pub(super) struct Cursor {
+    next: usize,
+    takes: usize,
+    /// Where each take has ended. After a rewind the slices are joined in the same way, since the receiver knows them so.
+    ends: Vec<usize>,
+}
+
+impl Cursor {
+    pub fn is_at_start(&self) -> bool {
+        self.next == 0
+    }
+
+    pub fn rewound(self) -> Self {
+        Self { ends: self.ends, ..Self::default() }
     }
 }

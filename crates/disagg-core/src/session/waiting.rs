@@ -13,7 +13,7 @@ use crate::request::RequestId;
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Awaited {
-    /// First contact with the context instance.
+    /// First contact with the context instance, or a new link in place of a broken one.
     Connection,
     /// The context engine, which has not opened a request that was claimed.
     Offer,
@@ -37,7 +37,7 @@ pub enum Awaited {
     Confirmation,
     /// After the outcome: copies on this rank that still touch the pages.
     Copies,
-    /// After the outcome: proof that a sender has stopped writing. The pages are in quarantine.
+    /// Proof that a closed link can write nothing more. After the outcome, the pages are in quarantine until then.
     Fence,
 }
 

@@ -103,8 +103,25 @@ pub struct LinkOffer {
     pub direct: bool,
     /// The largest ring that it wants.
     pub ring: RingShape,
+    /// Whether that is a small one, since the rank has many links.
+    pub is_narrow: bool,
     /// Its transfer timeout, if it has one. A link may stand still for the shorter of the two.
     pub timeout_ms: Option<u64>,
+    /// The transports that have failed between the two of late. Only the receiver keeps this account.
+    pub failures: Vec<LinkFailure>,
+    /// Whether the two have a link already, and only look for a better one. It is then no fault if there is none.
+    pub is_upgrade: bool,
+}
+
+/// A transport that has failed between two ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkFailure {
+    /// Its name.
+    pub transport: String,
+    /// Its latest failure.
+    pub reason: Error,
+    /// Which of its choices of network cards to try next. The best is 0.
+    pub card_turn: u32,
 }
 
 /// One step in trying a transport.
@@ -115,6 +132,8 @@ pub enum LinkStep {
     Relay(#[serde(with = "serde_bytes")] Vec<u8>),
     /// This end is ready.
     Ready,
+    /// This end is ready, but its link takes a GPU's bytes through the host. The other transports are tried first.
+    LastResort,
     /// This end cannot use the transport.
     Failed(Error),
 }

@@ -41,6 +41,11 @@ pub enum Message {
     Credit(u32),
     /// Something that one end of the link tells the other.
     Relay(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// The link has failed, though this connection works. The receiver says so to ask for the sender's, after which the
+    /// sender says nothing more of any request.
+    Broken(Error),
+    /// The receiver's last frame after that. It will claim its open requests again, on a new connection.
+    Relinking,
     /// The last frame: why the connection closes. It proves nothing about writes in flight.
     Closing(Error),
     /// The rank is alive, which renews the leases of all its requests.
@@ -82,6 +87,36 @@ pub struct Claim {
     pub timeout_ms: u64,
     /// The pages, once there are some.
     pub grant: Option<Granted>,
+    /// What came over earlier links, if the transfer's link has broken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumed: Option<Box<Resumed>>,
+}
+
+/// How far a transfer had come when its link broke.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Resumed {
+    /// Whether anything has come from the sender. If so, only the offer that it came from may send the rest.
+    pub has_begun: bool,
+    /// Whether the grant is held back until the broken link is fenced. The sender's deadline bounds that wait.
+    pub awaits_fence: bool,
+    /// The slices that are whole.
+    pub covered: Vec<Area>,
+    /// The slices whose first bytes have come. It is empty unless the new link only stages.
+    pub partial: Vec<PartialSlice>,
+}
+
+/// A slice of which the receiver has the start.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PartialSlice {
+    /// The slice.
+    pub area: Area,
+    /// How much of its packed order is in the pages.
+    pub bytes: u64,
+}
+
+impl Resumed {
+    /// The most areas of each kind. A receiver's account of a request has no more.
+    pub(crate) const MAX_AREAS: usize = 4096;
 }
 
 impl Claim {
@@ -89,6 +124,10 @@ impl Claim {
     pub(crate) fn check(&self, receiver: &Description) -> Result<()> {
         check_tag(self.tag.as_deref())?;
         check_tag(self.prompt_hash.as_deref())?;
+        if let Some(resumed) = &self.resumed {
+            let areas = resumed.covered.len().max(resumed.partial.len());
+            ensure!(areas <= Resumed::MAX_AREAS, Invalid, "it resumes after {areas} areas");
+        }
         let Some(grant) = &self.grant else { return Ok(()) };
         ensure!(grant.whole_groups.len() <= grant.blocks.len(), Invalid, "it names more groups than it has");
         grant.wanted.check()?;

@@ -153,6 +153,7 @@ impl<'a> Link<'a> {
             area: area.clone(),
             source,
             destination: self.facts.direct.is_some().then(|| destination.clone()),
+            start: 0,
             halt: sender_halt.clone(),
         };
         let halt = receiver_halt.clone();

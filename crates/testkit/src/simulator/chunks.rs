@@ -54,8 +54,9 @@ impl World {
     pub(super) fn stage(&mut self, connection: usize, write: Write, direct_bytes: u64) {
         let len = write.source.len();
         let delivery = if direct_bytes == 0 { Delivery::Staged } else { Delivery::Mixed { direct_bytes } };
-        let progress = Progress { open_bytes: len - direct_bytes, result: Ok(delivery) };
-        let pieces = self.draw_pieces(direct_bytes..len);
+        let start = write.start + direct_bytes;
+        let progress = Progress { open_bytes: len - start, result: Ok(delivery) };
+        let pieces = self.draw_pieces(start..len);
         let slice = Rc::new(Slice { write, direct_bytes, progress: RefCell::new(progress) });
         let ring = &mut self.connections[connection].ring;
         ring.queued.push((slice.write.ticket, slice.write.halt.clone()));
@@ -112,12 +113,15 @@ impl World {
             return Ok(Delivery::Halted);
         }
         let bytes = self.read_piece(sender, write, piece.range.clone());
-        if self.processes[sender.0].next_write_fails {
-            self.processes[sender.0].next_write_fails = false;
-            // The pipeline closes the connection at once, since the other chunks may wait for its credits.
+        if self.connections[index].is_dead {
+            // A socket takes bytes that will never arrive.
+            return Ok(Delivery::Staged);
+        }
+        if self.fails_a_write(index) {
+            // The pipeline reports this at once, since the other chunks may wait for its credits.
             let error = error!(Device, "the link failed a write");
             let peer = self.connections[index].ends[SENDER].peer;
-            self.step(sender, |node| node.on_disconnected(peer, &error));
+            self.step(sender, |node| node.on_link_broken(peer, &error));
             return Err(error);
         }
         self.connections[index].ring.sending.announce(slot).expect("a slot that has credit");
@@ -145,8 +149,8 @@ impl World {
     }
 
     fn place(&mut self, sent: SentChunk) {
-        let Connection { ends: [_, receiver], severed, ring, .. } = &mut self.connections[sent.connection];
-        if *severed || receiver.state != State::Open {
+        let Connection { ends: [_, receiver], severed, is_dead, ring, .. } = &mut self.connections[sent.connection];
+        if *severed || *is_dead || receiver.state != State::Open {
             return;
         }
         let rank = receiver.rank;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use disagg_core::Node;
+use disagg_core::{Node, error};
 
 use super::network::{Connection, RECEIVER, SENDER, State};
 use super::{Instance, Label, ProcessState, Rank, Step, World};
@@ -75,9 +75,20 @@ impl World {
         });
     }
 
-    /// Makes the next piece that a rank copies fail.
-    pub fn fail_next_write(&mut self, rank: Rank) {
-        self.processes[rank.0].next_write_fails = true;
+    /// Makes the next piece that a rank copies fail, on each of so many `links` in a row.
+    pub fn fail_writes(&mut self, rank: Rank, links: u32) {
+        self.processes[rank.0].failing_links = links;
+    }
+
+    /// Whether a connection's link is dead, or dies now since its sender's writes are to fail.
+    pub(super) fn fails_a_write(&mut self, index: usize) -> bool {
+        let connection = &mut self.connections[index];
+        let failing_links = &mut self.processes[connection.ends[SENDER].rank.0].failing_links;
+        if !connection.is_dead && *failing_links > 0 {
+            *failing_links -= 1;
+            connection.is_dead = true;
+        }
+        connection.is_dead
     }
 
     /// Changes the bytes of the next piece that a rank copies, after it has read them.
@@ -124,6 +135,28 @@ impl World {
             }
         }
         self.connections[index].severed = true;
+    }
+
+    /// Breaks the link between two ranks, while their connection works. `noticing` finds out a little later.
+    ///
+    /// # Panics
+    /// If they are not connected.
+    pub fn break_link(&mut self, noticing: Rank, other: Rank) {
+        let index = self.connection(noticing, other).expect("a connection");
+        self.break_link_of(index, self.side(index, noticing));
+    }
+
+    pub(super) fn break_link_of(&mut self, index: usize, noticing_side: usize) {
+        let connection = &mut self.connections[index];
+        if connection.link.is_none() || connection.ends.iter().any(|end| end.state != State::Open) {
+            return;
+        }
+        connection.is_dead = true;
+        let rank = connection.ends[noticing_side].rank;
+        let peer = connection.ends[noticing_side].peer;
+        self.soon(Label::on(rank, Step::Fault("broken link")), move |world| {
+            world.step(rank, |node| node.on_link_broken(peer, &error!(PeerLost, "the link has broken")));
+        });
     }
 
     fn connections_of(&self, rank: Rank) -> Vec<usize> {

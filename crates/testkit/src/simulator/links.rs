@@ -160,8 +160,7 @@ impl World {
         }
         let piece = copy.pieces.pop().expect("a slice that is not empty");
         let bytes = self.read_piece(rank, &copy.write, piece.clone());
-        if self.processes[rank.0].next_write_fails {
-            self.processes[rank.0].next_write_fails = false;
+        if self.fails_a_write(copy.connection) {
             if link == Some(Link::OneSided) {
                 self.land_late(&copy, piece, bytes);
             }

@@ -116,7 +116,8 @@ struct Process {
     memory: Memory,
     state: ProcessState,
     listening: bool,
-    next_write_fails: bool,
+    /// How many more of its links die at their first write.
+    failing_links: u32,
     /// Spoils the next piece that it sends.
     spoils: Option<fn(&mut [u8])>,
     timer_at: Option<Time>,
@@ -199,7 +200,7 @@ impl World {
                 memory: Memory::new(cache.clone(), &mut self.rng),
                 state: ProcessState::Running,
                 listening: true,
-                next_write_fails: false,
+                failing_links: 0,
                 spoils: None,
                 timer_at: None,
                 peers: BTreeMap::new(),

@@ -31,6 +31,8 @@ pub struct Traffic {
     pub expired_leases: usize,
     /// Calls that were refused for a page that another session used.
     pub refused_pages: usize,
+    /// Claims that went on from the bytes of a broken link.
+    pub resumed_claims: usize,
 }
 
 pub(super) struct Connection {
@@ -43,6 +45,8 @@ pub(super) struct Connection {
     pub fenced: bool,
     /// Nothing more gets through.
     pub severed: bool,
+    /// Its link carries nothing more, though its messages do get through.
+    pub is_dead: bool,
 }
 
 pub(super) struct End {
@@ -159,6 +163,7 @@ impl World {
             copies: 0,
             fenced: false,
             severed: false,
+            is_dead: false,
         });
         self.processes[rank.0].peers.insert(peer, index);
         self.traffic.connections += 1;
@@ -177,6 +182,9 @@ impl World {
         let side = 1 - self.side(index, rank);
         let times = self.arrivals(rank, &mut message);
         let label = label(self.connections[index].ends[side].rank, &message).with(rank);
+        if let Message::ToSender(_, ToSender::Claim(claim)) = &message {
+            self.traffic.resumed_claims += usize::from(claim.resumed.as_ref().is_some_and(|resumed| resumed.has_begun));
+        }
         self.traffic.messages += usize::from(label.step != Step::Timer);
         for _ in 0..times {
             let mut frame = Vec::new();
@@ -333,6 +341,8 @@ fn label(to: Rank, message: &Message) -> Label {
             },
         ),
         Message::Relay(_) | Message::Heartbeat => return Label::on(to, Step::Timer),
+        Message::Broken(_) => return Label::on(to, Step::Message("broken")),
+        Message::Relinking => return Label::on(to, Step::Message("relinking")),
         Message::Closing(_) => return Label::on(to, Step::Hangup),
         Message::Chunk(_) | Message::Credit(_) => return Label::on(to, Step::Message("staging")),
     };

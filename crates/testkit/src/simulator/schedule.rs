@@ -8,14 +8,15 @@ use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
 
 use super::mistakes::{Naming, PageMistake, with_other_weights};
+use super::network::{RECEIVER, SENDER};
 use super::script::Script;
 use super::{Conditions, Instance, Label, Link, ProcessState, Rank, Request, Session, Step, Tally, World};
 use crate::cases::{Case, Transfer};
 
 const MS: Duration = Duration::from_millis(1);
 
-/// Runs the schedule of one seed. One in four has no faults, and then every request must succeed, until its
-/// routers clash on an id.
+/// Runs the schedule of one seed. One in four has no faults but for links that break, and then every request must
+/// succeed, until its routers clash on an id.
 ///
 /// # Panics
 /// If a promise is broken.
@@ -93,8 +94,13 @@ impl Router {
     fn wave(&mut self, shapes: &[Transfer]) {
         let requests: Vec<_> = shapes.iter().map(|shape| self.launch(shape)).collect();
         if !self.faulty {
-            let until = self.world.up_to(40 * MS);
-            self.world.run_for(until);
+            for _ in 0..2 {
+                let until = self.world.up_to(20 * MS);
+                self.world.run_for(until);
+                if self.world.chance(50) {
+                    self.break_links();
+                }
+            }
             // A handshake has a deadline of the driver's, which a pause does not stop.
             if self.world.chance(30) && !self.world.clock.has_due(Step::Handshake) {
                 self.world.pause_all(2 * self.world.conditions.limits.peer_timeout);
@@ -209,7 +215,7 @@ impl Router {
         let ranks = &self.instances[instance].ranks;
         let rank = ranks[self.world.rng.usize(..ranks.len())];
         let outside = |name| Label::outside(Step::Fault(name)).with(rank);
-        match self.world.rng.u32(..19) {
+        match self.world.rng.u32(..24) {
             0..5 => self.cancel(),
             5..8 => self.sever(),
             8..10 => {
@@ -219,7 +225,10 @@ impl Router {
                     self.world.after(pause, outside("resume"), move |world| world.resume(rank));
                 }
             }
-            10..12 => self.world.soon(outside("write error"), move |world| world.fail_next_write(rank)),
+            10..12 => {
+                let links = self.world.rng.u32(1..=4);
+                self.world.soon(outside("write error"), move |world| world.fail_writes(rank, links));
+            }
             12 => self.world.soon(outside("crash"), move |world| world.crash(rank)),
             13 => {
                 self.world.clock.note(outside("restart of the instance"), String::new());
@@ -232,6 +241,7 @@ impl Router {
             16 => self
                 .world
                 .soon(Label::on(rank, Step::Fault("evict")), move |world| world.evict_the_silent(rank)),
+            19.. => self.break_links(),
             17.. if self.world.conditions.checksums => {
                 self.world.soon(outside("flipped bit"), move |world| {
                     world.spoil_next_write(rank, |bytes| bytes[0] ^= 1)
@@ -259,6 +269,18 @@ impl Router {
                 && self.world.chance(share)
             {
                 self.world.soon(label, move |world| world.cancel(session));
+            }
+        }
+    }
+
+    /// Breaks one link, or about half of them.
+    fn break_links(&mut self) {
+        let count = self.world.connections.len();
+        let share = if self.world.rng.bool() { 50 } else { 100 / count.max(1) as u32 };
+        for index in 0..count {
+            if self.world.chance(share) {
+                let side = if self.world.rng.bool() { SENDER } else { RECEIVER };
+                self.world.break_link_of(index, side);
             }
         }
     }
@@ -306,6 +328,7 @@ impl Router {
             }
             assert_eq!(world.pages_in_use(rank), 0, "{rank:?} keeps pages, though nobody is stalled");
         }
+        tally.resumed_claims = world.traffic.resumed_claims as u64;
         tally.refused_pages = world.traffic.refused_pages as u64;
         for record in &world.records {
             let state = record.status.state;

@@ -22,6 +22,8 @@ pub struct Tally {
     pub refused_pages: u64,
     /// Sessions that succeeded although another prompt had had their id.
     pub reused_ids: u64,
+    /// Claims that went on from the bytes of a broken link.
+    pub resumed_claims: u64,
 }
 
 impl AddAssign for Tally {
@@ -34,5 +36,6 @@ impl AddAssign for Tally {
         self.quarantined_pages += other.quarantined_pages;
         self.refused_pages += other.refused_pages;
         self.reused_ids += other.reused_ids;
+        self.resumed_claims += other.resumed_claims;
     }
 }

@@ -20,7 +20,7 @@ fn a_rank_that_has_delivered_serves_a_retry_only_if_it_was_asked_to_keep_the_req
             scene.world.prefill(tx, &Area::ALL);
             scene.world.finish(tx);
         }
-        scene.world.fail_next_write(scene.context.ranks[1]);
+        scene.world.fail_writes(scene.context.ranks[1], 3);
         let first = scene.receive(&request);
         scene.pause();
         scene.assert_complete([first[0]]);

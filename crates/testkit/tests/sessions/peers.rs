@@ -60,10 +60,10 @@ fn a_sender_that_restarts_on_its_address_is_found_again() {
 }
 
 #[test]
-fn the_transfer_after_a_send_error_or_a_lost_connection_succeeds() {
+fn the_transfer_after_three_send_errors_or_a_lost_connection_succeeds() {
     for link in Link::ALL {
         let mut scene = Scene::one_to_one(link);
-        scene.world.fail_next_write(scene.sender);
+        scene.world.fail_writes(scene.sender, 3);
         let (tx, rx) = scene.run(&scene.request(1));
         scene.assert_failed(tx, ErrorKind::Device, &["the link failed a write"]);
         scene.assert_failed(rx, ErrorKind::Device, &["the link failed a write"]);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use disagg_core::session::{PeerId, Placing};
+use disagg_core::session::{Direction, Pairing, PeerId, Placing};
 use disagg_core::wire::{Chunk, Message};
 use disagg_core::{Error, Node};
 use disagg_transport::pipeline::{Control, Stage};
@@ -16,7 +16,7 @@ use super::outbox::Outbox;
 pub(super) struct PeerControl {
     pub driver: Weak<Driver>,
     pub id: PeerId,
-    pub name: String,
+    pub pairing: Arc<Pairing>,
     pub outbox: Weak<Outbox>,
     pub meters: Arc<PeerMeters>,
 }
@@ -38,6 +38,23 @@ impl PeerControl {
         });
     }
 
+    /// The connection has failed.
+    pub fn disconnect(&self, error: Error) {
+        let error = error.context(&self.pairing.name);
+        tracing::debug!("disconnected: {error}");
+        self.step(|node| node.on_disconnected(self.id, &error));
+    }
+
+    /// The peer says that the link is broken. So it lives, and the fault is the network's.
+    pub fn note_break(&self, reason: &Error) {
+        let Some(driver) = self.driver.upgrade() else { return };
+        let Pairing { name, endpoint, direction, link: Ok(link), .. } = &*self.pairing else { return };
+        if *direction == Direction::Receive {
+            driver.meters.broken_link(name, &link.transport, reason);
+            driver.failures.note_failure(endpoint, &link.transport, reason);
+        }
+    }
+
     fn step<T>(&self, input: impl FnOnce(&mut Node) -> T) -> Option<T> {
         Some(self.driver.upgrade()?.step(input))
     }
@@ -51,9 +68,7 @@ impl Control for PeerControl {
     }
 
     fn fail(&self, error: Error) {
-        let error = error.context(&self.name);
-        tracing::debug!("disconnected: {error}");
-        self.step(|node| node.on_disconnected(self.id, &error));
+        self.step(|node| node.on_link_broken(self.id, &error));
     }
 
     fn spent(&self, stage: Stage, time: Duration) {

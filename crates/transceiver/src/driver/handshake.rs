@@ -8,13 +8,12 @@ use disagg_core::topology::{InstanceId, Member, RankId};
 use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Mailbox;
-use disagg_transport::{Relay, sockets};
+use disagg_transport::sockets;
 use tokio::net::TcpStream;
 
 use super::Driver;
 use super::connection::Connection;
-use super::link::LinkEnd;
-use super::negotiation::{Made, exchange_offers, negotiate};
+use super::negotiation::{Chosen, Negotiation, Wish};
 use super::outbox::Outbox;
 use super::reader::Incoming;
 use crate::settings::address;
@@ -24,8 +23,9 @@ pub(super) struct Established {
     pub incoming: Incoming,
     pub outbox: Outbox,
     pub pairing: Pairing,
-    /// With the driver's side of its relay.
-    pub end: Option<(LinkEnd, Relay)>,
+    pub link: Option<Chosen>,
+    /// Whether it is to take the place of a connection with a slower link.
+    pub is_upgrade: bool,
     /// The shorter of the two ends'.
     pub transfer_timeout: Duration,
 }
@@ -59,7 +59,9 @@ pub(super) async fn dial(
     driver: &Driver,
     endpoint: &str,
     expected: (InstanceId, RankId),
+    wish: Wish,
 ) -> Result<Established> {
+    driver.failures.pause(endpoint).await;
     let dialling = async {
         let (connection, theirs) = greet(driver, endpoint, &Hello::Pair(driver.greeting.clone())).await?;
         ensure!(
@@ -67,7 +69,7 @@ pub(super) async fn dial(
             PeerLost,
             "another rank answers there; it has restarted"
         );
-        pair(driver, connection, Direction::Receive, &theirs).await
+        pair(driver, connection, Direction::Receive, &theirs, wish).await
     };
     driver.backoff.run(endpoint, within_deadline(driver, dialling)).await
 }
@@ -101,7 +103,7 @@ pub(super) async fn answer(
     connection: Connection,
     theirs: &Greeting,
 ) -> Result<Established> {
-    within_deadline(driver, pair(driver, connection, Direction::Send, theirs)).await
+    within_deadline(driver, pair(driver, connection, Direction::Send, theirs, Wish::AnyLink)).await
 }
 
 async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
@@ -143,24 +145,28 @@ async fn pair(
     mut connection: Connection,
     direction: Direction,
     theirs: &Greeting,
+    wish: Wish,
 ) -> Result<Established> {
     let mut pairing = Pairing::new(direction, &driver.greeting, theirs)?;
-    let mut end = None;
+    let mut link = None;
     let mut mailbox = None;
+    let mut is_upgrade = false;
     let mut transfer_timeout = driver.settings.transfer_timeout;
     if pairing.needs_link() {
-        let offers = exchange_offers(driver, &mut connection).await?;
-        transfer_timeout = offers.transfer_timeout();
-        match negotiate(driver, &mut connection, direction, offers).await? {
-            Ok(Made { end: made, facts, bridge }) => {
+        let negotiation = Negotiation::open(driver, &mut connection, &pairing, wish).await?;
+        transfer_timeout = negotiation.transfer_timeout();
+        is_upgrade = negotiation.is_upgrade();
+        match negotiation.run(&mut connection).await? {
+            Ok(chosen) => {
+                let facts = &chosen.made.verdict.facts;
                 if let Some(reason) = &facts.fallback {
                     driver.meters.fallback(&pairing.name, &facts.transport, reason);
                 }
-                if let Some(region) = &made.profile().mailbox {
+                if let Some(region) = &chosen.made.end.profile().mailbox {
                     mailbox = Some(Mailbox::new(region, direction == Direction::Send)?);
                 }
-                end = Some((made, bridge));
-                pairing.link = Ok(facts);
+                pairing.link = Ok(facts.clone());
+                link = Some(chosen);
             }
             Err(error) => {
                 pairing.link = Err(error.context(format_args!("no transport reaches {}", pairing.name)))
@@ -169,10 +175,11 @@ async fn pair(
     }
     match &pairing.link {
         Ok(link) => tracing::debug!("connected to {} over {} {}", pairing.name, link.transport, link.lanes),
+        Err(refusal) if is_upgrade => tracing::debug!("found no better link: {refusal}"),
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
     let (incoming, outbox) = connection.into_open(mailbox, &driver.poller).await?;
-    Ok(Established { incoming, outbox, pairing, end, transfer_timeout })
+    Ok(Established { incoming, outbox, pairing, link, is_upgrade, transfer_timeout })
 }
 
 async fn within_deadline<T>(driver: &Driver, handshake: impl Future<Output = Result<T>>) -> Result<T> {

@@ -37,7 +37,14 @@ impl Link {
         }
     }
 
-    /// Stops the readers now. The future resolves once the sender cannot reach our pages.
+    /// Stops a receiver's readers.
+    pub fn close(&self) {
+        if let Self::In(receiver) = self {
+            receiver.close();
+        }
+    }
+
+    /// The future resolves once the sender cannot reach our pages.
     pub fn fence(&self) -> Option<impl Future<Output = ()> + use<>> {
         if let Self::In(receiver) = self { Some(receiver.fence()) } else { None }
     }

@@ -21,6 +21,7 @@ pub(crate) struct Meters {
     rank: SharedString,
     fallbacks: AtomicU64,
     slow_links: Warnings,
+    broken_links: Warnings,
     refusals: Warnings,
 }
 
@@ -67,6 +68,7 @@ impl Meters {
             rank: SharedString::from_shared(endpoint.into()),
             fallbacks: 0.into(),
             slow_links: Warnings::new(),
+            broken_links: Warnings::new(),
             refusals: Warnings::new(),
         };
         counter!("disagg_expired_leases_total", "rank" => meters.rank.clone()).absolute(0);
@@ -138,6 +140,12 @@ impl Meters {
         counter!("disagg_fallbacks_total", "rank" => self.rank.clone(), "transport" => transport.to_owned())
             .increment(1);
         self.slow_links.once(format_args!("the link to {peer} is a fallback"), reason);
+    }
+
+    pub(super) fn broken_link(&self, peer: &str, transport: &str, reason: &Error) {
+        counter!("disagg_broken_links_total", "rank" => self.rank.clone(), "transport" => transport.to_owned())
+            .increment(1);
+        self.broken_links.once(format_args!("the {transport} link to {peer} has broken"), &reason.to_string());
     }
 
     pub fn fallbacks(&self) -> u64 {

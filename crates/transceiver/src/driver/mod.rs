@@ -6,11 +6,14 @@
 //!
 //! A connection is dialled or accepted ([`peer`], [`listener`]), goes through its [`handshake`] and the [`negotiation`] of
 //! a [`link`], and is then read by a [`reader`] and written through an [`outbox`]. Each input is one [`step`].
+//! A link that breaks is noted among the [`failures`], and one that is a fallback seeks an [`upgrade`].
 
+mod attempt;
 mod backoff;
 mod checksums;
 mod connection;
 mod control;
+mod failures;
 mod handshake;
 mod holding;
 mod inbox;
@@ -21,11 +24,13 @@ mod negotiation;
 mod outbox;
 mod peer;
 mod reader;
+mod rings;
 mod shutdown;
 mod signals;
 mod status;
 mod step;
 mod timers;
+mod upgrade;
 mod watchdog;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -47,8 +52,10 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::Settings;
 use backoff::Backoff;
+use failures::Failures;
 use meters::Meters;
 pub(crate) use meters::Trace;
+use rings::Rings;
 use signals::Signals;
 pub(crate) use status::SharedStatus;
 use step::State;
@@ -70,6 +77,8 @@ pub(crate) struct Driver {
     occupancy: Arc<Occupancy>,
     secrets: Secrets,
     backoff: Backoff,
+    failures: Failures,
+    rings: Rings,
     entrance: Arc<Entrance>,
     /// Tells the task that keeps the gauges that they are out of date.
     pub recount: Notify,
@@ -113,6 +122,8 @@ impl Driver {
             spin: settings.spin_on(resources.engine.device()),
             secrets,
             backoff: Backoff::default(),
+            failures: Failures::default(),
+            rings: Rings::new(settings.ring()),
             entrance: listener.entrance().clone(),
             recount: Notify::new(),
             checksum_threads: Semaphore::new(settings.ring().streams as usize),

@@ -2,7 +2,6 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use disagg_core::session::{Direction, PeerId, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
@@ -15,13 +14,11 @@ use super::control::PeerControl;
 use super::handshake::{self, Established};
 use super::link::Link;
 use super::meters::PeerMeters;
+use super::negotiation::{Chosen, Wish};
 use super::outbox::Outbox;
 use super::reader::Reading;
 use super::watchdog::Watchdog;
-use super::{CLOSING_TIMEOUT, Driver};
-
-/// A peer that leaves closes its link too, and its last messages may arrive a moment after we have seen that.
-const LAST_WORDS: Duration = Duration::from_millis(50);
+use super::{CLOSING_TIMEOUT, Driver, upgrade};
 
 pub(super) struct Peer {
     pub outbox: Arc<Outbox>,
@@ -39,7 +36,7 @@ pub(super) async fn discover(driver: Arc<Driver>, endpoint: String) {
 }
 
 pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expected: (InstanceId, RankId)) {
-    match handshake::dial(&driver, &endpoint, expected).await {
+    match handshake::dial(&driver, &endpoint, expected, Wish::AnyLink).await {
         Ok(established) => serve(driver, id, established).await,
         Err(error) => driver.step(|node| {
             node.on_disconnected(id, &error.context(rank_name(Direction::Send, expected.1, &endpoint)))
@@ -47,20 +44,30 @@ pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expe
     }
 }
 
+/// [`serve`], in a task of its own.
+pub(super) fn spawn_serve(driver: &Arc<Driver>, id: PeerId, established: Established) {
+    driver.control.spawn(serve(driver.clone(), id, established));
+}
+
 pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Established) {
-    let Established { incoming, outbox, pairing, end, transfer_timeout } = established;
+    let Established { incoming, outbox, pairing, link, is_upgrade, transfer_timeout } = established;
     let socket = driver.open_socket();
     let outbox = Arc::new(outbox);
     let meters = Arc::new(driver.meters.peer(&pairing));
+    let pairing = Arc::new(pairing);
     let control = Arc::new(PeerControl {
         driver: Arc::downgrade(&driver),
         id,
-        name: pairing.name.clone(),
+        pairing: pairing.clone(),
         outbox: Arc::downgrade(&outbox),
         meters: meters.clone(),
     });
-    let (end, bridge) = end.unzip();
-    let bridge = bridge.unwrap_or_else(|| Relay::pair().0);
+    let (end, bridge, ring_share, worth_retrying) = match link {
+        Some(Chosen { made, ring_share, worth_retrying }) => {
+            (Some(made.end), made.bridge, Some(ring_share), worth_retrying)
+        }
+        None => (None, Relay::pair().0, None, Vec::new()),
+    };
     let peer = Arc::new(Peer {
         outbox,
         link: Link::new(end, driver.resources.clone(), control.clone()),
@@ -70,25 +77,35 @@ pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Establis
     });
     driver.step_state(|state| {
         state.peers.insert(id, peer.clone());
-        state.node.on_connected(id, pairing);
+        state.node.on_connected(id, (*pairing).clone());
+        if is_upgrade && pairing.direction == Direction::Receive {
+            state.node.prefer(id);
+        }
     });
     let reading =
         Reading::start(&driver.poller, incoming, &peer, control.clone(), Box::new(bridge.forwarder()));
     if let Err(error) = &reading {
-        control.fail(error.clone());
+        control.disconnect(error.clone());
     }
+    let chores = async {
+        tokio::join!(
+            relay(bridge, &peer.outbox),
+            async { control.fail(await_break(&peer).await) },
+            upgrade::seek(&driver, id, &pairing, worth_retrying),
+        );
+        std::future::pending().await
+    };
     tokio::select! {
         biased;
         () = peer.closing.wait() => {}
-        () = relay(bridge, &peer.outbox) => {}
-        error = await_break(&driver, &peer.link) => control.fail(error),
-        error = peer.watchdog.watch(|| peer.link.position(), || peer.link.probe()) => {
-            tracing::warn!("{}: {error}", control.name);
-            control.fail(error);
-        }
+        () = chores => {}
     }
-    let fence = peer.link.fence();
+    peer.link.close();
+    // A fence may cost a registration of the pools, so it is raised only for pages that wait for it.
+    let needs_fence = driver.step(|node| node.unfenced().contains_key(&id));
+    let fence = if needs_fence { peer.link.fence() } else { None };
     let _ = tokio::time::timeout(CLOSING_TIMEOUT, peer.outbox.drain()).await;
+    drop(ring_share);
     // This stops our chunks and closes the socket, which a sender must see before it lets go of our pages.
     // Unmapping a pool or a ring can wait on the device, so it is kept off the thread that sends the heartbeats.
     drop_aside((reading, peer, socket));
@@ -97,22 +114,19 @@ pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Establis
     }
 }
 
-/// Sends on what our end of the link tells the other. It never resolves.
+/// Sends on what our end of the link tells the other.
 async fn relay(mut bridge: Relay, outbox: &Outbox) {
     while let Some(bytes) = bridge.receive_bytes().await {
         outbox.send(Message::Relay(bytes));
     }
-    std::future::pending().await
 }
 
-async fn await_break(driver: &Arc<Driver>, link: &Link) -> Error {
-    let error = link.broken().await;
-    // An idle receiver has nothing to hear, and its next request must find the link gone.
-    let is_idle_receiver = matches!(link, Link::In(_)) && driver.step(|node| node.census().receiving == 0);
-    if !is_idle_receiver {
-        tokio::time::sleep(LAST_WORDS).await;
+/// Resolves once the transport says that the link is broken, or it has stood still for too long.
+async fn await_break(peer: &Peer) -> Error {
+    tokio::select! {
+        error = peer.link.broken() => error,
+        error = peer.watchdog.watch(|| peer.link.position(), || peer.link.probe()) => error,
     }
-    error
 }
 
 /// A fence may never come, so the link is freed once no page waits for it.

@@ -92,7 +92,7 @@ impl Source for Shared {
         }
         reader.poll(turn).unwrap_or_else(|error| {
             reader.stop();
-            reader.control.fail(error);
+            reader.control.disconnect(error);
             Polled::Ended
         })
     }
@@ -169,10 +169,19 @@ impl Reader {
             match (message, &self.peer.link) {
                 (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk)?,
                 (Message::Credit(slot), Link::Out(sender)) => sender.on_credit(slot)?,
-                (Message::Relay(bytes), _) => (self.forward)(bytes)?,
+                (Message::Relay(bytes), _) => {
+                    // An end that has failed listens no more. That is no fault of the connection.
+                    if let Err(error) = (self.forward)(bytes) {
+                        self.control.fail(error);
+                    }
+                }
                 (message @ Message::ToReceiver(_, ToReceiver::Written(_)), Link::In(receiver)) => {
                     receiver.on_written()?;
                     for_node.push(message);
+                }
+                (Message::Broken(reason), _) => {
+                    self.control.note_break(&reason);
+                    for_node.push(Message::Broken(reason));
                 }
                 (message, _) => for_node.push(message),
             }

@@ -10,22 +10,30 @@ use disagg_core::{Error, error};
 use tokio::time::{Instant, MissedTickBehavior};
 
 /// A healthy connection stands still for a good part of a second when it loses a few packets.
-const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
-const TICKS_IN_TIMEOUT: u32 = 20;
+const SHORTEST_STANDSTILL: Duration = Duration::from_millis(850);
+/// The rest of the transfer timeout is left for making a new link, and using it.
+const STANDSTILLS_IN_TIMEOUT: u32 = 4;
+const TICKS_IN_STANDSTILL: u32 = 16;
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// Two heartbeats.
 const LATELY: Duration = Duration::from_secs(1);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Watchdog {
-    timeout: Duration,
+    /// How long the link may stand still.
+    limit: Duration,
+    probe_interval: Duration,
     /// Whether a message has come since the last tick.
     heard: AtomicBool,
 }
 
 impl Watchdog {
     pub fn new(transfer_timeout: Duration) -> Self {
-        Self { timeout: transfer_timeout.max(SHORTEST_TIMEOUT), heard: AtomicBool::new(false) }
+        Self {
+            limit: (transfer_timeout / STANDSTILLS_IN_TIMEOUT).max(SHORTEST_STANDSTILL),
+            probe_interval: transfer_timeout.clamp(SHORTEST_STANDSTILL, LONGEST_PROBE_INTERVAL),
+            heard: AtomicBool::new(false),
+        }
     }
 
     pub fn hear(&self) {
@@ -34,9 +42,8 @@ impl Watchdog {
 
     /// Resolves once `position` has stood still for too long, and calls `probe` now and then.
     pub async fn watch<P: PartialEq>(&self, position: impl Fn() -> Option<P>, probe: impl Fn()) -> Error {
-        let tick = (self.timeout / TICKS_IN_TIMEOUT).min(LONGEST_TICK);
-        // The link must close just before its requests time out, or their retries would meet it again.
-        let limit = self.timeout - 3 * tick;
+        let limit = self.limit;
+        let tick = (limit / TICKS_IN_STANDSTILL).min(LONGEST_TICK);
         let mut ticks = tokio::time::interval_at(Instant::now() + tick, tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut last_heard = Instant::now();
@@ -51,7 +58,7 @@ impl Watchdog {
             if last_heard.elapsed() > LATELY {
                 continue;
             }
-            if last_probe.elapsed() >= self.timeout.min(LONGEST_PROBE_INTERVAL) {
+            if last_probe.elapsed() >= self.probe_interval {
                 last_probe = Instant::now();
                 probe();
             }
@@ -62,9 +69,8 @@ impl Watchdog {
             if stalled >= limit {
                 return error!(
                     Timeout,
-                    "the link has stood still for nearly {:?} while heartbeats came, and is closed; check the \
-                     network cards, and any firewall between the two",
-                    self.timeout
+                    "the link has stood still for {limit:?} while heartbeats came; check the network cards, and \
+                     any firewall between the two"
                 );
             }
         }
@@ -102,15 +108,15 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_link_that_stands_still_is_given_up_just_before_its_requests_time_out() {
+    async fn a_link_that_stands_still_is_given_up_with_time_left_for_a_new_one() {
         let after = verdict(true, |_| Some(0)).await.unwrap();
-        assert!(after < TIMEOUT && after > TIMEOUT * 9 / 10, "{after:?}");
+        assert!(after >= TIMEOUT / 4 && after < TIMEOUT / 4 + 2 * LONGEST_TICK, "{after:?}");
     }
 
     #[tokio::test(start_paused = true)]
     async fn an_idle_link_a_slow_one_and_one_whose_peer_is_silent_are_left_alone() {
         assert_eq!(verdict(true, |_| None).await, None);
-        assert_eq!(verdict(true, |time| Some(time.as_secs() / 50)).await, None);
+        assert_eq!(verdict(true, |time| Some(time.as_secs() / 14)).await, None);
         assert_eq!(verdict(false, |_| Some(0)).await, None);
     }
 

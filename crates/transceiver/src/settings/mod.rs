@@ -15,6 +15,8 @@ use disagg_core::staging::RingShape;
 use disagg_core::wire::Secrets;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
+use disagg_transport::LinkSetup;
+use disagg_transport::pipeline::Resources;
 
 pub use allow_list::AllowList;
 use values::{Value, as_text};
@@ -108,6 +110,9 @@ settings! {
     efa_library: Option<PathBuf> = None, "efa_library";
     /// The libfabric provider of the `efa` transport, if not `efa`.
     efa_provider: Option<String> = None, "efa_provider";
+    /// A directory that the containers of one host all mount, so that `local` joins them although each has a network of
+    /// its own.
+    shared_directory: Option<PathBuf> = None, "shared_directory";
     /// Never lets a sender write to pages itself. It costs a copy, but a frozen peer then holds no page.
     force_staging: bool = false, "force_staging";
     /// Whether `request_and_receive_async` returns before its transfer has ended. The default is true.
@@ -232,6 +237,10 @@ impl Settings {
         let bind = self.bind;
         self.secrets_on(bind)?;
         address::check_published(bind, self.advertise.as_deref())?;
+        if let Some(directory) = &self.shared_directory {
+            disagg_transport::same_host::check_directory(directory)
+                .map_err(|error| error.context("shared_directory"))?;
+        }
         ensure!(!self.ports.is_empty(), Invalid, "ports must start with the lower one");
         ensure!(
             self.aux_slots > 0 && self.max_sms != Some(0),
@@ -289,6 +298,17 @@ impl Settings {
     pub(crate) fn limits(&self) -> Limits {
         let Self { lease, transfer_timeout, peer_timeout, idle_timeout, aux_slots, .. } = *self;
         Limits { lease, transfer_timeout, peer_timeout, idle_timeout, aux_slots }
+    }
+
+    /// What a link knows from this rank alone, as if its peer were set up alike.
+    pub(crate) fn link_setup(&self, resources: &Resources) -> LinkSetup {
+        let mut setup = LinkSetup::new(resources.pools.clone(), resources.engine.device(), self.ring());
+        setup.allow_direct = !self.force_staging;
+        setup.named = !self.transports.is_empty();
+        setup.local_ip = self.bind;
+        setup.ports = self.ports.clone();
+        setup.shared_directory = self.shared_directory.clone();
+        setup
     }
 
     pub(crate) fn spin_on(&self, device: Device) -> Duration {
@@ -351,6 +371,7 @@ mod tests {
             ("secrets_file = '/dev/null'", "/dev/null"),
             ("allowed_endpoints = ['10.0.0.0/40']", "is no address, network"),
             ("bind = '0.0.0.0'\nallow_unauthenticated = true", "set advertise"),
+            ("shared_directory = '/nonesuch'", "shared_directory: cannot make a socket in /nonesuch"),
             ("peer_timeout_ms = 0", "cannot be 0"),
             ("lease_ms = 9223372036854775807", "30 days"),
             ("streams = 0", "1 to 64 streams"),

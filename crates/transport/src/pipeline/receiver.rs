@@ -92,9 +92,14 @@ impl Receiver {
         self.shared.inlet.broken().await
     }
 
+    /// Stops reading.
+    pub fn close(&self) {
+        self.shared.closed.set();
+    }
+
     /// Stops reading, and resolves once the sender cannot reach our pages.
     pub fn fence(&self) -> impl Future<Output = ()> + Send + use<> {
-        self.shared.closed.set();
+        self.close();
         let shared = self.shared.clone();
         async move { shared.inlet.fence().await }
     }
@@ -102,7 +107,7 @@ impl Receiver {
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        self.shared.closed.set();
+        self.close();
     }
 }
 

@@ -94,7 +94,7 @@ impl Sender {
     }
 
     fn stage_all(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
-        let all = 0..write.source.len();
+        let all = write.start..write.source.len();
         stage(self.staged.as_ref(), write, vec![all], Box::new(done));
     }
 

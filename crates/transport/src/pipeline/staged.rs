@@ -75,7 +75,7 @@ impl Staged {
     /// Sends those `ranges` of the slice's packed order. The rest must be in the receiver's pages already.
     pub fn write(self: &Arc<Self>, write: Write, ranges: Vec<Range<u64>>, done: Done) {
         let ticket = write.ticket;
-        let delivery = match write.source.len() - bytes_in(&ranges) {
+        let delivery = match write.source.len() - write.start - bytes_in(&ranges) {
             0 => Delivery::Staged,
             direct_bytes => Delivery::Mixed { direct_bytes },
         };

@@ -1,9 +1,12 @@
-//! A Unix socket between the two ends, which passes file descriptors. Its name is abstract, so it leaves no
-//! file behind, and reaching it shows that the peer is on this host.
+//! A Unix socket between the two ends, which passes file descriptors. Reaching it shows that the peer is on this host.
+//!
+//! Its name is abstract, and so known within one network namespace. Containers with networks of their own find it as a
+//! file in a directory that they share, which is there only until the peer has come.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use disagg_core::{Error, Result, ensure, error};
@@ -16,7 +19,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 
 use crate::sockets::{accept_with, kept_from_children};
-use crate::{Relay, Token, random_id};
+use crate::{Relay, Token, first_of, random_id};
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -33,11 +36,19 @@ impl Channel {
     ///
     /// # Errors
     /// If the socket or the relay fails.
-    pub async fn accept(relay: &Relay) -> Result<Self> {
+    pub async fn accept(relay: &Relay, shared_directory: Option<&Path>) -> Result<Self> {
         let name = random_id()?;
         let token = Token::random()?;
-        let listener = kept_from_children(|| UnixListener::bind(address(name))).map_err(broken)?;
+        let _file = shared_directory.map(|directory| SocketFile(file_in(directory, name)));
+        let mut listeners = Vec::new();
+        for address in addresses(name, shared_directory) {
+            listeners.push(kept_from_children(|| UnixListener::bind(&address)).map_err(broken)?);
+        }
         relay.send(&Invitation { name, token })?;
+        first_of(listeners.iter().map(|listener| Self::admit(listener, token))).await
+    }
+
+    async fn admit(listener: &UnixListener, token: Token) -> Result<Self> {
         loop {
             let mut stream = accept_with(|task| listener.poll_accept(task)).await.map_err(broken)?;
             let mut shown = [0; 16];
@@ -52,11 +63,20 @@ impl Channel {
     /// # Errors
     /// [`Unavailable`](disagg_core::ErrorKind::Unavailable) if that is on another host, and
     /// [`Mismatch`](disagg_core::ErrorKind::Mismatch) if it runs as another user.
-    pub async fn dial(relay: &mut Relay) -> Result<Self> {
+    pub async fn dial(relay: &mut Relay, shared_directory: Option<&Path>) -> Result<Self> {
         let Invitation { name, token } = relay.receive().await?;
-        let socket = kept_from_children(UnixSocket::new_stream).map_err(broken)?;
-        let mut stream = socket.connect(address(name)).await.map_err(|cause| {
-            error!(Unavailable, "the peer is on another host or in another network namespace ({cause})")
+        let mut connected = Err(io::ErrorKind::NotFound.into());
+        for address in addresses(name, shared_directory) {
+            connected = kept_from_children(UnixSocket::new_stream).map_err(broken)?.connect(address).await;
+            if connected.is_ok() {
+                break;
+            }
+        }
+        let mut stream = connected.map_err(|cause| {
+            error!(
+                Unavailable,
+                "the peer is on another host, or in another network namespace with no shared_directory ({cause})"
+            )
         })?;
         ensure!(is_same_user(&stream), Mismatch, "the peer runs as another user");
         stream.write_all(&token.bytes()).await.map_err(broken)?;
@@ -111,8 +131,37 @@ impl Channel {
     }
 }
 
+/// Checks that a rank can make its sockets in `directory`.
+///
+/// # Errors
+/// If that is missing, is not writable, or has too long a path.
+pub fn check_directory(directory: &Path) -> Result<()> {
+    let file = SocketFile(file_in(directory, random_id()?));
+    match std::os::unix::net::UnixListener::bind(&file.0) {
+        Ok(_) => Ok(()),
+        Err(cause) => Err(error!(Invalid, "cannot make a socket in {}: {cause}", directory.display())),
+    }
+}
+
+/// Removes a socket's file when it is dropped.
+struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+fn addresses(name: u64, shared_directory: Option<&Path>) -> impl Iterator<Item = PathBuf> {
+    [address(name).into()].into_iter().chain(shared_directory.map(|directory| file_in(directory, name)))
+}
+
 fn address(name: u64) -> String {
     format!("\0disagg-{name:016x}")
+}
+
+fn file_in(directory: &Path, name: u64) -> PathBuf {
+    directory.join(format!("disagg-{name:016x}"))
 }
 
 fn is_same_user(stream: &UnixStream) -> bool {
@@ -153,7 +202,7 @@ mod tests {
         let _listener = as_nobody(|| net::UnixListener::bind_addr(&abstract_address(name)));
         here.send(&Invitation { name, token: Token::random().unwrap() }).unwrap();
         assert_eq!(
-            Channel::dial(&mut there).await.err().unwrap().to_string(),
+            Channel::dial(&mut there, None).await.err().unwrap().to_string(),
             "the peer runs as another user"
         );
 
@@ -166,7 +215,7 @@ mod tests {
             UnixStream::from_std(stream).unwrap().read(&mut [0]).await.unwrap_or(0)
         };
         tokio::select! {
-            _ = Channel::accept(&here) => panic!("it was accepted"),
+            _ = Channel::accept(&here, None) => panic!("it was accepted"),
             read = intrude => assert_eq!(read, 0),
         }
     }

@@ -5,14 +5,14 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use disagg_core::{Error, Result};
+use disagg_core::Result;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Channel;
-use crate::Relay;
+use crate::{LinkSetup, Relay};
 
 const INTRODUCTION: u8 = b'i';
 /// What a [`ReleaseGuard`] sends as it is dropped.
@@ -27,10 +27,12 @@ impl ReleaseGuard {
     ///
     /// # Errors
     /// If the receiver has gone.
-    pub async fn offer(relay: &mut Relay) -> Result<Option<Self>> {
+    pub async fn offer(setup: &LinkSetup, relay: &mut Relay) -> Result<Option<Self>> {
         // The invitation takes a relay of its own, so that ours is free to hear of a failed dial meanwhile.
         let (inviting, mut invitation) = Relay::pair();
-        let introduction = async { Self::introduce(&Channel::accept(&inviting).await?).await };
+        let introduction = async {
+            Self::introduce(&Channel::accept(&inviting, setup.shared_directory.as_deref()).await?).await
+        };
         let answer = async {
             relay.send_bytes(invitation.receive_bytes().await.unwrap_or_default())?;
             relay.receive::<bool>().await
@@ -82,21 +84,14 @@ enum Process {
 }
 
 impl SenderWatch {
-    /// Answers [`ReleaseGuard::offer`]. `None` if the sender cannot be watched. If that is because it cannot be reached,
-    /// `when_elsewhere` is told why, and may refuse the link.
+    /// Answers [`ReleaseGuard::offer`]. `None` if the sender cannot be watched, as on another host.
     ///
     /// # Errors
-    /// If `when_elsewhere` refuses, or the sender has gone.
-    pub async fn accept(
-        relay: &mut Relay,
-        when_elsewhere: impl FnOnce(Error) -> Result<()>,
-    ) -> Result<Option<Self>> {
-        let watch = match Channel::dial(relay).await {
+    /// If the sender has gone.
+    pub async fn accept(setup: &LinkSetup, relay: &mut Relay) -> Result<Option<Self>> {
+        let watch = match Channel::dial(relay, setup.shared_directory.as_deref()).await {
             Ok(channel) => Self::meet(&channel).await?,
-            Err(reason) => {
-                when_elsewhere(reason)?;
-                None
-            }
+            Err(_) => None,
         };
         relay.send(&watch.is_some())?;
         Ok(watch)

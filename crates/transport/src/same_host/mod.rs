@@ -3,5 +3,5 @@
 mod channel;
 mod liveness;
 
-pub use channel::Channel;
+pub use channel::{Channel, check_directory};
 pub use liveness::{ReleaseGuard, SenderWatch};
