@@ -41,6 +41,11 @@ pub struct Endings {
 impl Burst {
     /// The longest prompt.
     pub const MOST_TOKENS: u32 = 24;
+
+    /// The length of a request's prompt.
+    pub fn tokens(id: u64) -> u32 {
+        1 + (id * 7) as u32 % Self::MOST_TOKENS
+    }
 }
 
 #[derive(Default)]
@@ -57,7 +62,7 @@ struct Receiving {
 
 impl Sessions {
     pub fn obey(&mut self, engine: &Engine, step: Burst) -> Result<Endings> {
-        let tokens = |id: u64| 1 + (id * 7) as u32 % Burst::MOST_TOKENS;
+        let tokens = Burst::tokens;
         match step {
             Burst::Offer(ids) => {
                 self.sending.extend(ids.into_iter().map(|id| (id, engine.offer(id, tokens(id)))))

@@ -37,19 +37,24 @@ impl Engine {
 
     /// An instance of one rank, with a transport of the test's own.
     pub fn with_transport(spec: &Spec, transport: Arc<dyn Transport>) -> Self {
-        Self::build(spec, ChannelGroup::mesh(1).remove(0), Some(transport)).expect("a rank starts")
+        Self::with_transports(spec, vec![transport])
+    }
+
+    /// The same with several.
+    pub fn with_transports(spec: &Spec, transports: Vec<Arc<dyn Transport>>) -> Self {
+        Self::build(spec, ChannelGroup::mesh(1).remove(0), transports).expect("a rank starts")
     }
 
     pub(crate) fn start(spec: &Spec, group: impl RankGroup, sim: Option<&SimTransport>) -> Result<Self> {
-        Self::build(spec, group, sim.map(|sim| Arc::new(sim.clone()) as _))
+        Self::build(spec, group, Vec::from_iter(sim.map(|sim| Arc::new(sim.clone()) as _)))
     }
 
-    fn build(spec: &Spec, group: impl RankGroup, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
+    fn build(spec: &Spec, group: impl RankGroup, transports: Vec<Arc<dyn Transport>>) -> Result<Self> {
         let (manager, cache) = spec.cache(group.rank())?;
         let settings =
             if spec.variables.is_empty() { spec.settings()?.ignore_environment() } else { spec.settings()? };
         let mut builder = Transceiver::builder(&cache).group(group).settings(settings);
-        if let Some(transport) = transport {
+        for transport in transports {
             builder = builder.transport(transport);
         }
         let engine = Self { face: KvCacheTransceiver::new(builder.start_blocking()?), manager, cache };

@@ -39,6 +39,10 @@ impl Footprint {
 pub struct Usage {
     /// Its resident memory of its own, which leaves out mappings of its peers.
     pub private_kib: u64,
+    /// Its resident shared memory.
+    pub shared_kib: u64,
+    /// The memory that network cards have pinned for it.
+    pub pinned_kib: u64,
     /// Its threads.
     pub threads: u64,
     /// Its descriptors.
@@ -48,7 +52,8 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub(crate) fn of(pid: u32) -> Self {
+    /// That of the process with this id.
+    pub fn of(pid: u32) -> Self {
         let [status, maps] =
             ["status", "maps"].map(|file| fs::read_to_string(format!("/proc/{pid}/{file}")).expect("procfs"));
         let number = |key: &str| {
@@ -56,6 +61,8 @@ impl Usage {
         };
         Self {
             private_kib: number("RssAnon:").or_else(|| number("VmRSS:")).expect("a size"),
+            shared_kib: number("RssShmem:").unwrap_or(0),
+            pinned_kib: number("VmPin:").unwrap_or(0),
             threads: number("Threads:").expect("a count"),
             descriptors: fs::read_dir(format!("/proc/{pid}/fd")).expect("procfs").count(),
             mappings: maps

@@ -37,7 +37,7 @@ pub use proxy::proxy;
 pub use router::{Slicing, Traffic, Workflow};
 pub use spec::{Memory, Spec};
 pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};
-pub use worker::{Hosting, Worker, serve_parent};
+pub use worker::{Hosting, Worker, connections_of, serve_parent};
 
 /// Runs the README's example.
 #[cfg(doctest)]

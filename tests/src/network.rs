@@ -40,7 +40,7 @@ impl Network {
 
     /// Puts an instance of one rank on host 0 or 1, under a cluster secret.
     pub fn place(&self, host: usize, mut spec: Spec) -> Spec {
-        spec.namespace = Some(self.hosts[host].clone());
+        spec.launcher = ["ip", "netns", "exec", &self.hosts[host]].map(String::from).into();
         let spec = spec.set("bind", address(host)).set("secrets", "a secret of the test's own");
         INTERFACE_VARIABLES.iter().fold(spec, |spec, name| spec.variable(name, INTERFACE))
     }

@@ -58,11 +58,14 @@ pub struct Spec {
     block_tokens: u32,
     capacity_tokens: u32,
     pub(crate) memory: Memory,
+    gpu: u32,
+    pub(crate) descriptor_limit: Option<u64>,
     /// Keys of a settings file, with their values.
     settings: BTreeMap<String, String>,
     file: Option<PathBuf>,
     pub(crate) variables: BTreeMap<String, String>,
-    pub(crate) namespace: Option<String>,
+    /// The start of a command line that runs a rank's process somewhere else.
+    pub(crate) launcher: Vec<String>,
     pub(crate) kept_by_library: Vec<String>,
 }
 
@@ -77,10 +80,12 @@ impl Spec {
             block_tokens: 8,
             capacity_tokens: 256,
             memory: Memory::Host,
+            gpu: 0,
+            descriptor_limit: None,
             settings: BTreeMap::new(),
             file: None,
             variables: BTreeMap::new(),
-            namespace: None,
+            launcher: Vec::new(),
             kept_by_library: Vec::new(),
         };
         ["lease", "transfer_timeout", "peer_timeout", "connect_timeout", "group_timeout", "status_wait"]
@@ -120,6 +125,13 @@ impl Spec {
         self
     }
 
+    /// Gives each rank's process a process namespace of its own, as a container has.
+    pub fn in_container(mut self) -> Self {
+        self.launcher
+            .extend(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"].map(String::from));
+        self
+    }
+
     /// Starts only the first `ranks` ranks of the topology.
     pub fn ranks(self, ranks: u32) -> Self {
         Self { ranks, ..self }
@@ -145,6 +157,16 @@ impl Spec {
         Self { memory, ..self }
     }
 
+    /// Puts the manager's cache on this GPU.
+    pub fn on_gpu(self, gpu: u32) -> Self {
+        Self { memory: Memory::Gpu, gpu, ..self }
+    }
+
+    /// Starts the ranks' processes as under `ulimit -n`.
+    pub fn descriptor_limit(self, limit: u64) -> Self {
+        Self { descriptor_limit: Some(limit), ..self }
+    }
+
     /// The settings, before any variable.
     pub fn settings(&self) -> Result<Settings> {
         let lines: Vec<_> = self.settings.iter().map(|(key, value)| format!("{key} = {value:?}")).collect();
@@ -158,7 +180,7 @@ impl Spec {
     pub fn cache(&self, rank: u32) -> Result<(KvCacheManager, KvCache)> {
         let manager = KvCacheManager::builder(&self.model)
             .rank(self.topology().rank(rank))
-            .device(if self.memory == Memory::Gpu { Device::Cuda(0) } else { Device::Host })
+            .device(if self.memory == Memory::Gpu { Device::Cuda(self.gpu) } else { Device::Host })
             .layout(self.layout.parse()?)
             .block_tokens(self.block_tokens)
             .capacity_tokens(self.capacity_tokens)

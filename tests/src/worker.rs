@@ -59,9 +59,8 @@ impl Worker {
             return worker;
         }
         let folder = TempDir::new().expect("a temporary folder");
-        let enter =
-            spec.namespace.iter().flat_map(|namespace| ["ip", "netns", "exec", namespace]).map(PathBuf::from);
-        let line = Vec::from_iter(enter.chain([std::env::current_exe().expect("this binary")]));
+        let launcher = spec.launcher.iter().map(PathBuf::from);
+        let line = Vec::from_iter(launcher.chain([std::env::current_exe().expect("this binary")]));
         let child = std::process::Command::new(&line[0])
             .args(&line[1..])
             .args([ENTRY_TEST, "--exact", "--ignored", "--nocapture"])
@@ -129,18 +128,7 @@ impl Worker {
 
     /// Copies of the process's TCP connections, or why the system does not give them.
     pub fn connections(&self) -> std::io::Result<Vec<TcpStream>> {
-        let process = process::pidfd_open(self.pid(), PidfdFlags::empty())?;
-        let mut connections = Vec::new();
-        for entry in std::fs::read_dir(format!("/proc/{}/fd", self.pid().as_raw_pid()))? {
-            let number = entry?.file_name().to_string_lossy().parse().expect("a descriptor's number");
-            match process::pidfd_getfd(&process, number, PidfdGetfdFlags::empty()) {
-                Ok(copy) => connections.push(TcpStream::from(copy)),
-                Err(rustix::io::Errno::BADF) => {}
-                Err(cause) => return Err(cause.into()),
-            }
-        }
-        connections.retain(|connection| connection.peer_addr().is_ok());
-        Ok(connections)
+        connections_of(self.pid().as_raw_pid() as u32)
     }
 
     pub(crate) fn send(&mut self, value: &impl Serialize) {
@@ -178,12 +166,32 @@ impl Drop for Worker {
     }
 }
 
+/// Copies of the TCP connections of the process with this `id`, or why the system does not give them.
+pub fn connections_of(id: u32) -> std::io::Result<Vec<TcpStream>> {
+    let process = process::pidfd_open(Pid::from_raw(id as i32).expect("a process id"), PidfdFlags::empty())?;
+    let mut connections = Vec::new();
+    for entry in std::fs::read_dir(format!("/proc/{id}/fd"))? {
+        let number = entry?.file_name().to_string_lossy().parse().expect("a descriptor's number");
+        match process::pidfd_getfd(&process, number, PidfdGetfdFlags::empty()) {
+            Ok(copy) => connections.push(TcpStream::from(copy)),
+            Err(rustix::io::Errno::BADF) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+    }
+    connections.retain(|connection| connection.peer_addr().is_ok());
+    Ok(connections)
+}
+
 /// Runs the rank that this process was started for, if any, and then checks that it left nothing behind.
 pub fn serve_parent() {
     let Ok(scenario) = std::env::var(SCENARIO) else { return };
     // A parent that died before this call is noticed by its closed socket.
     let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
     let (spec, rank): (Spec, u32) = serde_json::from_str(&scenario).expect("a scenario");
+    if let Some(limit) = spec.descriptor_limit {
+        let limit = process::Rlimit { current: Some(limit), maximum: Some(limit) };
+        process::setrlimit(process::Resource::Nofile, limit).expect("lowering a limit");
+    }
     let socket = std::io::stdin().as_fd().try_clone_to_owned().expect("the parent's socket");
     let mut line = Line(BufReader::new(socket.into()));
     let beside_gpu = !matches!(spec.memory, Memory::Host | Memory::Heap | Memory::Memfd);

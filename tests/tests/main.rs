@@ -18,6 +18,7 @@ mod sessions;
 mod settings;
 mod shapes;
 mod streaming;
+mod two_gpus;
 
 #[test]
 #[ignore = "the entry point of the other tests' child processes"]

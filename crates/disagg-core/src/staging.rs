@@ -35,6 +35,13 @@ impl RingShape {
         (slot % self.streams) as usize
     }
 
+    /// The same, deepened to 16 slots if its streams allow. A card needs that many under way however few cores its rank
+    /// has, since at 400 Gb/s 32 MiB last only 0.7 ms.
+    #[doc(hidden)]
+    pub fn for_a_card(self) -> Self {
+        Self { depth: self.depth.max(16_u32.div_ceil(self.streams.max(1)).min(8)), ..self }
+    }
+
     /// The largest ring that both ends want.
     ///
     /// # Errors

@@ -101,6 +101,15 @@ impl Device {
         self.ordinal().map(cuda::pci_address).transpose()
     }
 
+    /// Whether it is a GPU that runs its processes' kernels through MPS, so that those may outlive their process.
+    ///
+    /// # Errors
+    /// If there is no such GPU.
+    #[doc(hidden)]
+    pub fn is_under_mps(self) -> Result<bool> {
+        self.ordinal().map_or(Ok(false), cuda::is_under_mps)
+    }
+
     /// Makes what a network card has written to a GPU visible to its kernels. Recent GPUs need nothing.
     ///
     /// # Errors

@@ -1,7 +1,7 @@
 //! A transport inside one process, whose operations a test can hold, release and fail.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use disagg_core::planner::{Address, Run};
@@ -31,9 +31,15 @@ struct Network {
     gate: Gate,
     fences: Gate,
     rng: Mutex<Rng>,
-    failure: Mutex<Option<Error>>,
+    failure: Mutex<Option<Failure>>,
     /// The links whose inlet is made, until their outlet takes them.
     offers: Mutex<BTreeMap<u64, Arc<Wire>>>,
+}
+
+struct Failure {
+    error: Error,
+    /// How many more links it breaks.
+    links: u32,
 }
 
 /// A chunk on its way through a two-sided link.
@@ -50,6 +56,8 @@ struct Wire {
     streams: Vec<mpsc::Sender<SentChunk>>,
     /// Set when either end goes, and by the fence.
     cut: Latch,
+    /// Once this is set, every operation fails with it.
+    failure: OnceLock<Error>,
     /// Held while bytes land, so that the fence can wait for them.
     landing: Mutex<()>,
 }
@@ -91,9 +99,9 @@ impl SimTransport {
         self.0.gate.holding().await;
     }
 
-    /// Fails the next operation that passes, and only that.
-    pub fn fail_next(&self, error: Error) {
-        *self.0.failure.lock() = Some(error);
+    /// Breaks so many `links` in a row, each at the next operation of its that passes.
+    pub fn fail_next(&self, links: u32, error: Error) {
+        *self.0.failure.lock() = Some(Failure { error, links });
     }
 
     /// How many operations have passed.
@@ -152,6 +160,7 @@ impl Transport for SimTransport {
             pools: setup.pools.clone(),
             streams,
             cut: Latch::default(),
+            failure: OnceLock::new(),
             landing: Mutex::default(),
         });
         // No two live wires have one address.
@@ -176,10 +185,16 @@ impl Network {
         }
     }
 
-    async fn begin(&self) -> Result<()> {
+    async fn begin(&self, wire: &Wire) -> Result<()> {
         self.gate.pass().await;
-        if let Some(failure) = self.failure.lock().take() {
-            return Err(failure);
+        if let Some(failure) = &mut *self.failure.lock()
+            && failure.links > 0
+            && wire.failure.set(failure.error.clone()).is_ok()
+        {
+            failure.links -= 1;
+        }
+        if let Some(error) = wire.failure.get() {
+            return Err(error.clone());
         }
         self.delay().await;
         Ok(())
@@ -218,7 +233,7 @@ impl Outlet for SimOutlet {
         let wire = &self.wire;
         let from = payload.slot();
         let send = async {
-            self.network.begin().await?;
+            self.network.begin(wire).await?;
             if self.network.carriage == Carriage::OneSided {
                 return wire.land(from, &wire.ring.slot(slot, from.len())?);
             }
@@ -235,7 +250,7 @@ impl Outlet for SimOutlet {
     async fn write(&self, runs: &[Run]) -> Result<()> {
         ensure!(self.profile.direct != Direct::Never, Unavailable, "this link has no direct writes");
         let write = async {
-            self.network.begin().await?;
+            self.network.begin(&self.wire).await?;
             let mut runs = runs.to_vec();
             self.network.rng.lock().shuffle(&mut runs);
             for some in runs.chunks(runs.len().div_ceil(4).max(1)) {

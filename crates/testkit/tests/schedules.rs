@@ -54,7 +54,9 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
     let Tally { completed, retried, failed, corrupt, cancelled, quarantined_pages, .. } = tally;
     let endings = [completed, retried, failed, corrupt, cancelled, quarantined_pages];
     assert!(
-        seed < 1000 || !(endings.contains(&0) || [tally.refused_pages, tally.reused_ids, tally.resumed_claims].contains(&0)),
+        seed < 1000
+            || !(endings.contains(&0)
+                || [tally.refused_pages, tally.reused_ids, tally.resumed_claims].contains(&0)),
         "the schedules no longer reach every kind of ending"
     );
 }

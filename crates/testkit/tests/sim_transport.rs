@@ -92,7 +92,7 @@ async fn a_held_write_fails_behind_the_fence() {
 async fn an_injected_error_fails_one_operation() {
     let sim = SimTransport::one_sided(0);
     let (outlet, _inlet, pools) = in_time(link(&sim)).await;
-    sim.fail_next(error!(Device, "the cable is out"));
+    sim.fail_next(1, error!(Device, "the cable is out"));
     assert_eq!(in_time(outlet.write(&RUN)).await, Err(error!(Device, "the cable is out")));
     assert_eq!(oracle::read(&pools), [[0; 4]]);
     in_time(outlet.write(&RUN)).await.unwrap();

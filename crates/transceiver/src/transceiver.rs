@@ -133,6 +133,15 @@ impl Transceiver {
         }
     }
 
+    /// The model of the context instance at `endpoint`. It makes no link.
+    ///
+    /// # Errors
+    /// If the instance is unreachable or untrusted.
+    #[doc(hidden)]
+    pub async fn model_at(&self, endpoint: &str) -> Result<disagg_core::model::Model> {
+        Ok(self.driver.greeting_at(endpoint).await?.cache.model().clone())
+    }
+
     /// Closes the connections to the rank that advertises `endpoint`, fails its requests, and takes back the
     /// pages that it was granted. It blocks for up to a second, in case the link can still be fenced.
     ///

@@ -4,8 +4,7 @@
 //! Long runs go from page to page, and short ones through a ring. GPU memory that the provider cannot register
 //! passes through a pinned host ring, which the link reports as a fallback.
 //!
-//! On `tcp`, closing the receiver's endpoints is a fence. No other provider is trusted to stop a write in flight,
-//! so there pages wait until the sender says that it has stopped or, on one host, until it exits.
+//! Every link that writes to pages has a fence, which the `inlet` module describes. A provider that has none only stages.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
@@ -14,7 +13,6 @@ mod handshake;
 mod inlet;
 mod link;
 mod outlet;
-mod pcie;
 mod provider;
 mod rails;
 mod registry;
@@ -28,7 +26,7 @@ use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
 use disagg_memory::Device;
-use disagg_transport::native::rdma_drivers;
+use disagg_transport::native::{RdmaCard, rdma_cards};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 
 use inlet::EfaInlet;
@@ -66,7 +64,7 @@ impl Efa {
     pub fn check_worth_loading(&self) -> Result<()> {
         let is_configured = self.library.is_some() || self.provider.is_some();
         ensure!(
-            is_configured || rdma_drivers().iter().any(|driver| driver == "efa"),
+            is_configured || rdma_cards().iter().any(RdmaCard::is_efa),
             Unavailable,
             "without an EFA card, libfabric is loaded only if transports, efa_library or efa_provider asks for it"
         );
@@ -82,15 +80,20 @@ impl Transport for Efa {
 
     fn probe(&self, device: Device) -> Result<String> {
         let provider = Provider::load(self)?;
-        let nics = |gpu_memory| provider.nics(device, gpu_memory, Ipv4Addr::LOCALHOST.into());
-        let found = format!("libfabric {}, {}", provider.api.version(), provider::describe(&nics(false)?)?);
+        let ip = Ipv4Addr::LOCALHOST.into();
+        let nics = provider.nics(device, false, ip, 0)?.cards;
+        let found = format!("libfabric {}, {}", provider.api.version(), provider::describe(&nics)?);
         if !device.is_gpu() {
             return Ok(found);
         }
-        Ok(match nics(true) {
-            Ok(_) => format!("{found}, with GPU memory"),
+        Ok(match provider.try_gpu_memory(device, ip) {
+            Ok(()) => format!("{found}, with GPU memory"),
             Err(reason) => format!("{found}, through host memory: {reason}"),
         })
+    }
+
+    fn prepare(&self, setup: &LinkSetup) -> Result<()> {
+        Provider::load(self)?.register_ahead(setup)
     }
 
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {

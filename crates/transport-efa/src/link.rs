@@ -7,12 +7,13 @@ use std::time::Duration;
 use disagg_core::{Error, Latch, Result, error};
 use disagg_memory::Device;
 use disagg_transport::native::{Next, Progress};
+use disagg_transport::onesided::Segment;
 use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{Relay, drop_aside};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use crate::fabric::Endpoint;
+use crate::fabric::{Endpoint, Key};
 
 /// How long a rail that nothing will wake goes on polling after its last work. It is tokio's shortest sleep.
 pub const SPIN: Duration = Duration::from_millis(1);
@@ -32,6 +33,10 @@ pub enum RailMessage {
     Dozing,
     /// The sender's answer, once it has work.
     Wake,
+    /// From the receiver: new keys for its pools, since another link's fence needs the old ones gone.
+    Keys(Vec<Segment<Key>>),
+    /// The sender's answer, once its writes with the old ones have ended.
+    KeysTaken,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +60,15 @@ pub trait Role: Send + 'static {
 /// Dropping it ends the link.
 pub struct Link {
     state: Arc<State>,
+}
+
+/// Lets a chore of a link speak for its rails.
+pub struct Rails(Arc<State>);
+
+impl Rails {
+    pub fn say(&self, rail: usize, message: RailMessage) {
+        self.0.say(Message::OnRail(rail, message));
+    }
 }
 
 struct State {
@@ -123,6 +137,21 @@ impl Link {
             () = self.state.proven.wait() => Ok(()),
             () = self.state.ending.wait() => Err(self.reason()),
         }
+    }
+
+    /// Runs `chore` until the link ends, or ends the link with the chore's error.
+    pub fn run_beside<F>(&self, chore: impl FnOnce(Rails) -> F)
+    where
+        F: Future<Output = Error> + Send + 'static,
+    {
+        let state = self.state.clone();
+        let chore = chore(Rails(state.clone()));
+        tokio::spawn(async move {
+            tokio::select! {
+                () = state.ending.wait() => {}
+                error = chore => state.end(error),
+            }
+        });
     }
 
     pub fn wake(&self, rail: usize) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use disagg_core::planner::{Address, Run};
 use disagg_core::{Error, Result, error};
-use disagg_transport::same_host::ReleaseGuard;
+use disagg_transport::native::WorkerShare;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait};
 use tokio::sync::{mpsc, oneshot};
 
@@ -27,17 +27,26 @@ pub struct EfaOutlet {
     rails: Vec<mpsc::UnboundedSender<Job>>,
     next_rail: AtomicUsize,
     slot_bytes: u64,
+    _workers: WorkerShare,
 }
 
 impl EfaOutlet {
     pub async fn new(efa: &Efa, setup: &LinkSetup, mut relay: Relay) -> Result<Self> {
-        let Agreement { profile, rails, closing_fences } =
+        let Agreement { profile, rails, shared, neighbour, workers } =
             handshake::agree(efa, setup, &mut relay, Access::Source).await?;
-        let release_guard = if closing_fences { None } else { ReleaseGuard::offer(&mut relay).await? };
         let count = rails.len();
         let (rails, roles) = rails.into_iter().map(|(rail, offer)| Sending::new(rail, offer, count)).unzip();
-        let link = Link::start(roles, relay, release_guard)?;
-        let outlet = Self { profile, link, rails, next_rail: 0.into(), slot_bytes: setup.ring.slot_bytes };
+        let link = Link::start(roles, relay, neighbour.release_guard)?;
+        // On a rank that also receives, our endpoints hold what a fence may have to deregister.
+        if let Some(shared) = shared {
+            let outdated = shared.lease.outdated();
+            link.run_beside(|_| async {
+                outdated.await;
+                error!(PeerLost, "the sender has had to register its pools again")
+            });
+        }
+        let slot_bytes = setup.ring.slot_bytes;
+        let outlet = Self { profile, link, rails, next_rail: 0.into(), slot_bytes, _workers: workers };
 
         // RDM endpoints connect on first use. Doing that now lets another transport take over if it fails.
         let trial = outlet.carry(0, vec![vec![in_ring(0, 1)]; count]);

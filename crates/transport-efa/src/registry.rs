@@ -1,13 +1,13 @@
-//! Registers memory, and shares a card's registration of the pools among the links that use that card.
+//! Registers memory, and shares the cards' registration of the pools among all links of a rank.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use disagg_core::{Result, ensure};
-use disagg_memory::Region;
-use disagg_transport::onesided::Segment;
+use disagg_core::{Result, ensure, error};
+use disagg_memory::{Device, Region};
+use disagg_transport::onesided::{Segment, SharedKeys, Witness};
 use parking_lot::Mutex;
 
-use crate::fabric::{Access, Domain, Nic, Registration};
+use crate::fabric::{Access, DmaBuf, Domain, Key, Nic, Registration};
 
 /// The ring counts as a region, after any pool.
 pub const RING: usize = u32::MAX as usize;
@@ -18,91 +18,102 @@ const MAX_SEGMENTS: usize = 1 << 16;
 
 pub type Segments = Vec<Segment<Arc<Registration>>>;
 
-/// An open NIC, with the pools that it has registered, if any.
-pub struct Registered {
-    pub domain: Arc<Domain>,
-    pub segments: Segments,
-    nic_name: String,
-    access: Access,
-    pools: Option<Arc<[Region]>>,
+/// Open cards, and the pools' registration with each. Pinning pools takes seconds, and a card can pin only so much.
+pub struct Cards {
+    pub domains: Vec<Arc<Domain>>,
+    /// It has an entry for each of the domains.
+    pub keys: Arc<SharedKeys<Vec<Segments>>>,
+    pools: Arc<[Region]>,
+    is_spare: bool,
 }
 
-impl Registered {
-    fn open(nic: &Nic, pools: Option<&Arc<[Region]>>, access: Access) -> Result<Arc<Self>> {
-        let domain = Domain::open(nic)?;
-        let mut segments = Vec::new();
-        if let Some(pools) = pools {
-            for (index, pool) in pools.iter().enumerate() {
-                register(&domain, index, pool, access, &mut segments)?;
-            }
-        }
-        Ok(Arc::new(Self { domain, segments, nic_name: nic.name.clone(), access, pools: pools.cloned() }))
-    }
+/// An entry lasts for as long as its pools do, and one of spare cards for as long as a link uses it.
+#[derive(Default)]
+pub struct Registry(Mutex<Vec<Arc<Cards>>>);
 
-    fn matches(&self, nic: &Nic, pools: &Arc<[Region]>, access: Access) -> bool {
-        self.nic_name == nic.name
-            && self.access == access
-            && self.pools.as_ref().is_some_and(|ours| Arc::ptr_eq(ours, pools))
+impl std::fmt::Debug for Registry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Registry").finish_non_exhaustive()
     }
 }
-
-/// An entry lasts for as long as a link uses it.
-#[derive(Debug, Default)]
-pub struct Registry(Mutex<Vec<Weak<Registered>>>);
 
 impl Registry {
-    /// Opens `nic` and registers `pools` with it, or finds an entry that has done so.
-    ///
-    /// Links share a card's entry, since pinning pools takes seconds and a card can pin only so much. A provider in
-    /// software pins nothing, but has one lock for each domain, so there every rail gets its own.
-    pub fn open(&self, nic: &Nic, pools: Option<&Arc<[Region]>>, access: Access) -> Result<Arc<Registered>> {
-        // EFA leaves a closed endpoint's emulated writes on a list of the domain's, freed, and any other
-        // endpoint's poll would walk that list.
-        let must_be_alone = nic.binds_registrations() || (nic.is_efa() && access == Access::Source);
-        let pools = match pools {
-            Some(pools) if nic.is_card() && !must_be_alone => pools,
-            _ => return Registered::open(nic, pools, access),
-        };
+    /// Opens `nics` for `pools` on `device`, or finds an entry that has done so. The first lease registers them.
+    pub fn open(
+        &self,
+        nics: &[Nic],
+        is_spare: bool,
+        pools: &Arc<[Region]>,
+        device: Device,
+    ) -> Result<Arc<Cards>> {
         let mut entries = self.0.lock();
-        entries.retain(|entry| entry.strong_count() > 0);
-        if let Some(entry) =
-            entries.iter().filter_map(Weak::upgrade).find(|entry| entry.matches(nic, pools, access))
-        {
-            return Ok(entry);
+        let matches = |cards: &&Arc<Cards>| {
+            let names = cards.domains.iter().map(|domain| &domain.nic().name);
+            Arc::ptr_eq(&cards.pools, pools) && names.eq(nics.iter().map(|nic| &nic.name))
+        };
+        if let Some(cards) = entries.iter().find(matches) {
+            return Ok(cards.clone());
         }
-        let entry = Registered::open(nic, Some(pools), access)?;
-        entries.push(Arc::downgrade(&entry));
-        Ok(entry)
+        entries.retain(|cards| {
+            Arc::strong_count(cards) > 1 || (!cards.is_spare && Arc::strong_count(&cards.pools) > 1)
+        });
+        let domains = nics.iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
+        let registering = domains.clone();
+        let regions = pools.to_vec();
+        let keys =
+            SharedKeys::new(move |witness| register_with_all(&registering, &regions, device, &witness));
+        let cards = Arc::new(Cards { domains, keys, pools: pools.clone(), is_spare });
+        entries.push(cards.clone());
+        Ok(cards)
     }
 }
 
-/// Adds the segments of region number `index`. One dma-buf can span VMM chunks, which an address range cannot.
+/// A part of a region that one registration may hold. One dma-buf can span VMM chunks, which an address range cannot.
+pub struct Span {
+    segment: Segment<Region>,
+    dma_buf: Result<DmaBuf>,
+}
+
+/// Cuts the regions, each with its number, for registering with any card like `nic`.
+pub fn spans<'a>(regions: impl IntoIterator<Item = (usize, &'a Region)>, nic: &Nic) -> Result<Vec<Span>> {
+    let mut spans = Vec::new();
+    for (index, region) in regions {
+        for offset in (0..region.len()).step_by(LARGEST_SEGMENT as usize) {
+            let part = region.slice(offset..region.len().min(offset + LARGEST_SEGMENT))?;
+            let dma_buf = DmaBuf::export(part.clone(), nic);
+            spans.push(Span {
+                segment: Segment { region: index, offset, len: part.len(), handle: part },
+                dma_buf,
+            });
+        }
+    }
+    Ok(spans)
+}
+
 pub fn register(
     domain: &Arc<Domain>,
-    index: usize,
-    region: &Region,
+    spans: &[Span],
     access: Access,
-    segments: &mut Segments,
-) -> Result<()> {
-    let mut offset = 0;
-    let mut by_dma_buf = 0;
-    let mut refusal = None;
-    while offset < region.len() {
-        let span = region.slice(offset..region.len().min(offset + LARGEST_SEGMENT))?;
-        let registrations = match domain.register_dma_buf(span.clone(), access) {
+    witness: Option<&Witness>,
+) -> Result<Segments> {
+    let mut segments = Vec::new();
+    for Span { segment: Segment { region, offset, handle: memory, .. }, dma_buf } in spans {
+        let registrations = match dma_buf.clone().and_then(|file| domain.register_dma_buf(file, access)) {
             Ok(whole) => {
-                by_dma_buf += whole.len();
+                tracing::debug!("registered {memory:?} by dma-buf");
                 vec![whole]
             }
             Err(reason) => {
-                refusal = Some(reason);
-                let parts = span.allocations()?;
+                tracing::debug!("registering {memory:?} by address: {reason}");
+                let parts = memory.allocations()?;
                 parts.into_iter().map(|part| domain.register(part, access)).collect::<Result<_>>()?
             }
         };
+        let mut offset = *offset;
         for registration in registrations {
             let len = registration.len();
-            segments.push(Segment { region: index, offset, len, handle: Arc::new(registration) });
+            let handle = Arc::new(registration.witnessed_by(witness));
+            segments.push(Segment { region: *region, offset, len, handle });
             offset += len;
         }
         ensure!(
@@ -111,12 +122,36 @@ pub fn register(
             "the cache takes more than {MAX_SEGMENTS} registrations; allocate it in larger chunks"
         );
     }
-    match refusal {
-        None => tracing::debug!("registered {region:?} by dma-buf"),
-        Some(reason) if by_dma_buf == 0 => tracing::debug!("registered {region:?} by address: {reason}"),
-        Some(reason) => {
-            tracing::debug!("registered {region:?} by address, but for {by_dma_buf} by dma-buf: {reason}")
+    Ok(segments)
+}
+
+/// What a peer needs in order to write to `segments`.
+pub fn keys_of(segments: &Segments) -> Result<Vec<Segment<Key>>> {
+    segments.iter().map(|segment| Ok(segment.with(segment.handle.key()?))).collect()
+}
+
+/// Each card has a thread, since each pins the pools by itself.
+fn register_with_all(
+    domains: &[Arc<Domain>],
+    pools: &[Region],
+    device: Device,
+    witness: &Witness,
+) -> Result<Vec<Segments>> {
+    let Some(first) = domains.first() else { return Ok(Vec::new()) };
+    let spans = spans(pools.iter().enumerate(), first.nic())?;
+    let register_with = |domain: &Arc<Domain>| {
+        let _current = device.enter()?;
+        register(domain, &spans, Access::Both, Some(witness))
+            .map_err(|error| error.context(&domain.nic().name))
+    };
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for domain in domains {
+            let thread = std::thread::Builder::new().name("disagg-link".into());
+            let started = thread.spawn_scoped(scope, || register_with(domain));
+            threads.push(started.map_err(|cause| error!(Exhausted, "cannot start a thread: {cause}"))?);
         }
-    }
-    Ok(())
+        let panicked = |_| error!(Device, "the thread that was registering the pools panicked");
+        threads.into_iter().map(|thread| thread.join().map_err(panicked)?).collect()
+    })
 }

@@ -17,6 +17,7 @@ use crate::fabric::{Completion, Endpoint, Key, MAX_PIECES, Piece};
 use crate::handshake::Offer;
 use crate::link::{IDLE, MAX_RAIL_MESSAGES, RailMessage, Role, SPIN};
 use crate::provider::Rail;
+use crate::registry::RING;
 use crate::window::{Window, tag};
 
 /// A provider in software copies while it is called, so this also bounds a step, to about a millisecond.
@@ -54,6 +55,8 @@ pub struct Sending {
     sent: Window,
     /// How many writes the receiver has reported.
     arrived: u64,
+    /// How many writes had been posted when new keys came, until the receiver is told that those have ended.
+    posted_with_old_keys: Option<u64>,
     peer_dozes: bool,
     last_work: Instant,
 }
@@ -85,8 +88,8 @@ impl Sending {
             writes: offer.depth.clamp(1, rail.depth) as u64,
             bytes: offer.largest_write.min(rail.nic.largest_write).clamp(1, LARGEST_WRITE),
             pieces: offer.pieces.clamp(1, rail.nic.pieces),
-            // The receiver may also say that it dozes.
-            questions: MAX_RAIL_MESSAGES / rails - 1,
+            // The receiver may also say that it dozes, and send new keys.
+            questions: MAX_RAIL_MESSAGES / rails - 2,
             is_tagged: rail.nic.takes_completion_data(),
         };
         let (queue, jobs) = mpsc::unbounded_channel();
@@ -101,6 +104,7 @@ impl Sending {
             posted: 0,
             sent: Window::new(),
             arrived: 0,
+            posted_with_old_keys: None,
             peer_dozes: false,
             last_work: Instant::now(),
         };
@@ -157,7 +161,7 @@ impl Sending {
             && cut.bytes < self.limits.bytes
         {
             let run = rest_of(run, cut.bytes_of_next);
-            let ours = find_segment(&self.rail.segments, run.from)?;
+            let ours = find_segment(&self.rail.sources, run.from)?;
             let theirs = find_segment(&self.theirs, run.to)?;
             let len = run.len.min(ours.room).min(theirs.room).min(self.limits.bytes - cut.bytes);
             let to = Key { base: theirs.handle.base.wrapping_add(theirs.offset), key: theirs.handle.key };
@@ -211,7 +215,15 @@ impl Role for Sending {
                 self.questions.retain(|&question| question > count);
             }
             RailMessage::Dozing => self.peer_dozes = true,
-            RailMessage::Wake => return Err(error!(Protocol, "the receiver says {message:?}")),
+            RailMessage::Keys(pools) => {
+                let ring = self.theirs.drain(..).filter(|segment| segment.region == RING);
+                self.theirs =
+                    pools.into_iter().filter(|segment| segment.region != RING).chain(ring).collect();
+                self.posted_with_old_keys = Some(self.posted);
+            }
+            RailMessage::Wake | RailMessage::KeysTaken => {
+                return Err(error!(Protocol, "the receiver says what only a sender may"));
+            }
         }
         Ok(())
     }
@@ -226,6 +238,10 @@ impl Role for Sending {
             }
         }
         let worked = self.collect()? || bytes > 0;
+        if self.posted_with_old_keys.is_some_and(|posted| self.ended() >= posted) {
+            self.posted_with_old_keys = None;
+            say(RailMessage::KeysTaken);
+        }
         let is_busy = self.current.is_some() || !self.posted_jobs.is_empty();
         if is_busy && self.peer_dozes {
             self.peer_dozes = false;

@@ -7,6 +7,7 @@
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
+mod proof;
 mod sharing;
 
 use std::sync::Arc;
@@ -36,6 +37,7 @@ impl Transport for Local {
         let channel = Channel::accept(relay, setup.shared_directory.as_deref()).await?;
         let release_guard = ReleaseGuard::introduce(&channel).await?;
         let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
+        let peer_access = proof::write(&channel, relay, setup).await?;
         // Try the pools first, and failing that a ring on each device in turn. The inlet takes the same steps.
         let unmapped = match map(&channel, relay, setup.device).await? {
             Ok(pools) => {
@@ -49,7 +51,7 @@ impl Transport for Local {
             Err(reason) => reason,
         };
         let mut ring = Err(no_ring());
-        for _ in ring_devices(setup) {
+        for _ in ring_devices(setup, &peer_access) {
             ring = map(&channel, relay, setup.device)
                 .await?
                 .and_then(|mut regions| regions.pop().ok_or_else(no_ring));
@@ -67,14 +69,17 @@ impl Transport for Local {
     async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let relay = &mut relay;
         let channel = Channel::dial(relay, setup.shared_directory.as_deref()).await?;
-        let watch = SenderWatch::meet(&channel).await?;
+        let watch = SenderWatch::meet(&channel, setup.device).await?;
         let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
-        let pools = if !setup.allow_direct {
+        let peer_access = proof::check(&channel, relay, setup).await?;
+        let pools = if let Err(reason) = &peer_access {
+            Err(reason.clone())
+        } else if !setup.allow_direct {
             Err(error!(Unavailable, "the settings force staging"))
         } else if setup.device.is_gpu() != setup.peer_on_gpu {
             Err(error!(Unavailable, "one cache is on a GPU and the other on the host"))
         } else if watch.is_none() {
-            Err(error!(Unavailable, "the sender's process cannot be watched"))
+            Err(error!(Unavailable, "the sender's exit cannot be seen, or under MPS would prove nothing"))
         } else {
             Ok(setup.pools.to_vec())
         };
@@ -82,7 +87,7 @@ impl Transport for Local {
             return Ok(Box::new(LocalInlet { profile: with_mailbox(mailbox, Profile::mapped()), watch }));
         };
         let mut ring = Err(no_ring());
-        for device in ring_devices(setup) {
+        for device in ring_devices(setup, &peer_access) {
             let bytes = Ring::bytes(setup.ring);
             let cache = setup.device;
             let region = blocking(move || Region::allocate(device, bytes)?.reachable_from(cache)).await;
@@ -99,8 +104,8 @@ impl Transport for Local {
 }
 
 /// Where to try the ring, best first. Both ends list equally many.
-fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
-    if setup.device.is_gpu() && setup.peer_on_gpu {
+fn ring_devices(setup: &LinkSetup, peer_access: &Result<()>) -> Vec<Device> {
+    if setup.device.is_gpu() && setup.peer_on_gpu && peer_access.is_ok() {
         vec![setup.device, Device::Host]
     } else {
         vec![Device::Host]
@@ -115,7 +120,9 @@ fn staged(ring: Region, setup: &LinkSetup, unmapped: &Error) -> Result<Profile> 
     Ok(if crosses_pcie_anyway {
         profile
     } else if left_gpu {
-        profile.fallback("local stages through the host, since the GPUs cannot share memory")
+        profile.fallback(format_args!(
+            "local stages through the host, since the GPUs cannot share memory: {unmapped}"
+        ))
     } else if setup.allow_direct {
         profile.fallback(format_args!("local stages, since the cache cannot be mapped: {unmapped}"))
     } else {

@@ -1,6 +1,6 @@
 //! One end of a two-rank communicator, with its stream. One thread drives it, and another may abort it.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::sync::Once;
 use std::thread;
@@ -84,8 +84,8 @@ impl Communicator {
 
     /// Meets the other end. NCCL connects and allocates on the first transfer, with both ends inside their
     /// calls, so that is done here too, with one word.
-    pub fn join(&self, id: UniqueId) -> Result<()> {
-        self.initialise(id)?;
+    pub fn join(&self, id: UniqueId, network: Option<&'static CStr>) -> Result<()> {
+        self.initialise(id, network)?;
         let met = self.wait_until_settled();
         // NCCL has added its exit handlers by now, and a process crashes if they run during an abort.
         static PRECEDED: Once = Once::new();
@@ -128,7 +128,7 @@ impl Communicator {
         }
     }
 
-    fn initialise(&self, id: UniqueId) -> Result<()> {
+    fn initialise(&self, id: UniqueId, network: Option<&'static CStr>) -> Result<()> {
         let mut state = self.state.lock();
         let State::New = *state else { return Err(aborted()) };
         let mut config = Config {
@@ -139,7 +139,7 @@ impl Communicator {
             cga_cluster_size: sys::UNDEFINED,
             min_ctas: 1,
             max_ctas: MAX_CTAS,
-            net_name: null(),
+            net_name: network.map_or(null(), CStr::as_ptr),
         };
         let mut comm = null_mut();
         let init = self.library.functions.comm_init_rank_config;

@@ -63,7 +63,7 @@ impl Nccl {
         Ok(())
     }
 
-    async fn parts(&self, setup: &LinkSetup) -> Result<Parts> {
+    async fn parts(&self, setup: &LinkSetup, relay: &mut Relay) -> Result<Parts> {
         let device = setup.device;
         let ordinal = gpu(setup.device)?;
         ensure!(
@@ -74,13 +74,17 @@ impl Nccl {
         if !setup.named {
             self.check_worth_loading(device)?;
         }
-        let shape = protocol::ring_shape(setup.ring);
+        relay.send(&has_rdma())?;
+        let both_have_rdma = relay.receive::<bool>().await? && has_rdma();
+        let shape = protocol::ring_shape(setup.ring, both_have_rdma && !setup.is_narrow);
+        // Left to itself, NCCL falls back to sockets if its RDMA network does not start, and those are slower than `tcp`.
+        let network = if setup.named { None } else { Some(c"IB") };
         let path = self.library.clone();
         let cache = self.cache.clone();
         blocking(move || {
             let library = Library::load(path.as_deref())?;
             let ring = Ring::new(freed_aside(Region::allocate(device, Ring::bytes(shape))?)?, shape)?;
-            let backend = Box::new(threads::Gpu { library, ordinal });
+            let backend = Box::new(threads::Gpu { library, ordinal, network });
             Ok(Parts { backend, version: library.version, cache, ring, lanes: lanes() })
         })
         .await
@@ -99,12 +103,12 @@ impl Transport for Nccl {
         Ok(format!("NCCL {version}, over {}", lanes()))
     }
 
-    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
-        protocol::outlet(self.parts(setup).await?, relay).await
+    async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
+        protocol::outlet(self.parts(setup, &mut relay).await?, relay).await
     }
 
-    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
-        protocol::inlet(self.parts(setup).await?, relay).await
+    async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
+        protocol::inlet(self.parts(setup, &mut relay).await?, relay).await
     }
 }
 

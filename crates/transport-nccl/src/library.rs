@@ -82,7 +82,8 @@ impl Library {
             sys::INVALID_USAGE => {
                 error!(
                     Device,
-                    "{what} failed: {cause}; ranks that share a GPU each need their own NCCL_HOSTID"
+                    "{what} failed: {cause}; its RDMA network may not have started, and ranks that share a GPU each \
+                     need their own NCCL_HOSTID"
                 )
             }
             _ => error!(Device, "{what} failed: {cause}"),
@@ -92,7 +93,9 @@ impl Library {
 
 /// Whether NCCL can leave this host by anything but sockets.
 pub fn has_rdma() -> bool {
-    !native::rdma_drivers().is_empty()
+    // EFA takes a plug-in, which the user must name.
+    let has_plugin = env::var_os("NCCL_NET").is_some();
+    native::rdma_cards().iter().any(|card| !card.is_efa() || has_plugin)
         && !is_set_to("NCCL_NET", "socket")
         && !is_set_to("NCCL_IB_DISABLE", "1")
 }

@@ -5,6 +5,7 @@
 //!
 //! The worker also waits for its own kernels. The rank's poller cannot, since such a `cudaFree` may hold that up too.
 
+use std::ffi::CStr;
 use std::sync::mpsc;
 use std::thread;
 
@@ -28,6 +29,8 @@ const KEEPER: &str = "disagg-nccl-end";
 pub struct Gpu {
     pub library: Library,
     pub ordinal: u32,
+    /// The only one of its networks that NCCL may use, unless `NCCL_NET` names another.
+    pub network: Option<&'static CStr>,
 }
 
 struct Threads {
@@ -60,7 +63,7 @@ impl Backend for Gpu {
         let keep = move || {
             let join_and_serve = |communicator: &Communicator| {
                 let _entered = gpu.device().enter()?;
-                communicator.join(id)?;
+                communicator.join(id, gpu.network)?;
                 let _ = report.try_send(Ok(()));
                 serve(communicator, queue);
                 Ok(())

@@ -17,16 +17,11 @@ use crate::worker_task::WorkerTask;
 /// The size of a trial. It is too long for UCX's protocols for tiny messages, which may take other lanes.
 const TRIAL_BYTES: u64 = 4096;
 
-/// Our memory, and the receiver's.
-pub struct Pair<Ours, Theirs> {
-    pub ours: Arc<Ours>,
-    pub theirs: Arc<Theirs>,
+/// Our ring, and the receiver's.
+pub struct RingPair {
+    pub ours: Arc<Registration>,
+    pub theirs: Arc<Key>,
 }
-
-/// Both ends' rings.
-pub type RingPair = Pair<Registration, Key>;
-/// Both ends' pools.
-pub type PoolPair = Pair<Pools<Registration>, Pools<Key>>;
 
 /// A ring that has passed its trial.
 pub struct TriedRing {
@@ -53,7 +48,7 @@ impl Connection {
     ) -> Result<Self> {
         let (worker, description) = domain.prepare(worker, move |worker| worker.connect(&address)).await?;
         let copies = Lanes::of_endpoint(&description).end_in_a_worker();
-        let task = WorkerTask::start(worker, domain.scope.device, copies)?;
+        let task = WorkerTask::start(worker, domain, copies)?;
         task.keep(release_guard.clone());
         Ok(Self { task, description, over_a_card: false })
     }
@@ -111,22 +106,22 @@ impl Connection {
             "it would go over {lanes}, since neither CUDA IPC nor GPUDirect RDMA reaches the peer's GPU"
         );
         ensure!(setup.named || !lanes.any(Lane::is_tcp), Unavailable, "its data lane would be {lanes}");
-        Ok(TriedRing { ring, rings: Pair { ours, theirs }, data: lanes })
+        Ok(TriedRing { ring, rings: RingPair { ours, theirs }, data: lanes })
     }
 
-    /// Registers our pools, and tries them and the receiver's.
+    /// Tries our pools and the receiver's, and gives the keys of those.
     ///
     /// Returns `None` for GPU memory of a kind that the lanes cannot take, which UCX would quietly copy through the
     /// host.
     pub async fn try_pools(
         &mut self,
-        domain: &Arc<Domain>,
+        domain: &Domain,
         setup: &LinkSetup,
         rings: &RingPair,
         offer: Result<Vec<Vec<Key>>>,
-    ) -> Result<Option<PoolPair>> {
+    ) -> Result<Option<Pools<Key>>> {
         let theirs = Pools::of_peer(offer?)?;
-        let ours = domain.pools(setup).await?;
+        let ours = domain.pools(setup).lease().await?.registration;
         if setup.device.is_gpu() {
             if domain.emulates_gets() {
                 return Ok(None);
@@ -143,7 +138,7 @@ impl Connection {
                 }
             }
         }
-        Ok(Some(Pair { ours, theirs: Arc::new(theirs) }))
+        Ok(Some(theirs))
     }
 }
 

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use disagg_core::{ErrorKind, Result, ensure};
 use disagg_memory::{Device, Region};
-use disagg_transport::{LinkSetup, Profile, Ring, blocking};
+use disagg_transport::onesided::SharedKeys;
+use disagg_transport::{LinkSetup, Profile, Ring, blocking, drop_aside};
 use parking_lot::Mutex;
 
 use crate::active_message::Targets;
 use crate::context::Context;
-use crate::lanes::Lanes;
+use crate::lanes::{Lane, Lanes};
 use crate::memory::{self, Pools, Registration};
 use crate::scope::Scope;
 use crate::sys::Api;
 use crate::worker::Worker;
 
-type Registered = Arc<Pools<Registration>>;
+pub type PoolKeys = Arc<SharedKeys<Pools<Registration>>>;
 
 pub struct Domain {
     pub scope: Scope,
@@ -27,7 +28,7 @@ pub struct Domain {
 /// A cache's pools, and their registrations with this context.
 struct KnownPools {
     regions: Arc<[Region]>,
-    registered: Registered,
+    keys: PoolKeys,
 }
 
 impl Domain {
@@ -72,19 +73,26 @@ impl Domain {
         .await
     }
 
-    /// Marks a link as a fallback if it `lacks_workers`, or listens beyond the ports of its `setup`.
-    pub fn note_shortage(&self, profile: Profile, setup: &LinkSetup, lacks_workers: bool) -> Profile {
-        let outcome = if self.scope != Scope::of(setup) {
+    /// Marks a link as a fallback if it is on a spare card, `lacks_workers`, or listens beyond the ports of its `setup`.
+    pub fn note_shortage(&self, mut profile: Profile, setup: &LinkSetup, lacks_workers: bool) -> Profile {
+        if self.scope.has_spare_card {
+            profile = profile.on_spare_card();
+        }
+        let outcome = if !self.scope.keeps_to(&setup.ports) {
             "listens on other ports"
         } else if lacks_workers {
             "has fewer workers"
         } else {
             return profile;
         };
-        let earlier = profile.fallback.as_ref().map_or(String::new(), |reason| format!("{reason}; "));
-        profile.fallback(format_args!(
-            "{earlier}ucx {outcome}, since ports is used up; it needs one for each stream of each link"
+        profile.also_fallback(format_args!(
+            "ucx {outcome}, since ports is used up; it needs one for each stream of each link"
         ))
+    }
+
+    /// Whether bytes may go by datagrams, which UCX acknowledges and sends again only while it is polled.
+    pub fn carries_by_datagrams(&self) -> bool {
+        self.lanes.any(Lane::is_datagram) && !self.lanes.any(Lane::is_connection)
     }
 
     /// A new ring on `device`: the host, or the cache's GPU. CUDA IPC takes `cudaMalloc`'s memory everywhere.
@@ -96,27 +104,27 @@ impl Domain {
     pub async fn allocate(&self, device: Device, len: u64) -> Result<Arc<Registration>> {
         let context = self.context.clone();
         blocking(move || {
-            Registration::new(&context, memory::allocate(device, len)?.reachable_from(context.device)?)
+            Registration::new(&context, memory::allocate(device, len)?.reachable_from(context.device)?, None)
         })
         .await
     }
 
-    /// The registrations of the link's pools. The first link that asks makes them.
-    pub async fn pools(self: &Arc<Self>, setup: &LinkSetup) -> Result<Registered> {
-        let domain = self.clone();
-        let pools = setup.pools.clone();
-        blocking(move || {
-            let mut known = domain.pools.lock();
-            // Forget the pools that only this list still holds.
-            known.retain(|entry| Arc::strong_count(&entry.regions) > 1);
-            if let Some(entry) = known.iter().find(|entry| Arc::ptr_eq(&entry.regions, &pools)) {
-                return Ok(entry.registered.clone());
-            }
-            let registered = Arc::new(Pools::register(&domain.context, &pools)?);
-            known.push(KnownPools { regions: pools, registered: registered.clone() });
-            Ok(registered)
-        })
-        .await
+    /// The registration of the link's pools, which all links share. The first lease makes it.
+    pub fn pools(&self, setup: &LinkSetup) -> PoolKeys {
+        let mut known = self.pools.lock();
+        // Forget the pools that only this list still holds.
+        let forgotten = Vec::from_iter(known.extract_if(.., |entry| Arc::strong_count(&entry.regions) == 1));
+        if !forgotten.is_empty() {
+            drop_aside(forgotten);
+        }
+        if let Some(entry) = known.iter().find(|entry| Arc::ptr_eq(&entry.regions, &setup.pools)) {
+            return entry.keys.clone();
+        }
+        let context = self.context.clone();
+        let regions = setup.pools.to_vec();
+        let keys = SharedKeys::new(move |witness| Pools::register(&context, &regions, &witness));
+        known.push(KnownPools { regions: setup.pools.clone(), keys: keys.clone() });
+        keys
     }
 
     /// Before 1.19 the peer's worker answers every get in peer-error mode. A trial by gets would then always fail,
@@ -154,12 +162,18 @@ mod tests {
         let ucx = Ucx::default();
         let first = setup();
         let second = setup();
-        let Some(domain) = present("ucx", ucx.domain(Scope::of(&first)).await) else { return };
-        let registered = Arc::downgrade(&domain.pools(&first).await.unwrap());
-        let again = ucx.domain(Scope::of(&first)).await.unwrap().pools(&first).await.unwrap();
-        assert_eq!(registered.as_ptr(), Arc::as_ptr(&again));
+        let Some(domain) = present("ucx", ucx.domain(Scope::of(&first, true), 0).await) else { return };
+        let registered = Arc::downgrade(&domain.pools(&first).lease().await.unwrap().registration);
+        let again =
+            ucx.domain(Scope::of(&first, true), 0).await.unwrap().pools(&first).lease().await.unwrap();
+        assert_eq!(registered.as_ptr(), Arc::as_ptr(&again.registration));
         drop((first, again));
-        domain.pools(&second).await.unwrap();
-        assert!(registered.upgrade().is_none());
+        domain.pools(&second);
+        let freed = async {
+            while registered.strong_count() > 0 {
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::time::timeout(std::time::Duration::from_secs(30), freed).await.unwrap();
     }
 }

@@ -6,13 +6,15 @@
 //! 4. If writes [may be direct](may_write_pools), it offers its pools, and the sender says whether they will be.
 //! 5. It sends the addresses of any further workers.
 //!
-//! Nothing follows. The relay closes with the control connection, before any fence, so it can carry no proof.
+//! Later the receiver may send new keys for its pools, and the sender answers once it uses no others. The relay closes
+//! with the control connection, before any fence, so it can carry no proof of that link's own.
 
-use disagg_core::Result;
+use disagg_core::{Result, ensure};
 use disagg_memory::Device;
+use disagg_transport::native::WorkerShare;
 use disagg_transport::{Carriage, LinkSetup, Profile, Ring};
 
-use crate::lanes::Lanes;
+use crate::lanes::{Lane, Lanes};
 
 pub type Address = serde_bytes::ByteBuf;
 
@@ -25,16 +27,30 @@ pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
     }
 }
 
-/// Direct writes are tried only if both caches lie where the ring does: all on GPUs, or all on the host.
-pub fn may_write_pools(setup: &LinkSetup, ring: &Ring) -> bool {
-    let on_gpu = ring.region().device().is_gpu();
-    setup.allow_direct && setup.device.is_gpu() == on_gpu && setup.peer_on_gpu == on_gpu
+/// The link's setup, once the `lanes` of its endpoint are known.
+pub fn setup_on(setup: &LinkSetup, lanes: &Lanes) -> LinkSetup {
+    if lanes.any(Lane::is_card) { setup.for_a_card() } else { setup.clone() }
 }
 
-/// How many workers a link wants. Where processors do the copying, each stream of the ring gets a worker, and so a
-/// thread. One worker is enough to feed a card or a GPU.
-pub fn workers(setup: &LinkSetup, data: &Lanes) -> usize {
-    if data.end_in_a_worker() || data.has("cma") { setup.ring.streams as usize } else { 1 }
+/// Direct writes are tried only if both caches lie where the ring does: all on GPUs, or all on the host.
+///
+/// # Errors
+/// If they would be, but the endpoint's `lanes` have no fence.
+pub fn may_write_pools(setup: &LinkSetup, ring: &Ring, lanes: &Lanes) -> Result<bool> {
+    let on_gpu = ring.region().device().is_gpu();
+    let may_write = setup.allow_direct && setup.device.is_gpu() == on_gpu && setup.peer_on_gpu == on_gpu;
+    ensure!(
+        !may_write || lanes.have_fence(),
+        Unavailable,
+        "nothing could stop a lost sender's writes over {lanes}"
+    );
+    Ok(may_write)
+}
+
+/// The workers that this end can give a link. Where processors do the copying, each stream of the ring gets a worker,
+/// and so a thread. One worker is enough to feed a card or a GPU.
+pub fn workers(setup: &LinkSetup, data: &Lanes) -> WorkerShare {
+    if data.end_in_a_worker() || data.has("cma") { WorkerShare::take(setup) } else { WorkerShare::default() }
 }
 
 /// What both ends conclude.

@@ -10,6 +10,10 @@ use serde::{Deserialize, Serialize};
 const QUEUES: &[&str] = &["self", "sysv", "posix"];
 /// The sender's process writes to the receiver's memory by its address, whether or not that is registered.
 const MAPPINGS: &[&str] = &["cma", "knem", "xpmem", "cuda_ipc", "rocm_ipc"];
+/// A card's reliable connections. Each ends for good when the receiver destroys its queue pair.
+const CONNECTIONS: &[&str] = &["rc_mlx5", "rc_verbs"];
+/// A card's datagrams, by which connections are set up. They land in the receiver's worker.
+const DATAGRAMS: &[&str] = &["ud_mlx5", "ud_verbs"];
 /// These copy between a process's own host and GPU memory.
 const COPIERS: &[&str] = &["cuda_copy", "gdr_copy", "rocm_copy", "ze_copy"];
 
@@ -37,6 +41,19 @@ impl Lane {
 
     pub fn is_mapping(&self) -> bool {
         MAPPINGS.contains(&&*self.transport)
+    }
+
+    pub fn is_connection(&self) -> bool {
+        CONNECTIONS.contains(&&*self.transport)
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        DATAGRAMS.contains(&&*self.transport)
+    }
+
+    /// Whether the receiver can prove that it carries no more writes. `dc` and `srd` take them from anyone.
+    pub fn has_fence(&self) -> bool {
+        !self.is_card() || self.is_connection() || self.is_datagram()
     }
 
     pub fn is_for_gpus(&self) -> bool {
@@ -94,6 +111,11 @@ impl Lanes {
         self.any(|lane| lane.transport == transport)
     }
 
+    /// Whether a sender on them may be given the pools.
+    pub fn have_fence(&self) -> bool {
+        !self.0.is_empty() && self.0.iter().all(Lane::has_fence)
+    }
+
     /// Whether only the receiver's worker ever writes the bytes that they carry.
     pub fn end_in_a_worker(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|lane| lane.is_tcp() || lane.is_queue())
@@ -111,8 +133,11 @@ impl Lanes {
         } else if self.any(Lane::is_queue) {
             // On two busy cores: 1.1 GB/s at 8 KiB and 2.3 at 32 KiB, against 1.4 staged.
             16 << 10
+        } else if self.any(Lane::is_card) {
+            // At 400 Gb/s a put of this size is due every 2.6 µs, which one core can post. It is not measured on a card.
+            128 << 10
         } else {
-            // `cma` puts 1.5 GB/s at 8 KiB and 3.8 at 32 KiB. Network cards are not measured.
+            // `cma` puts 1.5 GB/s at 8 KiB and 3.8 at 32 KiB.
             32 << 10
         }
     }
@@ -184,6 +209,16 @@ mod tests {
         ] {
             assert_eq!(Lanes::of_put(request, endpoint).to_string(), lanes);
         }
+    }
+
+    #[test]
+    fn a_card_has_a_fence_only_on_lanes_that_are_known_to_have_one() {
+        for (lane, expected) in
+            [("rc_mlx5", true), ("ud_verbs", true), ("dc_mlx5", false), ("srd", false), ("?", false)]
+        {
+            assert_eq!(Lanes::of_endpoint(&CARD.replace("rc_mlx5", lane)).have_fence(), expected, "{lane}");
+        }
+        assert!(!Lanes::of_endpoint("").have_fence());
     }
 
     #[test]

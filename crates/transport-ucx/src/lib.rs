@@ -7,9 +7,7 @@
 //!
 //! A *lane* is UCX's word for one of its transports on one device, such as `tcp/eth0`.
 //!
-//! Over tcp and shared memory the receiver's own workers place the bytes, so destroying them is the fence. On
-//! other lanes the fence waits for a sender on the same host to let go or exit. Between hosts, RDMA has no
-//! fence: a lost sender's pages stay in quarantine until the operator evicts it.
+//! Every link that writes to pages has a fence, which the `inlet` module describes. A lane that has none only stages.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
@@ -36,29 +34,44 @@ mod worker;
 mod worker_task;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use disagg_core::{Result, ensure};
 use disagg_memory::Device;
-use disagg_transport::native::rdma_drivers;
+use disagg_transport::native::rdma_cards;
+use disagg_transport::same_host::{ReleaseGuard, SenderWatch};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait, blocking};
 use parking_lot::Mutex;
 
 use context::Context;
 use domain::Domain;
 use inlet::UcxInlet;
-use lanes::Lanes;
+use lanes::{Lane, Lanes};
 use outlet::UcxOutlet;
 use scope::Scope;
 use sys::Api;
 use worker::Worker;
 
-/// The `ucx` transport. It keeps the pools registered from their first link until it is dropped.
+/// The `ucx` transport. It keeps the pools registered until it is dropped.
 #[derive(Default)]
 pub struct Ucx {
     choices: Choices,
-    domains: Arc<Mutex<Vec<Arc<Domain>>>>,
+    opened: Arc<Mutex<Opened>>,
+}
+
+#[derive(Default)]
+struct Opened {
+    surveys: Vec<Survey>,
+    domains: Vec<Arc<Domain>>,
+}
+
+/// The loaded library, and the lanes that it finds for a device under the user's own settings.
+#[derive(Clone)]
+struct Survey {
+    device: Device,
+    api: Api,
+    found: Lanes,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -89,7 +102,7 @@ impl Ucx {
     /// If the host has no RDMA card and no library was named.
     pub fn check_worth_loading(&self) -> Result<()> {
         ensure!(
-            self.choices.library.is_some() || !rdma_drivers().is_empty(),
+            self.choices.library.is_some() || !rdma_cards().is_empty(),
             Unavailable,
             "without an RDMA card, UCX is loaded only if transports or ucx_library names it"
         );
@@ -98,42 +111,58 @@ impl Ucx {
 
     /// A link's domain and its first worker. A worker keeps its port for life, so links cannot share ports. If the
     /// configured range is used up, the worker listens on any port, which is better than no link.
-    async fn first_worker(&self, setup: &LinkSetup) -> Result<(Arc<Domain>, Worker)> {
-        let domain = self.domain(Scope::of(setup)).await?;
+    async fn first_worker(&self, setup: &LinkSetup, same_host: bool) -> Result<(Arc<Domain>, Worker)> {
+        let scope = Scope::of(setup, same_host);
+        let domain = self.domain(scope.clone(), setup.card_turn).await?;
         if let Some(worker) = domain.worker_if_room(Arc::default()).await? {
             return Ok((domain, worker));
         }
-        let domain = self.domain(Scope::of(setup).on_any_port()).await?;
+        let domain = self.domain(scope.on_any_port(), setup.card_turn).await?;
         let worker = domain.worker(Arc::default()).await?;
         Ok((domain, worker))
     }
 
-    async fn domain(&self, scope: Scope) -> Result<Arc<Domain>> {
+    async fn domain(&self, scope: Scope, card_turn: u32) -> Result<Arc<Domain>> {
         let choices = self.choices.clone();
-        let domains = self.domains.clone();
-        blocking(move || {
-            let mut domains = domains.lock();
-            if let Some(domain) = domains.iter().find(|domain| domain.scope == scope) {
-                return Ok(domain.clone());
-            }
-            let (api, found) = choices.survey(scope.device)?;
-            let domain = Arc::new(Domain::open(api, scope, &found)?);
-            domains.push(domain.clone());
-            Ok(domain)
-        })
-        .await
+        let opened = self.opened.clone();
+        blocking(move || opened.lock().domain(&choices, scope, card_turn)).await
+    }
+}
+
+impl Opened {
+    fn survey(&mut self, choices: &Choices, device: Device) -> Result<Survey> {
+        if let Some(survey) = self.surveys.iter().find(|survey| survey.device == device) {
+            return Ok(survey.clone());
+        }
+        let survey = choices.survey(device)?;
+        self.surveys.push(survey.clone());
+        Ok(survey)
+    }
+
+    /// It blocks.
+    fn domain(&mut self, choices: &Choices, scope: Scope, card_turn: u32) -> Result<Arc<Domain>> {
+        let Survey { device, api, found } = self.survey(choices, scope.device)?;
+        let scope =
+            scope.choose_cards(&found, Path::new("/sys"), device.pci_address()?.as_deref(), card_turn);
+        if let Some(domain) = self.domains.iter().find(|domain| domain.scope == scope) {
+            return Ok(domain.clone());
+        }
+        // A spare card keeps the pools registered only for as long as a link uses it.
+        self.domains.retain(|domain| !domain.scope.has_spare_card || Arc::strong_count(domain) > 1);
+        let domain = Arc::new(Domain::open(api, scope, &found)?);
+        self.domains.push(domain.clone());
+        Ok(domain)
     }
 }
 
 impl Choices {
-    /// Loads the library, and lists the lanes that it finds under the user's own settings.
-    fn survey(&self, device: Device) -> Result<(Api, Lanes)> {
+    fn survey(&self, device: Device) -> Result<Survey> {
         let api = Api::load(self.library.as_deref())?;
         let mut settings = vec![("RCACHE_ENABLE".into(), "n".into())];
         if let Some(list) = &self.transports {
             settings.push(("TLS".into(), list.clone()));
         }
-        Ok((api, Context::open(api, device, &settings)?.lanes()))
+        Ok(Survey { device, api, found: Context::open(api, device, &settings)?.lanes() })
     }
 }
 
@@ -150,7 +179,7 @@ impl Transport for Ucx {
     }
 
     fn probe(&self, device: Device) -> Result<String> {
-        let (api, lanes) = self.choices.survey(device)?;
+        let Survey { api, found: lanes, .. } = self.opened.lock().survey(&self.choices, device)?;
         let [major, minor, release] = api.version;
         let found = format!("UCX {major}.{minor}.{release} with {lanes}");
         Ok(match domain::gpu_support(&api, &lanes) {
@@ -159,13 +188,28 @@ impl Transport for Ucx {
         })
     }
 
-    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
-        let (domain, worker) = self.first_worker(setup).await?;
-        Ok(Box::new(UcxOutlet::connect(domain, worker, setup, relay).await?))
+    fn prepare(&self, setup: &LinkSetup) -> Result<()> {
+        let mut opened = self.opened.lock();
+        if !opened.survey(&self.choices, setup.device)?.found.any(Lane::is_connection) {
+            return Ok(());
+        }
+        let domain = opened.domain(&self.choices, Scope::between_hosts(setup), 0)?;
+        let can_reach_pools = !setup.device.is_gpu() || domain.check_gpu_support().is_ok();
+        if setup.allow_direct && can_reach_pools {
+            domain.pools(setup).lease_blocking()?;
+        }
+        Ok(())
     }
 
-    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
-        let (domain, worker) = self.first_worker(setup).await?;
-        Ok(Box::new(UcxInlet::accept(domain, worker, setup, relay).await?))
+    async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
+        let release_guard = ReleaseGuard::offer(setup, &mut relay).await?;
+        let (domain, worker) = self.first_worker(setup, release_guard.is_some()).await?;
+        Ok(Box::new(UcxOutlet::connect(domain, worker, release_guard, setup, relay).await?))
+    }
+
+    async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
+        let watch = SenderWatch::accept(setup, &mut relay).await?;
+        let (domain, worker) = self.first_worker(setup, watch.is_some()).await?;
+        Ok(Box::new(UcxInlet::accept(domain, worker, watch, setup, relay).await?))
     }
 }

@@ -7,7 +7,7 @@ use disagg_core::planner::Address;
 use disagg_core::{ErrorKind, Result, ensure};
 use disagg_memory::{Device, Region};
 use disagg_transport::freed_aside;
-use disagg_transport::onesided::{Found, Segment, find_segment};
+use disagg_transport::onesided::{Found, Segment, Witness, find_segment};
 use serde::{Deserialize, Serialize};
 
 use crate::context::Context;
@@ -18,6 +18,8 @@ pub struct Registration {
     context: Arc<Context>,
     pub region: Region,
     pub handle: Handle,
+    /// A pool's. It is dropped once the memory is unmapped, which with UCX's cache off deregisters it at once.
+    _witness: Option<Witness>,
 }
 
 // SAFETY: the handle never changes, and its context is locked by the calls that take it.
@@ -26,7 +28,7 @@ unsafe impl Send for Registration {}
 unsafe impl Sync for Registration {}
 
 impl Registration {
-    pub fn new(context: &Arc<Context>, region: Region) -> Result<Arc<Self>> {
+    pub fn new(context: &Arc<Context>, region: Region, witness: Option<Witness>) -> Result<Arc<Self>> {
         let _current = context.device.enter()?;
         let mut handle = null_mut();
         let params = sys::MemMapParams {
@@ -41,7 +43,7 @@ impl Registration {
         // SAFETY: the memory is the region's, which is kept until it is unmapped.
         let status = unsafe { (context.api.ucp_mem_map)(context.handle, &params, &mut handle) };
         context.api.check(status, ErrorKind::Device, &format!("register {region:?} (see ulimit -l)"))?;
-        Ok(Arc::new(Self { context: context.clone(), region, handle }))
+        Ok(Arc::new(Self { context: context.clone(), region, handle, _witness: witness }))
     }
 
     pub fn key(&self) -> Result<Key> {
@@ -157,9 +159,10 @@ impl<T> Pools<T> {
 }
 
 impl Pools<Registration> {
-    pub fn register(context: &Arc<Context>, pools: &[Region]) -> Result<Self> {
+    pub fn register(context: &Arc<Context>, pools: &[Region], witness: &Witness) -> Result<Self> {
         let register = |pool: &Region| {
-            pool.allocations()?.into_iter().map(|part| Registration::new(context, part)).collect()
+            let parts = pool.allocations()?.into_iter();
+            parts.map(|part| Registration::new(context, part, Some(witness.clone()))).collect()
         };
         Ok(Self::new(pools.iter().map(register).collect::<Result<_>>()?, |part| part.region.len()))
     }

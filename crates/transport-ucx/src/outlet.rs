@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use disagg_core::planner::Run;
 use disagg_core::{Error, Latch, Result, ensure, error};
 use disagg_memory::Device;
+use disagg_transport::native::WorkerShare;
 use disagg_transport::onesided::{rest_of, stripe};
 use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{LinkSetup, Outlet, Payload, Profile, Relay, async_trait, first_of};
+use tokio::sync::RwLock;
 
-use crate::connection::{Connection, PoolPair, RingPair, TriedRing};
-use crate::domain::Domain;
+use crate::connection::{Connection, RingPair, TriedRing};
+use crate::domain::{Domain, PoolKeys};
 use crate::handshake::{self, Address, Terms};
 use crate::lanes::Lanes;
 use crate::memory::{Key, Operation, Place, Pools, Registration};
@@ -31,18 +33,30 @@ pub struct UcxOutlet {
     /// Counts the shares so far, so that the workers take them in turn.
     turn: AtomicUsize,
     closed: Latch,
+    _domain: Arc<Domain>,
+    _workers: WorkerShare,
+}
+
+struct PoolPair {
+    /// Each write takes a lease of its own, so that this link holds up no fence of a rank that also receives.
+    ours: PoolKeys,
+    /// Each write reads them for as long as it runs, so new keys take their place only once the old are unused.
+    theirs: Arc<RwLock<Pools<Key>>>,
 }
 
 impl UcxOutlet {
     pub async fn connect(
         domain: Arc<Domain>,
         worker: Worker,
+        release_guard: Option<ReleaseGuard>,
         setup: &LinkSetup,
         mut relay: Relay,
     ) -> Result<Self> {
-        let release_guard = Arc::new(ReleaseGuard::offer(&mut relay).await?);
+        let release_guard = Arc::new(release_guard);
         let mut first = Connection::new(&domain, worker, relay.receive().await?, &release_guard).await?;
-        relay.send(&Lanes::of_endpoint(&first.description))?;
+        let lanes = Lanes::of_endpoint(&first.description);
+        relay.send(&lanes)?;
+        let setup = &handshake::setup_on(setup, &lanes);
 
         let mut off_gpu = None;
         let mut devices = handshake::ring_devices(setup).into_iter();
@@ -57,8 +71,9 @@ impl UcxOutlet {
         };
 
         let mut pools = None;
-        let mut direct = Ok(None);
-        if handshake::may_write_pools(setup, &ring) {
+        let may_write_pools = handshake::may_write_pools(setup, &ring, &lanes);
+        let mut direct = may_write_pools.clone().map(|_| None);
+        if may_write_pools == Ok(true) {
             let tried = first.try_pools(&domain, setup, &rings, relay.receive().await?).await;
             if let Err(reason) = &tried {
                 // Staging is a fallback only if the task has survived.
@@ -69,25 +84,23 @@ impl UcxOutlet {
                 Ok(None) => Ok(None),
                 Err(reason) => Err(reason.clone()),
             };
-            pools = tried.unwrap_or_default();
+            if let Ok(Some(theirs)) = tried {
+                pools = Some(PoolPair { ours: domain.pools(setup), theirs: Arc::new(RwLock::new(theirs)) });
+            }
             relay.send(&direct)?;
         }
 
-        let addresses: Vec<Address> = relay.receive().await?;
-        ensure!(
-            addresses.len() < handshake::workers(setup, &data),
-            Protocol,
-            "the peer has too many workers"
-        );
+        let mut addresses: Vec<Address> = relay.receive().await?;
+        let mut workers = handshake::workers(setup, &data);
+        workers.keep(1 + addresses.len());
+        addresses.truncate(workers.count() - 1);
         let verb = if first.takes_messages(&rings.ours) { Verb::ActiveMessage } else { Verb::Put };
-        let lanes = Lanes::of_endpoint(&first.description);
         let mut tasks = vec![first.into_task(&domain, &ring).await?];
-        let wanted = 1 + addresses.len();
         for address in addresses {
             let Some(worker) = domain.worker_if_room(Arc::default()).await? else { break };
             let mut next = Connection::new(&domain, worker, address, &release_guard).await?;
             // The receiver has chosen its fence by the first endpoint's lanes, so the others must be alike.
-            let alike = Lanes::of_endpoint(&next.description).end_in_a_worker() == lanes.end_in_a_worker()
+            let alike = Lanes::of_endpoint(&next.description).0.iter().all(|lane| lanes.has(&lane.transport))
                 && next.takes_messages(&rings.ours) == (verb == Verb::ActiveMessage);
             ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
             next.trial(Verb::TrialPut, &rings.ours, &rings.theirs).await?;
@@ -96,10 +109,12 @@ impl UcxOutlet {
 
         let tasks: Arc<[WorkerTask]> = tasks.into();
         let closed = Latch::default();
-        tokio::spawn(close_with_relay(relay, closed.clone(), tasks.clone()));
+        let their_keys = pools.as_ref().map(|pools| pools.theirs.clone());
+        tokio::spawn(follow_relay(relay, their_keys, closed.clone(), tasks.clone()));
         let profile = Terms { data, off_gpu, direct }.profile(ring);
-        let profile = domain.note_shortage(profile, setup, tasks.len() < wanted);
-        Ok(Self { profile, tasks, rings, pools, verb, turn: AtomicUsize::new(0), closed })
+        let profile = domain.note_shortage(profile, setup, tasks.len() < workers.count());
+        let turn = AtomicUsize::new(0);
+        Ok(Self { profile, tasks, rings, pools, verb, turn, closed, _domain: domain, _workers: workers })
     }
 }
 
@@ -123,10 +138,11 @@ impl Outlet for UcxOutlet {
     }
 
     async fn write(&self, runs: &[Run]) -> Result<()> {
-        let PoolPair { ours, theirs } =
-            self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
+        let pools = self.pools.as_ref().ok_or_else(|| error!(Invalid, "this link only stages"))?;
+        let ours = pools.ours.lease().await?.registration;
+        let theirs = pools.theirs.read().await;
         let shares = stripe(runs, self.tasks.len(), LEAST_SHARE);
-        let shares = shares.iter().map(|runs| puts(runs, ours, theirs)).collect::<Result<Vec<_>>>()?;
+        let shares = shares.iter().map(|runs| puts(runs, &ours, &theirs)).collect::<Result<Vec<_>>>()?;
         let turn = self.turn.fetch_add(shares.len(), Ordering::Relaxed);
         let tasks = self.tasks.iter().cycle().skip(turn % self.tasks.len());
         let writes = Vec::from_iter(tasks.zip(shares).map(|(task, puts)| task.submit(self.verb, puts)));
@@ -174,10 +190,23 @@ fn puts(runs: &[Run], ours: &Pools<Registration>, theirs: &Pools<Key>) -> Result
     Ok(puts)
 }
 
-/// Shared memory gives no sign when the receiver's worker has gone, but its relay closes.
-async fn close_with_relay(mut relay: Relay, closed: Latch, tasks: Arc<[WorkerTask]>) {
+/// Takes the receiver's new keys. Shared memory gives no sign when the receiver's worker has gone, but its relay closes.
+async fn follow_relay(
+    mut relay: Relay,
+    keys: Option<Arc<RwLock<Pools<Key>>>>,
+    closed: Latch,
+    tasks: Arc<[WorkerTask]>,
+) {
+    let following = async { while take_new_keys(&mut relay, keys.as_deref()).await.is_ok() {} };
     tokio::select! {
         () = closed.wait() => {}
-        _ = relay.receive_bytes() => tasks.iter().for_each(WorkerTask::close),
+        () = following => tasks.iter().for_each(WorkerTask::close),
     }
+}
+
+async fn take_new_keys(relay: &mut Relay, keys: Option<&RwLock<Pools<Key>>>) -> Result<()> {
+    let new_keys = Pools::of_peer(relay.receive().await?)?;
+    let keys = keys.ok_or_else(|| error!(Protocol, "the peer sends keys to a link that only stages"))?;
+    *keys.write().await = new_keys;
+    relay.send(&())
 }

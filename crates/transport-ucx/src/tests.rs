@@ -29,16 +29,16 @@ impl Scene {
     async fn new(transports: &str, alter: impl FnOnce(&mut Api)) -> Option<Self> {
         let pools = [Region::allocate_private(4096).unwrap()].into();
         let setup = LinkSetup::new(pools, Device::Host, RingShape::new(1, 1, 1 << 16));
-        let (mut api, found) =
+        let Survey { mut api, found, .. } =
             present("ucx", Ucx::default().transports(transports).choices.survey(Device::Host))?;
         alter(&mut api);
-        let domain = Arc::new(Domain::open(api, Scope::of(&setup), &found).unwrap());
+        let domain = Arc::new(Domain::open(api, Scope::of(&setup, true), &found).unwrap());
         let ring = domain.ring(&setup, Device::Host).await.unwrap().1;
         let targets = Arc::<Targets>::default();
         targets.allow([&ring.region]);
         let worker = domain.worker(targets).await.unwrap();
         let (worker, address) = domain.prepare(worker, |worker| worker.address()).await.unwrap();
-        let receiver = WorkerTask::start(worker, Device::Host, true).unwrap();
+        let receiver = WorkerTask::start(worker, &domain, true).unwrap();
         let key = ring.key().unwrap();
         receiver.keep(ring);
         Some(Self { setup, domain, receiver, address: address.into(), key })
@@ -67,8 +67,6 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
         let Some(scene) = Scene::new("tcp", |_| ()).await else { return };
         let (here, mut there) = Relay::pair();
         let receive = async {
-            there.receive_bytes().await.unwrap();
-            there.send(&false).unwrap();
             there.send(&scene.address).unwrap();
             there.receive::<Lanes>().await.unwrap();
             there.send(&Result::<_>::Ok(&scene.key)).unwrap();
@@ -82,7 +80,7 @@ async fn failed_pools_are_a_fallback_only_while_the_ring_still_works() {
         };
         let worker = scene.domain.worker(Arc::default()).await.unwrap();
         let (outlet, ()) =
-            tokio::join!(UcxOutlet::connect(scene.domain.clone(), worker, &scene.setup, here), receive);
+            tokio::join!(UcxOutlet::connect(scene.domain.clone(), worker, None, &scene.setup, here), receive);
         assert_eq!(outlet.err().map(|error| error.kind()), (!ring_works).then_some(ErrorKind::Device));
     }
 }

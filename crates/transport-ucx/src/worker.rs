@@ -45,7 +45,7 @@ impl Verb {
 /// A key of the peer's that UCX has unpacked for our endpoint.
 struct UnpackedKey {
     /// Held so that no other key can take its address, by which this entry is found.
-    _packed: Arc<Key>,
+    packed: Arc<Key>,
     handle: Handle,
 }
 
@@ -65,6 +65,7 @@ pub struct Worker {
     callbacks: Arc<Callbacks>,
     /// By the address of the packed key.
     keys: HashMap<usize, UnpackedKey>,
+    has_new_keys: bool,
     message: ActiveMessage,
     pub requests: Requests,
 }
@@ -91,6 +92,7 @@ impl Worker {
             endpoint: null_mut(),
             callbacks: Arc::new(Callbacks { targets, ..Default::default() }),
             keys: HashMap::new(),
+            has_new_keys: false,
             message: ActiveMessage::default(),
             requests: Requests::new(*api),
         };
@@ -237,6 +239,18 @@ impl Worker {
         let _ = unsafe { self.requests.track((self.context.api.ucp_ep_close_nbx)(endpoint, &params), None) };
     }
 
+    /// Destroys the keys that the peer has replaced, unless some request is open.
+    pub fn forget_replaced_keys(&mut self) {
+        if !self.has_new_keys || self.requests.count() > 0 {
+            return;
+        }
+        self.has_new_keys = false;
+        for (_, key) in self.keys.extract_if(|_, key| Arc::strong_count(&key.packed) == 1) {
+            // SAFETY: no request is open, and nobody has the key any more.
+            unsafe { (self.context.api.ucp_rkey_destroy)(key.handle) };
+        }
+    }
+
     /// Polls UCX, and returns whether it found work.
     pub fn progress(&mut self) -> bool {
         // SAFETY: the worker is ours alone.
@@ -281,7 +295,8 @@ impl Worker {
         // SAFETY: the endpoint is open, and the key is that of an authenticated peer.
         let status = unsafe { (api.ucp_ep_rkey_unpack)(endpoint, packed.as_ptr(), &mut handle) };
         api.check(status, ErrorKind::PeerLost, "use the peer's memory key")?;
-        self.keys.insert(id, UnpackedKey { _packed: key.clone(), handle });
+        self.keys.insert(id, UnpackedKey { packed: key.clone(), handle });
+        self.has_new_keys = true;
         Ok(handle)
     }
 }

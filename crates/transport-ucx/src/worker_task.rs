@@ -15,12 +15,17 @@ use disagg_transport::native::{Next, Progress};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::domain::Domain;
 use crate::memory::{Operation, Registration};
 use crate::requests::Request;
 use crate::worker::{Verb, Worker};
 
 /// Bounds the time for which one step keeps a thread.
 const STARTS_PER_STEP: usize = 32;
+/// Each poll of a card takes at most one completion, and every put has one.
+const CARD_POLLS_PER_STEP: usize = 64;
+/// How long datagrams may still have to be acknowledged, or sent again.
+const LINGER: Duration = Duration::from_secs(2);
 /// How long a closing worker gives its operations to end, before it aborts them and again afterwards.
 const GRACE: Duration = Duration::from_secs(1);
 /// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
@@ -73,7 +78,7 @@ impl Batch {
 impl WorkerTask {
     /// `copies` says that the worker copies the bytes itself as it is polled, so that no card or GPU reads our memory
     /// between polls.
-    pub fn start(worker: Worker, device: Device, copies: bool) -> Result<Self> {
+    pub fn start(worker: Worker, domain: &Domain, copies: bool) -> Result<Self> {
         let (batches, inbox) = mpsc::unbounded_channel();
         let progress = Progress::default();
         let shared = Arc::default();
@@ -81,8 +86,9 @@ impl WorkerTask {
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch a UCX worker: {cause}"))?;
         let state = State {
             worker,
-            device,
+            device: domain.scope.device,
             copies,
+            lingers: domain.carries_by_datagrams(),
             inbox,
             batches: VecDeque::new(),
             last_work: Instant::now(),
@@ -166,6 +172,8 @@ struct State {
     worker: Worker,
     device: Device,
     copies: bool,
+    /// Whether it must go on being polled for a while after its last work.
+    lingers: bool,
     inbox: mpsc::UnboundedReceiver<Batch>,
     batches: VecDeque<Batch>,
     last_work: Instant,
@@ -200,7 +208,8 @@ impl State {
             self.batches.push_back(batch);
         }
         let mut worked = self.start_operations()?;
-        worked |= self.worker.progress();
+        let polls = if self.copies { 1 } else { CARD_POLLS_PER_STEP };
+        worked |= (0..polls).take_while(|_| self.worker.progress()).count() > 0;
         self.worker.check_peer()?;
         for batch in self.batches.iter_mut().take_while(|batch| batch.flushed || !batch.started.is_empty()) {
             while let Some(&request) = batch.started.front()
@@ -263,7 +272,8 @@ impl State {
         // and never ends.
         let armed = !self.hardware_may_use_our_memory() && self.worker.arm();
         // With a batch open it only naps, since no event says that a full queue in shared memory has room again.
-        if armed && self.batches.is_empty() {
+        if armed && self.batches.is_empty() && !(self.lingers && quiet < LINGER) {
+            self.worker.forget_replaced_keys();
             return Next::Sleep(None);
         }
         let spin_for = if self.copies { SHORTEST_NAP } else { SPIN_FOR_HARDWARE };

@@ -186,6 +186,13 @@ impl LinkSetup {
         }
     }
 
+    /// The same, with the ring that suits a network card.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_a_card(&self) -> Self {
+        Self { ring: if self.is_narrow { self.ring } else { self.ring.for_a_card() }, ..self.clone() }
+    }
+
     /// The agreed ring in host memory, for a link that keeps at most `streams` separate orders: 1 for one socket.
     ///
     /// # Errors
@@ -254,7 +261,14 @@ impl Profile {
 
     /// A link whose sender has mapped the receiver's pools.
     pub fn mapped() -> Self {
-        Self { staging: None, direct: Direct::Mapped, lanes: String::new(), fallback: None, mailbox: None, is_on_spare_card: false }
+        Self {
+            staging: None,
+            direct: Direct::Mapped,
+            lanes: String::new(),
+            fallback: None,
+            mailbox: None,
+            is_on_spare_card: false,
+        }
     }
 
     /// Lets a staged link write runs of `from` bytes and more from page to page.
@@ -289,7 +303,10 @@ impl Profile {
     #[doc(hidden)]
     #[must_use]
     pub fn on_spare_card(self) -> Self {
-        Self { is_on_spare_card: true, ..self.also_fallback("a spare network card is used, since the best has failed") }
+        Self {
+            is_on_spare_card: true,
+            ..self.also_fallback("a spare network card is used, since the best has failed")
+        }
     }
 
     /// What the sessions must know of it.

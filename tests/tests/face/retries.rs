@@ -112,13 +112,15 @@ fn a_rank_that_comes_late_to_a_released_request_neither_sends_it_nor_lists_it_ag
 #[test]
 fn a_rank_whose_own_receiver_had_finished_still_serves_a_retry_by_another_topology() {
     let sim = SimTransport::one_sided(0);
-    let [mut context, mut first, mut second] =
-        Instance::start(["tp2", "tp2", "pp2"].map(spec), &Hosting::Threads(sim.clone()));
+    let [mut context, mut first, mut second] = Instance::start(
+        ["tp2", "tp2", "pp2"].map(|name| spec(name).over("sim")),
+        &Hosting::Threads(sim.clone()),
+    );
     let job = context.admit(&mut first, 1, TOKENS);
     context.run(&Command::Prefill(1, Part::ALL));
     first.ranks[0].run(&Command::Receive(1));
     eventually(|| (first.ranks[0].run(&Command::Look).sessions == 0).then_some(()).ok_or("not yet received"));
-    sim.fail_next(Error::new(ErrorKind::Device, "a bad cable"));
+    sim.fail_next(3, Error::new(ErrorKind::Device, "a bad cable"));
     first.ranks[1].run(&Command::Receive(1));
     first.wait_for_release(Command::GenerationStatus, 1);
     assert_listed(&context.wait_for_error(Command::ContextStatus, 1), [&[], &[1], &[], &[]]);

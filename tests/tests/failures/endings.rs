@@ -128,10 +128,10 @@ fn a_claim_keeps_a_request_beyond_its_lease() {
 }
 
 #[test]
-fn a_failed_write_is_named_and_the_next_attempt_succeeds() {
-    let (context, generation, sim) = start([spec(), spec()]);
+fn a_write_that_fails_on_three_links_in_a_row_is_named_and_the_next_attempt_succeeds() {
+    let (context, generation, sim) = start([(); 2].map(|()| spec().over("sim")));
     let (tx, rx) = stall(&context, &generation, &sim);
-    sim.fail_next(error!(Device, "the cable is out"));
+    sim.fail_next(3, error!(Device, "the cable is out"));
     sim.release();
     for outcome in [within(&tx), within(rx).map(drop)] {
         assert_error(&outcome.unwrap_err(), ErrorKind::Device, &["the cable is out"]);

@@ -1,7 +1,9 @@
 //! The `local` and `tcp` transports.
 
-use disagg_testkit::gpu;
-use disagg_tests::{Memory, Spec};
+use disagg_testkit::oracle::MARKER;
+use disagg_testkit::{gpu, present};
+use disagg_tests::Command::*;
+use disagg_tests::{Hosting, Instance, Memory, Network, Part, Spec, Traffic, Workflow, models};
 use disagg_transceiver::Path;
 
 use super::{Fence, Link};
@@ -33,6 +35,33 @@ fn tcp_keeps_every_promise() {
 #[test]
 fn tcp_replaces_a_link_whose_data_connections_fail() {
     on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.check_data_paths());
+}
+
+#[test]
+fn both_leave_room_for_many_peers() {
+    on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.check_many_peers());
+    on("local", Memory::Host, Path::Mapped, Fence::WaitsForSender, |link| link.check_many_peers());
+}
+
+#[test]
+fn containers_that_share_only_a_directory_map_each_other_and_see_each_other_exit() {
+    let Some(network) = present("netns", Network::new()) else { return };
+    let directory = tempfile::tempdir().unwrap();
+    let spec = Spec::new(&models::attention(4), "tp1").set("shared_directory", directory.path().display());
+    let specs = [0, 1].map(|host| network.place(host, spec.clone()).in_container());
+    let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+    Traffic::default().run(Workflow::ContextFirst, &mut context, &mut generation);
+    crate::memory::assert_links(&generation.run(&Look), "local", Path::Mapped);
+    assert_eq!(directory.path().read_dir().unwrap().count(), 0);
+
+    generation.run(&Wipe(MARKER));
+    context.admit(&mut generation, 1, 30);
+    context.run(&Prefill(1, Part::FIRST_LAYER));
+    generation.run(&Receive(1));
+    generation.wait_for_first_bytes();
+    context.ranks[0].kill();
+    generation.wait_for_release(GenerationStatus, 1);
+    generation.stop();
 }
 
 #[test]

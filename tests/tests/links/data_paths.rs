@@ -5,12 +5,11 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use disagg_testkit::oracle::MARKER;
 use disagg_testkit::present;
 use disagg_tests::Command::*;
-use disagg_tests::{Hosting, Instance, Part, Workflow, assert_error, concurrently, eventually};
-use disagg_transceiver::ErrorKind;
+use disagg_tests::{Hosting, Instance, Part, Workflow, concurrently, eventually};
 use socket2::{SockFilter, SockRef};
 
 use super::Link;
-use super::scenarios::{SILENCE, Scenario, TOKENS, carry_on, refill, spec, traffic};
+use super::scenarios::{SILENCE, Scenario, TOKENS, carry_on, spec, traffic};
 
 /// The program `return 0` of a socket's filter.
 const DROP_EVERYTHING: SockFilter = SockFilter::new(6, 0, 0, 0);
@@ -26,13 +25,13 @@ impl Link<'_> {
     /// For a link whose data goes over TCP.
     pub(super) fn check_data_paths(&self) {
         let scenarios: [(&str, Scenario); 4] = [
-            ("dead in a request", a_dead_path_fails_its_request_returns_the_pages_and_is_replaced),
+            ("dead in a request", a_dead_path_is_replaced_and_its_request_completes),
             (
                 "one stream dead while idle",
                 one_dead_stream_of_an_idle_link_is_found_before_a_request_meets_it,
             ),
             ("reset while idle", a_reset_of_an_idle_link_is_mended_before_the_next_request),
-            ("reset in a request", a_reset_in_a_request_returns_the_pages),
+            ("reset in a request", a_reset_path_is_replaced_and_its_request_completes),
         ];
         concurrently(scenarios, |(name, scenario)| self.run(name, || scenario(self)));
     }
@@ -43,7 +42,7 @@ impl Pair {
     fn start(link: &Link, impatient: Option<usize>) -> Option<Self> {
         let mut specs = [spec(link, "tp1"), spec(link, "tp1")];
         if let Some(side) = impatient {
-            specs[side] = specs[side].clone().set("transfer_timeout_ms", SILENCE.as_millis());
+            specs[side] = specs[side].clone().set("transfer_timeout_ms", 4 * SILENCE.as_millis());
         }
         let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
         traffic().run(Workflow::ContextFirst, &mut context, &mut generation);
@@ -79,6 +78,18 @@ impl Pair {
         }
     }
 
+    /// Request 1 must succeed on both sides, with the right bytes.
+    fn complete(mut self) {
+        let views = [
+            self.generation.wait_for_release(GenerationStatus, 1).remove(0),
+            self.context.wait_for_release(ContextStatus, 1).remove(0),
+        ];
+        for view in views {
+            assert!(view.completed.contains(&1), "{:?}", view.requests[&1].error);
+        }
+        carry_on(self.context, self.generation);
+    }
+
     fn wait_until_closed(&mut self) {
         for side in [&mut self.context, &mut self.generation] {
             side.until(&Look, |view| view.links.is_empty());
@@ -86,19 +97,14 @@ impl Pair {
     }
 }
 
-fn a_dead_path_fails_its_request_returns_the_pages_and_is_replaced(link: &Link) {
+fn a_dead_path_is_replaced_and_its_request_completes(link: &Link) {
     concurrently([0, 1], |impatient| {
         let Some(mut pair) = Pair::start(link, Some(impatient)) else { return };
         pair.context.admit(&mut pair.generation, 1, TOKENS);
         pair.context.run(&Prefill(1, Part::ALL));
         pair.silence(usize::MAX);
         pair.generation.run(&Receive(1));
-        let view = pair.generation.wait_for_error(GenerationStatus, 1).remove(0);
-        assert_error(view.error(1), ErrorKind::Timeout, &["context rank 0"]);
-        refill(&mut pair.generation);
-        pair.context.give_up(1);
-        pair.wait_until_closed();
-        carry_on(pair.context, pair.generation);
+        pair.complete();
     });
 }
 
@@ -126,7 +132,7 @@ fn a_reset_of_an_idle_link_is_mended_before_the_next_request(link: &Link) {
     carry_on(pair.context, pair.generation);
 }
 
-fn a_reset_in_a_request_returns_the_pages(link: &Link) {
+fn a_reset_path_is_replaced_and_its_request_completes(link: &Link) {
     let Some(mut pair) = Pair::start(link, Some(0)) else { return };
     pair.context.admit(&mut pair.generation, 1, TOKENS);
     pair.context.run(&Prefill(1, Part::FIRST_LAYER));
@@ -135,7 +141,5 @@ fn a_reset_in_a_request_returns_the_pages(link: &Link) {
     pair.data.iter().for_each(|socket| SockRef::from(socket).attach_filter(&[DROP_EVERYTHING]).unwrap());
     pair.context.run(&Prefill(1, Part::OTHER_LAYERS));
     pair.reset();
-    refill(&mut pair.generation);
-    pair.context.give_up(1);
-    carry_on(pair.context, pair.generation);
+    pair.complete();
 }

@@ -46,6 +46,14 @@ fn tcp_replaces_a_link_whose_data_connections_fail() {
 }
 
 #[test]
+fn tcp_has_room_for_many_peers() {
+    let Some(_) = probe("tcp", Device::Host) else { return };
+    let configure = &|spec: Spec| spec.over("efa").set("efa_provider", "tcp");
+    Link { configure, transport: "efa", lanes: "tcp", path: Path::Direct, fence: Fence::CutsOff }
+        .check_many_peers();
+}
+
+#[test]
 fn tcp_outlasts_a_partition() {
     let Some(_) = probe("tcp", Device::Host) else { return };
     let configure = &|spec: Spec| spec.over("efa").set("efa_provider", "tcp");
@@ -53,19 +61,18 @@ fn tcp_outlasts_a_partition() {
         .check_partition();
 }
 
-/// Between hosts nothing can prove that a card has stopped writing.
 #[test]
-fn cards_keep_their_pages_in_quarantine_after_a_partition_until_the_sender_is_evicted() {
+fn cards_outlast_a_partition() {
     let Some(shim) = Shim::build(&["CARDS=2"]) else { return };
     let configure = &|spec: Spec| spec.over("efa").set("efa_library", shim.path().display());
-    Link { configure, transport: "efa", lanes: "efa", path: Path::Direct, fence: Fence::WaitsForSender }
+    Link { configure, transport: "efa", lanes: "efa", path: Path::Direct, fence: Fence::CutsOff }
         .check_partition();
 }
 
 #[test]
 fn cards_that_reorder_and_refuse_keep_every_promise() {
     let Some(shim) = Shim::build(&["CARDS=2"]) else { return };
-    check("efa", Some(&shim), Memory::Host, Path::Direct, Fence::WaitsForSender);
+    check("efa", Some(&shim), Memory::Host, Path::Direct, Fence::CutsOff);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use disagg_tests::Burst::{self, *};
-use disagg_tests::{ClosedPort, Command, Endings, Hosting, Instance, Spec, Usage, eventually, models};
+use disagg_tests::{
+    ClosedPort, Command, Endings, Engine, Hosting, Instance, Spec, Usage, eventually, models, within,
+};
 use disagg_transceiver::{ErrorKind, RequestParams};
 
 use super::Link;
@@ -62,7 +64,8 @@ fn assert_flat(name: &str, instance: &mut Instance, before: Usage) {
         let now = instance.ranks[0].usage();
         let is_flat = now.threads <= before.threads
             && now.descriptors <= before.descriptors
-            && now.mappings <= before.mappings;
+            && now.mappings <= before.mappings
+            && now.pinned_kib <= before.pinned_kib;
         if is_flat { Ok(now) } else { Err((before, now)) }
     });
     println!("{name}: from {before:?} to {after:?}");
@@ -189,4 +192,61 @@ pub fn passing_peers_leave_nothing_behind(link: &Link, peers: u64) {
     }
     assert_flat("resident", &mut resident, baseline.unwrap());
     resident.stop();
+}
+
+/// A rank with the default rings of an eight-core host receives from 64 peers, or sends to them.
+pub fn sixty_four_peers_fit_the_usual_limits(link: &Link) {
+    const PEERS: u64 = 64;
+    let spec = spec(link, PEERS).set("streams", 8).set("chunk_bytes", 2 << 20);
+    for sends in [false, true] {
+        let mut rank = start(&spec.clone().descriptor_limit(1024));
+        let before = rank.ranks[0].usage();
+        let peers = Vec::from_iter((0..PEERS).map(|_| Engine::alone(&spec, None)));
+        if sends {
+            let params = rank.params();
+            rank.run(&Command::Burst(Offer((0..PEERS).collect())));
+            for (id, peer) in (0..).zip(&peers) {
+                peer.fetch(&params.clone().with_id(id), Burst::tokens(id));
+            }
+        } else {
+            let offers =
+                Vec::from_iter((0..).zip(&peers).map(|(id, peer)| peer.offer(id, Burst::tokens(id))));
+            for offer in &offers {
+                rank.run(&Command::Burst(Receive(vec![offer.params().clone()])));
+                within(offer).unwrap();
+            }
+        }
+        let view = rank.run(&Command::Burst(Settle)).remove(0);
+        assert_eq!(
+            (view.endings.completed as u64, view.links.len() as u64, view.fallbacks),
+            (PEERS, PEERS, 0)
+        );
+        let after = rank.ranks[0].usage();
+        let resident = |usage: Usage| usage.private_kib + usage.shared_kib;
+        let added_mib = resident(after).saturating_sub(resident(before)) >> 10;
+        println!("{} {}, sends {sends}: {added_mib} MiB more, and {after:?}", link.transport, link.lanes);
+        assert!(added_mib < 1024, "64 peers take {added_mib} MiB");
+        drop(peers);
+        rank.stop();
+    }
+}
+
+/// Two ranks that both stay make and close one link after another.
+pub fn closed_links_leave_nothing_behind(link: &Link, links: u64) {
+    let [mut context, mut generation] = [(); 2].map(|()| start(&spec(link, 4)));
+    let endpoint = context.params().ctx_info_endpoint.unwrap();
+    let mut baseline = None;
+    for number in 0..links {
+        exchange(&mut context, &mut generation, number..number + 1);
+        generation.run(&Command::Evict(endpoint.clone()));
+        context.until(&Command::Look, |view| view.links.is_empty());
+        if number == 7 {
+            baseline = Some([&context, &generation].map(|side| side.ranks[0].usage()));
+        }
+    }
+    let [context_before, generation_before] = baseline.expect("more than eight links");
+    assert_flat("context", &mut context, context_before);
+    assert_flat("generation", &mut generation, generation_before);
+    context.stop();
+    generation.stop();
 }

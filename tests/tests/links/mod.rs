@@ -5,10 +5,12 @@ mod built_in;
 mod data_paths;
 mod efa;
 mod endurance;
+mod healing;
 mod nccl;
 mod scenarios;
 mod stalls;
 mod ucx;
+mod verbs;
 
 use disagg_testkit::present;
 use disagg_tests::{Network, Spec, for_case};
@@ -48,6 +50,13 @@ impl Link<'_> {
         self.run("a soak", || endurance::soak(self, requests));
         self.run("a mass cancel", || endurance::cancelling_most_of_a_crowd_harms_no_survivor(self));
         self.run("passing peers", || endurance::passing_peers_leave_nothing_behind(self, requests / 100));
+        self.run("closed links", || {
+            endurance::closed_links_leave_nothing_behind(self, (requests / 100).max(16))
+        });
+    }
+
+    fn check_many_peers(&self) {
+        self.run("many peers", || endurance::sixty_four_peers_fit_the_usual_limits(self));
     }
 
     /// For a link that can cross between hosts.

@@ -221,11 +221,6 @@ pub fn a_partition_ends_like_a_stall_and_heals(link: &Link, network: &Network) {
     expect_loss(&mut generation, GenerationStatus, within, &["context rank 0 (192.0.2.1:", "silent"]);
     expect_loss(&mut context, ContextStatus, within, &["generation rank 0 (192.0.2.2:", "silent"]);
     context.give_up(1);
-    if link.fence == Fence::WaitsForSender {
-        let view = generation.run(&GenerationStatus(Some(0))).remove(0);
-        assert_eq!((view.quarantined_pages, view.released.len()), (8, 0));
-        generation.run(&Evict(view.unfenced[0].clone()));
-    }
     refill(&mut generation);
     network.heal();
     // What the sender's kernel still had to say arrives during the next requests, whose check covers every page.

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use disagg_testkit::sim_transport::SimTransport;
-use disagg_tests::{Engine, Spec, assert_error, aux, concurrently, eventually, models, within};
+use disagg_tests::{Engine, Spec, aux, concurrently, eventually, models, within};
 use disagg_transceiver::transport::{
     Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Transport, async_trait,
 };
-use disagg_transceiver::{ErrorKind, KvSlice, Result};
+use disagg_transceiver::{KvSlice, Result};
 
 use super::scenarios::SILENCE;
 
@@ -67,6 +67,7 @@ impl Outlet for DelayedOutlet {
 fn on_both_kinds(delay: fn(u32) -> Duration, test: impl Fn(&Engine, &Engine, &Delayed) + Sync) {
     let spec = Spec::new(&models::attention(4), "tp1")
         .set("transfer_timeout_ms", SILENCE.as_millis())
+        .over("sim")
         .set("force_staging", true)
         .set("streams", 2);
     concurrently([SimTransport::one_sided(1), SimTransport::two_sided(1)], |inner| {
@@ -77,16 +78,10 @@ fn on_both_kinds(delay: fn(u32) -> Duration, test: impl Fn(&Engine, &Engine, &De
 }
 
 #[test]
-fn a_link_with_one_dead_stream_is_closed_and_the_retry_gets_a_new_one() {
+fn a_link_with_one_dead_stream_is_replaced_and_its_request_completes() {
     let second_stream_is_dead = |slot| if slot % 2 == 1 { Duration::MAX } else { Duration::ZERO };
     on_both_kinds(second_stream_is_dead, |context, generation, transport| {
-        let tx = context.offer(1, TOKENS);
-        let pages = generation.manager.allocate(TOKENS).unwrap();
-        let error = within(generation.transceiver().receive(tx.params(), pages).unwrap()).unwrap_err();
-        assert_error(&error, ErrorKind::Timeout, &["context rank 0"]);
-        generation.wait_until_idle();
-        eventually(|| generation.transceiver().peers().is_empty().then_some(()).ok_or("still linked"));
-        generation.fetch(&tx.params().clone().next_attempt(), TOKENS);
+        generation.fetch(context.offer(1, TOKENS).params(), TOKENS);
         assert_eq!(transport.links.load(Ordering::Relaxed), 2);
     });
 }

@@ -35,6 +35,11 @@ fn tcp_replaces_a_link_whose_data_connections_fail() {
 }
 
 #[test]
+fn all_its_lanes_leave_room_for_many_peers() {
+    on("all", Memory::Host, "", Path::Direct, Fence::CutsOff, |link| link.check_many_peers());
+}
+
+#[test]
 fn tcp_outlasts_a_partition() {
     on("tcp", Memory::Host, "tcp/", Path::Direct, Fence::CutsOff, |link| link.check_partition());
 }

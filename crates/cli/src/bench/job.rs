@@ -26,6 +26,8 @@ pub struct Job {
     pub is_busy: bool,
     /// The fault to cause after the requests.
     pub fault_test: Option<PlannedFault>,
+    /// What the ranks' processes get in their environment.
+    pub variables: Vec<(String, String)>,
 }
 
 /// A fault test, and the pair of ranks that it is run on.

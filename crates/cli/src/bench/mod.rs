@@ -122,8 +122,8 @@ fn check_same(supervisors: &mut Supervisors, job: &Job, sweep: bool) -> Result<(
     supervisors.agree(verdict)
 }
 
-/// Moves one small request between two processes, quietly, and gives the link that it took.
-pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
+/// Moves one small request between two processes, quietly, and gives the link that it took. They get `variables`.
+pub fn trial(links: &links::Flags, variables: Vec<(String, String)>, verbose: bool) -> Result<LinkInfo> {
     let job = Job {
         shape: shape::Shape::small()?,
         links: links.clone(),
@@ -134,6 +134,7 @@ pub fn trial(links: &links::Flags, verbose: bool) -> Result<LinkInfo> {
         streaming: None,
         is_busy: false,
         fault_test: None,
+        variables,
     };
     let mut supervisors = Supervisors::alone(verbose);
     let placements = rank_placement::assign(&mut supervisors, &job)?;
@@ -175,6 +176,7 @@ impl Arguments {
             }),
             is_busy: self.busy,
             fault_test: None,
+            variables: Vec::new(),
         };
         // Refuse bad settings and impossible shapes before any rank starts.
         job.links.settings()?;

@@ -7,6 +7,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use disagg_transceiver::{Error, ErrorKind, GroupListener, Result};
+use disagg_transport::native::rdma_cards;
 use rustix::process::Signal;
 
 use super::all_ranks::AllRanks;
@@ -24,9 +25,6 @@ const ROUND: Duration = Duration::from_millis(100);
 const QUIET_ROUNDS: u32 = 3;
 /// From the end of the measurements. A rank's own shutdown takes at most 11 s.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(60);
-
-/// The libraries pick interfaces themselves. Ranks that meet on loopback stay there, unless the user says otherwise.
-const LOOPBACK: [&str; 3] = ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME"];
 
 enum Event {
     Conducted(Result<Measured>),
@@ -146,10 +144,9 @@ fn start(
         command.env("DISAGG_BIND", supervisors.listen_address.bind.to_string());
     }
     if supervisors.listen_address.bind.is_loopback() {
-        command.envs(
-            LOOPBACK.into_iter().filter(|name| std::env::var_os(name).is_none()).map(|name| (name, "lo")),
-        );
+        command.envs(keeping_to_this_host().into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
     }
+    command.envs(job.variables.iter().cloned());
     // NCCL refuses two ranks on one GPU, unless each believes that it has a host of its own.
     if placement.shares_gpu {
         command.env("NCCL_HOSTID", format!("disagg-{}-{}", std::process::id(), placement.rank));
@@ -161,6 +158,17 @@ fn start(
         let _ = input.write_all(&orders);
     }
     Ok(child)
+}
+
+/// The libraries pick interfaces themselves. Ranks that meet on loopback stay there, or loop through an RDMA card.
+fn keeping_to_this_host() -> [(&'static str, String); 3] {
+    let mut devices = vec!["lo".to_owned()];
+    devices.extend(rdma_cards().into_iter().flat_map(|card| card.ports));
+    [
+        ("UCX_NET_DEVICES", devices.join(",")),
+        ("FI_TCP_IFACE", "lo".into()),
+        ("NCCL_SOCKET_IFNAME", "lo".into()),
+    ]
 }
 
 fn start_conductor(

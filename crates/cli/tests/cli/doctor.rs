@@ -1,3 +1,5 @@
+use disagg_tests::{ClosedPort, Spec, engines, models};
+
 use crate::{command, json, without_libraries};
 
 #[test]
@@ -27,4 +29,45 @@ fn a_named_transport_without_its_library_is_a_failed_run_and_auto_does_without()
         json(&mut without_libraries(command("bench --memory host --ctx tp1 --tokens 1")))["verified"],
         true
     );
+}
+
+#[test]
+fn a_settings_file_chooses_the_transports_and_an_unknown_one_is_an_error() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let doctor = || command(&format!("doctor --memory host --settings {}", file.path().display()));
+    std::fs::write(&file, "transports = ['tcp']").unwrap();
+    let findings = json(&mut doctor())["transports"].clone();
+    assert_eq!((findings.as_array().unwrap().len(), &findings[0]["name"]), (1, &"tcp".into()));
+
+    std::fs::write(&file, "transports = ['rdma']").unwrap();
+    let output = doctor().output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains(r#"no transport "rdma""#), "{output:?}");
+    assert_eq!(output.status.code(), Some(2));
+
+    std::fs::write(&file, "transports = ['ucx', 'tcp']").unwrap();
+    assert_eq!(without_libraries(doctor()).output().unwrap().status.code(), Some(1));
+}
+
+#[test]
+fn a_running_instance_of_any_model_is_reached_and_a_wrong_secret_or_address_is_named() {
+    let spec = Spec::new(&models::mamba(), "tp2").set("secrets", "a secret of the test's own");
+    let ranks = engines(&spec, None);
+    let endpoint = ranks[0].transceiver().params().ctx_info_endpoint.unwrap();
+    let doctor = |endpoint: &str, secret| {
+        let mut doctor = command(&format!("doctor --memory host --transport tcp --peer {endpoint}"));
+        doctor.env("DISAGG_SECRETS", secret);
+        doctor
+    };
+    let peers = json(&mut doctor(&endpoint, "a secret of the test's own"))["peers"].clone();
+    assert_eq!([&peers[0]["link"]["transport"], &peers[1]["link"]["transport"]], ["tcp", "tcp"]);
+
+    let closed = ClosedPort::reserve();
+    for (endpoint, words) in [(endpoint, "secret"), (closed.address.to_string(), "cannot connect")] {
+        let output = doctor(&endpoint, "another secret, of the same length").output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(1) && said.contains(words) && said.contains(&endpoint),
+            "{output:?}"
+        );
+    }
 }

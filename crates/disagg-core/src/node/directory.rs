@@ -88,7 +88,13 @@ impl Directory {
             }
             for &rank in ranks {
                 let Some(member) = roster.member(rank) else { continue };
-                let peer = connection(&mut self.dialled, (roster.instance(), rank), &member.endpoint, peers, effects)?;
+                let peer = connection(
+                    &mut self.dialled,
+                    (roster.instance(), rank),
+                    &member.endpoint,
+                    peers,
+                    effects,
+                )?;
                 peers.note_use(peer, effects.now);
                 found.push((peer, RxLeg::new(dp_rank, peers.pairing(peer).cloned())));
             }

@@ -25,7 +25,8 @@ impl Node {
         self.effects.act(Action::Send(peer, Message::Broken(error.clone())));
         if pairing.direction == Direction::Send {
             self.effects.broken.insert(peer);
-            self.sending.each(&mut self.effects, |session, effects| session.on_link_broken(peer, &reason, effects));
+            self.sending
+                .each(&mut self.effects, |session, effects| session.on_link_broken(peer, &reason, effects));
         }
     }
 

@@ -14,7 +14,8 @@ impl Node {
         for (peer, error) in self.peers.on_time(&mut self.effects) {
             self.on_disconnected(peer, &error);
         }
-        for peer in self.peers.idle(&self.effects, |peer, pairing| self.directory.is_preferred(peer, pairing)) {
+        for peer in self.peers.idle(&self.effects, |peer, pairing| self.directory.is_preferred(peer, pairing))
+        {
             if self.receiving.sessions().any(|session| session.uses(peer)) {
                 self.peers.note_use(peer, self.effects.now);
             } else {

@@ -19,7 +19,13 @@ pub(crate) struct Effects {
 
 impl Effects {
     pub fn new(limits: Limits) -> Self {
-        Self { now: Time::ZERO, limits, actions: VecDeque::new(), dismissed: BTreeMap::new(), broken: BTreeSet::new() }
+        Self {
+            now: Time::ZERO,
+            limits,
+            actions: VecDeque::new(),
+            dismissed: BTreeMap::new(),
+            broken: BTreeSet::new(),
+        }
     }
 
     /// Tells a receiver that its transfer has failed. A grant of its may be on its way, and must never be

@@ -183,7 +183,8 @@ impl RxMachine {
         let grant = self.grant.as_ref();
         let grant = || grant.ok_or_else(|| error!(Protocol, "it sent data before the grant"));
         let group = leg.dp_rank;
-        leg.has_begun |= matches!(message, ToReceiver::Written(_) | ToReceiver::Checksums(..) | ToReceiver::Aux(_));
+        leg.has_begun |=
+            matches!(message, ToReceiver::Written(_) | ToReceiver::Checksums(..) | ToReceiver::Aux(_));
         match message {
             ToReceiver::Quiet => leg.exposed = false,
             _ if ended => {}
@@ -368,7 +369,8 @@ impl RxMachine {
     }
 
     fn is_reachable(&self) -> bool {
-        self.chunks_being_placed > 0 || self.legs().any(|leg| leg.may_be_written() || leg.checksums.is_computing())
+        self.chunks_being_placed > 0
+            || self.legs().any(|leg| leg.may_be_written() || leg.checksums.is_computing())
     }
 
     /// Fits the plan of each sender that has not had the grant yet to it.

@@ -142,7 +142,8 @@ impl RxLeg {
         if self.breaks.peers.is_empty() {
             return None;
         }
-        let partial = |slice: &OpenSlice| PartialSlice { area: slice.area.clone(), bytes: slice.arrived.prefix() };
+        let partial =
+            |slice: &OpenSlice| PartialSlice { area: slice.area.clone(), bytes: slice.arrived.prefix() };
         Some(Box::new(Resumed {
             has_begun: self.has_begun,
             awaits_fence: self.breaks.unfenced.is_some(),

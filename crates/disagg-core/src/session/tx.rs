@@ -170,7 +170,11 @@ impl TxMachine {
             if let ToSender::Claim(Claim { resumed: Some(resumed), .. }) = &message {
                 let has_predecessor = self.take_over(&mut leg, effects);
                 // Without one, what the receiver has may be of an earlier prefill.
-                ensure!(has_predecessor || !resumed.has_begun, Missing, "the request ended while its link was broken");
+                ensure!(
+                    has_predecessor || !resumed.has_begun,
+                    Missing,
+                    "the request ended while its link was broken"
+                );
             } else if is_broken {
                 self.take_over(&mut leg, effects);
             }
@@ -202,7 +206,9 @@ impl TxMachine {
 
     /// Lets a new leg go on from the one whose link has broken. Gives whether there is such a one.
     fn take_over(&mut self, leg: &mut TxLeg, effects: &mut Effects) -> bool {
-        let Some(broken) = self.legs.select(|broken| broken.is_continued_by(leg)).next() else { return false };
+        let Some(broken) = self.legs.select(|broken| broken.is_continued_by(leg)).next() else {
+            return false;
+        };
         broken.hand_over(leg, effects);
         true
     }

@@ -302,7 +302,8 @@ impl TxLeg {
         }
         // The sums of a slice that has arrived may have been lost with its connection, so they are sent again too.
         if self.pairing.checksums {
-            let job = ChecksumJob { peer: self.peer, direction: Direction::Send, transfer, area, pages, halt };
+            let job =
+                ChecksumJob { peer: self.peer, direction: Direction::Send, transfer, area, pages, halt };
             self.begin_read(Action::Checksum(job), effects);
         }
     }

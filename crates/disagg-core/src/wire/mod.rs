@@ -14,8 +14,8 @@ mod secret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use handshake::{LinkFailure, Greeting, Hello, LinkOffer, LinkStep, Preamble};
-pub use message::{PartialSlice, Resumed, Chunk, Claim, Granted, Message, ToReceiver, ToSender, TransferId};
+pub use handshake::{Greeting, Hello, LinkFailure, LinkOffer, LinkStep, Preamble};
+pub use message::{Chunk, Claim, Granted, Message, PartialSlice, Resumed, ToReceiver, ToSender, TransferId};
 pub use secret::{Challenge, MAX_STRANGERS_FRAME_BYTES, Proof, Secrets, Transcript};
 
 use crate::{Result, ensure, error};

@@ -26,6 +26,7 @@ unavailable! {
     fn free_bytes(u32) -> u64;
     fn enter(u32) -> Current;
     fn pci_address(u32) -> String;
+    fn is_under_mps(u32) -> bool;
     fn flush_remote_writes(u32) -> ();
     fn queued_work(u32) -> Arc<dyn Signal>;
     fn wait_for_queued_work(u32) -> ();

@@ -121,6 +121,7 @@ const _: () = {
 
 // The oldest bindings lack these two.
 pub(super) const ATTRIBUTE_DMA_BUF_SUPPORTED: u32 = 124;
+pub(super) const ATTRIBUTE_MPS_ENABLED: u32 = 133;
 pub(super) const RANGE_HANDLE_DMA_BUF: u32 = 1;
 
 macro_rules! calls {

@@ -26,5 +26,5 @@ pub(crate) use copier::GpuCopier;
 pub(crate) use memory::{allocate, allocate_plain, check_on_device, copy, fill, pin};
 pub(crate) use queued::{outliving_queued_work, queued_work, retry_after_frees, wait_for_queued_work};
 pub(crate) use rdma::{dma_buf, flush_remote_writes, pci_address};
-pub(crate) use sharing::{allocation_end, export, import};
+pub(crate) use sharing::{allocation_end, export, import, is_under_mps};
 pub use stream::{CudaEvent, CudaStream};

@@ -51,6 +51,11 @@ pub(crate) fn export(ordinal: u32, region: &Region) -> Result<(CudaBacking, u64,
     Ok((backing, offset, Box::new(chunks.into_iter().map(move |(start, _)| file_of(gpu, start)))))
 }
 
+/// A driver before 12.3 does not know the attribute, and cannot tell.
+pub(crate) fn is_under_mps(ordinal: u32) -> Result<bool> {
+    Ok(Gpu::get(ordinal)?.attribute(driver::ATTRIBUTE_MPS_ENABLED).is_ok_and(|enabled| enabled != 0))
+}
+
 /// Maps the whole backing.
 pub(crate) fn import(
     ordinal: u32,

@@ -1,11 +1,17 @@
-// A libcuda whose one GPU is the calling thread. It runs the real kernels.cu, a thread at a time.
+// A libcuda whose two GPUs are the calling thread. It runs the real kernels.cu, a thread at a time.
 //
 // Queued work runs only once an event behind it has been asked after twice, so memory that is reused too early shows.
+// Work is refused unless its stream's context is the current one. Variables choose the rest:
+//   EMULATOR_FAULT=no-peer-access   neither GPU can map the other's memory
+//   EMULATOR_FAULT=lost-writes      each can, but what it writes there is lost
+//   EMULATOR_FAULT=mps              the GPUs say that they run under MPS
+//   EMULATOR_LOG=file               it appends a line for each context that is made, and for each launch
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -58,8 +64,10 @@ using kernels::u64;
 
 namespace {
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_READY = 600 };
+enum { GPUS = 2, NO_GPU = -1, ATTRIBUTE_MPS_ENABLED = 133 };
 
 struct Stream {
+  int gpu;
   std::deque<std::function<void()>> queue;
   u64 ended = 0;
 
@@ -84,10 +92,31 @@ struct Allocation {
 std::mutex& mutex = *new std::mutex;
 std::set<Stream*>& streams = *new std::set<Stream*>;
 std::map<u64, Allocation>& allocations = *new std::map<u64, Allocation>;
-thread_local int contexts = 0;
+// A context is its GPU's number and one more. The stack has no destructor, for the same reason.
+thread_local intptr_t contexts[16];
+thread_local int depth = 0;
+
+int current_gpu() { return depth > 0 ? contexts[depth - 1] - 1 : NO_GPU; }
+
+bool has_fault(const char* name) {
+  const char* fault = getenv("EMULATOR_FAULT");
+  return fault && !strcmp(fault, name);
+}
+
+void log(const std::string& what, int number) {
+  const char* path = getenv("EMULATOR_LOG");
+  FILE* file = path ? fopen(path, "a") : nullptr;
+  if (file) fprintf(file, "%s %d\n", what.c_str(), number), fclose(file);
+}
+
+// The file's name, such as "/memfd:gpu1 (deleted)", says whose memory it is.
+int owner_of(int file) {
+  char name[64] = {};
+  return readlink(("/proc/self/fd/" + std::to_string(file)).c_str(), name, sizeof name - 1) > 10 ? name[10] - '0' : NO_GPU;
+}
 
 int enqueue(Stream* stream, std::function<void()> work) {
-  if (contexts == 0) return INVALID_CONTEXT;
+  if (current_gpu() != stream->gpu) return INVALID_CONTEXT;
   std::lock_guard lock(mutex);
   stream->queue.push_back(std::move(work));
   return 0;
@@ -129,7 +158,6 @@ std::function<void()> find_kernel(const std::string& name, void** arguments) {
 
 extern "C" {
 SUCCEEDS(cuInit)
-SUCCEEDS(cuDevicePrimaryCtxRetain)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 SUCCEEDS(cuModuleLoadData)
 SUCCEEDS(cuLinkCreate_v2)
@@ -139,16 +167,18 @@ SUCCEEDS(cuMemSetAccess)
 SUCCEEDS(cuMemUnmap)
 SUCCEEDS(cuMemHostRegister_v2)
 SUCCEEDS(cuMemHostUnregister)
-// Each of these would write a zero, which the caller has put there already.
-SUCCEEDS(cuDeviceGet)
-SUCCEEDS(cuDeviceGetUuid_v2)
-SUCCEEDS(cuDeviceGetAttribute)
-SUCCEEDS(cuCtxGetCurrent)
 
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
-int cuCtxPushCurrent_v2() { return contexts++, 0; }
-int cuCtxPopCurrent_v2() { return contexts--, 0; }
+int cuDeviceGetCount(int* count) { return *count = GPUS, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return *uuid = gpu, 0; }
+int cuDeviceGetPCIBusId(char* text, int len, int gpu) { return snprintf(text, len, "ffff:%02x:00.0", gpu), 0; }
+int cuDeviceCanAccessPeer(int* can) { return *can = !has_fault("no-peer-access"), 0; }
+int cuDeviceGetAttribute(int* value, int name) { return *value = name == ATTRIBUTE_MPS_ENABLED && has_fault("mps"), 0; }
+int cuDevicePrimaryCtxRetain(intptr_t* context, int gpu) { return log("context", gpu), *context = gpu + 1, 0; }
+int cuCtxGetCurrent(intptr_t* context) { return *context = current_gpu() + 1, 0; }
+int cuCtxPushCurrent_v2(intptr_t context) { return contexts[depth++] = context, 0; }
+int cuCtxPopCurrent_v2() { return depth--, 0; }
 int cuLinkComplete(void*, const char** image, size_t* len) { return *image = "x", *len = 1, 0; }
 int cuModuleUnload() { return run_everything(); }
 int cuModuleGetFunction(std::string** function, void*, const char* name) { return *function = new std::string(name), 0; }
@@ -156,6 +186,7 @@ int cuModuleGetFunction(std::string** function, void*, const char* name) { retur
 int cuLaunchKernel(std::string* name, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
                    Stream* stream, void** arguments) {
   if (blocks == 0) return INVALID_VALUE;
+  log(*name, blocks);
   if (*name == "sum_cells") threads = 1;
   return enqueue(stream, [=, kernel = find_kernel(*name, arguments)] {
     using namespace kernels;
@@ -185,7 +216,7 @@ int cuMemsetD8Async(void* start, unsigned char byte, size_t len, Stream* stream)
 
 int cuStreamCreate(Stream** stream) {
   std::lock_guard lock(mutex);
-  streams.insert(*stream = new Stream);
+  streams.insert(*stream = new Stream{current_gpu()});
   return 0;
 }
 
@@ -205,7 +236,7 @@ int cuEventCreate(Event** event) { return *event = new Event, 0; }
 int cuEventDestroy_v2(Event* event) { return delete event, 0; }
 
 int cuEventRecord(Event* event, Stream* stream) {
-  if (contexts == 0) return INVALID_CONTEXT;
+  if (current_gpu() != stream->gpu) return INVALID_CONTEXT;
   std::lock_guard lock(mutex);
   return *event = Event{stream, stream->queued()}, 0;
 }
@@ -220,13 +251,23 @@ int cuEventQuery(Event* event) {
 // Memory is files, so that processes can share it. A handle is a descriptor.
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = size_t(8) << 30, 0; }
 int cuMemGetAllocationGranularity(size_t* bytes) { return *bytes = 2 << 20, 0; }
-int cuMemCreate(u64* file, size_t len) { return ftruncate(*file = memfd_create("gpu", MFD_CLOEXEC), len); }
 int cuMemRelease(u64 file) { return close(file); }
 int cuMemExportToShareableHandle(int* copy, u64 file) { return *copy = dup(file), 0; }
 int cuMemImportFromShareableHandle(u64* copy, intptr_t file) { return *copy = dup(file), 0; }
 int cuMemGetAllocationPropertiesFromHandle(u32* properties) { return properties[1] = 1, 0; }
 int cuMemHostGetDevicePointer_v2(void** address, void* start) { return *address = start, 0; }
-int cuPointerGetAttributes(unsigned, void*, int** values) { return *values[0] = 2, *values[1] = 0; }
+
+int cuMemCreate(u64* file, size_t len, const int* properties) {
+  const int gpu = properties[3];
+  return ftruncate(*file = memfd_create(("gpu" + std::to_string(gpu)).c_str(), MFD_CLOEXEC), len);
+}
+
+int cuPointerGetAttributes(unsigned, void*, int** values, u64 address) {
+  std::lock_guard lock(mutex);
+  const auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return INVALID_VALUE;
+  return *values[0] = 2, *values[1] = owner_of(std::prev(after)->second.file), 0;
+}
 
 int cuMemAddressReserve(void** start, size_t len) {
   *start = mmap(nullptr, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -236,7 +277,8 @@ int cuMemAddressReserve(void** start, size_t len) {
 int cuMemMap(u64 start, size_t len, size_t, u64 file) {
   std::lock_guard lock(mutex);
   allocations[start] = {len, dup(file)};
-  return mmap((void*)start, len, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) == MAP_FAILED;
+  const int sharing = owner_of(file) != current_gpu() && has_fault("lost-writes") ? MAP_PRIVATE : MAP_SHARED;
+  return mmap((void*)start, len, PROT_READ | PROT_WRITE, sharing | MAP_FIXED, file, 0) == MAP_FAILED;
 }
 
 int cuMemAddressFree(u64 start, size_t len) {

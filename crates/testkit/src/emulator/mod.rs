@@ -8,6 +8,14 @@ use disagg_memory::Device;
 
 use crate::present;
 
+const EMULATED: &str = "DISAGG_TEST_EMULATED";
+
+/// Whether the GPUs are the driver's of [`run_tests`]. If not, it prints that the calling test was skipped.
+pub fn is_in_use() -> bool {
+    let found = std::env::var_os(EMULATED).ok_or("it runs only over the emulated driver");
+    present("emulator", found).is_some()
+}
+
 /// Builds the driver in `folder`, and runs those of this program's tests over it whose names contain one of `filters`.
 ///
 /// # Panics
@@ -34,6 +42,7 @@ pub fn run_tests(folder: &str, filters: &[&str]) {
         .args(filters)
         .env("LD_LIBRARY_PATH", folder)
         .env("DISAGG_REQUIRE_GPU", "1")
+        .env(EMULATED, "1")
         .output()
         .expect("the tests run");
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);

@@ -149,7 +149,8 @@ impl World {
     }
 
     fn place(&mut self, sent: SentChunk) {
-        let Connection { ends: [_, receiver], severed, is_dead, ring, .. } = &mut self.connections[sent.connection];
+        let Connection { ends: [_, receiver], severed, is_dead, ring, .. } =
+            &mut self.connections[sent.connection];
         if *severed || *is_dead || receiver.state != State::Open {
             return;
         }

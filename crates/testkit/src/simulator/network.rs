@@ -183,7 +183,8 @@ impl World {
         let times = self.arrivals(rank, &mut message);
         let label = label(self.connections[index].ends[side].rank, &message).with(rank);
         if let Message::ToSender(_, ToSender::Claim(claim)) = &message {
-            self.traffic.resumed_claims += usize::from(claim.resumed.as_ref().is_some_and(|resumed| resumed.has_begun));
+            self.traffic.resumed_claims +=
+                usize::from(claim.resumed.as_ref().is_some_and(|resumed| resumed.has_begun));
         }
         self.traffic.messages += usize::from(label.step != Step::Timer);
         for _ in 0..times {

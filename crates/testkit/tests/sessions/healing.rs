@@ -1,6 +1,7 @@
 //! A link breaks between two live ranks, and their request goes on over the next.
 
 use disagg_core::ErrorKind;
+use disagg_core::planner::Area;
 use disagg_core::session::Awaited;
 use disagg_core::staging::RingShape;
 use disagg_testkit::simulator::{Conditions, Link, Step};
@@ -34,7 +35,7 @@ fn either_end_may_notice_the_break_of_a_link_whose_request_waits_for_prefill() {
         }
         // Longer than any deadline, since prefill has none.
         scene.world.run_for(60 * SECOND);
-        scene.world.prefill(tx, &disagg_core::planner::Area::ALL);
+        scene.world.prefill(tx, &Area::ALL);
         scene.world.finish(tx);
         scene.pause();
         scene.assert_complete([tx, rx]);
@@ -51,7 +52,7 @@ fn a_slice_that_has_arrived_is_not_sent_again() {
         let request = scene.request(1);
         let tx = scene.world.offer(scene.sender, &request).unwrap();
         let rx = scene.receive(&request)[0];
-        let layer = |layer| disagg_core::planner::Area { tokens: 0..PROMPT, layers: layer..layer + 1 };
+        let layer = |layer| Area { tokens: 0..PROMPT, layers: layer..layer + 1 };
         scene.world.prefill(tx, &layer(0));
         scene.pause();
         scene.world.break_link(scene.receiver, scene.sender);
@@ -93,7 +94,7 @@ fn a_sender_whose_receiver_dies_between_two_links_gives_up_in_time() {
     let tx = scene.world.offer(scene.sender, &request).unwrap();
     scene.receive(&request);
     scene.pause();
-    scene.hold(Step::Handshake);
+    let _handshakes = scene.hold(Step::Handshake);
     scene.world.break_link(scene.sender, scene.receiver);
     scene.pause();
     scene.world.crash(scene.receiver);

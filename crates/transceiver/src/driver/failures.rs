@@ -63,7 +63,11 @@ impl Failures {
             if !failure.is_mended && failure.at.elapsed() < MEMORY {
                 let Failure { transport, reason, earlier, .. } = failure;
                 let card_turn = earlier.saturating_add(1);
-                unmended.push(LinkFailure { transport: transport.clone(), reason: reason.clone(), card_turn });
+                unmended.push(LinkFailure {
+                    transport: transport.clone(),
+                    reason: reason.clone(),
+                    card_turn,
+                });
             }
         }
         unmended
@@ -94,7 +98,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_failure_counts_for_its_own_rank_until_the_transport_works_or_it_is_old() {
         let failures = Failures::default();
-        let turns = |address| Vec::from_iter(failures.unmended(address).iter().map(|failure| failure.card_turn));
+        let turns =
+            |address| Vec::from_iter(failures.unmended(address).iter().map(|failure| failure.card_turn));
         let fail = || failures.note_failure("a", "ucx", &error!(Timeout, "no"));
         fail();
         assert_eq!([turns("a"), turns("b")], [vec![1], vec![]]);

@@ -145,7 +145,8 @@ impl Meters {
     pub(super) fn broken_link(&self, peer: &str, transport: &str, reason: &Error) {
         counter!("disagg_broken_links_total", "rank" => self.rank.clone(), "transport" => transport.to_owned())
             .increment(1);
-        self.broken_links.once(format_args!("the {transport} link to {peer} has broken"), &reason.to_string());
+        self.broken_links
+            .once(format_args!("the {transport} link to {peer} has broken"), &reason.to_string());
     }
 
     pub fn fallbacks(&self) -> u64 {

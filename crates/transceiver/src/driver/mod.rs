@@ -39,7 +39,7 @@ use std::time::{Duration, Instant};
 
 use disagg_core::cache::Occupancy;
 use disagg_core::wire::{Greeting, Secrets};
-use disagg_core::{Latch, Node, Result};
+use disagg_core::{Latch, Node, Result, error};
 use disagg_memory::Poller;
 use disagg_memory::process::OwningProcess;
 use disagg_transport::Transport;
@@ -161,6 +161,14 @@ impl Driver {
                 return;
             }
         }
+    }
+
+    /// Asks the rank at `endpoint` who it is.
+    pub async fn greeting_at(self: &Arc<Self>, endpoint: &str) -> Result<Greeting> {
+        let driver = self.clone();
+        let endpoint = endpoint.to_owned();
+        let asking = self.control.spawn(async move { handshake::discover(&driver, &endpoint).await });
+        asking.await.map_err(|_| error!(Shutdown, "the transceiver has shut down"))?
     }
 
     fn transports(&self) -> Arc<[Arc<dyn Transport>]> {

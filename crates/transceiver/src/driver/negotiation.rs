@@ -122,7 +122,8 @@ impl<'a> Negotiation<'a> {
             let mut setup = setup.clone();
             setup.card_turn = *card_turn;
             let direction = self.pairing.direction;
-            let attempt = Attempt { transport: transport.clone(), setup: setup.clone(), direction, time_limit };
+            let attempt =
+                Attempt { transport: transport.clone(), setup: setup.clone(), direction, time_limit };
             let judge = |end: &LinkEnd| self.judge(transport.name(), *place, end, &setup);
             match attempt.run(connection, &self.driver.resources.runtime, judge).await? {
                 Ok(made) if !made.verdict.is_last_resort => return Ok(Ok(self.choose(made, *place))),
@@ -177,7 +178,8 @@ impl<'a> Negotiation<'a> {
     fn candidates(&mut self) -> Vec<Candidate> {
         let mut candidates = Vec::new();
         for transport in self.driver.transports().iter() {
-            let place_in = |offer: &LinkOffer| offer.transports.iter().position(|name| name == transport.name());
+            let place_in =
+                |offer: &LinkOffer| offer.transports.iter().position(|name| name == transport.name());
             if let Some(place) = place_in(self.receiver())
                 && place_in(self.sender()).is_some()
             {
@@ -191,7 +193,8 @@ impl<'a> Negotiation<'a> {
         let last_place = candidates.last().map(|candidate| candidate.place);
         for Candidate { transport, place, card_turn } in &mut candidates {
             let mut failures = self.receiver().failures.iter();
-            let Some(failure) = failures.find(|failure| failure.transport == transport.name()).cloned() else {
+            let Some(failure) = failures.find(|failure| failure.transport == transport.name()).cloned()
+            else {
                 continue;
             };
             *card_turn = failure.card_turn;
@@ -232,7 +235,10 @@ impl<'a> Negotiation<'a> {
         if !failures.is_empty() {
             reasons.push(format!("{name} is used instead of {failures}"));
         } else if is_last_resort && facts.fallback.is_none() {
-            reasons.push(format!("{name} stages GPU memory through the host; {}", list(self.passed_before(place))));
+            reasons.push(format!(
+                "{name} stages GPU memory through the host; {}",
+                list(self.passed_before(place))
+            ));
         }
         reasons.extend(facts.fallback.take());
         if reasons.is_empty() {

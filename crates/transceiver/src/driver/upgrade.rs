@@ -16,12 +16,18 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// Returns once `current` has been replaced, or need not be. `better` lists the transports to try.
-pub(super) async fn seek(driver: &Arc<Driver>, current: PeerId, pairing: &Pairing, mut better: Vec<LinkFailure>) {
+pub(super) async fn seek(
+    driver: &Arc<Driver>,
+    current: PeerId,
+    pairing: &Pairing,
+    mut better: Vec<LinkFailure>,
+) {
     let Ok(link) = &pairing.link else { return };
     // A link that has flapped before is given longer to settle.
     let mut doublings = driver.failures.repeats(&pairing.endpoint);
     while !better.is_empty() {
-        tokio::time::sleep(FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_PAUSE)).await;
+        tokio::time::sleep(FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(doublings)).min(LONGEST_PAUSE))
+            .await;
         if driver.step(|node| node.is_draining() || !node.is_preferred(current)) {
             return;
         }
@@ -30,7 +36,12 @@ pub(super) async fn seek(driver: &Arc<Driver>, current: PeerId, pairing: &Pairin
             && let Ok(upgraded) = &established.pairing.link
             && let Ok(id) = driver.step(Node::accept)
         {
-            tracing::info!("the link to {} is over {} {} again", pairing.name, upgraded.transport, upgraded.lanes);
+            tracing::info!(
+                "the link to {} is over {} {} again",
+                pairing.name,
+                upgraded.transport,
+                upgraded.lanes
+            );
             peer::spawn_serve(driver, id, established);
             return;
         }

@@ -58,6 +58,10 @@ impl Api {
         spell(self.version)
     }
 
+    pub fn is_at_least(&self, major: u32, minor: u32) -> bool {
+        self.version >= major << 16 | minor
+    }
+
     /// Once EFA's provider has opened a domain, it aborts the process at any `fork` that the kernel cannot make
     /// safe. We cannot call `ibv_fork_init` for it: only the variable also keeps it off huge pages.
     pub fn check_fork_is_safe(&self) -> Result<()> {

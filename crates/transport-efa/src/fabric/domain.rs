@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
 use disagg_transport::native::keeping_signal_handlers;
+use disagg_transport::onesided::Witness;
 use disagg_transport::random_id;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,24 @@ pub struct Domain {
 pub enum Access {
     Source,
     Target,
+    Both,
+}
+
+/// GPU memory as a file. All cards are given the same one, since the driver maps each file into the GPU's PCIe window anew.
+#[derive(Clone)]
+pub struct DmaBuf {
+    region: Region,
+    file: Arc<OwnedFd>,
+    /// Where the region starts in the file.
+    offset: u64,
+}
+
+impl DmaBuf {
+    pub fn export(region: Region, nic: &Nic) -> Result<Self> {
+        ensure!(nic.api().level() >= NEWEST_API, Unavailable, "dma-bufs need libfabric 1.20");
+        let (file, offset) = region.dma_buf()?;
+        Ok(Self { region, file: Arc::new(file), offset })
+    }
 }
 
 /// What a peer needs in order to write to registered memory.
@@ -44,8 +63,9 @@ pub struct Registration {
     object: Object<fid_mr>,
     pub(super) region: Region,
     /// A provider may use the descriptor for as long as the registration lasts.
-    dma_buf: Option<OwnedFd>,
+    dma_buf: Option<Arc<OwnedFd>>,
     pub(super) domain: Arc<Domain>,
+    witness: Option<Witness>,
 }
 
 impl Domain {
@@ -63,6 +83,10 @@ impl Domain {
         })
     }
 
+    pub fn nic(&self) -> &Nic {
+        &self.nic
+    }
+
     /// Registers memory by its address. GPU memory must lie in one allocation.
     pub fn register(self: &Arc<Self>, region: Region, access: Access) -> Result<Registration> {
         let range = iovec { iov_base: region.as_ptr().cast(), iov_len: region.len() as usize };
@@ -71,9 +95,8 @@ impl Domain {
     }
 
     /// Registers GPU memory as a dma-buf, which needs no kernel module for peer memory.
-    pub fn register_dma_buf(self: &Arc<Self>, region: Region, access: Access) -> Result<Registration> {
-        ensure!(self.nic.api().level() >= NEWEST_API, Unavailable, "dma-bufs need libfabric 1.20");
-        let (file, offset) = region.dma_buf()?;
+    pub fn register_dma_buf(self: &Arc<Self>, dma_buf: DmaBuf, access: Access) -> Result<Registration> {
+        let DmaBuf { region, file, offset } = dma_buf;
         let base_addr = region.as_ptr().wrapping_sub(offset as usize).cast();
         let range = fi_mr_dmabuf { fd: file.as_raw_fd(), offset, len: region.len() as usize, base_addr };
         // SAFETY: the range is the region's, in that file.
@@ -87,7 +110,7 @@ impl Domain {
         region: Region,
         access: Access,
         range: *const c_void,
-        dma_buf: Option<OwnedFd>,
+        dma_buf: Option<Arc<OwnedFd>>,
     ) -> Result<Registration> {
         // The top bit stays clear, since a key of all ones means none.
         let key_mask = u64::MAX >> (65 - 8 * self.nic.key_bytes.clamp(1, 8));
@@ -95,7 +118,11 @@ impl Domain {
             mr_iov: range,
             iov_count: 1,
             // Where EFA emulates a write, the target's card reads the bytes in, which takes `FI_RECV`.
-            access: if access == Access::Source { FI_WRITE } else { FI_REMOTE_WRITE | FI_RECV },
+            access: match access {
+                Access::Source => FI_WRITE,
+                Access::Target => FI_REMOTE_WRITE | FI_RECV,
+                Access::Both => FI_WRITE | FI_REMOTE_WRITE | FI_RECV,
+            },
             requested_key: self.next_key.fetch_add(1, Ordering::Relaxed) & key_mask,
             ..Default::default()
         };
@@ -111,7 +138,7 @@ impl Domain {
             Object::open(self.nic.api(), "fi_mr_regattr", open)
         };
         let object = object.map_err(|error| error.context(format_args!("registering {region:?}")))?;
-        Ok(Registration { object, region, dma_buf, domain: self.clone() })
+        Ok(Registration { object, region, dma_buf, domain: self.clone(), witness: None })
     }
 }
 
@@ -120,14 +147,21 @@ impl Registration {
         self.region.len()
     }
 
+    /// Keeps `witness` until the key is gone.
+    pub fn witnessed_by(mut self, witness: Option<&Witness>) -> Self {
+        self.witness = witness.cloned();
+        self
+    }
+
     /// The key for the peer. If the provider binds registrations to endpoints, there is none until one has
     /// [adopted](Endpoint::adopt) this registration.
-    pub(super) fn key(&self) -> Option<Key> {
+    pub fn key(&self) -> Result<Key> {
         // SAFETY: it is open until it is dropped.
         let key = unsafe { (*self.object.raw()).key };
+        ensure!(key != FI_KEY_NOTAVAIL, Device, "the provider gave no key for registered memory");
         let is_virtual = self.domain.nic.mr_mode & FI_MR_VIRT_ADDR != 0;
         let base = if is_virtual { self.region.as_ptr().addr() as u64 } else { 0 };
-        (key != FI_KEY_NOTAVAIL).then_some(Key { base, key })
+        Ok(Key { base, key })
     }
 
     pub(super) fn descriptor(&self) -> *mut c_void {
@@ -150,7 +184,12 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if !self.object.close() {
             tracing::error!("{:?} stay allocated, since libfabric does not deregister them", self.region);
-            std::mem::forget((self.region.clone(), self.dma_buf.take(), self.domain.clone()));
+            std::mem::forget((
+                self.region.clone(),
+                self.dma_buf.take(),
+                self.domain.clone(),
+                self.witness.take(),
+            ));
         }
     }
 }

@@ -41,7 +41,7 @@ pub struct Endpoint {
     peer: Option<u64>,
     /// A provider may use a write's context until it ends.
     contexts: Box<[UnsafeCell<fi_context>]>,
-    /// All that its writes may read, and the peer's may reach.
+    /// All that its writes may read, and what is registered for it alone.
     memory: Vec<Arc<Registration>>,
     /// Where that lies, if any of it is on a GPU.
     device: Device,
@@ -150,12 +150,6 @@ impl Endpoint {
             memory.bind(self)?;
         }
         Ok(self.memory.len() - 1)
-    }
-
-    /// How the peer addresses adopted memory. A provider may have no key for a mere source.
-    pub fn key(&self, number: usize) -> Result<Key> {
-        let key = self.memory.get(number).and_then(|memory| memory.key());
-        key.ok_or_else(|| error!(Device, "the provider gave no key for registered memory"))
     }
 
     /// `close_guard` is dropped once the endpoint is closed, and never if the provider refuses that.

@@ -10,7 +10,7 @@ mod object;
 mod queue;
 
 pub use api::Api;
-pub use domain::{Access, Domain, Key, Registration};
+pub use domain::{Access, DmaBuf, Domain, Key, Registration};
 pub use endpoint::{Endpoint, MAX_PIECES, Piece};
 pub use nic::Nic;
 pub use queue::Completion;

@@ -16,6 +16,9 @@ use crate::sys::*;
 const MODES: c_int =
     FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT | FI_MR_HMEM;
 
+/// EFA pins a packet buffer for each place in its queues, which at its own sizes comes to 110 MB for an endpoint.
+const EFA_QUEUE: usize = 512;
+
 /// One domain of a provider: a card or, for a provider in software, a network interface.
 #[derive(Clone)]
 pub struct Nic {
@@ -115,8 +118,23 @@ impl Nic {
         self.provider == "efa"
     }
 
-    /// RxM over TCP, which is what `tcp` means in 1.17, dereferences null if a connection ends inside a write
-    /// that has completion data.
+    /// Whether its registrations pin memory, and give keys that hardware checks. Soft-RoCE has no PCI address.
+    pub fn has_hardware_keys(&self) -> bool {
+        self.is_efa() || self.provider.starts_with("verbs")
+    }
+
+    /// Whether it places bytes only during the receiver's own calls.
+    pub fn ends_in_the_receiver(&self) -> bool {
+        ["tcp", "net", "tcp;ofi_rxm", "net;ofi_rxm"].contains(&&*self.provider)
+    }
+
+    /// Before 2.2, EFA leaves a closed endpoint's emulated writes on a list of its domain's, freed. Any other endpoint's
+    /// poll would walk that list.
+    pub fn lets_senders_share_a_domain(&self) -> bool {
+        !self.is_efa() || self.api().is_at_least(2, 2)
+    }
+
+    /// RxM over TCP dereferences null if a connection ends inside a write that has completion data.
     pub fn takes_completion_data(&self) -> bool {
         !["tcp;ofi_rxm", "net;ofi_rxm"].contains(&&*self.provider)
     }
@@ -150,6 +168,8 @@ fn query(api: Api, provider: &str, gpu_memory: bool, source: Option<IpAddr>) -> 
         if provider.eq_ignore_ascii_case("efa") {
             // Or else each domain opens an inner one of `shm`. Peers on this host are still reached, by the card.
             (*hints).caps |= FI_REMOTE_COMM;
+            (*(*hints).tx_attr).size = EFA_QUEUE;
+            (*(*hints).rx_attr).size = EFA_QUEUE;
         }
         // Without `FI_CONTEXT2`, which keeps the `efa-direct` fabric off the list.
         (*hints).mode = FI_CONTEXT;

@@ -12,7 +12,7 @@ use crate::sys::fid;
 pub(super) struct Object<T>(*mut T);
 
 // SAFETY: every domain is opened with `FI_THREAD_SAFE`, so any thread may call. That does not make it safe to
-// close one of a domain's endpoints and go on using another: on EFA, the registry gives each sender its own.
+// close one of a domain's endpoints and go on using another: see `Nic::lets_senders_share_a_domain`.
 unsafe impl<T> Send for Object<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Object<T> {}

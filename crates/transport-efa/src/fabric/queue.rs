@@ -26,7 +26,7 @@ pub enum Completion {
 
 pub(super) struct Queue {
     pub object: Object<fid_cq>,
-    /// The provider's, and open for as long as the queue. EFA has none.
+    /// The provider's, and open for as long as the queue.
     wait_object: Option<c_int>,
     domain: Arc<Domain>,
 }
@@ -43,8 +43,11 @@ impl Queue {
                 Object::open(domain.nic.api(), "fi_cq_open", open)
             }
         };
-        // Prefer a queue with a descriptor to sleep on. Not every provider has one.
-        if let Ok(object) = open(FI_WAIT_FD) {
+        // Prefer a queue with a descriptor to sleep on. Not every provider has one. EFA has since 2.5, but only its
+        // blocking read arms that again, so it would stay readable for good.
+        if !domain.nic.is_efa()
+            && let Ok(object) = open(FI_WAIT_FD)
+        {
             let mut file: c_int = -1;
             // SAFETY: the wait object of such a queue is an `int`.
             let result = unsafe { object.control(FI_GETWAIT, (&raw mut file).cast()) };

@@ -50,10 +50,14 @@ fn a_write_crosses_the_registrations_of_a_very_large_pool() {
 }
 
 #[test]
-fn only_receivers_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_an_endpoint() {
+fn links_share_a_cards_registration_of_the_pools_wherever_the_provider_allows() {
     // Each of three links has two ends on two cards, with a ring of its own.
-    for (binds, pools) in [("BINDS=0", 2 + 6), ("BINDS=1", 12)] {
-        let Some(shim) = Shim::build(&["CARDS=2", binds]) else { return };
+    for (macros, pools) in [
+        (["MAJOR=2", "VERSION=2", "BINDS=0"], 2 + 2),
+        (["MAJOR=2", "VERSION=1", "BINDS=0"], 2 + 6),
+        (["MAJOR=2", "VERSION=2", "BINDS=1"], 12),
+    ] {
+        let Some(shim) = Shim::build(&[&macros[..], &["CARDS=2"]].concat()) else { return };
         let efa = shim.efa();
         let setups = [(); 2].map(|()| setup(5 * MIB, RING));
         wait(&runtime(), async {
@@ -61,15 +65,56 @@ fn only_receivers_share_a_cards_registration_of_the_pools_unless_it_is_bound_to_
             for _ in 0..3 {
                 links.push(connect([&efa; 2], &setups).await.unwrap());
             }
-            assert_eq!(shim.count(c"ever_registered"), pools + 12);
-            while let Some((outlet, inlet)) = links.pop() {
+            assert_eq!(shim.count(c"ever_registered"), pools + 12, "{macros:?}");
+            while let Some((outlet, _inlet)) = links.pop() {
                 check_write(&*outlet, &setups, run(0, 1, 4 * MIB)).await;
-                inlet.fence().await;
             }
+            drop(efa);
             until(|| shim.count(c"registered") == 0).await;
         });
         assert_eq!(shim.count(c"violations"), 0);
     }
+}
+
+#[test]
+fn pools_are_registered_at_the_start_and_outlast_their_links() {
+    let Some(shim) = Shim::build(&["MAJOR=2", "VERSION=2", "CARDS=4"]) else { return };
+    let efas = [shim.efa(), shim.efa()];
+    let setups = [(); 2].map(|()| setup(5 * MIB, RING));
+    for (efa, setup) in efas.iter().zip(&setups) {
+        efa.prepare(setup).unwrap();
+    }
+    assert_eq!(shim.count(c"ever_registered"), 8);
+    wait(&runtime(), async {
+        for _ in 0..8 {
+            drop(connect(efas.each_ref(), &setups).await.unwrap());
+            until(|| shim.count(c"registered") == 8).await;
+        }
+    });
+    // Only the rings came on top, one for each end on each card.
+    assert_eq!(shim.count(c"ever_registered"), 8 + 8 * 8);
+}
+
+#[test]
+fn a_later_turn_passes_over_a_dead_card_and_a_narrow_link_takes_one_card() {
+    let Some(shim) = Shim::build(&["CARDS=2", "ISOLATED"]) else { return };
+    let efa = shim.efa();
+    let mut setups = [(); 2].map(|()| setup(5 * MIB, RING));
+    wait(&runtime(), async {
+        assert!(connect([&efa; 2], &setups).await.is_err());
+        setups.iter_mut().for_each(|setup| setup.card_turn = 1);
+        let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
+        assert!(outlet.profile().is_on_spare_card && outlet.profile().lanes == "efa on card1-rdm");
+        check_write(&*outlet, &setups, run(0, 1, 4 * MIB)).await;
+    });
+    let Some(shim) = Shim::build(&["CARDS=4"]) else { return };
+    let mut setups = [(); 2].map(|()| setup(5 * MIB, RING));
+    setups.iter_mut().for_each(|setup| setup.is_narrow = true);
+    wait(&runtime(), async {
+        let (outlet, _inlet) = connect([&shim.efa(); 2], &setups).await.unwrap();
+        check_write(&*outlet, &setups, run(0, 1, 4 * MIB)).await;
+    });
+    assert_eq!(shim.counts::<4>(c"bytes_by_card").iter().filter(|&&bytes| bytes > 0).count(), 1);
 }
 
 #[test]

@@ -39,6 +39,16 @@ fn cards_that_reorder_and_refuse_conform_within_their_limits() {
 }
 
 #[test]
+#[ignore = "it runs in a guest"]
+fn verbs_conform() {
+    conforms_directly(
+        Efa::default().provider(Some("verbs".into())),
+        Allocator::Heap,
+        "verbs;ofi_rxm on rdma",
+    );
+}
+
+#[test]
 fn gpu_memory_that_tcp_cannot_reach_passes_through_the_host() {
     let Some((_, efa)) = gpu().zip(provider("tcp")) else { return };
     let facts = run(Arc::new(efa), Allocator::CudaMalloc);

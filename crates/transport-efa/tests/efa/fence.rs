@@ -9,7 +9,7 @@ use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport};
 use disagg_transport_efa::Efa;
 use tokio::runtime::Runtime;
 
-use crate::ends::{RING, read, run, runtime, setup, wait};
+use crate::ends::{RING, check_write, connect, read, run, runtime, setup, wait};
 use crate::{Shim, provider};
 
 /// More than sockets hold.
@@ -99,15 +99,46 @@ fn on_tcp_the_rest_of_a_half_landed_write_stays_out() {
 }
 
 #[test]
-fn on_cards_the_fence_waits_until_the_sender_has_closed() {
+fn on_cards_the_fence_revokes_the_keys_without_the_sender() {
     let Some(shim) = Shim::build(&["CARDS=2"]) else { return };
-    let scene = Scene::new(&shim.efa());
+    let efa = shim.efa();
+    let scene = Scene::new(&efa);
     let write = scene.start();
     let_run(&scene.sender, GRACE / 10);
-    let mut fence = scene.inlet.fence();
-    assert!(scene.receiver.block_on(async { tokio::time::timeout(GRACE, &mut fence).await }).is_err());
+    scene.deaf.set();
+    wait(&scene.receiver, scene.inlet.fence());
+    // The sender's ring and pool, on each card.
+    assert_eq!(shim.count(c"registered"), 4);
+    scene.outlet.close();
     assert!(wait(&scene.sender, write).unwrap().is_err());
-    wait(&scene.receiver, fence);
+}
+
+#[test]
+fn one_links_fence_gives_another_new_keys_while_that_goes_on_writing() {
+    let Some(shim) = Shim::build(&["CARDS=2"]) else { return };
+    let efas = [shim.efa(), shim.efa()];
+    let setups = [(); 2].map(|()| setup(1 << 20, RING));
+    wait(&runtime(), async {
+        let (outlet, _inlet) = connect(efas.each_ref(), &setups).await.unwrap();
+        for _ in 0..3 {
+            let (_lost_outlet, lost) = connect(efas.each_ref(), &setups).await.unwrap();
+            let before = shim.count(c"ever_registered");
+            let is_fenced = Latch::default();
+            let fence = async {
+                lost.fence().await;
+                is_fenced.set();
+            };
+            let writes = async {
+                while !is_fenced.is_set() {
+                    check_write(&*outlet, &setups, run(0, 1, 500_000)).await;
+                }
+                check_write(&*outlet, &setups, run(0, 1, 500_000)).await;
+            };
+            tokio::join!(fence, writes);
+            assert_eq!(shim.count(c"ever_registered"), before + 2);
+        }
+    });
+    assert_eq!(shim.count(c"violations"), 0);
 }
 
 #[test]

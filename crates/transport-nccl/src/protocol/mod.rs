@@ -35,8 +35,11 @@ use crate::communicator::Role;
 use crate::library::Version;
 use crate::sys::UniqueId;
 
-/// The ring is GPU memory, which a link keeps even while it has no communicator. 16 slots were no faster.
+/// The ring is GPU memory, which a link keeps even while it has no communicator. Over sockets, 16 slots were no faster.
 const MAX_SLOTS: u32 = 8;
+/// One batch is under way at a time, while the next is gathered, and about 200 µs pass between two. At 400 Gb/s a
+/// batch of 32 MiB would keep the card busy for three quarters of the time. It is not measured.
+const SLOTS_OVER_RDMA: u32 = 32;
 
 /// Makes communicators.
 #[async_trait]
@@ -68,8 +71,9 @@ pub struct Parts {
 }
 
 /// Each slot is a stream, so that the pipeline offers every chunk that it has ready. They share one CUDA stream.
-pub fn ring_shape(agreed: RingShape) -> RingShape {
-    RingShape::new(agreed.slots().min(MAX_SLOTS), 1, agreed.slot_bytes)
+pub fn ring_shape(agreed: RingShape, is_deep: bool) -> RingShape {
+    let slots = if is_deep { SLOTS_OVER_RDMA } else { agreed.slots().min(MAX_SLOTS) };
+    RingShape::new(slots, 1, agreed.slot_bytes)
 }
 
 fn dropped() -> Error {

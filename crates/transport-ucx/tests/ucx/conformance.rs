@@ -104,6 +104,15 @@ fn tcp_conforms() {
 }
 
 #[test]
+#[ignore = "it runs in a guest"]
+fn verbs_conform() {
+    assert_direct(
+        Some(conformance::run(Arc::new(Ucx::default().transports("rc")), Allocator::Heap)),
+        "rc_verbs/rdma0:1",
+    );
+}
+
+#[test]
 fn cuda_ipc_writes_to_gpu_memory_from_cuda_malloc() {
     assert_direct(conforms_over_cuda_ipc(Allocator::CudaMalloc), "cuda_ipc/cuda");
 }

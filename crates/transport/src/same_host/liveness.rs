@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use disagg_core::Result;
+use disagg_memory::Device;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags};
 use tokio::io::Interest;
@@ -90,23 +91,27 @@ impl SenderWatch {
     /// If the sender has gone.
     pub async fn accept(setup: &LinkSetup, relay: &mut Relay) -> Result<Option<Self>> {
         let watch = match Channel::dial(relay, setup.shared_directory.as_deref()).await {
-            Ok(channel) => Self::meet(&channel).await?,
+            Ok(channel) => Self::meet(&channel, setup.device).await?,
             Err(_) => None,
         };
         relay.send(&watch.is_some())?;
         Ok(watch)
     }
 
-    /// Answers [`ReleaseGuard::introduce`]. Returns `None` if there is no way to notice the sender's exit.
+    /// Answers [`ReleaseGuard::introduce`]. Returns `None` if there is no way to notice the sender's exit, or if that
+    /// would not prove that its writes to `device` have ended.
     ///
     /// # Errors
     /// If the sender has gone.
-    pub async fn meet(channel: &Channel) -> Result<Option<Self>> {
+    pub async fn meet(channel: &Channel, device: Device) -> Result<Option<Self>> {
         #[allow(unsafe_code)]
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let register =
             |file: OwnedFd| unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }.ok();
         let (_, pidfd) = channel.receive().await?;
+        if device.is_under_mps()? {
+            return Ok(None);
+        }
         let process = match pidfd.and_then(register) {
             Some(pidfd) => Some(Process::Pidfd(pidfd)),
             None => channel.peer_pid().and_then(Pid::from_raw).map(Process::Polled),

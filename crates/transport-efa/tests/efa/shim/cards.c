@@ -1,4 +1,4 @@
-/* The part of shim.c that plays EFA at its worst: small limits that are enforced, no wait object, writes that
+/* The part of shim.c that plays EFA at its worst: small limits that are enforced, no use of a wait object, writes that
  * wait and leave in any order, and FI_EAGAIN at random. Only one thread uses an endpoint at a time. */
 
 enum { LARGEST_WRITE = 48 << 10, TRANSMIT_QUEUE = 64, RECEIVE_QUEUE = 16 };
@@ -56,6 +56,7 @@ static int list_cards(uint32_t version, const struct fi_info *hints, struct fi_i
         return -FI_ENODATA;
     if ((hints->caps & (FI_LOCAL_COMM | FI_REMOTE_COMM)) != FI_REMOTE_COMM)
         return violation("hints that would open an inner shm domain");
+    if (!hints->tx_attr->size || !hints->rx_attr->size) return violation("hints that would pin 110 MB for an endpoint");
     char address[INET_ADDRSTRLEN];
     if (!find_address(address)) return -FI_ENODATA;
     struct fi_info *found;
@@ -89,7 +90,8 @@ static ssize_t hold_write(struct fid_ep *object, const struct fi_msg_rma *messag
     struct mr *mr = message->desc ? *message->desc : NULL;
     if (from.iov_len > LARGEST_WRITE) return violation("too large a write");
     if (message->data >> 32) return violation("more than 4 bytes of completion data");
-    if (endpoint->domain->endpoints_ever > 1) return violation("a sender shares its domain");
+    if (endpoint->domain->endpoints_ever > 1 && fi_version() < FI_VERSION(2, 2))
+        return violation("a sender shares its domain");
     if (flags & FI_FENCE) return violation("a fence");
     if (!mr || mr->domain != endpoint->domain || !(mr->access & FI_WRITE) || from.iov_base < mr->range.iov_base ||
         from.iov_base + from.iov_len > mr->range.iov_base + mr->range.iov_len)
@@ -97,7 +99,7 @@ static ssize_t hold_write(struct fid_ep *object, const struct fi_msg_rma *messag
     if (BINDS && mr->endpoint != &object->fid) return violation("a source that is bound elsewhere");
     for (size_t index = 0; index < endpoint->held; index++)
         if (endpoint->writes[index].message.context == message->context) return violation("a context in use");
-    if (ISOLATED) return endpoint->events->error = FI_EHOSTUNREACH, -FI_EAGAIN;
+    if (ISOLATED && endpoint->domain->card == 0) return endpoint->events->error = FI_EHOSTUNREACH, -FI_EAGAIN;
     if (endpoint->in_flight == TRANSMIT_QUEUE || rand_r(&endpoint->seed) % 8 == 0) return refused++, -FI_EAGAIN;
 
     memset(message->context, 0xff, sizeof(struct fi_context));
@@ -139,7 +141,7 @@ static ssize_t queue_read(struct fid_cq *object, void *out, size_t room) {
 }
 
 static int queue_open(struct fid_domain *domain, struct fi_cq_attr *attr, struct fid_cq **out, void *context) {
-    if (attr->wait_obj != FI_WAIT_NONE) return -FI_ENOSYS;
+    if (attr->wait_obj != FI_WAIT_NONE) return violation("a wait object, which would stay readable for good");
     struct fi_cq_attr roomy = {.format = attr->format};
     int result = OUTER(domain->ops, domain, ops)->real->cq_open(domain, &roomy, out, context);
     if (result) return result;

@@ -4,10 +4,10 @@
  *   CARDS=n    it is provider "efa" with n PCI cards, and behaves as cards.c says
  *   BINDS      registrations work only once they are bound to a card's endpoint, and close before it
  *   PINS=n     it registers at most n bytes at once
- *   ISOLATED   its cards reach no peer, and say so in the event queue
+ *   ISOLATED   its first card reaches no peer, and says so in the event queue
  *   STUCK      closing a registration or a card's endpoint fails, and must not be tried again
  *   FORKS=n    its libibverbs says n of its support for forks: 0 is disabled, and 2 unneeded
- *   VERSION=n  it claims to be version 1.n
+ *   VERSION=n  it claims to be version 1.n, or with MAJOR=m version m.n
  *
  * An object is the real one with other tables of operations, which live in a struct with our state. */
 #define _GNU_SOURCE
@@ -37,6 +37,9 @@
 #endif
 #ifndef STUCK
 #define STUCK 0
+#endif
+#ifndef MAJOR
+#define MAJOR 1
 #endif
 #ifndef PINS
 #define PINS (1L << 30)
@@ -116,9 +119,10 @@ static void rename_to(char **name, const char *other) {
 static int ask_tcp(uint32_t version, const char *node, uint64_t flags, const struct fi_info *hints,
                    struct fi_info **info) {
     struct fi_info *ours = REAL(fi_dupinfo, "1.3")(hints);
-    /* 1.17's `tcp` crashes on what cards may be sent. Its `net` became the `tcp` of later versions. */
-    int is_old = REAL(fi_version, "1.0")() < FI_VERSION(1, 18);
-    rename_to(&ours->fabric_attr->prov_name, CARDS && is_old ? "net" : "tcp");
+    /* 1.17's `net` became the `tcp` of later versions. */
+    uint32_t real_version = REAL(fi_version, "1.0")();
+    rename_to(&ours->fabric_attr->prov_name, real_version < FI_VERSION(1, 18) ? "net" : "tcp");
+    if (version > real_version) version = real_version;
     ours->domain_attr->mr_mode = FI_MR_BASIC;
     int result = REAL(fi_getinfo, "1.3")(version, node, NULL, flags, ours, info);
     fi_freeinfo(ours);
@@ -244,7 +248,7 @@ int ibv_is_fork_initialized(void) { return FORKS; }
 
 uint32_t fi_version(void) {
 #ifdef VERSION
-    return FI_VERSION(1, VERSION);
+    return FI_VERSION(MAJOR, VERSION);
 #else
     return REAL(fi_version, "1.0")();
 #endif

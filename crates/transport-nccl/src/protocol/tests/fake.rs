@@ -58,7 +58,7 @@ impl Rank {
     }
 
     pub fn parts(&self, ring: RingShape) -> Parts {
-        let ring = Ring::on_host(protocol::ring_shape(ring), Device::Host).unwrap();
+        let ring = Ring::on_host(protocol::ring_shape(ring, false), Device::Host).unwrap();
         Parts {
             backend: Box::new(self.clone()),
             version: VERSION,
