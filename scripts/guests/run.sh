@@ -69,7 +69,7 @@ boot() {
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$EXCHANGE,mount_tag=exchange,security_model=none" \
         -kernel "$kernel/boot/vmlinuz-$release" -initrd "$scratch/initrd" \
-        -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests HOST=$host" </dev/null
+        -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests HOST=$host" </dev/null 2>>"$scratch/console.$host.qemu"
 }
 
 install_packages
@@ -91,7 +91,7 @@ second=$!
 tail -qn +1 -s 0.2 -f --pid $second "$EXCHANGE"/output.{1,2}
 if [ ! -s "$EXCHANGE/status.2" ]; then
     echo "the second host ended without a status, or took over $time_limit s:" >&2
-    tail -n 30 "$scratch/console.2" >&2
+    tail -n 30 "$scratch"/console.2* >&2
     exit 1
 fi
 exit "$(<"$EXCHANGE/status.2")"

@@ -24,6 +24,9 @@ const SCENARIO: &str = "END_TO_END_RANK";
 /// The test that calls [`serve_parent`].
 const ENTRY_TEST: &str = "a_rank_in_a_process_of_its_own";
 
+/// Input, output and error, and the folder through which they are counted.
+const STANDARD_DESCRIPTORS: usize = 4;
+
 /// How ranks run.
 #[derive(Clone)]
 pub enum Hosting {
@@ -189,6 +192,9 @@ pub fn serve_parent() {
     let _ = process::set_parent_process_death_signal(Some(Signal::KILL));
     let (spec, rank): (Spec, u32) = serde_json::from_str(&scenario).expect("a scenario");
     if let Some(limit) = spec.descriptor_limit {
+        // The C libraries of other tests in the parent leave their sockets to every child. Those do not count.
+        let inherited = Usage::of(std::process::id()).descriptors.saturating_sub(STANDARD_DESCRIPTORS);
+        let limit = limit + inherited as u64;
         let limit = process::Rlimit { current: Some(limit), maximum: Some(limit) };
         process::setrlimit(process::Resource::Nofile, limit).expect("lowering a limit");
     }

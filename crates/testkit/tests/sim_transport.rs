@@ -89,11 +89,13 @@ async fn a_held_write_fails_behind_the_fence() {
 }
 
 #[tokio::test]
-async fn an_injected_error_fails_one_operation() {
+async fn an_injected_error_breaks_one_link() {
     let sim = SimTransport::one_sided(0);
     let (outlet, _inlet, pools) = in_time(link(&sim)).await;
     sim.fail_next(1, error!(Device, "the cable is out"));
     assert_eq!(in_time(outlet.write(&RUN)).await, Err(error!(Device, "the cable is out")));
     assert_eq!(oracle::read(&pools), [[0; 4]]);
-    in_time(outlet.write(&RUN)).await.unwrap();
+    assert!(in_time(outlet.write(&RUN)).await.is_err());
+    let (next, _inlet, _) = in_time(link(&sim)).await;
+    in_time(next.write(&RUN)).await.unwrap();
 }

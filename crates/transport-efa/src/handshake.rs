@@ -135,7 +135,7 @@ async fn agree_on_rails(nics: &[Nic], setup: &LinkSetup, relay: &mut Relay) -> R
     let mut workers =
         if nic.ends_in_the_receiver() { WorkerShare::take(setup) } else { WorkerShare::default() };
     let count = if nic.is_card() && !setup.is_narrow { nics.len() } else { workers.count().min(MAX_NICS) };
-    let ours = Hello { provider: nic.provider.clone(), nics: count };
+    let ours = Hello { provider: nic.provider_name().into(), nics: count };
     relay.send(&ours)?;
     let theirs: Hello = relay.receive().await?;
     ensure!(

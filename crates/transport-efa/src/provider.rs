@@ -214,6 +214,6 @@ impl Rail {
 /// As in `efa on rdmap16s0-rdm, rdmap17s0-rdm`.
 pub fn describe(nics: &[Nic]) -> Result<String> {
     let first = nics.first().ok_or_else(|| error!(Unavailable, "there is no NIC"))?;
-    let provider = if first.provider == "net" { "tcp (as net)" } else { &first.provider };
+    let provider = first.provider_name();
     Ok(format!("{provider} on {}", Vec::from_iter(nics.iter().map(|nic| &*nic.name)).join(", ")))
 }

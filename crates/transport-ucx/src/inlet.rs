@@ -73,6 +73,9 @@ impl UcxInlet {
             Protocol,
             "the peer names lanes that we have not opened"
         );
+        if !lanes.any(Lane::is_mapping) {
+            exposure.watch = None;
+        }
         let setup = &handshake::setup_on(setup, &lanes);
 
         let mut off_gpu = None;

@@ -26,6 +26,8 @@ pub struct Scope {
     /// Whether the receiver can watch the sender's process. Only then may they share memory, since nothing else could
     /// prove that the sender has stopped writing to it.
     same_host: bool,
+    /// Whether one way of sharing memory must do, since the rank has many links and each way takes descriptors.
+    is_thrifty: bool,
     ports: RangeInclusive<u16>,
     /// The network cards that may be opened, such as `mlx5_0:1`.
     cards: Vec<String>,
@@ -40,6 +42,7 @@ impl Scope {
             tcp: setup.named,
             loopback: setup.named && setup.local_ip.is_loopback(),
             same_host,
+            is_thrifty: same_host && setup.is_narrow,
             ports: setup.ports.clone(),
             cards: Vec::new(),
             has_spare_card: false,
@@ -88,7 +91,8 @@ impl Scope {
                 self.cards.contains(&lane.device) && !is_needless(lane, found)
             } else {
                 let reaches_peer = self.same_host || !(lane.is_queue() || lane.is_mapping());
-                reaches_peer && (self.device.is_gpu() || !lane.is_for_gpus())
+                let is_second_queue = self.is_thrifty && lane.transport == "posix" && found.has("sysv");
+                reaches_peer && !is_second_queue && (self.device.is_gpu() || !lane.is_for_gpus())
             }
         };
         let lanes: Lanes = found.0.iter().filter(allowed).cloned().collect();

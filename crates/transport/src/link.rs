@@ -160,6 +160,9 @@ pub struct LinkSetup {
     /// Whether either rank has so many links that this one must be cheap: its ring is small, and it takes one worker.
     #[doc(hidden)]
     pub is_narrow: bool,
+    /// A deeper ring, which both ends have agreed on in case the link is over a network card.
+    #[doc(hidden)]
+    pub card_ring: Option<RingShape>,
     /// Which choice of network cards to try, since the earlier ones have failed. The best is 0.
     #[doc(hidden)]
     pub card_turn: u32,
@@ -182,6 +185,7 @@ impl LinkSetup {
             entrance: None,
             shared_directory: None,
             is_narrow: false,
+            card_ring: None,
             card_turn: 0,
         }
     }
@@ -190,7 +194,7 @@ impl LinkSetup {
     #[doc(hidden)]
     #[must_use]
     pub fn for_a_card(&self) -> Self {
-        Self { ring: if self.is_narrow { self.ring } else { self.ring.for_a_card() }, ..self.clone() }
+        Self { ring: self.card_ring.unwrap_or(self.ring), ..self.clone() }
     }
 
     /// The agreed ring in host memory, for a link that keeps at most `streams` separate orders: 1 for one socket.

@@ -63,7 +63,7 @@ fn a_running_instance_of_any_model_is_reached_and_a_wrong_secret_or_address_is_n
 
     let closed = ClosedPort::reserve();
     for (endpoint, words) in [(endpoint, "secret"), (closed.address.to_string(), "cannot connect")] {
-        let output = doctor(&endpoint, "another secret, of the same length").output().unwrap();
+        let output = doctor(&endpoint, "another secret of some length").output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(
             output.status.code() == Some(1) && said.contains(words) && said.contains(&endpoint),

@@ -162,6 +162,7 @@ impl<'a> Negotiation<'a> {
         let mut setup = driver.settings.link_setup(&driver.resources);
         setup.ring = ours.ring.meet(theirs.ring)?;
         setup.is_narrow = ours.is_narrow || theirs.is_narrow;
+        setup.card_ring = (!setup.is_narrow).then(|| setup.ring.for_a_card());
         setup.peer_on_gpu = theirs.on_gpu;
         setup.allow_direct = ours.direct && theirs.direct;
         setup.local_ip = connection.local_ip;

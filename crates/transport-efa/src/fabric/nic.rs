@@ -109,6 +109,11 @@ impl Nic {
         }
     }
 
+    /// The provider, as users know it.
+    pub fn provider_name(&self) -> &str {
+        if self.provider == "net" { "tcp (as net)" } else { &self.provider }
+    }
+
     /// Whether it is a card, which moves bytes without our cores.
     pub fn is_card(&self) -> bool {
         self.pci_address.is_some() || self.is_efa()
@@ -137,6 +142,12 @@ impl Nic {
     /// RxM over TCP dereferences null if a connection ends inside a write that has completion data.
     pub fn takes_completion_data(&self) -> bool {
         !["tcp;ofi_rxm", "net;ofi_rxm"].contains(&&*self.provider)
+    }
+
+    /// EFA grants one since 2.5, but only its blocking read arms that again. It would stay readable for good, as that of
+    /// `net` does.
+    pub(super) fn has_wait_object(&self) -> bool {
+        !self.is_efa() && self.provider != "net"
     }
 
     /// Whether a registration serves one endpoint only.

@@ -43,9 +43,8 @@ impl Queue {
                 Object::open(domain.nic.api(), "fi_cq_open", open)
             }
         };
-        // Prefer a queue with a descriptor to sleep on. Not every provider has one. EFA has since 2.5, but only its
-        // blocking read arms that again, so it would stay readable for good.
-        if !domain.nic.is_efa()
+        // Prefer a queue with a descriptor to sleep on. Not every provider has one that works.
+        if domain.nic.has_wait_object()
             && let Ok(object) = open(FI_WAIT_FD)
         {
             let mut file: c_int = -1;

@@ -167,6 +167,7 @@ fn a_close_that_fails_is_not_tried_again() {
     let setups = [(); 2].map(|()| setup(MIB, RING));
     wait(&runtime(), async {
         drop(connect([&efa; 2], &setups).await.unwrap());
+        drop(efa);
         // An endpoint, a ring and a pool at each end.
         until(|| shim.count(c"failed_closes") == 6).await;
     });
