@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks that are too slow for CI: about 90 minutes on two cores. Name some parts to run only those. They need what
+# The checks that are too slow for CI: about two hours on two cores. Name some parts to run only those. They need what
 # .ci/run installs, and valgrind. The GPU's are in pack-gpu.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -55,13 +55,15 @@ workloads() {
     done
 }
 
+verbs() { scripts/check-verbs.sh; }
+
 outside() { scripts/check-outside.sh; }
 
 wheel() { scripts/check-wheel.sh; }
 
 vllm() { scripts/check-vllm.sh; }
 
-all=(random bugs fuzz deadlines soak versions memcheck workloads outside wheel vllm)
+all=(random bugs fuzz deadlines soak versions memcheck verbs workloads outside wheel vllm)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Boots two emulated hosts that have a real verbs stack and no card (Soft-RoCE), and runs a shell command in each.
-# It needs Debian and root.
+# It needs Debian, and root to install QEMU.
 #
 # Usage: run.sh FIRST SECOND
 #
@@ -12,13 +12,15 @@ set -euo pipefail
 commands=("" "$1" "$2")
 here=$(dirname "$(realpath "$0")")
 kernel=$(realpath -m "${CARGO_TARGET_DIR:-$here/../../target}/guest-kernel")
+as_root=$([ "$(id -u)" = 0 ] || echo sudo)
+PATH=$PATH:/usr/sbin:/sbin
 time_limit=${GUEST_SECONDS:-3600}
 
 install_packages() {
     local packages=(qemu-system-x86 busybox-static kmod iproute2 nftables ibverbs-providers)
     dpkg -s "${packages[@]}" >/dev/null 2>&1 && return
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}" >/dev/null
+    $as_root apt-get update -qq
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${packages[@]}" >/dev/null
 }
 
 # Debian's kernel is only unpacked, never installed.
@@ -26,7 +28,7 @@ unpack_kernel() {
     [ -d "$kernel" ] && return
     local unpacked=$kernel.partial package
     rm -rf "$unpacked" && mkdir -p "$unpacked"
-    apt-get update -qq
+    $as_root apt-get update -qq
     package=$(apt-cache depends linux-image-amd64 | sed -n 's/^ *Depends: //p' | head -n 1)
     (cd "$unpacked" && apt-get download -qq -o APT::Sandbox::User=root "$package" && dpkg -x ./*.deb . && rm ./*.deb)
     depmod -b "$unpacked" "$(ls "$unpacked/lib/modules")"

@@ -45,6 +45,16 @@ def tokens_asked(generation):
     return asked
 
 
+def test_an_offer_does_not_wait_for_the_steps_that_are_queued_behind_its_own(start, monkeypatch):
+    context, generation = start("kv_producer"), start("kv_consumer")
+    context.workers[0]._worker._device = "the producer's"
+    waited_for = []
+    monkeypatch.setattr("disagg.vllm._worker.queued_work", waited_for.append)
+    request = hand_over(context, generation, prompt(40))
+    assert (request.status, generation.computed[request.request_id]) == (DONE, 1)
+    assert waited_for == [torch.device("cpu")]
+
+
 @either_cache
 @pytest.mark.parametrize(
     ("sender", "receiver"),

@@ -32,6 +32,9 @@ impl Transport for Unfenced {
                 Some(bytes) = outer.receive_bytes() => inner.send_bytes(bytes)?,
             }
         };
+        while let Some(bytes) = inner.try_receive_bytes() {
+            outer.send_bytes(bytes)?;
+        }
         tokio::spawn(async move {
             loop {
                 let _ = tokio::select! {

@@ -116,7 +116,9 @@ class WorkerSide:
         self._offers[order.request] = session
         try:
             self._check_weights()
-            session.send(KvSlice(after=queued_work(self._device), last=True))
+            # The request's last step has given its token, so the cache is whole. An event would lie behind the next
+            # step, which asynchronous scheduling has queued by now.
+            session.send(KvSlice(ready=True, last=True))
             session.finish()
         except Error as error:
             session.abort(error)
