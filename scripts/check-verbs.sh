@@ -36,8 +36,9 @@ faults() {
         guests rdma0:1 "$senders" "$(tests $transport a_request_goes a_killed_sender a_frozen_sender without_the_fence \
             a_partition a_request_outlives power_loss)"
     done
-    guests rdma0:1,rdma1:1 "$senders" "$(tests ucx spare_card)"
 }
+
+spare() { guests rdma0:1,rdma1:1 "$senders" "$(tests ucx spare_card)"; }
 
 conformance() {
     guests rdma0:1 true "$(program ucx) --ignored verbs_conform; $(program efa) --ignored verbs_conform"
@@ -61,7 +62,7 @@ tools() {
         grep -q '^rdma0:1 no' /var/tmp/said; grep -q 'warning: .*ulimit -l' /var/tmp/said"
 }
 
-all=(quick faults conformance crowds tools)
+all=(quick faults spare conformance crowds tools)
 [ $# -gt 0 ] || set -- "${all[@]:1}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

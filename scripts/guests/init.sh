@@ -30,6 +30,8 @@ for network in 192.0.2 198.51.100; do
 done
 # Otherwise libfabric asks for a longer completion queue than Soft-RoCE has.
 export FI_UNIVERSE_SIZE=4
+# UCX tells cards apart by their PCI addresses, which these lack, and would look for both cards' routes on one interface.
+export UCX_IB_ROCE_REACHABILITY_MODE=local_subnet
 
 touch "$EXCHANGE/ready.$HOST"
 until [ -e "$EXCHANGE/ready.$((3 - HOST))" ]; do sleep 0.2; done
