@@ -9,8 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// Enough for one instance of eight ranks.
 const WIDE_LINKS: usize = 8;
-/// 8 MiB in all.
-const NARROW: RingShape = RingShape::new(4, 2, 1 << 20);
+/// 6 MiB in all.
+const NARROW: RingShape = RingShape::new(3, 2, 1 << 20);
 
 pub(super) struct Rings {
     wide: RingShape,
@@ -53,11 +53,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sixty_four_links_take_704_mib_and_a_full_ring_passes_on() {
+    fn sixty_four_links_take_592_mib_and_a_full_ring_passes_on() {
         let full = RingShape::new(8, 2, 2 << 20);
         let rings = Rings::new(full);
         let mut shares = Vec::from_iter((0..64).map(|_| rings.take()));
-        assert_eq!(shares.iter().map(|share| Ring::bytes(share.shape)).sum::<u64>(), 704 << 20);
+        assert_eq!(shares.iter().map(|share| Ring::bytes(share.shape)).sum::<u64>(), 592 << 20);
         shares.remove(0);
         shares[0].give_back();
         let next = [(); 3].map(|()| rings.take());

@@ -17,6 +17,10 @@ use super::object::Object;
 use super::{Endpoint, Nic};
 use crate::sys::*;
 
+/// libfabric's own `OFI_MR_NOCACHE`, which is the same from 1.17 to 2.6 but in no public header. Without it, `verbs` keeps a
+/// closed registration and its key, and gives it out again for other memory that has come to lie at the same address.
+const BYPASS_CACHE: u64 = 1 << 60;
+
 pub struct Domain {
     pub(super) object: Object<fid_domain>,
     pub(super) fabric: Object<fid_fabric>,
@@ -130,7 +134,10 @@ impl Domain {
             attributes.iface = FI_HMEM_CUDA;
             attributes.device.0[0] = ordinal as i32;
         }
-        let flags = if dma_buf.is_some() { FI_MR_DMABUF } else { 0 };
+        let mut flags = if dma_buf.is_some() { FI_MR_DMABUF } else { 0 };
+        if self.nic.is_verbs() {
+            flags |= BYPASS_CACHE;
+        }
         // SAFETY: the domain is open, and the registration keeps the memory alive.
         let object = unsafe {
             let register = (*(*self.object.raw()).mr).regattr;

@@ -125,7 +125,11 @@ impl Nic {
 
     /// Whether its registrations pin memory, and give keys that hardware checks. Soft-RoCE has no PCI address.
     pub fn has_hardware_keys(&self) -> bool {
-        self.is_efa() || self.provider.starts_with("verbs")
+        self.is_efa() || self.is_verbs()
+    }
+
+    pub(super) fn is_verbs(&self) -> bool {
+        self.provider.starts_with("verbs")
     }
 
     /// Whether it places bytes only during the receiver's own calls.

@@ -151,7 +151,11 @@ fn survives_a_frozen_sender(receiver: &Engine) -> bool {
 #[test]
 #[ignore = "it runs in a guest"]
 fn a_frozen_senders_late_writes_stay_out() {
-    assert!(survives_a_frozen_sender(&Engine::alone(&spec(RECEIVER), None)));
+    let receiver = Engine::alone(&spec(RECEIVER), None);
+    assert!(survives_a_frozen_sender(&receiver));
+    // A pool whose key still existed would be pinned.
+    let pool_kib = receiver.cache.regions()[0].len() >> 10;
+    assert!(Usage::of(std::process::id()).pinned_kib < pool_kib);
 }
 
 #[test]
