@@ -13,12 +13,12 @@ fn spec(gpu: u32) -> Spec {
 }
 
 /// Runs verified requests from GPU 1 to GPU 0, and gives what the ranks saw.
-fn verify(configure: impl Fn(Spec) -> Spec) -> Vec<View> {
-    Traffic::prompts(&[30, 300]).run_all_workflows([1, 0].map(spec).map(configure), &Hosting::Processes)
+fn verify(sender: Spec) -> Vec<View> {
+    Traffic::prompts(&[30, 300]).run_all_workflows([sender, spec(0)], &Hosting::Processes)
 }
 
 fn assert_fallback(fault: &str, path: Path, words: &str) {
-    for view in verify(|spec| spec.variable("EMULATOR_FAULT", fault)) {
+    for view in verify(spec(1).variable("EMULATOR_FAULT", fault)) {
         let link = &view.links[0];
         assert!(link.path == path && link.fallback.as_ref().unwrap().contains(words), "{link:?}");
     }
@@ -32,7 +32,7 @@ fn tcp() -> Arc<dyn Transport> {
 fn one_gpu_maps_the_cache_of_another() {
     let has_two = gpu().map(|_| if Device::gpu_count() == Ok(1) { Err("there is one") } else { Ok(()) });
     let Some(()) = has_two.and_then(|has_two| present("two_gpus", has_two)) else { return };
-    for view in verify(|spec| spec) {
+    for view in verify(spec(1)) {
         assert_eq!((view.links[0].path, view.fallbacks), (Path::Mapped, 0));
     }
 }
@@ -63,7 +63,7 @@ fn gpus_that_do_not_reach_each_other_stage_through_the_host() {
 }
 
 #[test]
-fn under_mps_the_cache_is_not_mapped() {
+fn a_sender_under_mps_does_not_map_the_cache() {
     if emulator::is_in_use() {
         assert_fallback("mps", Path::Staged, "under MPS");
     }
@@ -90,7 +90,7 @@ fn these_pass_over_the_emulated_driver() {
         "one_gpu_maps_the_cache_of_another",
         "a_sender_makes_no_context_on_another_gpu",
         "gpus_that_do_not_reach_each_other",
-        "under_mps_the_cache_is_not_mapped",
+        "a_sender_under_mps",
         "auto_prefers_a_later_transport",
     ];
     emulator::run_tests(concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-pair"), &tests);

@@ -1,6 +1,6 @@
 //! Registers memory, and shares the cards' registration of the pools among all links of a rank.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use disagg_core::{Result, ensure, error};
 use disagg_memory::{Device, Region};
@@ -24,12 +24,17 @@ pub struct Cards {
     /// It has an entry for each of the domains.
     pub keys: Arc<SharedKeys<Vec<Segments>>>,
     pools: Arc<[Region]>,
-    is_spare: bool,
 }
 
-/// An entry lasts for as long as its pools do, and one of spare cards for as long as a link uses it.
 #[derive(Default)]
-pub struct Registry(Mutex<Vec<Arc<Cards>>>);
+pub struct Registry(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    all: Vec<Weak<Cards>>,
+    /// Those of the best cards last for as long as their pools, and those of spare ones for as long as a link uses them.
+    kept: Vec<Arc<Cards>>,
+}
 
 impl std::fmt::Debug for Registry {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -47,23 +52,25 @@ impl Registry {
         device: Device,
     ) -> Result<Arc<Cards>> {
         let mut entries = self.0.lock();
-        let matches = |cards: &&Arc<Cards>| {
+        let matches = |cards: &Arc<Cards>| {
             let names = cards.domains.iter().map(|domain| &domain.nic().name);
             Arc::ptr_eq(&cards.pools, pools) && names.eq(nics.iter().map(|nic| &nic.name))
         };
-        if let Some(cards) = entries.iter().find(matches) {
-            return Ok(cards.clone());
+        if let Some(cards) = entries.all.iter().filter_map(Weak::upgrade).find(matches) {
+            return Ok(cards);
         }
-        entries.retain(|cards| {
-            Arc::strong_count(cards) > 1 || (!cards.is_spare && Arc::strong_count(&cards.pools) > 1)
-        });
+        entries.kept.retain(|cards| Arc::strong_count(&cards.pools) > 1);
+        entries.all.retain(|cards| cards.strong_count() > 0);
         let domains = nics.iter().map(Domain::open).collect::<Result<Vec<_>>>()?;
         let registering = domains.clone();
         let regions = pools.to_vec();
         let keys =
             SharedKeys::new(move |witness| register_with_all(&registering, &regions, device, &witness));
-        let cards = Arc::new(Cards { domains, keys, pools: pools.clone(), is_spare });
-        entries.push(cards.clone());
+        let cards = Arc::new(Cards { domains, keys, pools: pools.clone() });
+        entries.all.push(Arc::downgrade(&cards));
+        if !is_spare {
+            entries.kept.push(cards.clone());
+        }
         Ok(cards)
     }
 }

@@ -35,7 +35,7 @@ impl Transport for Local {
     async fn outlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Outlet>> {
         let relay = &mut relay;
         let channel = Channel::accept(relay, setup.shared_directory.as_deref()).await?;
-        let release_guard = ReleaseGuard::introduce(&channel).await?;
+        let release_guard = ReleaseGuard::introduce(&channel, setup.device).await?;
         let mailbox = map(&channel, relay, Device::Host).await?.ok().and_then(|mut regions| regions.pop());
         let peer_access = proof::write(&channel, relay, setup).await?;
         // Try the pools first, and failing that a ring on each device in turn. The inlet takes the same steps.
@@ -69,7 +69,7 @@ impl Transport for Local {
     async fn inlet(&self, setup: &LinkSetup, mut relay: Relay) -> Result<Box<dyn Inlet>> {
         let relay = &mut relay;
         let channel = Channel::dial(relay, setup.shared_directory.as_deref()).await?;
-        let watch = SenderWatch::meet(&channel, setup.device).await?;
+        let watch = SenderWatch::meet(&channel).await?;
         let mailbox = share(&channel, relay, Region::allocate(Device::Host, Mailbox::BYTES)).await?.ok();
         let peer_access = proof::check(&channel, relay, setup).await?;
         let pools = if let Err(reason) = &peer_access {

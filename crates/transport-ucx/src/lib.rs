@@ -35,7 +35,7 @@ mod worker_task;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use disagg_core::{Result, ensure};
 use disagg_memory::Device;
@@ -63,7 +63,9 @@ pub struct Ucx {
 #[derive(Default)]
 struct Opened {
     surveys: Vec<Survey>,
-    domains: Vec<Arc<Domain>>,
+    domains: Vec<Weak<Domain>>,
+    /// Those on the best cards. A spare card keeps the pools registered only for as long as a link uses it.
+    kept: Vec<Arc<Domain>>,
 }
 
 /// The loaded library, and the lanes that it finds for a device under the user's own settings.
@@ -144,13 +146,17 @@ impl Opened {
         let Survey { device, api, found } = self.survey(choices, scope.device)?;
         let scope =
             scope.choose_cards(&found, Path::new("/sys"), device.pci_address()?.as_deref(), card_turn);
-        if let Some(domain) = self.domains.iter().find(|domain| domain.scope == scope) {
-            return Ok(domain.clone());
+        self.domains.retain(|domain| domain.strong_count() > 0);
+        if let Some(domain) =
+            self.domains.iter().filter_map(Weak::upgrade).find(|domain| domain.scope == scope)
+        {
+            return Ok(domain);
         }
-        // A spare card keeps the pools registered only for as long as a link uses it.
-        self.domains.retain(|domain| !domain.scope.has_spare_card || Arc::strong_count(domain) > 1);
         let domain = Arc::new(Domain::open(api, scope, &found)?);
-        self.domains.push(domain.clone());
+        self.domains.push(Arc::downgrade(&domain));
+        if !domain.scope.has_spare_card {
+            self.kept.push(domain.clone());
+        }
         Ok(domain)
     }
 }

@@ -155,6 +155,10 @@ impl Scope {
             set("IB_RX_BUFS_GROW", "128");
             set("IB_TX_BUFS_GROW", "64");
         }
+        if lanes.any(Lane::is_card) && !api.is_at_least(16) {
+            // A card had a cache of its own then, which would keep a key valid after the fence.
+            set("REG_METHODS", "direct");
+        }
         if lanes.any(|lane| !lane.has_fence()) {
             // In peer-error mode, such a lane otherwise carries no put itself.
             set("RNDV_THRESH", "inf");
@@ -220,6 +224,7 @@ mod tests {
         let gpu = Device::Cuda(0);
         for (device, minor, lane, expected) in [
             (gpu, 16, "rc_mlx5/mlx5_0:1", &*format!("{CARD} {SHORT_QUEUES}")),
+            (gpu, 15, "rc_mlx5/mlx5_0:1", &format!("{CARD} {SHORT_QUEUES} REG_METHODS=direct")),
             (gpu, 19, "srd/mlx5_0:1", &format!("{CARD} {SHORT_QUEUES} RNDV_THRESH=inf")),
             (host, 16, "rc_mlx5/mlx5_0:1", &format!("{CARD} ZCOPY_THRESH=4k {SHORT_QUEUES}")),
             (gpu, 16, "cuda_ipc/cuda", "ENABLE_GET_ZCOPY=on CACHE=n"),

@@ -226,7 +226,10 @@ pub fn sixty_four_peers_fit_the_usual_limits(link: &Link) {
         let added_mib = resident(after).saturating_sub(resident(before)) >> 10;
         let descriptors = after.descriptors - before.descriptors;
         let pinned_mib = after.pinned_kib >> 10;
-        println!("{}, sends {sends}: {added_mib} MiB, {pinned_mib} pinned, {descriptors} descriptors", link.transport);
+        println!(
+            "{}, sends {sends}: {added_mib} MiB, {pinned_mib} pinned, {descriptors} descriptors",
+            link.transport
+        );
         assert!(added_mib < 1024, "64 peers take {added_mib} MiB");
         drop(peers);
         rank.stop();

@@ -1,7 +1,11 @@
 //! A link that breaks gives way to the next transport, and comes back once it works again.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
 use disagg_testkit::sim_transport::SimTransport;
 use disagg_tests::{Engine, Spec, assert_error, concurrently, eventually, models, within};
+use disagg_transceiver::transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 use disagg_transceiver::{Error, ErrorKind, LinkInfo};
 
 const TOKENS: u32 = 200;
@@ -89,4 +93,57 @@ fn a_request_fails_with_the_links_reason_if_every_new_link_breaks_too() {
         assert_error(&error, ErrorKind::PeerLost, &["the cable is out"]);
     }
     generation.wait_until_idle();
+}
+
+/// The simulated transport, which makes no link for as long as `is_down` says.
+struct Outage {
+    sim: SimTransport,
+    is_down: AtomicBool,
+    refusals: AtomicUsize,
+}
+
+#[async_trait]
+impl Transport for Outage {
+    fn name(&self) -> &str {
+        self.sim.name()
+    }
+
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> disagg_transceiver::Result<Box<dyn Outlet>> {
+        self.sim.outlet(setup, relay).await
+    }
+
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> disagg_transceiver::Result<Box<dyn Inlet>> {
+        if self.is_down.load(Ordering::Relaxed) {
+            self.refusals.fetch_add(1, Ordering::Relaxed);
+            return Err(cable_is_out());
+        }
+        self.sim.inlet(setup, relay).await
+    }
+}
+
+#[test]
+fn a_request_waits_out_an_outage_of_its_only_transport_unless_its_sender_is_evicted() {
+    for is_evicted in [false, true] {
+        let outage =
+            Arc::new(Outage { sim: SimTransport::one_sided(1), is_down: false.into(), refusals: 0.into() });
+        let [context, generation] =
+            [(); 2].map(|()| Engine::with_transport(&spec().over("sim"), outage.clone()));
+        let tx = context.offer(1, TOKENS);
+        within(generation.transceiver().connect(tx.params())).unwrap();
+        outage.is_down.store(true, Ordering::Relaxed);
+        outage.sim.fail_next(1, cable_is_out());
+        let request = generation.allocate(1, TOKENS);
+        let rx = generation.transceiver().receive(tx.params(), request.pages.clone()).unwrap();
+        eventually(
+            || if outage.refusals.load(Ordering::Relaxed) >= 3 { Ok(()) } else { Err("no third try") },
+        );
+        if is_evicted {
+            assert!(generation.transceiver().evict(tx.params().ctx_info_endpoint.as_ref().unwrap()));
+            assert!(rx.status().released);
+            continue;
+        }
+        outage.is_down.store(false, Ordering::Relaxed);
+        within(rx).unwrap();
+        generation.check(&[request]).unwrap();
+    }
 }

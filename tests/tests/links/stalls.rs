@@ -9,11 +9,14 @@ use disagg_tests::{Engine, Spec, aux, concurrently, eventually, models, within};
 use disagg_transceiver::transport::{
     Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Transport, async_trait,
 };
-use disagg_transceiver::{KvSlice, Result};
+use disagg_transceiver::{Error, ErrorKind, KvSlice, Result};
 
 use super::scenarios::SILENCE;
 
 const TOKENS: u32 = 64;
+/// A send that is delayed by just this long then fails, while the next chunk waits for its stream.
+const FAILS: Duration = Duration::from_millis(101);
+static FAILED_SENDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Stages every byte, and makes each send of its first link wait for as long as `delay` says of its slot.
 struct Delayed {
@@ -57,7 +60,13 @@ impl Outlet for DelayedOutlet {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        tokio::time::sleep((self.delay)(slot)).await;
+        let delay = (self.delay)(slot);
+        if delay == FAILS {
+            FAILED_SENDS.fetch_add(1, Ordering::Relaxed);
+            tokio::time::sleep(delay).await;
+            return Err(Error::new(ErrorKind::Exhausted, "no buffer space"));
+        }
+        tokio::time::sleep(delay).await;
         self.sends.fetch_add(1, Ordering::Relaxed);
         self.inner.send(slot, payload).await
     }
@@ -122,4 +131,15 @@ fn a_link_is_kept_while_its_request_waits_for_prefill_and_its_probes_touch_no_pa
             assert_eq!(transport.links.load(Ordering::Relaxed), 1);
         },
     );
+}
+
+#[test]
+fn nothing_follows_a_failed_chunk_on_its_stream() {
+    let spec = Spec::new(&models::attention(4), "tp1").over("sim");
+    let sends = Arc::<AtomicUsize>::default();
+    let inner = SimTransport::two_sided(1);
+    let transport = Arc::new(Delayed { inner, delay: |_| FAILS, links: 0.into(), sends: sends.clone() });
+    let [context, generation] = [(); 2].map(|()| Engine::with_transport(&spec, transport.clone()));
+    generation.fetch(context.offer(1, TOKENS).params(), TOKENS);
+    assert_eq!((transport.links.load(Ordering::Relaxed), FAILED_SENDS.load(Ordering::Relaxed)), (2, 1));
 }

@@ -1,9 +1,11 @@
 //! What an engine asks of its node.
 
+use std::collections::BTreeMap;
+
 use super::{Node, Phase};
 use crate::cache::Pages;
 use crate::request::{Aux, KvSlice, RequestParams};
-use crate::session::{AfterDelivery, HeldGrant, HeldSource, Offer, SessionId, SliceHold};
+use crate::session::{AfterDelivery, HeldGrant, HeldSource, Offer, RxMachine, SessionId, SliceHold};
 use crate::{Error, Result, ensure, error};
 
 impl Node {
@@ -122,8 +124,10 @@ impl Node {
 
     /// Closes the connections to the rank that advertises `endpoint`, and gives their number.
     pub fn disconnect(&mut self, endpoint: &str) -> usize {
-        let pairings = self.peers.pairings().filter(|(_, pairing)| pairing.endpoint == endpoint);
-        let evicted: Vec<_> = pairings
+        let being_made = self.receiving.sessions().flat_map(RxMachine::awaited_links);
+        let pairings =
+            self.peers.pairings().chain(being_made).filter(|(_, pairing)| pairing.endpoint == endpoint);
+        let evicted: BTreeMap<_, _> = pairings
             .map(|(peer, pairing)| (peer, error!(PeerLost, "{} was evicted", pairing.name)))
             .collect();
         for (peer, error) in &evicted {

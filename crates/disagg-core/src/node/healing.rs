@@ -3,7 +3,7 @@
 //! The [`session`](crate::session) module draws the exchange.
 
 use super::Node;
-use crate::session::{Action, Direction, Pairing, PeerId};
+use crate::session::{Action, Direction, Pairing, PeerId, RxMachine};
 use crate::wire::Message;
 use crate::{Error, ErrorKind};
 
@@ -28,6 +28,12 @@ impl Node {
             self.sending
                 .each(&mut self.effects, |session, effects| session.on_link_broken(peer, &reason, effects));
         }
+    }
+
+    /// Whether some open request has left a broken link, and waits for this connection.
+    pub fn has_requests_to_resume(&self, peer: PeerId) -> bool {
+        let open = self.receiving.sessions().filter(|session| !session.status().state.is_final());
+        open.flat_map(RxMachine::awaited_links).any(|(awaited, _)| awaited == peer)
     }
 
     /// Has new requests take this connection, which the driver has dialled because it has a better link. The one that

@@ -46,7 +46,9 @@ impl Node {
     /// The handshake of a dialled or accepted connection has ended.
     pub fn on_connected(&mut self, peer: PeerId, pairing: Pairing) {
         let pairing = Arc::new(pairing);
-        self.peers.connect(peer, pairing.clone(), &self.effects);
+        if !self.peers.connect(peer, pairing.clone(), &self.effects) {
+            return self.effects.act(Action::Close(peer));
+        }
         if pairing.direction == Direction::Receive {
             self.receiving.each(&mut self.effects, |session, _| session.on_connected(peer, &pairing));
             self.warmups.on_peer(peer, pairing.link.as_ref().err(), &mut self.effects);

@@ -41,11 +41,12 @@ impl Peers {
         Ok(PeerId(self.last_id))
     }
 
-    pub fn connect(&mut self, peer: PeerId, pairing: Arc<Pairing>, effects: &Effects) {
-        if let Some(state @ Peer::Connecting) = self.peers.get_mut(&peer) {
-            *state = Peer::Up { pairing, heard: effects.now, used: effects.now };
-            self.next_heartbeat.get_or_insert(effects.now + heartbeat_interval(effects));
-        }
+    /// Returns `false` if the connection was closed while it was being made.
+    pub fn connect(&mut self, peer: PeerId, pairing: Arc<Pairing>, effects: &Effects) -> bool {
+        let Some(state @ Peer::Connecting) = self.peers.get_mut(&peer) else { return false };
+        *state = Peer::Up { pairing, heard: effects.now, used: effects.now };
+        self.next_heartbeat.get_or_insert(effects.now + heartbeat_interval(effects));
+        true
     }
 
     /// Marks a connection as closing. It returns `false` if the connection is unknown, or was closing already.

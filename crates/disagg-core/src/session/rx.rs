@@ -309,6 +309,12 @@ impl RxMachine {
         self.legs.as_ref().is_some_and(|legs| legs.contains_key(&peer))
     }
 
+    /// The connections that are being made in place of broken ones, each with the sender's pairing.
+    pub fn awaited_links(&self) -> impl Iterator<Item = (PeerId, &Arc<Pairing>)> {
+        let waiting = self.legs.iter().flatten().filter(|(_, leg)| leg.breaks.unmended.is_some());
+        waiting.filter_map(|(&peer, leg)| Some((peer, leg.pairing.as_ref()?)))
+    }
+
     /// The senders that may write its pages.
     pub fn exposures(&self) -> impl Iterator<Item = (PeerId, &Pairing)> {
         let exposed = self.legs.iter().flatten().filter(|(_, leg)| leg.exposed);

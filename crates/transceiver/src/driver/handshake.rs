@@ -26,6 +26,8 @@ pub(super) struct Established {
     pub link: Option<Chosen>,
     /// Whether it is to take the place of a connection with a slower link.
     pub is_upgrade: bool,
+    /// Whether it has no link for a reason that may pass.
+    pub is_worth_another_try: bool,
     /// The shorter of the two ends'.
     pub transfer_timeout: Duration,
 }
@@ -151,6 +153,7 @@ async fn pair(
     let mut link = None;
     let mut mailbox = None;
     let mut is_upgrade = false;
+    let mut is_worth_another_try = false;
     let mut transfer_timeout = driver.settings.transfer_timeout;
     if pairing.needs_link() {
         let negotiation = Negotiation::open(driver, &mut connection, &pairing, wish).await?;
@@ -168,8 +171,10 @@ async fn pair(
                 pairing.link = Ok(facts.clone());
                 link = Some(chosen);
             }
-            Err(error) => {
-                pairing.link = Err(error.context(format_args!("no transport reaches {}", pairing.name)))
+            Err(refusal) => {
+                is_worth_another_try = refusal.may_pass;
+                pairing.link =
+                    Err(refusal.reason.context(format_args!("no transport reaches {}", pairing.name)));
             }
         }
     }
@@ -179,7 +184,7 @@ async fn pair(
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
     let (incoming, outbox) = connection.into_open(mailbox, &driver.poller).await?;
-    Ok(Established { incoming, outbox, pairing, link, is_upgrade, transfer_timeout })
+    Ok(Established { incoming, outbox, pairing, link, is_upgrade, is_worth_another_try, transfer_timeout })
 }
 
 async fn within_deadline<T>(driver: &Driver, handshake: impl Future<Output = Result<T>>) -> Result<T> {

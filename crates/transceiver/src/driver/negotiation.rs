@@ -29,6 +29,13 @@ pub(super) struct Chosen {
     pub worth_retrying: Vec<LinkFailure>,
 }
 
+/// Why a negotiation has ended in no link.
+pub(super) struct Refusal {
+    pub reason: Error,
+    /// Whether that is the network's fault, so that another try might succeed.
+    pub may_pass: bool,
+}
+
 /// A negotiation whose two ends have said what they can do.
 pub(super) struct Negotiation<'a> {
     driver: &'a Driver,
@@ -52,8 +59,8 @@ struct Passed {
     transport: String,
     place: usize,
     reason: Error,
-    /// Whether it has been tried just now, and is not only known to have failed.
-    was_tried: bool,
+    /// Whether the network has failed it of late. It may have been put off for that, or tried on a spare card.
+    has_failed_before: bool,
 }
 
 impl<'a> Negotiation<'a> {
@@ -64,7 +71,7 @@ impl<'a> Negotiation<'a> {
         wish: Wish,
     ) -> Result<Self> {
         let settings = &driver.settings;
-        let ring_share = driver.rings.take();
+        let ring_share = driver.rings.take(pairing.identity(), pairing.direction);
         let mut ours = LinkOffer {
             transports: driver.transports().iter().map(|transport| transport.name().into()).collect(),
             named: !settings.transports.is_empty(),
@@ -102,20 +109,24 @@ impl<'a> Negotiation<'a> {
     }
 
     /// The outer result is the connection's. The inner one is the link's, and fails at both ends or neither.
-    pub async fn run(mut self, connection: &mut Connection) -> Result<Result<Chosen>> {
+    pub async fn run(mut self, connection: &mut Connection) -> Result<Result<Chosen, Refusal>> {
         let setup = self.setup(connection)?;
         let candidates = self.candidates();
         if candidates.is_empty() {
-            return Ok(Err(error!(
+            return Ok(Err(self.refusal(error!(
                 Mismatch,
                 "the transports are {:?} on the context side and {:?} on the generation side",
                 self.sender().transports,
                 self.receiver().transports
-            )));
+            ))));
         }
         let start = Instant::now();
         let mut last_resort = None;
         for (index, Candidate { transport, place, card_turn }) in candidates.iter().enumerate() {
+            let is_put_off = self.passed.iter().any(|passed| passed.place == *place);
+            if is_put_off && last_resort.is_some() {
+                continue;
+            }
             // One that hangs must leave time for the next, and one that is last, time to be named.
             let left = self.driver.settings.connect_timeout.saturating_sub(start.elapsed());
             let time_limit = if index + 1 < candidates.len() { left / 2 } else { left * 9 / 10 };
@@ -131,18 +142,24 @@ impl<'a> Negotiation<'a> {
                 Ok(made) => disagg_transport::drop_aside(made.end),
                 Err(reason) => {
                     let must_stop = self.is_strict() && is_failure(&reason);
-                    self.pass(transport.name(), *place, reason);
+                    self.pass(transport.name(), *place, *card_turn, reason);
                     if must_stop {
                         let reasons = list(self.passed.iter());
-                        return Ok(Err(error!(Unavailable, "{reasons}; strict mode tries nothing slower")));
+                        return Ok(Err(
+                            self.refusal(error!(Unavailable, "{reasons}; strict mode tries nothing slower"))
+                        ));
                     }
                 }
             }
         }
         Ok(match last_resort {
             Some((made, place)) => Ok(self.choose(made, place)),
-            None => Err(error!(Unavailable, "{}", list(self.passed.iter()))),
+            None => Err(self.refusal(error!(Unavailable, "{}", list(self.passed.iter())))),
         })
+    }
+
+    fn refusal(&self, reason: Error) -> Refusal {
+        Refusal { reason, may_pass: self.passed.iter().any(Passed::may_work_later) }
     }
 
     fn sender(&self) -> &LinkOffer {
@@ -201,16 +218,16 @@ impl<'a> Negotiation<'a> {
             *card_turn = failure.card_turn;
             if !self.is_upgrade() && Some(*place) != last_place {
                 let LinkFailure { transport, reason, .. } = failure;
-                self.passed.push(Passed { transport, place: *place, reason, was_tried: false });
+                self.passed.push(Passed { transport, place: *place, reason, has_failed_before: true });
             }
         }
         candidates.sort_by_key(|candidate| self.passed.iter().any(|passed| passed.place == candidate.place));
         candidates
     }
 
-    fn pass(&mut self, transport: &str, place: usize, reason: Error) {
+    fn pass(&mut self, transport: &str, place: usize, card_turn: u32, reason: Error) {
         self.passed.retain(|passed| passed.place != place);
-        let passed = Passed { transport: transport.into(), place, reason, was_tried: true };
+        let passed = Passed { transport: transport.into(), place, reason, has_failed_before: card_turn > 0 };
         if self.pairing.direction == Direction::Receive && passed.may_work_later() && !self.is_upgrade() {
             self.driver.failures.note_failure(&self.pairing.endpoint, transport, &passed.reason);
         }
@@ -280,12 +297,12 @@ impl<'a> Negotiation<'a> {
 
 impl Passed {
     fn has_failed(&self) -> bool {
-        !self.was_tried || is_failure(&self.reason)
+        self.has_failed_before || is_failure(&self.reason)
     }
 
     /// Whether the network has failed it. A limit or a missing driver would fail it again.
     fn may_work_later(&self) -> bool {
-        !self.was_tried || matches!(self.reason.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
+        self.has_failed_before || matches!(self.reason.kind(), ErrorKind::Timeout | ErrorKind::PeerLost)
     }
 }
 

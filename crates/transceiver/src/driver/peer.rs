@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
 use disagg_core::session::{Direction, PeerId, rank_name};
 use disagg_core::topology::{InstanceId, RankId};
@@ -36,7 +37,18 @@ pub(super) async fn discover(driver: Arc<Driver>, endpoint: String) {
 }
 
 pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expected: (InstanceId, RankId)) {
-    match handshake::dial(&driver, &endpoint, expected, Wish::AnyLink).await {
+    let start = Instant::now();
+    let dialled = loop {
+        let dialled = handshake::dial(&driver, &endpoint, expected, Wish::AnyLink).await;
+        // Requests whose link has broken wait out an outage, and each try takes other cards. A new one fails at once.
+        let tries_again = dialled
+            .as_ref()
+            .is_ok_and(|refused| refused.is_worth_another_try && start.elapsed() < refused.transfer_timeout);
+        if !tries_again || !driver.step(|node| node.has_requests_to_resume(id)) {
+            break dialled;
+        }
+    };
+    match dialled {
         Ok(established) => serve(driver, id, established).await,
         Err(error) => driver.step(|node| {
             node.on_disconnected(id, &error.context(rank_name(Direction::Send, expected.1, &endpoint)))
@@ -50,7 +62,7 @@ pub(super) fn spawn_serve(driver: &Arc<Driver>, id: PeerId, established: Establi
 }
 
 pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Established) {
-    let Established { incoming, outbox, pairing, link, is_upgrade, transfer_timeout } = established;
+    let Established { incoming, outbox, pairing, link, is_upgrade, transfer_timeout, .. } = established;
     let socket = driver.open_socket();
     let outbox = Arc::new(outbox);
     let meters = Arc::new(driver.meters.peer(&pairing));

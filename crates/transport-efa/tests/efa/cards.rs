@@ -97,7 +97,7 @@ fn pools_are_registered_at_the_start_and_outlast_their_links() {
 
 #[test]
 fn a_later_turn_passes_over_a_dead_card_and_a_narrow_link_takes_one_card() {
-    let Some(shim) = Shim::build(&["CARDS=2", "ISOLATED"]) else { return };
+    let Some(shim) = Shim::build(&["MAJOR=2", "VERSION=2", "CARDS=2", "ISOLATED"]) else { return };
     let efa = shim.efa();
     let mut setups = [(); 2].map(|()| setup(5 * MIB, RING));
     wait(&runtime(), async {
@@ -106,6 +106,9 @@ fn a_later_turn_passes_over_a_dead_card_and_a_narrow_link_takes_one_card() {
         let (outlet, _inlet) = connect([&efa; 2], &setups).await.unwrap();
         assert!(outlet.profile().is_on_spare_card && outlet.profile().lanes == "efa on card1-rdm");
         check_write(&*outlet, &setups, run(0, 1, 4 * MIB)).await;
+        drop((outlet, _inlet));
+        // Only each end's pool on the two best cards stays.
+        until(|| shim.count(c"registered") == 4).await;
     });
     let Some(shim) = Shim::build(&["CARDS=4"]) else { return };
     let mut setups = [(); 2].map(|()| setup(5 * MIB, RING));

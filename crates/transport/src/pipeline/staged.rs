@@ -11,7 +11,7 @@ use disagg_core::schedule::{Piece, Ticket};
 use disagg_core::session::{Delivery, Write};
 use disagg_core::staging::SendingRing;
 use disagg_core::wire::{Chunk, Message, TransferId};
-use disagg_core::{Halt, Latch, Result};
+use disagg_core::{Error, ErrorKind, Halt, Latch, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
@@ -32,9 +32,15 @@ pub(super) struct Staged {
     control: Arc<dyn Control>,
     operations: Arc<Operations>,
     /// Held from a chunk's notice to the end of its send, so that both go in one order.
-    streams: Vec<tokio::sync::Mutex<()>>,
+    streams: Vec<tokio::sync::Mutex<Stream>>,
     state: Mutex<State>,
     closed: Latch,
+}
+
+#[derive(Default)]
+struct Stream {
+    /// Why a send has stopped half way. Nothing may follow it, since the receiver would take that for its rest.
+    tear: Option<Error>,
 }
 
 struct State {
@@ -203,27 +209,38 @@ impl Staged {
     async fn send(&self, chunk: Chunk, payload: &Payload, halt: &Halt) -> Result<()> {
         let slot = chunk.slot;
         let in_turn = async {
-            let _turn = self.streams[self.ring.shape().stream_of(slot)].lock().await;
+            let mut stream = self.streams[self.ring.shape().stream_of(slot)].lock().await;
             if halt.is_set() {
                 return Ok(());
             }
-            self.state.lock().ring.announce(slot)?;
-            let sending = self.carry(chunk.transfer, slot, payload);
-            if self.carriage == Carriage::OneSided {
-                // A one-sided chunk is announced once it is there. Any other before, so that its receive gets posted.
-                sending.await?;
-                self.control.send(Message::Chunk(chunk));
-                Ok(())
-            } else {
-                self.control.send(Message::Chunk(chunk));
-                sending.await?;
-                payload.check_moved()
+            if let Some(tear) = &stream.tear {
+                return Err(tear.clone());
             }
+            self.state.lock().ring.announce(slot)?;
+            // This stays if the send is dropped.
+            stream.tear = Some(Error::new(ErrorKind::PeerLost, "a chunk was given up half way"));
+            let sent = self.announce_and_carry(chunk, payload).await;
+            stream.tear = sent.clone().err();
+            sent
         };
         tokio::select! {
             biased;
             () = self.closed.wait() => Ok(()),
             sent = in_turn => sent,
+        }
+    }
+
+    /// A one-sided chunk is announced once it is there. Any other before, so that its receive gets posted.
+    async fn announce_and_carry(&self, chunk: Chunk, payload: &Payload) -> Result<()> {
+        let sending = self.carry(chunk.transfer, chunk.slot, payload);
+        if self.carriage == Carriage::OneSided {
+            sending.await?;
+            self.control.send(Message::Chunk(chunk));
+            Ok(())
+        } else {
+            self.control.send(Message::Chunk(chunk));
+            sending.await?;
+            payload.check_moved()
         }
     }
 

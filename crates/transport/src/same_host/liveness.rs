@@ -16,6 +16,8 @@ use super::Channel;
 use crate::{LinkSetup, Relay};
 
 const INTRODUCTION: u8 = b'i';
+/// The introduction of a sender whose kernels may outlive its process.
+const UNDER_MPS: u8 = b'm';
 /// What a [`ReleaseGuard`] sends as it is dropped.
 const RELEASE: u8 = b'b';
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -32,7 +34,11 @@ impl ReleaseGuard {
         // The invitation takes a relay of its own, so that ours is free to hear of a failed dial meanwhile.
         let (inviting, mut invitation) = Relay::pair();
         let introduction = async {
-            Self::introduce(&Channel::accept(&inviting, setup.shared_directory.as_deref()).await?).await
+            Self::introduce(
+                &Channel::accept(&inviting, setup.shared_directory.as_deref()).await?,
+                setup.device,
+            )
+            .await
         };
         let answer = async {
             relay.send_bytes(invitation.receive_bytes().await.unwrap_or_default())?;
@@ -58,9 +64,9 @@ impl ReleaseGuard {
     ///
     /// # Errors
     /// If the receiver has gone.
-    pub async fn introduce(channel: &Channel) -> Result<Self> {
+    pub async fn introduce(channel: &Channel, device: Device) -> Result<Self> {
         let pidfd = rustix::process::pidfd_open(rustix::process::getpid(), PidfdFlags::empty()).ok();
-        channel.send(INTRODUCTION, pidfd).await?;
+        channel.send(if device.is_under_mps()? { UNDER_MPS } else { INTRODUCTION }, pidfd).await?;
         Ok(Self(channel.clone()))
     }
 }
@@ -91,7 +97,7 @@ impl SenderWatch {
     /// If the sender has gone.
     pub async fn accept(setup: &LinkSetup, relay: &mut Relay) -> Result<Option<Self>> {
         let watch = match Channel::dial(relay, setup.shared_directory.as_deref()).await {
-            Ok(channel) => Self::meet(&channel, setup.device).await?,
+            Ok(channel) => Self::meet(&channel).await?,
             Err(_) => None,
         };
         relay.send(&watch.is_some())?;
@@ -99,17 +105,17 @@ impl SenderWatch {
     }
 
     /// Answers [`ReleaseGuard::introduce`]. Returns `None` if there is no way to notice the sender's exit, or if that
-    /// would not prove that its writes to `device` have ended.
+    /// would not prove that its writes have ended.
     ///
     /// # Errors
     /// If the sender has gone.
-    pub async fn meet(channel: &Channel, device: Device) -> Result<Option<Self>> {
+    pub async fn meet(channel: &Channel) -> Result<Option<Self>> {
         #[allow(unsafe_code)]
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let register =
             |file: OwnedFd| unsafe { AsyncFd::register_with_interest(file, Interest::READABLE) }.ok();
-        let (_, pidfd) = channel.receive().await?;
-        if device.is_under_mps()? {
+        let (introduction, pidfd) = channel.receive().await?;
+        if introduction == UNDER_MPS {
             return Ok(None);
         }
         let process = match pidfd.and_then(register) {
