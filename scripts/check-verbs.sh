@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs UCX and libfabric over real verbs, between two emulated hosts. It needs Debian, root and micromamba.
-# Name some parts to run only those. `quick` takes a minute or two, and the others together about an hour.
+# Name some parts to run only those. `quick` takes a minute or two, and the others together about 40 minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -40,6 +40,14 @@ faults() {
 
 spare() { guests rdma0:1,rdma1:1 "$senders" "$(tests ucx spare_card)"; }
 
+# The oldest UCX that we accept keeps registrations in another way.
+oldest() {
+    local libraries=$target/oldest-ucx
+    [ -d "$libraries" ] || micromamba create -qy -p "$libraries" -c conda-forge 'ucx=1.14'
+    local start="export UCX_UD_VERBS_ETH_DGID_CHECK=n;"
+    guests rdma0:1 "$start $senders" "$start $(tests ucx a_killed_sender a_frozen_sender)"
+}
+
 conformance() {
     guests rdma0:1 true "$(program ucx) --ignored verbs_conform; $(program efa) --ignored verbs_conform"
 }
@@ -62,7 +70,7 @@ tools() {
         grep -q '^rdma0:1 no' /var/tmp/said; grep -q 'warning: .*ulimit -l' /var/tmp/said"
 }
 
-all=(quick faults spare conformance crowds tools)
+all=(quick faults spare oldest conformance crowds tools)
 [ $# -gt 0 ] || set -- "${all[@]:1}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

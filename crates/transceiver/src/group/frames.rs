@@ -91,14 +91,16 @@ pub(super) fn left(deadline: Instant) -> Duration {
 
 /// Turns a socket's error into ours. An interruption, which [`Timed`] has wrapped, comes out unchanged.
 pub(super) fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
-    move |cause| match cause.kind() {
-        _ if let Some(interruption) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) => {
-            interruption.clone()
+    move |cause| {
+        if let Some(interruption) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+            return interruption.clone();
         }
-        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
-            error!(Timeout, "rank {rank} of the group did not answer in time")
+        match cause.kind() {
+            io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+                error!(Timeout, "rank {rank} of the group did not answer in time")
+            }
+            io::ErrorKind::UnexpectedEof => error!(PeerLost, "rank {rank} has left the group"),
+            _ => error!(PeerLost, "rank {rank} has left the group: {cause}"),
         }
-        io::ErrorKind::UnexpectedEof => error!(PeerLost, "rank {rank} has left the group"),
-        _ => error!(PeerLost, "rank {rank} has left the group: {cause}"),
     }
 }
