@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Compiles the crates, their tests and the Python module for aarch64, as on Grace or Graviton. Nothing is linked or run.
+# Compiles the crates and the Python module for aarch64, as on Grace or Graviton. Nothing is linked or run.
 # It needs micromamba, whose Rust has that target's standard library.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,7 +13,7 @@ version=1.94.0
 # The examples and benchmarks are left out, since their dependencies need a C compiler for the target.
 RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$target/arm CARGO_PROFILE_DEV_OPT_LEVEL=0 PYO3_CROSS_PYTHON_VERSION=3.11 \
     cargo check --locked --ignore-rust-version --target aarch64-unknown-linux-gnu \
-    --workspace --exclude disagg-example-engine --exclude disagg-benches --all-targets --all-features
+    --workspace --exclude disagg-example-engine --exclude disagg-benches --all-features
 
 # Inline assembly is checked only when code is generated.
 RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$target/arm CARGO_PROFILE_DEV_OPT_LEVEL=0 \

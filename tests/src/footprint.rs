@@ -17,8 +17,10 @@ impl Footprint {
         let entries = |folder| fs::read_dir(folder).expect("procfs").flatten().map(|entry| entry.path());
         let threads =
             entries("/proc/self/task").filter_map(|task| fs::read_to_string(task.join("comm")).ok());
-        let descriptors =
-            entries("/proc/self/fd").filter_map(|link| Some(fs::read_link(link).ok()?.display().to_string()));
+        // An inherited descriptor's file may be deleted meanwhile, which changes its name.
+        let descriptors = entries("/proc/self/fd").filter_map(|link| {
+            Some(fs::read_link(link).ok()?.display().to_string().replace(" (deleted)", ""))
+        });
         let maps = fs::read_to_string("/proc/self/maps").expect("procfs");
         let shared = maps.lines().filter(|line| line.contains("memfd:") || line.contains("/dev/shm"));
         let threads =

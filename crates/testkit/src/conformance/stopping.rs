@@ -169,7 +169,7 @@ pub(super) fn dropping_either_end_leaves_nothing_waiting(rig: &Rig) {
             let end = link.end_of(&write);
             assert!(
                 stalled == Stalled::Nobody || matches!(end, Err(_) | Ok(Delivery::Halted)),
-                "it ended as {end:?}"
+                "with the {stalled:?} stalled it ended as {end:?}"
             );
             resume(&link);
             link.until("the receiver to give up on a dropped sender", |record| record.placing == 0);

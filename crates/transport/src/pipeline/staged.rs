@@ -213,10 +213,11 @@ impl Staged {
             if halt.is_set() {
                 return Ok(());
             }
+            // The slot is spent even if the send fails, or the rest of the slice would be gathered through it in vain.
+            self.state.lock().ring.announce(slot)?;
             if let Some(tear) = &stream.tear {
                 return Err(tear.clone());
             }
-            self.state.lock().ring.announce(slot)?;
             // This stays if the send is dropped.
             stream.tear = Some(Error::new(ErrorKind::PeerLost, "a chunk was given up half way"));
             let sent = self.announce_and_carry(chunk, payload).await;
