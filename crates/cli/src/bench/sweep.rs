@@ -51,6 +51,17 @@ struct Kill {
     problem: Option<String>,
 }
 
+impl Kill {
+    fn new(test: &Result<Recovery>) -> Self {
+        let (pages, problem) = match test {
+            Ok(Recovery { quarantined: false, .. }) => (Some("released"), None),
+            Ok(_) => (Some("quarantined"), Some("its link was not fenced within shutdown_timeout_ms".into())),
+            Err(error) => (None, Some(error.to_string())),
+        };
+        Self { reported_ms: took_ms(test), pages, problem }
+    }
+}
+
 pub fn run(supervisors: &mut Supervisors, placements: &[RankPlacement], job: &Job, json: bool) -> Result<()> {
     let nothing_moves = || invalid("--sweep needs bytes to move; lower --cached-tokens");
     let pair = *job.pairs()?.first().ok_or_else(nothing_moves)?;
@@ -104,21 +115,17 @@ fn examine(
         Ok(measured.recovery)
     };
     let cancel = run_fault_test(FaultTest::Cancel, "cancelling a request");
-    let kill = run_fault_test(FaultTest::Kill, "killing a context rank");
+    let kill = Kill::new(&run_fault_test(FaultTest::Kill, "killing a context rank"));
     let bench = Report::new(job, job.shape.bytes()?, &measured);
     Ok(Row {
         transport,
         available: true,
-        passed: measured.wrong.is_none() && cancel.is_ok() && kill.is_ok(),
+        passed: measured.wrong.is_none() && cancel.is_ok() && kill.problem.is_none(),
         problem: problem(&measured.verdict()),
         share: Some(bench.share()),
         bench: Some(bench),
         cancel: Some(Cancel { released_ms: took_ms(&cancel), problem: problem(&cancel) }),
-        kill: Some(Kill {
-            reported_ms: took_ms(&kill),
-            pages: kill.as_ref().ok().map(|kill| if kill.quarantined { "quarantined" } else { "released" }),
-            problem: problem(&kill),
-        }),
+        kill: Some(kill),
     })
 }
 
@@ -188,5 +195,18 @@ impl Row {
         problems
             .into_iter()
             .filter_map(|(what, problem)| Some(format!("\n{} {what}: {}", self.transport, problem?)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_that_needed_an_eviction_fail_the_killed_rank() {
+        let kill = |quarantined| Kill::new(&Ok(Recovery { quarantined, ..Recovery::default() }));
+        assert_eq!((kill(false).pages, kill(false).problem), (Some("released"), None));
+        assert_eq!(kill(true).pages, Some("quarantined"));
+        assert!(kill(true).problem.is_some());
     }
 }

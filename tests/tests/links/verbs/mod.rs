@@ -34,7 +34,9 @@ fn transport() -> String {
 }
 
 fn on_verbs(spec: Spec) -> Spec {
-    spec.over(&transport()).set("efa_provider", "verbs")
+    let spec = spec.over(&transport()).set("efa_provider", "verbs");
+    // libfabric finds the cards through librdmacm, which keeps each open once for the life of the process.
+    if transport() == "efa" { spec.library_keeps("infiniband") } else { spec }
 }
 
 fn spec(host: &str) -> Spec {
