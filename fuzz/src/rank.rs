@@ -81,9 +81,7 @@ impl Rank {
         if direction == Direction::Send {
             rank.node.push_slice(rank.sessions[0], KvSlice::all()).unwrap();
             rank.node.finish(rank.sessions[0], Aux::first_token(7));
-            let peer = rank.node.accept().unwrap();
-            rank.peers.push(peer);
-            rank.connect(peer);
+            rank.accept();
         }
         rank.answer();
         rank
@@ -98,6 +96,10 @@ impl Rank {
                     assert_inside(&placing.destination, &self.ours.cache);
                     self.node.on_placed(peer, &chunk, true);
                 }
+            }
+            Message::Relinking if self.direction == Direction::Send => {
+                self.node.on_message(peer, Message::Relinking);
+                self.accept();
             }
             message => self.node.on_message(peer, message),
         }
@@ -123,6 +125,12 @@ impl Rank {
 
     pub fn cancel(&mut self) {
         self.node.abort(self.sessions[1], &error!(Cancelled, "by the engine"));
+    }
+
+    pub fn break_link(&mut self) {
+        if let Some(peer) = self.peer {
+            self.node.on_link_broken(peer, &error!(PeerLost, "its card has failed"));
+        }
     }
 
     pub fn wait(&mut self) {
@@ -169,6 +177,12 @@ impl Rank {
         }
         self.answer();
         assert_eq!(self.node.census(), Default::default());
+    }
+
+    fn accept(&mut self) {
+        let Ok(peer) = self.node.accept() else { return };
+        self.peers.push(peer);
+        self.connect(peer);
     }
 
     fn connect(&mut self, peer: PeerId) {

@@ -29,10 +29,19 @@ pub enum Step {
     RunEngine,
     Cancel,
     Wait,
+    BreakLink,
 }
 
-const STEPS: [Step; 7] =
-    [Step::Decode, Step::Greet, Step::Hear, Step::HearOnly, Step::RunEngine, Step::Cancel, Step::Wait];
+const STEPS: [Step; 8] = [
+    Step::Decode,
+    Step::Greet,
+    Step::Hear,
+    Step::HearOnly,
+    Step::RunEngine,
+    Step::Cancel,
+    Step::Wait,
+    Step::BreakLink,
+];
 
 /// The rank that `flags` ask for. Its peer is an honest one, unless `theirs` is given.
 pub fn start(flags: u8, theirs: Option<Greeting>) -> Rank {
@@ -65,6 +74,7 @@ pub fn play(input: &[u8]) -> usize {
             Step::RunEngine => rank.run_engine(),
             Step::Cancel => rank.cancel(),
             Step::Wait => rank.wait(),
+            Step::BreakLink => rank.break_link(),
         }
         if matches!(step, Step::Hear | Step::RunEngine) {
             rank.answer();

@@ -3,7 +3,9 @@
 use disagg_core::agreement::{Ballot, Subject, Vote};
 use disagg_core::error;
 use disagg_core::request::RequestParams;
-use disagg_core::wire::{self, Challenge, Hello, LinkOffer, LinkStep, Message, Secrets, Transcript};
+use disagg_core::wire::{
+    self, Challenge, Hello, LinkFailure, LinkOffer, LinkStep, Message, Secrets, Transcript,
+};
 use disagg_fuzz::greetings::greeting;
 use disagg_fuzz::script::{RING, SEPARATOR, Step, play, start};
 use serde::Serialize;
@@ -11,8 +13,12 @@ use serde::Serialize;
 pub fn seeds() -> Vec<Vec<u8>> {
     let mut seeds: Vec<_> = lone_frames().iter().map(|step| [&[0][..], step].concat()).collect();
     for flags in (0..16).step_by(2) {
-        seeds.extend(conversation(flags, true));
-        for input in conversation(flags, false) {
+        seeds.extend(conversation(flags, Some(Step::Cancel)));
+        for input in conversation(flags, Some(Step::BreakLink)) {
+            assert!(flags >= 8 || play(&input) == 2, "an honest conversation did not outlive its link");
+            seeds.push(input);
+        }
+        for input in conversation(flags, None) {
             assert!(flags >= 8 || play(&input) == 2, "an honest conversation failed");
             if flags % 6 == 0 {
                 for topology in ["tp1", "tp2", "pp2", "cp2", "dp2"] {
@@ -43,6 +49,9 @@ fn lone_frames() -> Vec<Vec<u8>> {
         direct: true,
         ring: RING,
         timeout_ms: Some(60_000),
+        is_narrow: false,
+        failures: vec![LinkFailure { transport: "ucx".into(), reason: error.clone(), card_turn: 1 }],
+        is_upgrade: false,
     };
     let vote = Vote { error: Some(error.clone()), delivered: Some(1), ..Vote::default() };
     let subject = |id: u64| Subject::sent(&RequestParams::default().with_id(id)).unwrap();
@@ -62,20 +71,23 @@ fn lone_frames() -> Vec<Vec<u8>> {
     ]
 }
 
-/// What the sender hears, and what the receiver does.
-fn conversation(flags: u8, is_cancelled: bool) -> [Vec<u8>; 2] {
+/// What the sender hears, and what the receiver does. One of them takes the step `mishap` on the way.
+fn conversation(flags: u8, mishap: Option<Step>) -> [Vec<u8>; 2] {
     let mut inputs = [vec![flags], vec![flags | 1]];
     let mut ranks = [flags, flags | 1].map(|flags| start(flags, None));
-    for turn in 0..8 {
+    for turn in 0..12 {
         for side in [0, 1] {
             for message in std::mem::take(&mut ranks[1 - side].outbox) {
                 inputs[side].extend(step(Step::Hear, &message));
                 ranks[side].hear(message);
                 ranks[side].answer();
             }
-            if is_cancelled && turn == 2 && side == usize::from(flags & 2 == 0) {
-                inputs[side].extend([SEPARATOR, Step::Cancel as u8]);
-                ranks[side].cancel();
+            if let Some(mishap) = mishap
+                && turn == 2
+                && side == usize::from(flags & 2 == 0)
+            {
+                inputs[side].extend([SEPARATOR, mishap as u8]);
+                if matches!(mishap, Step::Cancel) { ranks[side].cancel() } else { ranks[side].break_link() }
             }
             inputs[side].extend([SEPARATOR, Step::RunEngine as u8]);
             ranks[side].run_engine();
