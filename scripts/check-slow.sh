@@ -55,6 +55,12 @@ workloads() {
     done
 }
 
+models() {
+    python3 -m venv "$target/transformers"
+    "$target/transformers/bin/pip" install --quiet --disable-pip-version-check torch 'transformers==5.27.1'
+    "$target/transformers/bin/python" scripts/model_types.py
+}
+
 verbs() { scripts/check-verbs.sh; }
 
 outside() { scripts/check-outside.sh; }
@@ -63,7 +69,7 @@ wheel() { scripts/check-wheel.sh; }
 
 vllm() { scripts/check-vllm.sh; }
 
-all=(random bugs fuzz deadlines soak versions memcheck verbs workloads outside wheel vllm)
+all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

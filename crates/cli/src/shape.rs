@@ -19,6 +19,9 @@ pub struct Flags {
     /// The cache's element type: bf16, fp16, fp32, fp8 or nvfp4
     #[arg(long, default_value = "bf16")]
     dtype: DType,
+    /// The element type of a recurrent state [default: the config's]
+    #[arg(long)]
+    state_dtype: Option<DType>,
     /// The prompt's length
     #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     tokens: u32,
@@ -75,6 +78,10 @@ impl Flags {
             Ok(model) => model,
             Err(_) if Path::new(&self.model).exists() => load_model(&self.model, self.dtype)?,
             Err(error) => return Err(error.context("--model names no file or folder")),
+        };
+        let model = match self.state_dtype {
+            Some(dtype) => model.with_state_dtype(dtype)?,
+            None => model,
         };
         if self.cached_tokens > self.tokens {
             return Err(invalid(format!(

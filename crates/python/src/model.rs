@@ -12,8 +12,8 @@ use crate::convert::{self, List, Result, invalid, to_range};
 /// One cached buffer of one layer: `values` elements for each token and head.
 ///
 /// `role` is any name that both sides use, such as "key", "value" or "latent". `heads` counts the whole model's; a
-/// buffer of one head is whole on every TP rank. It keeps every token, or a `window` and its `sinks`, or one slot
-/// `per_request`. A `one_sided` buffer, such as a draft layer's, never moves.
+/// buffer of one head is whole on every TP rank. It keeps every token, or a `window` and its `sinks`, or the current
+/// `chunk` of that many tokens, or one slot `per_request`. A `one_sided` buffer, such as a draft layer's, never moves.
 #[pyclass(module = "disagg", frozen, eq, from_py_object)]
 #[derive(Clone, PartialEq)]
 pub struct Buffer(rust::Buffer);
@@ -21,7 +21,7 @@ pub struct Buffer(rust::Buffer);
 #[pymethods]
 impl Buffer {
     #[new]
-    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, per_request=false, one_sided=false))]
+    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, chunk=None, per_request=false, one_sided=false))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         layer: u32,
@@ -31,14 +31,20 @@ impl Buffer {
         heads: u32,
         window: Option<u32>,
         sinks: u32,
+        chunk: Option<u32>,
         per_request: bool,
         one_sided: bool,
     ) -> Result<Self> {
-        let life = match (window, sinks, per_request) {
-            (None, 0, false) => LifeCycle::Full,
-            (None, 0, true) => LifeCycle::PerRequest,
-            (Some(tokens), _, false) => LifeCycle::Window { tokens, sinks },
-            _ => return Err(invalid("sinks need a window, and a per-request buffer has neither")),
+        let life = match (window, sinks, chunk, per_request) {
+            (None, 0, None, false) => LifeCycle::Full,
+            (None, 0, None, true) => LifeCycle::PerRequest,
+            (None, 0, Some(tokens), false) => LifeCycle::Chunked { tokens },
+            (Some(tokens), _, None, false) => LifeCycle::Window { tokens, sinks },
+            _ => {
+                return Err(invalid(
+                    "sinks need a window, and only one of window, chunk and per_request applies",
+                ));
+            }
         };
         let buffer =
             rust::Buffer::new(layer, Role::new(role), dtype.parse()?, values).by_head(heads).life(life);
@@ -109,6 +115,11 @@ impl Model {
     #[staticmethod]
     fn from_config(path: PathBuf, dtype: &str) -> Result<Self> {
         Ok(Self(rust::load_model(path, dtype.parse()?)?))
+    }
+
+    /// A copy whose recurrent states have this element type. Convolution states keep theirs.
+    fn with_state_dtype(&self, dtype: &str) -> Result<Self> {
+        Ok(Self(self.0.clone().with_state_dtype(dtype.parse()?)?))
     }
 
     /// A copy with a name that replaces its fingerprints. Only a peer of the same `identity` is accepted.

@@ -189,6 +189,7 @@ fn is_alive(life: LifeCycle, prompt: u32, token: u32) -> bool {
     match life {
         LifeCycle::Full => token < prompt,
         LifeCycle::Window { tokens, sinks } => token < prompt && (token < sinks || prompt - token < tokens),
+        LifeCycle::Chunked { tokens } => token < prompt && token / tokens == prompt / tokens,
         LifeCycle::PerRequest => true,
         _ => panic!("the oracle does not know {life}"),
     }

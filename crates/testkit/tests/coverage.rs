@@ -46,6 +46,7 @@ fn of_model(side: &Instance) -> Kinds {
         ("fp8", any(&|buffer| buffer.role == Role::KEY && buffer.dtype == DType::Fp8)),
         ("nvfp4 with scales", has(Role::KEY.block_scale())),
         ("sinks beside full layers", sinks && any(&|buffer| buffer.life == LifeCycle::Full)),
+        ("chunked attention", any(&|buffer| matches!(buffer.life, LifeCycle::Chunked { .. }))),
         ("recurrent state", has(Role::SSM_STATE) && has(Role::conv("x")) && has(Role::conv("b"))),
         ("an empty layer", model.layers().any(|layer| !any(&|buffer| buffer.layer == layer))),
         ("a one-sided draft layer", any(&|buffer| buffer.one_sided)),

@@ -67,6 +67,7 @@ pub fn check_and_wipe(
             LifeCycle::Window { tokens, sinks } => {
                 is_new && (token < sinks || prompt_tokens - token < tokens)
             }
+            LifeCycle::Chunked { tokens } => is_new && token / tokens == prompt_tokens / tokens,
             _ => is_new,
         }
     };

@@ -60,6 +60,12 @@ fn bytes_are_whole_generation_blocks_with_replicas_scales_and_state() {
         ("--gen tp1 --tokens 8192 --model gemma-3-27b", 1_107_296_256),
         ("--gen tp4 --tokens 32 --model nemotron-h-56b", 32 * 40_960 + 459_620_352),
         ("--gen tp2 --ctx pp3 --tokens 32 --model qwen3-next-80b", 32 * 24_576 + 39_518_208),
+        ("--gen tp1 --tokens 32 --model qwen3-next-80b --dtype fp8", 32 * 12_288 + 39_518_208),
+        // Its 36 states of 32 x 128 x 128 take two more bytes a value.
+        (
+            "--gen tp1 --tokens 32 --model qwen3-next-80b --state-dtype fp32",
+            32 * 24_576 + 39_518_208 + 37_748_736,
+        ),
     ] {
         let plan = plan(flags);
         assert_eq!(plan["bytes"], bytes, "{flags}");

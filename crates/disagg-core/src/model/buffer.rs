@@ -67,6 +67,11 @@ pub enum LifeCycle {
     },
     /// One slot per request, whatever its length: recurrent state, or an engine's own buffer.
     PerRequest,
+    /// The tokens of the current chunk, where attention never looks across a multiple of `tokens`.
+    Chunked {
+        /// A chunk's length.
+        tokens: u32,
+    },
 }
 
 impl fmt::Display for LifeCycle {
@@ -75,6 +80,7 @@ impl fmt::Display for LifeCycle {
             Self::Full => f.write_str("full attention"),
             Self::Window { tokens, sinks: 0 } => write!(f, "a window of {tokens}"),
             Self::Window { tokens, sinks } => write!(f, "a window of {tokens} with {sinks} sinks"),
+            Self::Chunked { tokens } => write!(f, "chunks of {tokens}"),
             Self::PerRequest => f.write_str("one slot per request"),
         }
     }

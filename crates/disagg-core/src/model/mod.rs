@@ -101,6 +101,17 @@ impl Model {
         Ok(Self { buffers, ..self })
     }
 
+    /// Gives every [recurrent state](Role::SSM_STATE) this element type. Convolution states keep theirs.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn with_state_dtype(self, dtype: DType) -> Result<Self> {
+        let retyped =
+            |buffer: Buffer| if buffer.role == Role::SSM_STATE { Buffer { dtype, ..buffer } } else { buffer };
+        let buffers = Self::new(self.layers, self.buffers.into_iter().map(retyped))?.buffers;
+        Ok(Self { buffers, ..self })
+    }
+
     /// The layers that pipeline parallelism divides: all but the draft layers.
     pub fn layers(&self) -> Range<u32> {
         0..self.layers
@@ -193,6 +204,7 @@ fn check(buffer: &Buffer) -> Result<()> {
         "a head takes 1 byte to 1 GiB, not {values} values"
     );
     ensure!(!matches!(buffer.life, LifeCycle::Window { tokens: 0, .. }), Invalid, "its window is empty");
+    ensure!(buffer.life != LifeCycle::Chunked { tokens: 0 }, Invalid, "its chunks are empty");
     Ok(())
 }
 
@@ -257,6 +269,7 @@ mod tests {
             (vec![key(8), key(8)], "listed twice"),
             ((0..257).map(|n| Buffer { role: Role::new(n.to_string()), ..key(8) }).collect(), "at most 256"),
             (vec![key(0)], "not 0 values"),
+            (vec![key(8).life(LifeCycle::Chunked { tokens: 0 })], "chunks are empty"),
             (vec![key(8).by_head(0)], "heads, not 0"),
             (vec![Buffer::new(0, Role::KEY, DType::Nvfp4, 24)], "multiple of 16"),
         ] {

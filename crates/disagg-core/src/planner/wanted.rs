@@ -33,6 +33,7 @@ impl Wanted {
         match life {
             LifeCycle::Full => [0..0, cached..end],
             LifeCycle::PerRequest => [0..0, 0..1],
+            LifeCycle::Chunked { tokens } => [0..0, (end - end % tokens.max(1)).max(cached)..end],
             LifeCycle::Window { tokens, sinks } => {
                 let start = end.saturating_sub(tokens.saturating_sub(1)).max(cached);
                 if sinks >= start { [0..0, cached..end] } else { [cached..sinks, start..end] }
@@ -126,6 +127,17 @@ mod tests {
             assert_eq!(ordinals(32, cached, 16, 0), expected, "{cached} cached");
         }
         assert_eq!(ordinals(32, 16, 24, 0), [2, 3]);
+    }
+
+    #[test]
+    fn chunked_attention_keeps_the_chunk_that_the_next_token_is_in() {
+        for (prompt_tokens, cached_tokens, expected) in
+            [(19, 0, &[0, 1, 2][..]), (20, 0, &[]), (21, 0, &[2]), (39, 0, &[2, 3, 4]), (39, 32, &[4])]
+        {
+            let ordinals =
+                Wanted { prompt_tokens, cached_tokens }.ordinals(LifeCycle::Chunked { tokens: 20 }, 8);
+            assert_eq!(Vec::from_iter(ordinals), expected, "prompt {prompt_tokens}");
+        }
     }
 
     #[test]

@@ -42,8 +42,10 @@ fn model(rng: &mut Rng) -> Model {
         2 => (DType::Byte, pick(rng, &[1, 3, 7, 13, 33])),
         _ => (pick(rng, &[DType::Bf16, DType::Fp16, DType::Fp32]), pick(rng, &[1, 4, 8])),
     };
-    let windows =
-        [(); 2].map(|()| LifeCycle::Window { tokens: rng.u32(1..=24), sinks: pick(rng, &[0, 0, 1, 4, 9]) });
+    let windows = [(); 2].map(|()| match (rng.u32(1..=24), pick(rng, &[0, 0, 1, 4, 9])) {
+        (tokens, 0) if tokens % 2 == 0 => LifeCycle::Chunked { tokens },
+        (tokens, sinks) => LifeCycle::Window { tokens, sinks },
+    });
     let [windowed, recurrent, indexed, gaps] = [2, 3, 3, 4].map(|times| one_in(rng, times));
     let mut buffers = Vec::new();
     for layer in 0..layers {

@@ -139,11 +139,12 @@ pub(super) fn live_ordinals(
     tokens: u32,
 ) -> impl Iterator<Item = bool> {
     let blocks = if life == LifeCycle::PerRequest { 1 } else { tokens.div_ceil(block_tokens) };
-    // The blocks after the sinks that lie wholly before the next token's window.
+    // The blocks after the sinks that lie wholly before the next token's window or chunk.
     let stale = match life {
         LifeCycle::Window { tokens: window, sinks } => {
             sinks.div_ceil(block_tokens)..(history + 1).saturating_sub(window) / block_tokens
         }
+        LifeCycle::Chunked { tokens: chunk } => 0..(history - history % chunk) / block_tokens,
         _ => 0..0,
     };
     (0..blocks).map(move |ordinal| split.takes(ordinal) && !stale.contains(&ordinal))

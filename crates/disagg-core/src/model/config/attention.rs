@@ -48,15 +48,9 @@ pub(super) fn ends_run(layer: u32, period: u32) -> bool {
 }
 
 /// Which layers slide: as listed, or else by the family's rule.
-fn sliding_layers(config: &Config, rule: impl Fn(u32) -> bool) -> Result<Vec<bool>> {
-    // Chunked attention is not a sliding window, since its start moves in jumps. It is treated as full attention,
-    // because keeping every token is always enough.
-    const SLIDES: &[(&str, bool)] = &[
-        ("full_attention", false),
-        ("attention", false),
-        ("chunked_attention", false),
-        ("sliding_attention", true),
-    ];
+pub(super) fn sliding_layers(config: &Config, rule: impl Fn(u32) -> bool) -> Result<Vec<bool>> {
+    const SLIDES: &[(&str, bool)] =
+        &[("full_attention", false), ("attention", false), ("sliding_attention", true)];
     let layers = config.layers()?;
     Ok(layer_types(config, "layer_types", layers, SLIDES)?.unwrap_or_else(|| (0..layers).map(rule).collect()))
 }
@@ -83,7 +77,7 @@ fn model(shapes: &[Attention], shared: u32, dtype: DType) -> Result<Model> {
     )
 }
 
-fn by_rule(config: &Config, dtype: DType, slides: impl Fn(u32) -> bool) -> Result<Model> {
+pub(super) fn by_rule(config: &Config, dtype: DType, slides: impl Fn(u32) -> bool) -> Result<Model> {
     let slides = sliding_layers(config, slides)?;
     let shapes = shapes(config, &slides, Attention::read(config)?)?;
     model(&shapes, 0, dtype)
@@ -103,8 +97,9 @@ pub(super) fn alternating(config: &Config, dtype: DType) -> Result<Model> {
     by_rule(config, dtype, |layer| !ends_run(layer, 2))
 }
 
-pub(super) fn gpt2(config: &Config, dtype: DType) -> Result<Model> {
-    Model::attention(config.layers()?, config.heads()?, config.hidden_per_head()?, dtype)
+pub(super) fn gpt_bigcode(config: &Config, dtype: DType) -> Result<Model> {
+    let heads = if config.flag("multi_query")?.unwrap_or(true) { 1 } else { config.heads()? };
+    Model::attention(config.layers()?, heads, config.hidden_per_head()?, dtype)
 }
 
 pub(super) fn falcon(config: &Config, dtype: DType) -> Result<Model> {

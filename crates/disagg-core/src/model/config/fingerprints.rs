@@ -163,7 +163,7 @@ fn spell(value: &Value) -> String {
 #[cfg(test)]
 #[test]
 fn every_family_has_its_defaults() {
-    let mut families: Vec<_> = super::family::FAMILIES.iter().map(|family| family.model_type).collect();
+    let mut families: Vec<_> = super::table::FAMILIES.iter().map(|family| family.model_type).collect();
     families.sort_unstable();
     assert_eq!(DEFAULTS.keys().collect::<Vec<_>>(), families);
 }

@@ -3,12 +3,20 @@
 use super::attention::{layer_types, meaning};
 use super::family::Config;
 use crate::Result;
-use crate::model::{Buffer, DType, Model, Role};
+use crate::model::{Buffer, DType, MAX_LAYERS, Model, Role};
 
 const INDEXED: &[(&str, ())] = &[("indexed_attention", ()), ("deepseek_sparse_attention", ())];
+const RUNS_INDEXER: &[(&str, bool)] = &[("full", true), ("shared", false)];
 
 pub(super) fn deepseek(config: &Config, dtype: DType) -> Result<Model> {
     dense(config, 512, dtype)
+}
+
+pub(super) fn glm4_moe_lite(config: &Config, dtype: DType) -> Result<Model> {
+    if config.has("head_dim") && config.positive("head_dim")? != config.positive("qk_rope_head_dim")? {
+        return Err(config.wrong("head_dim", "this type takes it as another name for `qk_rope_head_dim`"));
+    }
+    deepseek(config, dtype)
 }
 
 pub(super) fn mistral4(config: &Config, dtype: DType) -> Result<Model> {
@@ -29,6 +37,25 @@ fn dense(config: &Config, default_rank: u32, dtype: DType) -> Result<Model> {
 
 pub(super) fn deepseek_v32(config: &Config, dtype: DType) -> Result<Model> {
     sparse(config, dtype, |_| true, |_| true)
+}
+
+pub(super) fn glm_moe_dsa(config: &Config, dtype: DType) -> Result<Model> {
+    let indexers = indexers(config, config.layers()?)?;
+    sparse(config, dtype, |_| true, |layer| indexers[layer as usize])
+}
+
+pub(super) fn hy_v4(config: &Config, dtype: DType) -> Result<Model> {
+    let listed = layer_types(config, "indexer_types", config.layers()?, RUNS_INDEXER)?;
+    let has_indexer =
+        |layer: u32| listed.as_ref().map_or(layer == 0 || layer % 4 == 1, |list| list[layer as usize]);
+    sparse(config, dtype, |_| true, has_indexer)
+}
+
+/// Each of its `num_layers` has two attention blocks, which engines number as layers.
+pub(super) fn longcat(config: &Config, dtype: DType) -> Result<Model> {
+    let layers = 2 * config.size_up_to("num_layers", 28, MAX_LAYERS / 2)?;
+    let latent = latent_size(config, 512)?;
+    Model::new(layers, (0..layers).map(|layer| Buffer::new(layer, Role::LATENT, dtype, latent)))
 }
 
 /// A layer may borrow an earlier layer's latent, and, apart from that, its choice of tokens.
@@ -55,7 +82,7 @@ fn indexers(config: &Config, layers: u32) -> Result<Vec<bool>> {
         let letter = |letter: char| meaning(config, key, &letter.to_string(), &[("F", true), ("S", false)]);
         return pattern.chars().map(letter).collect();
     }
-    if let Some(listed) = layer_types(config, key, layers, &[("full", true), ("shared", false)])? {
+    if let Some(listed) = layer_types(config, key, layers, RUNS_INDEXER)? {
         return Ok(listed);
     }
     let period = config.number("index_topk_freq", 0..=u32::MAX)?.unwrap_or(1).max(1);
@@ -83,7 +110,7 @@ fn sparse(
     Model::new(layers, buffers.flatten())
 }
 
-fn latent_size(config: &Config, default_rank: u32) -> Result<u32> {
+pub(super) fn latent_size(config: &Config, default_rank: u32) -> Result<u32> {
     let rank = config.size("kv_lora_rank", default_rank)?;
     let rotary = config.size("qk_rope_head_dim", 64)?;
     rank.checked_add(rotary)

@@ -4,12 +4,17 @@ mod attention;
 mod family;
 mod fingerprints;
 mod latent;
+mod linear;
+mod mamba;
 mod named;
 mod nesting;
 mod recurrent;
 mod section;
+mod table;
 #[cfg(test)]
 mod tests;
+mod uneven;
+mod windows;
 
 use self::section::Section;
 use super::{DType, Model};
@@ -19,11 +24,14 @@ use crate::{Result, ensure};
 const MAX_FILE_BYTES: usize = 16 << 20;
 
 impl Model {
-    /// Reads a Hugging Face `config.json`. Every buffer takes `dtype`, whatever the file says.
+    /// Reads a Hugging Face `config.json`. Every buffer of tokens takes `dtype`, whatever the file says.
     ///
-    /// It knows the Llama, Mistral, Qwen, Phi, Gemma, Falcon, GPT-2, gpt-oss, DeepSeek and Nemotron-H
-    /// families, alone or as the text model of a multimodal one. Draft layers are left out, layers of
-    /// chunked attention keep every token, and a convolution state has one column fewer than its kernel.
+    /// Recurrent layers are not quantised with those. They take `dtype` if it has 16 bits or more, and otherwise the
+    /// file's own. The state itself takes `mamba_ssm_dtype` or `mamba_ssm_cache_dtype` if the file has one;
+    /// [`with_state_dtype`](Self::with_state_dtype) changes it.
+    ///
+    /// It knows most decoder-only types, alone or as the text model of a multimodal one. Draft layers are left
+    /// out, and a convolution state has one column fewer than its kernel.
     ///
     /// A key that real files omit, such as `num_key_value_heads`, `head_dim` or `sliding_window`, takes
     /// the default of the family's config class. A size that transformers always writes, such as

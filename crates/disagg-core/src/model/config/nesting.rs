@@ -1,7 +1,8 @@
 //! Finds the text model in a config, which a multimodal model keeps a level or two down.
 
-use super::family::{self, Config};
+use super::family::Config;
 use super::section::Section;
+use super::table;
 use crate::Result;
 
 /// The last three are used by models that bring their own code, and by the Qwen Omni models.
@@ -16,6 +17,7 @@ const FIXED_TEXT_TYPES: &[(&str, &str)] = &[
     ("gemma4", "gemma4_text"),
     ("gemma4_unified", "gemma4_unified_text"),
     ("llama4", "llama4_text"),
+    ("minimax_m3_vl", "minimax_m3_vl_text"),
     ("mistral_large4", "mistral_large4_text"),
     ("qwen2_5_omni", "qwen2_5_omni_thinker"),
     ("qwen2_5_omni_thinker", "qwen2_5_omni_text"),
@@ -57,7 +59,7 @@ pub(super) fn text_model(mut section: Section<'_>) -> Result<Config<'_>> {
     let mut model_type = section.string("model_type")?.ok_or_else(|| section.missing("model_type"))?;
     for _ in 0..=MAX_DEPTH {
         refuse_inexact(&section, &model_type)?;
-        if let Some(family) = family::find(&model_type) {
+        if let Some(family) = table::find(&model_type) {
             return Ok(Config { section, family });
         }
         let fixed = FIXED_TEXT_TYPES.iter().find(|(outer, _)| *outer == model_type).map(|(_, inner)| *inner);

@@ -31,7 +31,17 @@ fn windows_follow_the_list_or_else_the_familys_rule() {
         "layer_types": ["full_attention", "sliding_attention", "sliding_attention", "full_attention"]"#;
     check(&[
         ("llama", r#""sliding_window": 9"#, "4 * 8x16"),
-        ("llama4_text", r#""attention_chunk_size": 9"#, "4 * 8x128"),
+        ("llama4_text", r#""attention_chunk_size": 9"#, "3 * 8x128%9 | 8x128"),
+        ("llama4_text", r#""no_rope_layers": []"#, "3 * 8x128%8192 | 8x128"),
+        ("llama4_text", r#""no_rope_layers": [0, 1, 1, 1]"#, "8x128 | 3 * 8x128%8192"),
+        ("llama4_text", r#""attention_chunk_size": null"#, "4 * 8x128"),
+        ("cohere2", r#""sliding_window_pattern": 2"#, "8x16/4096 | 8x16 | 8x16/4096 | 8x16"),
+        ("cwm", "", "8x128 | 3 * 8x128/8192"),
+        (
+            "exaone4",
+            &format!(r#"{LIST}, "sliding_window_pattern": "GLLG", "num_key_value_heads": 8"#),
+            "8x16 | 2 * 8x16/9 | 8x16",
+        ),
         ("mistral", "", "4 * 8x16/4096"),
         ("mistral", r#""sliding_window": null"#, "4 * 8x16"),
         ("mistral", LIST, "8x16 | 2 * 8x16/9 | 8x16"),
@@ -147,6 +157,40 @@ fn recurrent_layers_keep_a_state_and_each_convolution_section() {
             r#""num_hidden_layers": 3, "num_key_value_heads": 1, "conv1d_width": 4"#,
             "2 * ssm_state [8x16] conv_x [8x48] | 1x16/2048",
         ),
+    ]);
+}
+
+#[test]
+fn layers_may_differ_in_their_heads_and_values() {
+    const BLOCK: &str = r#"{"attention": {"n_heads_in_group": 4}}"#;
+    let blocks = format!(
+        r#""block_configs": [{BLOCK}, {{"attention": {{"no_op": true}}}}, {{"attention": {{"n_heads_in_group": 1}}}}, {BLOCK}]"#
+    );
+    check(&[
+        ("nemotron-nas", &blocks, "2x16 | - | 8x16 | 2x16"),
+        (
+            "mimo_v2_flash",
+            r#""v_head_dim": 128, "sliding_window_size": 8, "hybrid_layer_pattern": [0, 1, 1, 0]"#,
+            "4x192 value 4x128 | 2 * 8x192/9 value 8x128/9 | 4x192 value 4x128",
+        ),
+        (
+            "minimax_m3",
+            r#""sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 1], "sparse_index_dim": 32}"#,
+            "4x128 | 3 * 4x128 index_key 1x32",
+        ),
+    ]);
+}
+
+#[test]
+fn a_hybrid_may_have_latent_attention_or_only_a_convolution() {
+    check(&[
+        (
+            "kimi_linear",
+            r#""kv_lora_rank": 32, "qk_rope_head_dim": 8, "linear_attn_config":
+               {"full_attn_layers": [4], "num_heads": 2, "head_dim": 5, "short_conv_kernel_size": 4}"#,
+            "3 * ssm_state [2x25] conv_q [2x15] conv_k [2x15] conv_v [2x15] | latent 1x40",
+        ),
+        ("lfm2", r#""full_attn_idxs": [2, 3], "conv_L_cache": 3"#, "2 * conv_x [128x2] | 2 * 8x16"),
     ]);
 }
 

@@ -22,7 +22,7 @@ fn read(config: impl AsRef<[u8]>) -> Result<Model> {
 }
 
 /// The layers, with equal neighbours counted: `2 * 8x16/512 | -` is two layers of eight heads of 16 in
-/// a window of 512, then one with no cache. Buffers other than keys and values show their role.
+/// a window of 512, then one with no cache. `%` marks chunks. Keys show no role, and values show only if they differ.
 fn outline(model: &Model) -> String {
     let buffer = |buffer: &Buffer| {
         let Buffer { role, heads, values, life, .. } = buffer;
@@ -30,14 +30,15 @@ fn outline(model: &Model) -> String {
         match life {
             LifeCycle::Full => format!("{name}{heads}x{values}"),
             LifeCycle::Window { tokens, .. } => format!("{name}{heads}x{values}/{tokens}"),
+            LifeCycle::Chunked { tokens } => format!("{name}{heads}x{values}%{tokens}"),
             LifeCycle::PerRequest => format!("{name}[{heads}x{values}]"),
         }
     };
     let layer = |layer| {
         let of = |role| model.buffer(layer, &role).map(|found| Buffer { role: Role::KEY, ..found.clone() });
-        assert_eq!(of(Role::KEY), of(Role::VALUE));
-        let buffers =
-            model.buffers().iter().filter(|buffer| buffer.layer == layer && buffer.role != Role::VALUE);
+        let is_shown = |buffer: &&Buffer| buffer.role != Role::VALUE || of(Role::KEY) != of(Role::VALUE);
+        assert_eq!(of(Role::KEY).is_some(), of(Role::VALUE).is_some());
+        let buffers = model.buffers().iter().filter(|buffer| buffer.layer == layer).filter(is_shown);
         let line = buffers.map(buffer).collect::<Vec<_>>().join(" ");
         if line.is_empty() { "-".to_owned() } else { line }
     };
@@ -83,4 +84,29 @@ fn the_callers_element_type_overrides_the_files() {
         Model::from_config_json(config.as_bytes(), DType::Fp8).unwrap().buffers(),
         Model::attention(4, 8, 16, DType::Fp8).unwrap().buffers()
     );
+}
+
+#[test]
+fn recurrent_layers_are_not_quantised_with_the_keys() {
+    use DType::{Bf16, Fp8, Fp16, Fp32, Nvfp4};
+    let types = |model: &Model| {
+        [Role::KEY, Role::conv("x"), Role::SSM_STATE].map(|role| model.buffer(0, &role).unwrap().dtype)
+    };
+    let config = |keys| {
+        let sizes = r#""mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 10, "mamba_d_conv": 4"#;
+        small("falcon_h1", &format!("{sizes}, {keys}"))
+    };
+    for (keys, dtype, expected) in [
+        (r#""dtype": null"#, Fp8, [Fp8, Bf16, Bf16]),
+        (r#""torch_dtype": "float16""#, Nvfp4, [Nvfp4, Fp16, Fp16]),
+        (r#""dtype": "float32""#, Bf16, [Bf16, Bf16, Bf16]),
+        (r#""mamba_ssm_dtype": "float32""#, Bf16, [Bf16, Bf16, Fp32]),
+        (r#""mamba_ssm_cache_dtype": "float32""#, Fp8, [Fp8, Bf16, Fp32]),
+        (r#""mamba_ssm_cache_dtype": "auto""#, Fp16, [Fp16, Fp16, Fp16]),
+    ] {
+        let model = Model::from_config_json(config(keys).as_bytes(), dtype).unwrap();
+        assert_eq!(types(&model), expected, "{keys}");
+        assert_eq!(types(&model.with_state_dtype(Fp16).unwrap()), [expected[0], expected[1], Fp16]);
+    }
+    assert_refused(&config(r#""mamba_ssm_dtype": "int8""#), r#"`mamba_ssm_dtype` is "int8""#);
 }

@@ -1,6 +1,6 @@
 //! The built-in shapes, against known sizes and against the models' own files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::model::{DType, LifeCycle, Model};
 
@@ -25,12 +25,8 @@ fn every_built_in_shape_has_its_models_size() {
     assert!(Model::names().eq(RELEASED.map(|(name, ..)| name)));
     for (name, _, expected) in RELEASED {
         let model = Model::named(name, DType::Bf16).unwrap();
-        let bytes = |counts: fn(LifeCycle) -> bool| {
-            let buffers = model.buffers().iter().filter(|buffer| counts(buffer.life));
-            buffers.map(|buffer| buffer.row_bytes() * u64::from(buffer.heads)).sum()
-        };
-        let windowed = bytes(|life| matches!(life, LifeCycle::Window { .. }));
-        let state = bytes(|life| life == LifeCycle::PerRequest);
+        let windowed = bytes(&model, |life| matches!(life, LifeCycle::Window { .. }));
+        let state = bytes(&model, |life| life == LifeCycle::PerRequest);
         assert_eq!([model.bytes_per_token(), windowed, state], expected, "{name}");
     }
 }
@@ -44,12 +40,56 @@ fn a_name_matches_in_any_case_and_a_wrong_one_lists_them_all() {
 
 #[test]
 fn each_released_config_equals_its_built_in_twin() {
-    let Some(folder) = std::env::var_os("DISAGG_TEST_MODELS").map(PathBuf::from) else {
-        return eprintln!("skipped: set DISAGG_TEST_MODELS to a folder of released configs");
-    };
+    let Some(folder) = released_folder() else { return };
     for (name, stem) in RELEASED.into_iter().filter_map(|(name, stem, _)| Some((name, stem?))) {
-        let path = folder.join(format!("{stem}.json"));
-        let bytes = std::fs::read(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-        assert_eq!(super::read(bytes), Model::named(name, DType::Bf16), "{stem}");
+        assert_eq!(super::read(released_config(&folder, stem)), Model::named(name, DType::Bf16), "{stem}");
     }
+}
+
+/// The file's stem, and the bytes with a bf16 cache: per token, and per request.
+const WITHOUT_A_TWIN: [(&str, [u64; 2]); 11] = [
+    ("Command-R7B", [131_072, 0]),
+    ("GLM-4.7-FP8", [376_832, 0]),
+    ("GLM-5-FP8", [109_824, 0]),
+    ("Granite-3.3-8B-FP8", [163_840, 0]),
+    ("Kimi-K3", [27_648, 232_316_928]),
+    ("Llama-4-Maverick", [196_608, 0]),
+    ("MiMo-V2-Flash", [222_720, 0]),
+    ("MiniMax-M2", [253_952, 0]),
+    ("MiniMax-M3", [137_472, 0]),
+    ("Nemotron-Super-49B-v1", [200_704, 0]),
+    ("Qwen3.5-397B-A17B", [30_720, 192_061_440]),
+];
+
+#[test]
+fn each_other_released_config_has_its_models_size_however_it_was_saved() {
+    let Some(folder) = released_folder() else { return };
+    for (stem, expected) in WITHOUT_A_TWIN {
+        let text = released_config(&folder, stem);
+        let model = super::read(&text).unwrap_or_else(|error| panic!("{stem}: {error}"));
+        assert_eq!(
+            [model.bytes_per_token(), bytes(&model, |life| life == LifeCycle::PerRequest)],
+            expected,
+            "{stem}"
+        );
+        assert_eq!(super::read(format!("\u{feff}{}", text.replace('\n', "\r\n"))), Ok(model), "{stem}");
+    }
+}
+
+fn released_folder() -> Option<PathBuf> {
+    let folder = std::env::var_os("DISAGG_TEST_MODELS").map(PathBuf::from);
+    if folder.is_none() {
+        eprintln!("skipped: set DISAGG_TEST_MODELS to a folder of released configs");
+    }
+    folder
+}
+
+fn released_config(folder: &Path, stem: &str) -> String {
+    let path = folder.join(format!("{stem}.json"));
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+fn bytes(model: &Model, counts: fn(LifeCycle) -> bool) -> u64 {
+    let buffers = model.buffers().iter().filter(|buffer| counts(buffer.life));
+    buffers.map(|buffer| buffer.row_bytes() * u64::from(buffer.heads)).sum()
 }
