@@ -10,6 +10,7 @@ values in them. The reader may refuse a file, but must not disagree. Name some t
 
 import copy
 import json
+import logging
 import subprocess
 import sys
 import warnings
@@ -178,7 +179,7 @@ def cases(model_type: str) -> list[tuple[File, list[Layer]]]:
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     command = ["cargo", "run", "--quiet", "--locked", "-p", "disagg-core", "--example", "read_configs"]
     reader = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     assert reader.stdin and reader.stdout

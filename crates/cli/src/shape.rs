@@ -4,8 +4,8 @@ use std::path::Path;
 
 use clap::Args;
 use disagg_transceiver::{
-    CacheBuilder, DType, Description, KvCacheManager, Layout, Model, PairTraffic, Result, Topology,
-    load_model, traffic,
+    Buffer, CacheBuilder, DType, Description, KvCacheManager, Layout, LifeCycle, Model, PairTraffic, Result,
+    Role, Topology, load_model, traffic,
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +16,8 @@ pub struct Flags {
     /// A built-in name (llama-3.1-8b, deepseek-v3, gpt-oss-20b, ...), a config.json, or its folder
     #[arg(long, default_value = "llama-3.1-8b")]
     model: String,
+    #[command(flatten)]
+    by_hand: ByHand,
     /// The cache's element type: bf16, fp16, fp32, fp8 or nvfp4
     #[arg(long, default_value = "bf16")]
     dtype: DType,
@@ -48,6 +50,37 @@ pub struct Flags {
     gen_block_tokens: Option<u32>,
 }
 
+/// The cache of a model whose config cannot be read. All its layers are alike.
+#[derive(Args)]
+struct ByHand {
+    /// Instead of --model: its layers, each with --kv-heads of --head-size, or with a --latent
+    #[arg(long, conflicts_with = "model", requires = "row")]
+    layers: Option<u32>,
+    /// The heads of a layer's keys, and of its values
+    #[arg(long, group = "row", requires_all = ["layers", "head_size"])]
+    kv_heads: Option<u32>,
+    /// The values in one of those heads
+    #[arg(long, requires = "kv_heads", conflicts_with = "latent")]
+    head_size: Option<u32>,
+    /// The values in a layer's latent vector, its rotary part included
+    #[arg(long, group = "row", requires = "layers")]
+    latent: Option<u32>,
+    /// The sliding window of those layers [default: none]
+    #[arg(long, requires = "layers")]
+    window: Option<u32>,
+}
+
+impl ByHand {
+    fn model(&self, layers: u32, dtype: DType) -> Result<Model> {
+        let life = self.window.map_or(LifeCycle::Full, |tokens| LifeCycle::Window { tokens, sinks: 0 });
+        let buffers = (0..layers).flat_map(|layer| match self.kv_heads.zip(self.head_size) {
+            Some((heads, head_size)) => Buffer::attention(layer, heads, head_size, dtype).to_vec(),
+            None => Vec::from_iter(self.latent.map(|values| Buffer::new(layer, Role::LATENT, dtype, values))),
+        });
+        Model::new(layers, buffers.map(|buffer| buffer.life(life)))
+    }
+}
+
 /// One request between two instances.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Shape {
@@ -74,10 +107,9 @@ impl Flags {
             (None, None) => [Topology::default().tp(2).pp(2), Topology::default().tp(4)],
             (context, generation) => [context, generation].map(|side| side.clone().unwrap_or_default()),
         };
-        let model = match Model::named(&self.model, self.dtype) {
-            Ok(model) => model,
-            Err(_) if Path::new(&self.model).exists() => load_model(&self.model, self.dtype)?,
-            Err(error) => return Err(error.context("--model names no file or folder")),
+        let (name, model) = match self.by_hand.layers {
+            Some(layers) => (format!("{layers} layers"), self.by_hand.model(layers, self.dtype)?),
+            None => (self.model.escape_debug().to_string(), self.named_model()?),
         };
         let model = match self.state_dtype {
             Some(dtype) => model.with_state_dtype(dtype)?,
@@ -90,7 +122,7 @@ impl Flags {
             )));
         }
         Ok(Shape {
-            title: format!("{}, {}", self.model.escape_debug(), self.dtype),
+            title: format!("{name}, {}", self.dtype),
             model,
             tokens: self.tokens,
             cached_tokens: self.cached_tokens,
@@ -101,6 +133,13 @@ impl Flags {
                 block_tokens: self.gen_block_tokens.unwrap_or(self.block_tokens),
             },
         })
+    }
+
+    fn named_model(&self) -> Result<Model> {
+        match Model::named(&self.model, self.dtype) {
+            Err(_) if Path::new(&self.model).exists() => load_model(&self.model, self.dtype),
+            named => named.map_err(|error| error.context("--model names no file or folder")),
+        }
     }
 }
 

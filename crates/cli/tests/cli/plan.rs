@@ -56,6 +56,8 @@ fn bytes_are_whole_generation_blocks_with_replicas_scales_and_state() {
         ("--gen tp1 --tokens 32 --dtype nvfp4", 32 * 65_536 * 9 / 16),
         ("--gen tp2 --tokens 32 --model smollm2-135m", 32 * 23_040),
         ("--gen tp4 --ctx tp2 --tokens 32 --model deepseek-v3", 4 * 32 * 70_272),
+        ("--gen tp2 --tokens 32 --layers 3 --kv-heads 2 --head-size 8", 32 * 3 * 2 * 2 * 8 * 2),
+        ("--gen tp1 --tokens 320 --layers 3 --latent 40 --window 33", 32 * 3 * 40 * 2),
         ("--gen tp1 --tokens 8192 --model gpt-oss-20b", 204_472_320),
         ("--gen tp1 --tokens 8192 --model gemma-3-27b", 1_107_296_256),
         ("--gen tp4 --tokens 32 --model nemotron-h-56b", 32 * 40_960 + 459_620_352),

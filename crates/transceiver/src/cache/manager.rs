@@ -217,6 +217,16 @@ mod tests {
     }
 
     #[test]
+    fn the_blocks_before_the_next_tokens_chunk_are_not_needed() {
+        let live = |history| {
+            let life = LifeCycle::Chunked { tokens: 20 };
+            Vec::from_iter(live_ordinals(life, 8, Split::WHOLE, history, 32))
+        };
+        assert_eq!(live(19), [true, true, true, true]);
+        assert_eq!(live(20), [false, false, true, true]);
+    }
+
+    #[test]
     fn a_prefix_shares_whole_blocks_and_no_state() {
         let cache = cache(64);
         let first = cache.allocate(20).unwrap();

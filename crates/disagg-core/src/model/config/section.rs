@@ -161,7 +161,12 @@ impl<'a> Section<'a> {
 
     /// Refuses a config that may well be right, but that this reader cannot turn into buffers.
     pub fn unsupported(&self, key: &str, why: impl Display) -> Error {
-        self.wrong(key, format_args!("{why}; describe the model's cache with `Model::new`"))
+        self.wrong(
+            key,
+            format_args!(
+                "{why}; describe the model's cache with `Model::new`, or to the command with --layers"
+            ),
+        )
     }
 
     pub fn name(&self, key: &str) -> String {
