@@ -19,6 +19,8 @@ struct Pair {
     context: Instance,
     generation: Instance,
     data: Vec<TcpStream>,
+    /// The local ends of the connections that the receiver has inherited from the C libraries of other tests.
+    inherited: Vec<SocketAddr>,
 }
 
 impl Link<'_> {
@@ -45,9 +47,11 @@ impl Pair {
             specs[side] = specs[side].clone().set("transfer_timeout_ms", 4 * SILENCE.as_millis());
         }
         let [mut context, mut generation] = Instance::start(specs, &Hosting::Processes);
+        let inherited = present("pidfd", generation.ranks[0].connections())?;
+        let inherited = inherited.into_iter().filter_map(|socket| socket.local_addr().ok()).collect();
         traffic().run(Workflow::ContextFirst, &mut context, &mut generation);
         generation.run(&Wipe(MARKER));
-        let mut pair = Self { context, generation, data: Vec::new() };
+        let mut pair = Self { context, generation, data: Vec::new(), inherited };
         pair.data = pair.data_sockets()?;
         assert!(pair.data.len() >= 2, "{:?}", pair.data);
         Some(pair)
@@ -57,6 +61,7 @@ impl Pair {
     fn data_sockets(&mut self) -> Option<Vec<TcpStream>> {
         let endpoint: SocketAddr = self.context.params().ctx_info_endpoint.unwrap().parse().unwrap();
         let mut sockets = present("pidfd", self.generation.ranks[0].connections())?;
+        sockets.retain(|socket| socket.local_addr().is_ok_and(|ours| !self.inherited.contains(&ours)));
         // The control connection is the one to the rank's port on which the receiver sends, and so wants no delay.
         sockets.retain(|socket| {
             socket.peer_addr().is_ok_and(|peer| peer != endpoint || !socket.nodelay().unwrap())
