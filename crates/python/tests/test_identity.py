@@ -12,6 +12,8 @@ from pair import MODEL, PATIENCE, Rank, free_address
 import disagg
 
 DEFAULTS = Path(__file__).parents[2] / "disagg-core/src/model/config/defaults.json"
+# These bring their own config class.
+NOT_IN_TRANSFORMERS = {"kimi_k3", "minimax_m3", "nemotron-nas"}
 SMALL = {"model_type": "llama", "num_hidden_layers": 3, "num_attention_heads": 2, "hidden_size": 16}
 
 
@@ -109,6 +111,8 @@ def test_a_scale_that_is_no_number_is_refused_with_its_cache(scale):
 def test_every_familys_defaults_are_those_of_transformers(need, read):
     classes = need("transformers").CONFIG_MAPPING
     for family, listed in json.loads(DEFAULTS.read_text()).items():
+        if family in NOT_IN_TRANSFORMERS:
+            continue
         # One class has a default width that its default heads do not divide.
         written = {"head_dim": 64} | json.loads(classes[family]().to_json_string(use_diff=False))
         # The buffers' shapes need these.
@@ -125,6 +129,8 @@ def test_a_real_config_keeps_its_identity_when_transformers_saves_it_again(need,
     assert files
     for file in files:
         keys = json.loads(file.read_text())
+        if keys["model_type"] in NOT_IN_TRANSFORMERS:
+            continue
         config = transformers.CONFIG_MAPPING[keys["model_type"]].from_dict(keys)
         config.save_pretrained(tmp_path)
         assert disagg.Model.from_config(tmp_path, "fp32") == read(file.read_text()), file.name

@@ -63,6 +63,10 @@ fn setting(config: &Config, defaults: &Object, key: &str) -> Value {
     match written.or_else(|| defaults.get(key).cloned()).unwrap_or_default() {
         // The first Gemma releases wrote this, and meant the approximation.
         value if value == "gelu" && config.family.model_type == "gemma" => json!("gelu_pytorch_tanh"),
+        // MiMo's releases write null for no scaling.
+        Value::Null if key == "routed_scaling_factor" && config.family.model_type == "mimo_v2_flash" => {
+            json!(1)
+        }
         // One value stands for the same in every layer.
         Value::Array(mut list) if !list.is_empty() && list.iter().all(|item| *item == list[0]) => {
             list.remove(0)
@@ -99,6 +103,11 @@ fn one_rotary(config: &Config, defaults: &Object, written: Object, usual: &Value
         rope.retain(|key, _| key != "rope_theta" && key != "partial_rotary_factor");
     }
     rope.retain(|key, value| !value.is_null() && key != "max_position_embeddings");
+    if config.family.model_type == "minimax_m2"
+        && let (Ok(Some(rotated)), Ok(head_size)) = (config.positive("rotary_dim"), config.head_size())
+    {
+        rope.entry("partial_rotary_factor").or_insert(json!(f64::from(rotated) / f64::from(head_size)));
+    }
     for (key, outer_key) in [("rope_theta", base_key), ("partial_rotary_factor", "partial_rotary_factor")] {
         let outer = config.value(outer_key).filter(|value| !value.is_null());
         rope.entry(key).or_insert(outer.unwrap_or_else(|| usual[key].clone()));
