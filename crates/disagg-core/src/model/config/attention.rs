@@ -37,6 +37,17 @@ pub(super) fn layer_types<T: Copy>(
     types.map(Some)
 }
 
+/// What each layer is: as `layer_types` lists it, or else by the family's rule.
+pub(super) fn listed_or<T: Copy>(
+    config: &Config,
+    meanings: &[(&str, T)],
+    rule: impl Fn(u32) -> T,
+) -> Result<Vec<T>> {
+    let layers = config.layers()?;
+    Ok(layer_types(config, "layer_types", layers, meanings)?
+        .unwrap_or_else(|| (0..layers).map(rule).collect()))
+}
+
 pub(super) fn meaning<T: Copy>(config: &Config, key: &str, name: &str, meanings: &[(&str, T)]) -> Result<T> {
     let found = meanings.iter().find(|(known, _)| *known == name).map(|(_, meaning)| *meaning);
     found.ok_or_else(|| config.unsupported(key, format_args!("this family has no {name:?} layer")))
@@ -51,8 +62,7 @@ pub(super) fn ends_run(layer: u32, period: u32) -> bool {
 pub(super) fn sliding_layers(config: &Config, rule: impl Fn(u32) -> bool) -> Result<Vec<bool>> {
     const SLIDES: &[(&str, bool)] =
         &[("full_attention", false), ("attention", false), ("sliding_attention", true)];
-    let layers = config.layers()?;
-    Ok(layer_types(config, "layer_types", layers, SLIDES)?.unwrap_or_else(|| (0..layers).map(rule).collect()))
+    listed_or(config, SLIDES, rule)
 }
 
 fn shapes(config: &Config, slides: &[bool], full: Attention) -> Result<Vec<Attention>> {
@@ -91,10 +101,6 @@ pub(super) fn full(config: &Config, dtype: DType) -> Result<Model> {
 pub(super) fn sliding(config: &Config, dtype: DType) -> Result<Model> {
     let windowed = config.window()?.is_some();
     by_rule(config, dtype, |_| windowed)
-}
-
-pub(super) fn alternating(config: &Config, dtype: DType) -> Result<Model> {
-    by_rule(config, dtype, |layer| !ends_run(layer, 2))
 }
 
 pub(super) fn gpt_bigcode(config: &Config, dtype: DType) -> Result<Model> {

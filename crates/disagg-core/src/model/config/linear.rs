@@ -1,9 +1,11 @@
 //! Families with linear attention, gated recurrences or short convolutions.
 
-use super::attention::{Attention, ends_run, layer_types, meaning};
+use std::collections::BTreeSet;
+
+use super::attention::{Attention, ends_run, layer_types, listed_or, meaning};
 use super::family::Config;
 use super::latent::latent_size;
-use super::recurrent::{ConvSection, KINDS, Kind, State, by_rule, kinds, model};
+use super::recurrent::{ConvSection, KINDS, Kind, State, kinds, model};
 use crate::Result;
 use crate::model::{Buffer, DType, MAX_HEADS, Model, Role};
 
@@ -32,14 +34,8 @@ pub(super) fn lara_mini(config: &Config, dtype: DType) -> Result<Model> {
     use Kind::{Attention, Recurrent, Sliding};
     const BLOCKS: &[(&str, Kind)] =
         &[("linear_attention", Recurrent), ("full_attention", Attention), ("sliding_attention", Sliding)];
-    let layers = config.layers()?;
     let run = [Recurrent, Sliding, Recurrent, Attention, Sliding];
-    let kinds = layer_types(config, "layer_types", layers, BLOCKS)?;
-    gated_delta(
-        config,
-        &kinds.unwrap_or_else(|| run.into_iter().cycle().take(layers as usize).collect()),
-        dtype,
-    )
+    gated_delta(config, &listed_or(config, BLOCKS, |layer| run[layer as usize % run.len()])?, dtype)
 }
 
 fn gated_delta(config: &Config, kinds: &[Kind], dtype: DType) -> Result<Model> {
@@ -62,7 +58,7 @@ pub(super) fn kimi_linear(config: &Config, dtype: DType) -> Result<Model> {
         let head = [config.size("linear_num_heads", 32)?, config.size("linear_head_dim", 128)?];
         return beside_latent(config, &kinds, head, config.size("linear_conv_kernel_dim", 4)?, dtype);
     };
-    let attending: Vec<u32> =
+    let attending: BTreeSet<u32> =
         linear.get(ATTENDING, "a list of layers")?.ok_or_else(|| linear.missing(ATTENDING))?;
     let kinds = kinds(config, |layer| attending.contains(&(layer + 1)))?;
     let head = [linear.size("num_heads", 32)?, linear.size("head_dim", 128)?];
@@ -90,12 +86,9 @@ fn beside_latent(
 
 pub(super) fn lfm2(config: &Config, dtype: DType) -> Result<Model> {
     const BLOCKS: &[(&str, Kind)] = &[("conv", Kind::Recurrent), ("full_attention", Kind::Attention)];
-    let layers = config.layers()?;
-    let attending: Option<Vec<u32>> = config.get("full_attn_idxs", "a list of layers")?;
-    let kinds = layer_types(config, "layer_types", layers, BLOCKS)?.unwrap_or_else(|| {
-        by_rule(layers, |layer| attending.as_ref().is_none_or(|list| list.contains(&layer)))
-    });
-    beside_convolution(config, &kinds, dtype)
+    let attending: Option<BTreeSet<u32>> = config.get("full_attn_idxs", "a list of layers")?;
+    let rule = |layer| Kind::attention_if(attending.as_ref().is_none_or(|listed| listed.contains(&layer)));
+    beside_convolution(config, &listed_or(config, BLOCKS, rule)?, dtype)
 }
 
 pub(super) fn lfm3(config: &Config, dtype: DType) -> Result<Model> {
@@ -104,14 +97,12 @@ pub(super) fn lfm3(config: &Config, dtype: DType) -> Result<Model> {
         ("full_attention", Kind::Attention),
         ("sliding_attention", Kind::Sliding),
     ];
-    let layers = config.layers()?;
     let rule = |layer: u32| match layer % 4 {
         2 => Kind::Attention,
         0 if layer > 0 => Kind::Sliding,
         _ => Kind::Recurrent,
     };
-    let kinds = layer_types(config, "layer_types", layers, BLOCKS)?;
-    beside_convolution(config, &kinds.unwrap_or_else(|| (0..layers).map(rule).collect()), dtype)
+    beside_convolution(config, &listed_or(config, BLOCKS, rule)?, dtype)
 }
 
 /// Tensor parallelism splits the convolution's channels, so each counts as a head.

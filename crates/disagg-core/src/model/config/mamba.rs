@@ -1,5 +1,7 @@
 //! Families with Mamba layers, of the first or the second kind.
 
+use std::collections::BTreeSet;
+
 use super::attention::{Attention, meaning};
 use super::family::Config;
 use super::recurrent::{ConvSection, KINDS, Kind, State, by_rule, kinds, model};
@@ -53,7 +55,7 @@ pub(super) fn jamba(config: &Config, dtype: DType) -> Result<Model> {
 }
 
 pub(super) fn bamba(config: &Config, dtype: DType) -> Result<Model> {
-    let attending: Vec<u32> = config.get("attn_layer_indices", "a list of layers")?.unwrap_or_default();
+    let attending: BTreeSet<u32> = config.get("attn_layer_indices", "a list of layers")?.unwrap_or_default();
     hybrid(config, &by_rule(config.layers()?, |layer| attending.contains(&layer)), None, dtype)
 }
 

@@ -1,6 +1,6 @@
 //! What the families with recurrent layers share. A state has one size, whatever the prompt's length.
 
-use super::attention::layer_types;
+use super::attention::listed_or;
 use super::family::Config;
 use crate::model::{Buffer, DType, LifeCycle, Model, Role};
 use crate::{Result, error};
@@ -14,6 +14,12 @@ pub(super) enum Kind {
     FeedForward,
 }
 
+impl Kind {
+    pub fn attention_if(attends: bool) -> Self {
+        if attends { Self::Attention } else { Self::Recurrent }
+    }
+}
+
 pub(super) const KINDS: &[(&str, Kind)] = &[
     ("full_attention", Kind::Attention),
     ("attention", Kind::Attention),
@@ -25,13 +31,11 @@ pub(super) const KINDS: &[(&str, Kind)] = &[
 
 /// The layers as `layer_types` lists them. Without it, those for which `attends` holds have attention.
 pub(super) fn kinds(config: &Config, attends: impl Fn(u32) -> bool) -> Result<Vec<Kind>> {
-    let layers = config.layers()?;
-    let listed = layer_types(config, "layer_types", layers, KINDS)?;
-    Ok(listed.unwrap_or_else(|| by_rule(layers, attends)))
+    listed_or(config, KINDS, |layer| Kind::attention_if(attends(layer)))
 }
 
 pub(super) fn by_rule(layers: u32, attends: impl Fn(u32) -> bool) -> Vec<Kind> {
-    (0..layers).map(|layer| if attends(layer) { Kind::Attention } else { Kind::Recurrent }).collect()
+    (0..layers).map(attends).map(Kind::attention_if).collect()
 }
 
 /// What one recurrent layer caches.

@@ -76,7 +76,7 @@ pub(super) fn nemotron_nas(config: &Config, dtype: DType) -> Result<Model> {
     let mut buffers = Vec::new();
     for (layer, NasBlock { attention }) in (0..).zip(blocks).filter(|(_, block)| !block.attention.no_op) {
         let group = attention.n_heads_in_group.filter(|&group| query_heads.is_multiple_of(group));
-        let (Some(group), None) = (group, attention.window_length) else {
+        let Some(group) = group.filter(|_| attention.window_length.is_none()) else {
             return Err(config.unsupported(KEY, format_args!("block {layer} is not plain grouped attention")));
         };
         buffers.extend(Buffer::attention(layer, query_heads / group, config.head_size()?, dtype));
