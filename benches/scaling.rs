@@ -10,7 +10,7 @@ use disagg_core::model::{DType, Model};
 use disagg_core::planner::Wanted;
 use disagg_core::request::{Aux, KvSlice, RequestParams};
 use disagg_core::session::{
-    Action, AfterDelivery, Delivery, Direction, HeldSource, Limits, LinkFacts, Pairing, Path, PeerId,
+    Action, AfterDelivery, Delivery, Direction, HeldSource, Limits, LinkFacts, Pairing, Path, PeerId, Serial,
 };
 use disagg_core::topology::{InstanceId, RankId};
 use disagg_core::wire::{Claim, Granted, Greeting, Message, ToSender, TransferId};
@@ -128,7 +128,7 @@ impl Sender {
     }
 
     fn hear_from_all(&mut self, id: u64, message: fn(&Pages) -> ToSender) {
-        let transfer = TransferId { request: id.into(), attempt: 0, serial: id, nonce: None };
+        let transfer = TransferId { request: id.into(), attempt: 0, serial: Serial(id), nonce: None };
         for Receiver { peer, pages } in &self.receivers {
             self.node.on_message(*peer, Message::ToSender(transfer, message(pages)));
         }

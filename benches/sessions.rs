@@ -1,14 +1,15 @@
 //! Whole requests between two transceivers in this process: a tiny one alone, a stream of them, a short one
 //! behind a long one, and both beside a busy model. They use the GPU if there is one, and the host.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use disagg_transceiver::{
-    Aux, CudaStream, DType, Device, Grant, KvCacheManager, KvSlice, Layout, Model, Result, RxSession,
-    SessionState, Settings, Signal, Transceiver, TxSession, wait,
+    Aux, CudaStream, DType, Device, Grant, KvCacheManager, KvSlice, Layout, Model, RequestParams, Result,
+    RxSession, SessionState, Settings, Signal, Transceiver, TxSession, wait,
 };
 
 /// 16 KiB of a tiny model; 16 MiB and 1 GiB of Llama-3.1-8B.
@@ -23,7 +24,7 @@ const KERNELS: u32 = 128;
 struct Pair {
     caches: [KvCacheManager; 2],
     ranks: [Transceiver; 2],
-    last_id: Cell<u64>,
+    next_id: AtomicU64,
 }
 
 impl Pair {
@@ -37,12 +38,11 @@ impl Pair {
         let settings = Settings::default().transports(vec![transport.into()]);
         let start =
             |side: usize| Transceiver::builder(&caches[side]).settings(settings.clone()).start_blocking();
-        Ok(Self { ranks: [start(0)?, start(1)?], caches, last_id: Cell::new(0) })
+        Ok(Self { ranks: [start(0)?, start(1)?], caches, next_id: AtomicU64::new(1) })
     }
 
     fn offer(&self, tokens: u32) -> Result<TxSession> {
-        self.last_id.update(|id| id + 1);
-        let params = self.ranks[0].params().with_id(self.last_id.get());
+        let params = self.ranks[0].params().with_id(self.next_id.fetch_add(1, Ordering::Relaxed));
         let tx = self.ranks[0].send(&params, &self.caches[0].allocate(tokens)?)?;
         tx.send(KvSlice::all().ready())?;
         tx.finish(Aux::first_token(1));
@@ -50,27 +50,37 @@ impl Pair {
     }
 
     fn receive(&self, tx: &TxSession, tokens: u32) -> Result<RxSession> {
-        self.ranks[1].receive(tx.params(), Grant::new(self.caches[1].allocate(tokens)?).ready())
+        self.receive_by(tx.params(), tokens)
     }
 
-    /// Keeps `at_once` tiny requests open, each from `send` to both outcomes.
-    fn stream(&self, count: u64, at_once: usize) -> Result<Duration> {
+    fn receive_by(&self, params: &RequestParams, tokens: u32) -> Result<RxSession> {
+        self.ranks[1].receive(params, Grant::new(self.caches[1].allocate(tokens)?).ready())
+    }
+
+    /// One tiny request after another, each from `send` to both outcomes.
+    fn round_trips(&self, count: u64) -> Result<Duration> {
         let start = Instant::now();
-        let mut open = VecDeque::new();
-        let end = |(tx, rx): (TxSession, RxSession)| rx.wait().and_then(|_| tx.wait());
         for _ in 0..count {
             let tx = self.offer(TINY)?;
-            let rx = self.receive(&tx, TINY)?;
-            open.push_back((tx, rx));
-            if open.len() == at_once
-                && let Some(oldest) = open.pop_front()
-            {
-                end(oldest)?;
-            }
+            self.receive(&tx, TINY)?.wait()?;
+            tx.wait()?;
         }
-        for sessions in open {
-            end(sessions)?;
-        }
+        Ok(start.elapsed())
+    }
+
+    /// Each rank's engine has a thread of its own, and keeps many tiny requests open.
+    fn stream(&self, count: u64) -> Result<Duration> {
+        let (offered, offers) = mpsc::channel();
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            let generation = scope.spawn(|| {
+                let sessions = offers.into_iter().map(|params| self.receive_by(&params, TINY));
+                keep_open(sessions, |rx| rx.wait().map(drop))
+            });
+            let offer = move |_| self.offer(TINY).inspect(|tx| _ = offered.send(tx.params().clone()));
+            keep_open((0..count).map(offer), TxSession::wait)?;
+            generation.join().expect("the thread does not panic")
+        })?;
         Ok(start.elapsed())
     }
 
@@ -102,7 +112,9 @@ impl Pair {
             model.fill_gpu(KERNEL_TIME)?;
         }
         // The request must not meet the start of a kernel each time.
-        std::thread::sleep(KERNEL_TIME + KERNEL_TIME * (self.last_id.get() % 10) as u32 / 10);
+        std::thread::sleep(
+            KERNEL_TIME + KERNEL_TIME * (self.next_id.load(Ordering::Relaxed) % 10) as u32 / 10,
+        );
         let time = self.latency(tokens, None)?;
         let end = model.record()?;
         while !end.fired()? {
@@ -112,16 +124,31 @@ impl Pair {
     }
 }
 
+/// Waits for the oldest session whenever `AT_ONCE` are open, and at the end for all.
+fn keep_open<S>(sessions: impl Iterator<Item = Result<S>>, wait: impl Fn(&S) -> Result<()>) -> Result<()> {
+    let mut open = VecDeque::new();
+    for session in sessions {
+        open.push_back(session?);
+        if open.len() == AT_ONCE
+            && let Some(oldest) = open.pop_front()
+        {
+            wait(&oldest)?;
+        }
+    }
+    open.iter().try_for_each(wait)
+}
+
 fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result<()> {
     let link = format!("{}-{transport}", if device.is_gpu() { "gpu" } else { "host" });
     let pair =
         Pair::new(&Model::attention(2, 1, 128, DType::Bf16)?, 4 * TINY * AT_ONCE as u32, device, transport)?;
     let mut group = criterion.benchmark_group(format!("tiny/{link}"));
-    for (name, at_once) in [("round-trip", 1), ("stream", AT_ONCE)] {
-        group.throughput(Throughput::Elements(1)).bench_function(name, |bencher| {
-            bencher.iter_custom(|count| pair.stream(count, at_once).expect("the requests arrive"));
-        });
-    }
+    group.throughput(Throughput::Elements(1)).bench_function("round-trip", |bencher| {
+        bencher.iter_custom(|count| pair.round_trips(count).expect("the requests arrive"));
+    });
+    group.bench_function("stream", |bencher| {
+        bencher.iter_custom(|count| pair.stream(count).expect("the requests arrive"));
+    });
     group.finish();
 
     let pair = Pair::new(&Model::named("llama-3.1-8b", DType::Bf16)?, 2 * (LONG + SHORT), device, transport)?;

@@ -46,6 +46,7 @@ scaling() {
 model() {
     python3 benches/python/bindings.py ./disagg --memory gpu || status=1
     python3 benches/python/matmul.py || status=1
+    python3 benches/python/matmul.py --target cpu --max-sms auto || status=1
     python3 benches/python/queued.py || status=1
 }
 

@@ -18,10 +18,11 @@ def draw(path: Path, memory: str, fragments: list[int], panels: dict[str, dict[s
     figure, lines = Figure(figsize=(3 + 3.5 * len(panels), 3.6), layout="constrained"), {}
     for axes, (link, rows) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for name, rates in rows.items():
-            maker = name.split()[0]
+            maker = name.split()[0].rstrip(",")
             if maker != "disagg" or name == f"disagg {link}":
                 label, width = ("disagg", 3) if maker == "disagg" else (name, 1.5)
-                (lines[label],) = axes.loglog(fragments, rates, "o-", color=COLOURS[maker], linewidth=width)
+                style = "o--" if name.endswith("fresh pool") else "o-"
+                (lines[label],) = axes.loglog(fragments, rates, style, color=COLOURS[maker], linewidth=width)
         axes.set(title=f"{TITLES[link]}, {memory.replace('gpu', 'GPU')} memory", xlabel="Fragment size", ylabel="GB/s")
         axes.set_xticks(fragments, [size(fragment) for fragment in fragments])
         axes.yaxis.set_major_formatter("{x:g}")

@@ -30,7 +30,12 @@ WORKLOADS = {
 # A library that takes a list is no faster with a longer one, and would need minutes.
 MOST_FRAGMENTS = 32768
 MOST_BYTES_OVER_TCP = 256 * MIB
-PEERS = {"gather": "PyTorch gather, NIXL, scatter", "nixl": "NIXL", "mooncake": "Mooncake"}
+PEERS = {
+    "gather": "PyTorch gather, NIXL, scatter",
+    "nixl": "NIXL",
+    "nixl --fresh": "NIXL, fresh pool",
+    "mooncake": "Mooncake",
+}
 PATIENCE_SECONDS = 300
 # A row's rates and limits.
 Cells = tuple[list[float], list[float]]
@@ -93,9 +98,9 @@ def theirs(link: str, library: str, arguments: argparse.Namespace) -> Cells | No
     most = sys.maxsize if library == "gather" else MOST_FRAGMENTS
     most_bytes = MOST_BYTES_OVER_TCP if link == "tcp" else sys.maxsize
     cases = [f"{fragment}:{min(total, fragment * most, most_bytes)}" for fragment, total in WORKLOADS.values()]
-    line = [sys.executable, HERE / "peers.py", library, *cases, "--link", link]
+    line = [sys.executable, HERE / "peers.py", *library.split(), *cases, "--link", link]
     line += ["--device", "cuda" if arguments.memory == "gpu" else "cpu"]
-    threads = [0, min(os.cpu_count() or 1, 4)] if library == "nixl" else [0]
+    threads = [0, min(os.cpu_count() or 1, 4)] if library.startswith("nixl") else [0]
     settings = list(itertools.product(["read", "write"], threads))[: 1 if arguments.quick else None]
     runs = [run([*line, "--operation", operation, "--threads", count]) for operation, count in settings]
     best = [max(report["gb_per_s"] for report in cell) for cell in zip(*filter(None, runs), strict=True)]

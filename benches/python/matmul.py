@@ -38,6 +38,7 @@ def measure(pair: Pair, matrix: torch.Tensor, gb_per_s: float, seconds: float) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--target", help="the receiver's device, if it is another: `cpu` stands in for a slow peer")
     parser.add_argument("--size", type=int, default=8192, help="of the square matrices")
     parser.add_argument("--tokens", type=int, default=2048, help="of each request")
     parser.add_argument("--gb-per-s", type=float, default=50)
@@ -46,7 +47,7 @@ def main() -> None:
     arguments = parser.parse_args()
     matrix = torch.randn(arguments.size, arguments.size, dtype=torch.bfloat16, device=arguments.device)
     for cap in arguments.max_sms:
-        with closing(Pair(arguments.device, arguments.tokens, transports="local", max_sms=cap)) as pair:
+        with closing(Pair(arguments.device, arguments.tokens, arguments.target, transports="local", max_sms=cap)) as pair:
             report = {"max_sms": cap, "unhindered_gb_per_s": pair.gb_per_s(5)}
             # The first turn brings the GPU to its working temperature.
             _, *turns = (measure(pair, matrix, arguments.gb_per_s, arguments.seconds) for _ in range(TURNS + 1))

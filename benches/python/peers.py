@@ -1,6 +1,6 @@
 """Times NIXL or Mooncake moving scattered fragments between two processes on loopback, and prints a JSON line a case.
 
-Fragments lie at fresh random places in pools of twice their total. The clock runs from "the places are known" to "the
+Fragments lie at new random places each time, in pools of twice their total, or with --fresh in order. The clock runs from "the places are known" to "the
 bytes are in place", with no control messages. The last repetition of each case is checked by a checksum.
 """
 
@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import statistics
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +20,7 @@ import torch
 
 # Mooncake's queue for a peer over TCP holds this many.
 MOONCAKE_BATCH = 1024
+PAGE_BYTES = 32768
 
 
 class Memory:
@@ -79,10 +81,22 @@ class Nixl:
                 self.agent.get_new_notifs()
 
     def move(self, ours: Any, theirs: Any, fragment: int) -> None:
-        tables = np.zeros((2, len(ours), 3), np.uint64)
-        tables[0, :, 0], tables[1, :, 0], tables[:, :, 1] = ours, theirs, fragment
-        lists = [self.agent.get_xfer_descs(table, self.kind) for table in tables]
-        transfer = self.agent.initialize_xfer(self.operation, *lists, self.peer)
+        lists = [self._describe(addresses, fragment) for addresses in (ours, theirs)]
+        self._run(self.agent.initialize_xfer(self.operation, *lists, self.peer))
+
+    def prepare(self, ours: Any, theirs: Any, fragment: int) -> Callable[[], None]:
+        """As vLLM does: fragments are described once, and NIXL merges the adjacent ones of each transfer."""
+        here = self.agent.prep_xfer_dlist("NIXL_INIT_AGENT", self._describe(ours, fragment))
+        there = self.agent.prep_xfer_dlist(self.peer, self._describe(theirs, fragment))
+        every = np.arange(len(ours), dtype=np.int32)
+        return lambda: self._run(self.agent.make_prepped_xfer(self.operation, here, every, there, every))
+
+    def _describe(self, addresses: Any, fragment: int) -> Any:
+        table = np.zeros((len(addresses), 3), np.uint64)
+        table[:, 0], table[:, 1] = addresses, fragment
+        return self.agent.get_xfer_descs(table, self.kind)
+
+    def _run(self, transfer: Any) -> None:
         state = self.agent.transfer(transfer)
         while state == "PROC":
             state = self.agent.check_xfer_state(transfer)
@@ -136,6 +150,12 @@ def serve(arguments: argparse.Namespace, initiator: Connection) -> None:
     os._exit(0)
 
 
+def fresh_places(fragment: int, count: int) -> tuple[Any, Any]:
+    """An unused pool gives out adjacent blocks. A fragment below a page is some of its heads, with others between."""
+    places = np.arange(count)
+    return (places if fragment >= PAGE_BYTES else 2 * places), places
+
+
 def initiate(arguments: argparse.Namespace, target: Connection) -> None:
     memory, library, their_address = start("initiator", arguments, target)
 
@@ -145,10 +165,17 @@ def initiate(arguments: argparse.Namespace, target: Connection) -> None:
 
     def once(fragment: int, total: int, check: bool) -> float:
         ours, theirs = (np.random.permutation(memory.pool_bytes // fragment)[: total // fragment] for _ in range(2))
+        prepared = None
+        if arguments.fresh and isinstance(library, Nixl):
+            ours, theirs = fresh_places(fragment, len(ours))
+            prepared = library.prepare(memory.address + ours * fragment, their_address + theirs * fragment, fragment)
         places = torch.from_numpy(ours).to(arguments.device)
         ask((fragment, theirs))
         begin = time.perf_counter()
-        if arguments.library != "gather":
+        if prepared:
+            target.send("serve")
+            prepared()
+        elif arguments.library != "gather":
             target.send("serve")
             library.move(memory.address + ours * fragment, their_address + theirs * fragment, fragment)
         else:
@@ -177,6 +204,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--operation", choices=["write", "read"], default="write")
     parser.add_argument("--threads", type=int, default=0, help="NIXL's; with 0 the callers poll")
+    parser.add_argument("--fresh", action="store_true", help="for NIXL: pools that have not been shuffled by use")
     parser.add_argument("--repeat", type=int, default=3)
     arguments = parser.parse_args()
 

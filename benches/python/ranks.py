@@ -83,10 +83,10 @@ def obey(orders: Connection, *arguments: Any) -> None:
 
 
 class Pair:
-    def __init__(self, device: str, tokens: int, **settings: Any) -> None:
+    def __init__(self, device: str, tokens: int, target: str | None = None, **settings: Any) -> None:
         processes = multiprocessing.get_context("spawn")
         self.generation, theirs = processes.Pipe()
-        self.process = processes.Process(target=obey, args=(theirs, device, tokens, settings), daemon=True)
+        self.process = processes.Process(target=obey, args=(theirs, target or device, tokens, settings), daemon=True)
         self.process.start()
         theirs.close()
         self.context, self.last_request = Rank(device, tokens, settings), 0

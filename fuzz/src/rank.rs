@@ -8,7 +8,7 @@ use disagg_core::planner::View;
 use disagg_core::request::{Aux, Grant, KvSlice, RequestParams};
 use disagg_core::session::{
     Action, AfterDelivery, Delivery, Direction, HeldGrant, HeldSource, Limits, LinkFacts, Pairing, Path,
-    PeerId, SessionId, SessionState, Write,
+    PeerId, RankIdentity, SessionId, SessionState, Write,
 };
 use disagg_core::wire::{self, Chunk, Greeting, Message};
 use disagg_core::{Node, error};
@@ -143,7 +143,7 @@ impl Rank {
         while let Some(action) = self.node.next_action() {
             match action {
                 Action::Discover { endpoint } => self.node.on_discovered(&endpoint, Ok(self.theirs.clone())),
-                Action::Dial { peer, expected: (_, rank), .. } => {
+                Action::Dial { peer, expected: RankIdentity { rank, .. }, .. } => {
                     self.peers.push(peer);
                     if rank == self.theirs.rank {
                         self.connect(peer);

@@ -1,5 +1,6 @@
 //! The engine's code that runs on our threads: signals, and the destructors of signals and pins.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::request::Signal;
@@ -27,6 +28,10 @@ impl<T: Signal> Signal for Guarded<T> {
             None => Ok(false),
         });
         catch_unwind(ask).unwrap_or_else(|_| Err(error!(Invalid, "its signal panicked")))
+    }
+
+    fn stream_event(&self) -> Option<&dyn Any> {
+        self.get()?.stream_event()
     }
 }
 

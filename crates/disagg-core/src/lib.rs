@@ -21,8 +21,10 @@ pub mod schedule;
 pub mod session;
 pub mod staging;
 pub mod topology;
+mod unique;
 pub mod wire;
 
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub use latch::{Halt, Latch};
 pub use node::{Census, Node};
+pub use unique::Unique;

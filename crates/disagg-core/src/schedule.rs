@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Bound, Range};
 
-use crate::session::PeerId;
+use crate::session::{PeerId, Serial};
 
 /// Whose work something is, and how urgent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,13 +17,13 @@ pub struct Ticket {
     /// The transfer's connection.
     pub peer: PeerId,
     /// Its [serial](crate::wire::TransferId::serial) there.
-    pub serial: u64,
+    pub serial: Serial,
 }
 
 impl Ticket {
     /// For work that no session has asked for. Those with different numbers take turns.
     pub const fn numbered(serial: u64) -> Self {
-        Self { priority: 0, peer: PeerId(0), serial }
+        Self { priority: 0, peer: PeerId(0), serial: Serial(serial) }
     }
 }
 

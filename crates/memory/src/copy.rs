@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use disagg_core::planner::{Side, View};
 use disagg_core::schedule::Ticket;
+use disagg_core::session::Trigger;
 use disagg_core::{Halt, Result, ensure, error};
 
 use crate::{Device, Poller, Region, cuda, host};
@@ -67,6 +68,7 @@ pub struct CopyJob {
     pub(crate) range: Range<u64>,
     pub(crate) halt: Halt,
     pub(crate) ticket: Ticket,
+    pub(crate) trigger: Option<Trigger>,
 }
 
 impl CopyJob {
@@ -83,13 +85,19 @@ impl CopyJob {
             _ => true,
         };
         ensure!(pair, Invalid, "the ends of a copy differ in shape");
-        Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0) })
+        Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0), trigger: None })
     }
 
     /// Says whose it is, and how urgent. Jobs without a ticket go in order, as those of one transfer.
     #[must_use]
     pub fn with_ticket(self, ticket: Ticket) -> Self {
         Self { ticket, ..self }
+    }
+
+    /// Holds it back until `trigger`, if there is one, has fired. Only a GPU's engine takes such a job.
+    #[must_use]
+    pub fn with_trigger(self, trigger: Option<Trigger>) -> Self {
+        Self { trigger, ..self }
     }
 
     /// Which end is packed, if one is.
@@ -180,6 +188,7 @@ impl CopyEngine {
     /// Starts a copy whose bytes nobody will read soon. `done` may be called before this returns.
     pub fn submit(&self, job: CopyJob, done: impl FnOnce(Result<Copied>) + Send + 'static) {
         match &self.copier {
+            Copier::Host(_) if job.trigger.is_some() => done(Err(error!(Invalid, "only a GPU arms a copy"))),
             Copier::Host(copier) => copier.submit(job, Box::new(done)),
             Copier::Cuda(copier, _) => copier.submit(job, Box::new(done)),
         }

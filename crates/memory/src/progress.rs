@@ -34,6 +34,12 @@ impl ProgressWord {
         self.word().fetch_add(1, Ordering::Release);
     }
 
+    /// Raises it to `value`, for a word whose one writer is the host.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn raise_to(&self, value: u64) {
+        self.word().store(value, Ordering::Release);
+    }
+
     /// A signal that fires when the word has been bumped `value` times.
     pub fn reaches(&self, value: u64) -> impl Signal + Clone + use<> {
         Reaches(self.clone(), value)

@@ -56,7 +56,8 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
     assert!(
         seed < 1000
             || !(endings.contains(&0)
-                || [tally.refused_pages, tally.reused_ids, tally.resumed_claims].contains(&0)),
+                || [tally.refused_pages, tally.reused_ids, tally.resumed_claims, tally.armed_copies]
+                    .contains(&0)),
         "the schedules no longer reach every kind of ending"
     );
 }

@@ -328,6 +328,7 @@ impl Profile {
             Direct::Writes { .. } => Some(Path::Direct),
         };
         let mut facts = LinkFacts::new(transport, direct, staged);
+        facts.arms = direct == Some(Path::Mapped) && setup.device.is_gpu();
         facts.lanes = self.lanes.clone();
         facts.fallback = self.fallback.clone();
         facts

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::PageTable;
-use crate::{Result, ensure};
+use crate::{Result, Unique, ensure};
 
 /// Block ids by ordinal: entry `n` holds tokens from `n × block size` on. `None` is a hole.
 pub type BlockList = Vec<Option<u32>>;
@@ -29,6 +29,7 @@ struct Indexed {
 
 #[derive(Debug, Default)]
 struct Summary {
+    key: Unique,
     highest_id: u32,
     pages: usize,
     /// Which entries have a page. A list without holes is one sequence, and so is one whose blocks context
@@ -96,6 +97,11 @@ impl Blocks {
     /// One group's list, which is empty if none was given.
     pub(crate) fn list(&self, group: usize) -> &[Option<u32>] {
         self.get(group).map_or(&[], Vec::as_slice)
+    }
+
+    /// What tells one group's list from every other list.
+    pub(crate) fn key(&self, group: usize) -> Option<Unique> {
+        self.0.summaries.get(group).map(|summary| summary.key)
     }
 
     /// Whether one is a clone of the other.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::peers::Peers;
 use crate::planner::{Effort, Routing};
 use crate::request::RequestParams;
-use crate::session::{Action, Effects, Pairing, PeerId, RxLeg};
-use crate::topology::{InstanceId, Member, RankId, Roster};
+use crate::session::{Action, DpRank, Effects, Pairing, PeerId, RankIdentity, RxLeg};
+use crate::topology::{Member, RankId, Roster};
 use crate::wire::Greeting;
 use crate::{Result, error};
 
@@ -21,7 +21,7 @@ struct Instance {
 pub(super) struct Directory {
     /// By advertised endpoint; `None` while its discovery is under way.
     instances: BTreeMap<String, Option<Instance>>,
-    dialled: BTreeMap<(InstanceId, RankId), PeerId>,
+    dialled: BTreeMap<RankIdentity, PeerId>,
 }
 
 impl Directory {
@@ -90,13 +90,13 @@ impl Directory {
                 let Some(member) = roster.member(rank) else { continue };
                 let peer = connection(
                     &mut self.dialled,
-                    (roster.instance(), rank),
+                    RankIdentity { instance: roster.instance(), rank },
                     &member.endpoint,
                     peers,
                     effects,
                 )?;
                 peers.note_use(peer, effects.now);
-                found.push((peer, RxLeg::new(dp_rank, peers.pairing(peer).cloned())));
+                found.push((peer, RxLeg::new(DpRank(dp_rank), peers.pairing(peer).cloned())));
             }
         }
         Ok(found)
@@ -128,7 +128,9 @@ impl Directory {
 
     /// Forgets a connection, and what was known of its instance, which may have restarted.
     pub fn forget(&mut self, peer: PeerId) {
-        if let Some(((instance, _), _)) = self.dialled.extract_if(.., |_, dialled| *dialled == peer).next() {
+        if let Some((RankIdentity { instance, .. }, _)) =
+            self.dialled.extract_if(.., |_, dialled| *dialled == peer).next()
+        {
             self.instances
                 .retain(|_, known| known.as_ref().is_none_or(|known| known.roster.instance() != instance));
         }
@@ -137,15 +139,15 @@ impl Directory {
     /// Forgets the instances to which there is no connection, since we would not notice their exit or restart.
     pub fn prune(&mut self) {
         let is_connected =
-            |known: &Instance| self.dialled.keys().any(|(instance, _)| *instance == known.roster.instance());
+            |known: &Instance| self.dialled.keys().any(|rank| rank.instance == known.roster.instance());
         self.instances.retain(|_, known| known.as_ref().is_none_or(is_connected));
     }
 }
 
 /// The connection to a rank. It is dialled if there is none.
 fn connection(
-    dialled: &mut BTreeMap<(InstanceId, RankId), PeerId>,
-    expected: (InstanceId, RankId),
+    dialled: &mut BTreeMap<RankIdentity, PeerId>,
+    expected: RankIdentity,
     endpoint: &str,
     peers: &mut Peers,
     effects: &mut Effects,

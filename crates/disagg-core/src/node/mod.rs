@@ -28,7 +28,7 @@ use sending::Sending;
 use warmups::Warmups;
 
 use crate::request::RequestKey;
-use crate::session::{Action, Effects, Limits, Origin, SessionId, Time};
+use crate::session::{Action, Effects, Limits, Origin, Serial, SessionId, Time};
 use crate::wire::Greeting;
 use crate::{Error, Result, error};
 
@@ -155,7 +155,7 @@ impl Node {
 
     fn next_id(&mut self, key: RequestKey) -> SessionId {
         self.last_serial += 1;
-        SessionId::new(key, self.last_serial)
+        SessionId::new(key, Serial(self.last_serial))
     }
 
     /// Tells a receiving session which context ranks to ask, or why its context instance could not be discovered.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::keys;
 use crate::request::RequestParams;
-use crate::session::{Effects, HeldGrant, RxMachine, SessionId};
+use crate::session::{Effects, HeldGrant, RxMachine, Serial, SessionId};
 use crate::wire::TransferId;
 use crate::{Result, ensure};
 
@@ -28,7 +28,7 @@ impl Receiving {
         grant: Option<HeldGrant>,
         effects: &mut Effects,
     ) -> Result<()> {
-        let mut earlier = self.0.range(SessionId { serial: 0, ..id }..id);
+        let mut earlier = self.0.range(SessionId { serial: Serial(0), ..id }..id);
         let is_duplicate = |session: &RxMachine| {
             !session.status().state.is_final() && session.params.may_be_same_request(params)
         };

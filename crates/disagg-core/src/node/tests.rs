@@ -14,7 +14,8 @@ use crate::wire::{Chunk, Claim, Granted, Message, ToSender, TransferId};
 
 const TOKENS: u32 = 1 << 24;
 const BLOCK: u32 = 1 << 20;
-const TRANSFER: TransferId = TransferId { request: RequestId(1), attempt: 0, serial: 1, nonce: None };
+const TRANSFER: TransferId =
+    TransferId { request: RequestId(1), attempt: 0, serial: crate::session::Serial(1), nonce: None };
 
 /// Rank 0 of a model of 64 layers and 8 heads.
 fn greeting(topology: &str, block_tokens: u32) -> Greeting {
@@ -142,7 +143,7 @@ fn open_slices_may_not_overlap() {
 fn each_of_many_equal_groups_is_asked_at_its_own_ranks() {
     let (mut node, _) = discovering(&greeting("dp256tp2pp2", BLOCK));
     let dialled = from_fn(|| node.next_action()).filter_map(|action| match action {
-        Action::Dial { expected: (_, RankId(rank)), .. } => Some(rank),
+        Action::Dial { expected, .. } => Some(expected.rank.0),
         _ => None,
     });
     assert!(dialled.eq((0..256).flat_map(|group| [2 * group, 512 + 2 * group])));

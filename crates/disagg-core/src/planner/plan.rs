@@ -9,7 +9,7 @@ use super::{Address, Area, Band, Pair, Pattern, Side, View, Wanted, walk};
 use crate::cache::{Blocks, Description, Placement};
 use crate::model::{Buffer, LifeCycle};
 use crate::topology::Split;
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, Unique, ensure, error};
 
 /// Over all bands of one request: 128 bands of a million tokens in blocks of 16.
 const MAX_SPANS: u64 = 8 << 20;
@@ -30,6 +30,7 @@ pub(super) struct Template {
     /// The layer of each buffer, ascending.
     layers: Vec<u32>,
     pub bases: [Vec<Address>; 2],
+    pub bases_keys: [Unique; 2],
 }
 
 impl Plan {
@@ -66,6 +67,7 @@ impl Plan {
                         pattern,
                         layers: Vec::new(),
                         bases: Default::default(),
+                        bases_keys: Default::default(),
                     });
                     templates.len() - 1
                 }

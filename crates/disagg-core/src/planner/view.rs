@@ -14,7 +14,7 @@ use super::plan::Template;
 use super::shape::DESTINATION;
 use super::{Paging, Pattern};
 use crate::cache::Blocks;
-use crate::{Result, error};
+use crate::{Result, Unique, error};
 
 /// A place in one of a rank's regions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,6 +91,26 @@ impl Band {
     #[inline]
     pub fn bases(&self) -> &[Address] {
         &self.template.bases[self.side][self.buffers.clone()]
+    }
+
+    /// The same for every layer of the plan, whichever slice the band is of.
+    pub fn all_bases(&self) -> &[Address] {
+        &self.template.bases[self.side]
+    }
+
+    /// The band's own among [`all_bases`](Self::all_bases).
+    pub fn buffers(&self) -> Range<usize> {
+        self.buffers.clone()
+    }
+
+    /// Bands with the same key have the same [`all_bases`](Self::all_bases).
+    pub fn bases_key(&self) -> Unique {
+        self.template.bases_keys[self.side]
+    }
+
+    /// Bands with the same key have the same [`block_ids`](Self::block_ids).
+    pub fn block_ids_key(&self) -> Option<Unique> {
+        self.blocks.key(self.paging().group)
     }
 
     /// This side's blocks and strides.

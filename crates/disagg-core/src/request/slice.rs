@@ -1,5 +1,6 @@
 //! A part of a request's cache that prefill has written, or soon will have.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -15,11 +16,21 @@ pub trait Signal: Send + Sync + 'static {
     /// # Errors
     /// An error, or a panic, fails the request that waits for it.
     fn fired(&self) -> Result<bool>;
+
+    /// The event behind it, if a GPU's stream can wait for that.
+    #[doc(hidden)]
+    fn stream_event(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 impl<T: Signal + ?Sized> Signal for Arc<T> {
     fn fired(&self) -> Result<bool> {
         T::fired(self)
+    }
+
+    fn stream_event(&self) -> Option<&dyn Any> {
+        T::stream_event(self)
     }
 }
 

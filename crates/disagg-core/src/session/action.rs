@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Awaited, Direction, Path, PeerId, SessionId, Status};
-use crate::Halt;
+use super::{Awaited, Direction, Path, PeerId, RankIdentity, SessionId, Status};
 use crate::planner::{Area, View};
 use crate::request::Signal;
 use crate::schedule::Ticket;
-use crate::topology::{InstanceId, RankId};
 use crate::wire::{Message, TransferId};
+use crate::{Halt, Latch};
 
 /// Work for the driver.
 pub enum Action {
@@ -25,7 +24,7 @@ pub enum Action {
         /// The rank's address.
         endpoint: String,
         /// Who must answer there.
-        expected: (InstanceId, RankId),
+        expected: RankIdentity,
     },
     /// Send a message, after those before it.
     Send(PeerId, Message),
@@ -97,6 +96,24 @@ pub struct Write {
     pub start: u64,
     /// Set when the rest is not wanted.
     pub halt: Halt,
+    /// If it is there, the source has not been written yet. Only a link that [arms](super::LinkFacts::arms) gets one.
+    pub trigger: Option<Trigger>,
+}
+
+/// What an *armed* copy waits for. Such a copy is issued ahead of its slice's signal, so that a GPU can start it
+/// without the host.
+#[derive(Clone)]
+pub struct Trigger {
+    /// The slice's signal, which has a [stream event](Signal::stream_event).
+    pub signal: Arc<dyn Signal>,
+    /// Set once the node has heard that the signal has fired.
+    pub fired: Latch,
+}
+
+impl std::fmt::Debug for Trigger {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Trigger").field("fired", &self.fired.is_set()).finish_non_exhaustive()
+    }
 }
 
 /// How a [`Write`] ended. In each case the source is no longer read.

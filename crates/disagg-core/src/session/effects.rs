@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::{Action, Limits, Note, PeerId, Time};
+use super::{Action, Limits, Note, PeerId, Serial, Time};
 use crate::Error;
 use crate::wire::{Message, ToReceiver, ToSender, TransferId};
 
@@ -12,7 +12,7 @@ pub(crate) struct Effects {
     pub limits: Limits,
     pub actions: VecDeque<Action>,
     /// The serials of the transfers that were [dismissed](Self::dismiss), until their receivers' last messages.
-    pub dismissed: BTreeMap<PeerId, BTreeSet<u64>>,
+    pub dismissed: BTreeMap<PeerId, BTreeSet<Serial>>,
     /// The receivers whose links have broken. They are told nothing more, and above all not that we are quiet.
     pub broken: BTreeSet<PeerId>,
 }

@@ -29,7 +29,8 @@
 //!     └───────────┴───────────┴─ a failure or a cancel ─▶ stopped ── the last write ends ──▶ says `Quiet`
 //! ```
 //!
-//! The source is released once the session has ended and every leg has stopped and counts no write.
+//! The source is released once the session has ended and every leg has stopped and counts no write. A write that is
+//! armed behind its slice's signal counts like any other. After a halt it ends without waiting for that signal.
 //!
 //! The three ways out of `exposed` are proofs because of these rules:
 //!
@@ -77,9 +78,10 @@ mod tx_pages;
 mod tx_source;
 mod waiting;
 
-pub use action::{Action, ChecksumJob, Delivery, Note, Placing, Wait, Write};
+pub use action::{Action, ChecksumJob, Delivery, Note, Placing, Trigger, Wait, Write};
 pub(crate) use effects::Effects;
-pub use ids::{PeerId, SessionId};
+pub(crate) use ids::{DpGroup, DpRank};
+pub use ids::{PeerId, RankIdentity, Serial, SessionId};
 pub use limits::{Limits, Time};
 pub use pairing::{Direction, LinkFacts, Pairing, rank_name};
 pub(crate) use rx::RxMachine;

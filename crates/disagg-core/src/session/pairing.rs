@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Path;
+use super::{DpGroup, DpRank, Path, RankIdentity};
 use crate::cache::Description;
 use crate::planner::{Plan, Routing};
-use crate::topology::{InstanceId, RankId};
+use crate::topology::RankId;
 use crate::wire::Greeting;
 use crate::{Result, error};
 
@@ -29,6 +29,8 @@ pub struct LinkFacts {
     pub direct: Option<Path>,
     /// The path of chunks.
     pub staged: Path,
+    /// Whether the sender can queue a copy behind its slice's [stream event](crate::request::Signal::stream_event).
+    pub arms: bool,
     /// What the library under the transport really uses.
     pub lanes: String,
     /// Why it is slower than it should be.
@@ -39,7 +41,14 @@ impl LinkFacts {
     /// A link that needs no library, and is no fallback.
     #[doc(hidden)]
     pub fn new(transport: &str, direct: Option<Path>, staged: Path) -> Self {
-        Self { transport: transport.into(), direct, staged, lanes: String::new(), fallback: None }
+        Self {
+            transport: transport.into(),
+            direct,
+            staged,
+            arms: false,
+            lanes: String::new(),
+            fallback: None,
+        }
     }
 }
 
@@ -53,7 +62,7 @@ pub struct Pairing {
     /// This rank's part.
     pub direction: Direction,
     /// The peer's instance, and its attention-DP group there.
-    pub(crate) group: (InstanceId, u32),
+    pub(crate) group: DpGroup,
     pub(crate) rank: RankId,
     pub(crate) cache: Arc<Description>,
     /// Every generation rank of that group that will ask the sender for a request.
@@ -90,7 +99,10 @@ impl Pairing {
             name: if direction == Direction::Send { receiver_name } else { sender_name },
             endpoint: theirs.member()?.endpoint.clone(),
             direction,
-            group: (theirs.roster.instance(), theirs.cache.holding().dp_rank()),
+            group: DpGroup {
+                instance: theirs.roster.instance(),
+                dp_rank: DpRank(theirs.cache.holding().dp_rank()),
+            },
             rank: theirs.rank,
             cache: theirs.cache.clone(),
             receivers: routing.receivers(sender.rank).collect(),
@@ -107,8 +119,8 @@ impl Pairing {
     }
 
     /// Who the peer is: its instance's incarnation, and its place there.
-    pub fn identity(&self) -> (InstanceId, RankId) {
-        (self.group.0, self.rank)
+    pub fn identity(&self) -> RankIdentity {
+        RankIdentity { instance: self.group.instance, rank: self.rank }
     }
 
     /// The peer's cache.
@@ -123,6 +135,11 @@ impl Pairing {
             Arc::make_mut(&mut pairing).plan.keep_whole(whole_groups)?;
         }
         Ok(pairing)
+    }
+
+    /// Checksums read the source on the host's word alone, so they rule out armed copies.
+    pub(super) fn arms(&self) -> bool {
+        !self.checksums && self.link.as_ref().is_ok_and(|link| link.arms)
     }
 
     pub(crate) fn direct_path(&self) -> Option<Path> {

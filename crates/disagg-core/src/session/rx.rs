@@ -9,8 +9,8 @@ use super::rx_probe::Probe;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, ChecksumJob, Direction, Effects, Note, OpenRequest, Pairing, PeerId, Placing, SessionId,
-    SessionState, Status, Time, Wait,
+    Action, Awaited, ChecksumJob, Direction, DpRank, Effects, Note, OpenRequest, Pairing, PeerId, Placing,
+    SessionId, SessionState, Status, Time, Wait,
 };
 use crate::request::{Aux, Grant, RequestParams};
 use crate::schedule::Ticket;
@@ -25,7 +25,7 @@ pub(crate) struct RxMachine {
     /// `None` until the context instance's ranks are known.
     legs: Option<BTreeMap<PeerId, RxLeg>>,
     /// The attention-DP group that has the request, once that is known.
-    group: Option<u32>,
+    group: Option<DpRank>,
     probe: Probe,
     grant: Option<Grant>,
     /// It comes and goes with the grant.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::coverage::{ByteRanges, Coverage, intersect};
 use super::rx_checksums::Checksums;
-use super::{Pairing, PeerId};
+use super::{DpRank, Pairing, PeerId};
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
 use crate::wire::{Chunk, PartialSlice, Resumed};
@@ -54,7 +54,7 @@ pub(super) struct Breaks {
 }
 
 pub(crate) struct RxLeg {
-    pub dp_rank: u32,
+    pub dp_rank: DpRank,
     /// `None` until the connection is up.
     pub pairing: Option<Arc<Pairing>>,
     pub(super) told: Told,
@@ -74,7 +74,7 @@ pub(crate) struct RxLeg {
 }
 
 impl RxLeg {
-    pub fn new(dp_rank: u32, pairing: Option<Arc<Pairing>>) -> Self {
+    pub fn new(dp_rank: DpRank, pairing: Option<Arc<Pairing>>) -> Self {
         Self {
             dp_rank,
             pairing,

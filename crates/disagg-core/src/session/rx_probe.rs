@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use super::DpRank;
 use super::tx_offer::ambiguous;
 use crate::request::RequestId;
 use crate::{Error, Result};
@@ -12,25 +13,25 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct Probe {
     /// The attempt under which each group that has the request offered it.
-    offers: BTreeMap<u32, u32>,
+    offers: BTreeMap<DpRank, u32>,
     /// For each group that has answered, the highest attempt under which it has ever offered the id.
-    histories: BTreeMap<u32, Option<u32>>,
-    pub failures: BTreeMap<u32, Error>,
+    histories: BTreeMap<DpRank, Option<u32>>,
+    pub failures: BTreeMap<DpRank, Error>,
 }
 
 impl Probe {
-    pub fn on_offered(&mut self, group: u32, attempt: u32) {
+    pub fn on_offered(&mut self, group: DpRank, attempt: u32) {
         self.offers.insert(group, attempt);
         self.on_history(group, Some(attempt));
     }
 
-    pub fn on_history(&mut self, group: u32, attempt: Option<u32>) {
+    pub fn on_history(&mut self, group: DpRank, attempt: Option<u32>) {
         let highest = self.histories.entry(group).or_default();
         *highest = attempt.max(*highest);
     }
 
     /// The group to receive from, once that is certain. `rivals` are the groups that must be heard first.
-    pub fn choose(&self, request: RequestId, rivals: Vec<u32>) -> Result<Option<u32>> {
+    pub fn choose(&self, request: RequestId, rivals: Vec<DpRank>) -> Result<Option<DpRank>> {
         let Some((&chosen, &attempt)) = self.offers.iter().max_by_key(|(_, attempt)| **attempt) else {
             return Ok(None);
         };

@@ -8,19 +8,19 @@ use super::tx_legs::Milestone;
 use super::tx_source::Cursor;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, ChecksumJob, Direction, Effects, Note, Offer, Pairing, PeerId, Source, Time, Write,
+    Action, Awaited, ChecksumJob, Direction, DpGroup, Effects, Note, Offer, Pairing, PeerId, Source, Time,
+    Write,
 };
 use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
 use crate::schedule::Ticket;
-use crate::topology::InstanceId;
 use crate::wire::{Claim, Granted, Resumed, ToReceiver, TransferId};
-use crate::{Error, Halt, Result, ensure, error};
+use crate::{Error, Halt, Latch, Result, ensure, error};
 
 /// The legs that succeed or fail together: one try by one attention-DP group of one instance.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Attempt {
-    pub group: (InstanceId, u32),
+    pub group: DpGroup,
     pub number: u32,
 }
 
@@ -35,6 +35,8 @@ pub(super) struct TxLeg {
     cursor: Cursor,
     /// The writes and the checksums that read the source.
     writes_in_flight: u32,
+    /// The slice that was issued ahead of its signal. No later one follows until that has fired.
+    armed: Option<Armed>,
     offered: bool,
     aux_sent: bool,
     landed: bool,
@@ -44,6 +46,11 @@ pub(super) struct TxLeg {
     interruption: Option<Interruption>,
     pub waiting: Waiting,
     halt: Halt,
+}
+
+struct Armed {
+    fired: Latch,
+    bytes: u64,
 }
 
 struct Interruption {
@@ -63,6 +70,7 @@ impl TxLeg {
             issued_bytes: 0,
             cursor: Cursor::default(),
             writes_in_flight: 0,
+            armed: None,
             offered: false,
             aux_sent: false,
             landed: false,
@@ -117,7 +125,22 @@ impl TxLeg {
     }
 
     pub fn has_started(&self) -> bool {
-        self.issued_bytes > 0
+        self.issued_bytes > self.armed_bytes()
+    }
+
+    fn armed_bytes(&self) -> u64 {
+        self.armed.as_ref().map_or(0, |armed| armed.bytes)
+    }
+
+    /// Whether a write is under way that waits for no signal.
+    fn is_moving(&self) -> bool {
+        self.writes_in_flight > u32::from(self.armed_bytes() > 0)
+    }
+
+    /// Between slices the wait is prefill's, and has no deadline for as long as heartbeats come.
+    fn needs_deadline(&self) -> bool {
+        let has_sent_all = self.issued_bytes - self.armed_bytes() == self.owed_bytes;
+        self.is_moving() || (has_sent_all && !self.has_landed())
     }
 
     pub fn is_writing(&self) -> bool {
@@ -192,7 +215,7 @@ impl TxLeg {
             interruption.reason.clone().context(format_args!("no new link was made within {timeout:?}"))
         } else if !self.is_granted() {
             error!(Timeout, "after {timeout:?} a broken link was still not fenced by {name}")
-        } else if self.is_writing() {
+        } else if self.is_moving() {
             error!(Timeout, "after {timeout:?} a slice was still being sent to {name}")
         } else {
             error!(Timeout, "after {timeout:?} all was sent, but not confirmed by {name}")
@@ -221,9 +244,24 @@ impl TxLeg {
         self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
         let ticket =
             Ticket { priority: offer.priority_of(&claim), peer: self.peer, serial: self.transfer.serial };
-        while let Some((area, pages)) = source.take_ready(&mut self.cursor) {
+        self.armed.take_if(|armed| armed.fired.is_set());
+        while self.armed.is_none()
+            && let Some((area, pages)) = source.take_ready(&mut self.cursor)
+        {
             let write = self.plan(grant, ticket, area, pages)?;
             self.start(write, claim.resumed.as_deref(), effects);
+        }
+        if self.armed.is_none()
+            && self.pairing.arms()
+            && claim.resumed.is_none()
+            && let Some((area, pages, trigger)) = source.take_to_arm(&mut self.cursor)
+        {
+            let write = self.plan(grant, ticket, area, pages)?;
+            self.armed = Some(Armed { fired: trigger.fired.clone(), bytes: write.source.len() });
+            self.start(Write { trigger: Some(trigger), ..write }, None, effects);
+        }
+        if self.deadline.is_none() && self.needs_deadline() {
+            self.deadline = Some(effects.now + self.timeout(effects));
         }
         if source.is_exhausted(&self.cursor) && self.issued_bytes != self.owed_bytes {
             let gap = self
@@ -249,9 +287,12 @@ impl TxLeg {
             Awaited::Connection
         } else if !self.is_granted() {
             Awaited::Grant
-        } else if self.is_writing() {
+        } else if self.is_moving() {
             Awaited::Wire
-        } else if self.cursor.is_at_start() || self.issued_bytes < self.owed_bytes || self.owes_aux() {
+        } else if self.cursor.is_at_start()
+            || self.issued_bytes - self.armed_bytes() < self.owed_bytes
+            || self.owes_aux()
+        {
             Awaited::Producer
         } else {
             Awaited::Confirmation
@@ -282,7 +323,16 @@ impl TxLeg {
             None => None,
         };
         let halt = self.halt.clone();
-        Ok(Write { transfer: self.transfer, area, ticket, source, destination, start: 0, halt })
+        Ok(Write {
+            transfer: self.transfer,
+            area,
+            ticket,
+            source,
+            destination,
+            start: 0,
+            halt,
+            trigger: None,
+        })
     }
 
     fn start(&mut self, mut write: Write, resumed: Option<&Resumed>, effects: &mut Effects) {
@@ -310,7 +360,6 @@ impl TxLeg {
 
     fn begin_read(&mut self, read: Action, effects: &mut Effects) {
         self.writes_in_flight += 1;
-        self.deadline = self.deadline.or(Some(effects.now + self.timeout(effects)));
         effects.act(read);
     }
 
@@ -330,9 +379,7 @@ impl TxLeg {
             effects.tell_receiver(self.peer, self.transfer, news);
         }
         self.waiting.since = effects.now;
-        // Between slices the wait is prefill's, and has no deadline for as long as heartbeats come.
-        let waiting = self.is_writing() || (self.issued_bytes == self.owed_bytes && !self.has_landed());
-        self.deadline = waiting.then(|| effects.now + self.timeout(effects));
+        self.deadline = self.needs_deadline().then(|| effects.now + self.timeout(effects));
     }
 
     /// Ends the leg. The receiver hears the reason at once, and that we are quiet once we are.

@@ -5,15 +5,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::PeerId;
 use super::tx_leg::{Attempt, TxLeg};
+use super::{PeerId, Serial};
 use crate::topology::RankId;
 
 /// A connection, and the serial of the receiving session there.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LegId {
     pub peer: PeerId,
-    pub serial: u64,
+    pub serial: Serial,
 }
 
 /// How far a receiver has come. Each implies those before it.

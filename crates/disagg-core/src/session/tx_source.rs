@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use super::Trigger;
 use super::coverage::{Coverage, join};
 use super::tx_pages::{SliceHold, SourcePages};
 use crate::cache::{Occupancy, Pages};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, KvSlice, RequestId};
-use crate::{Result, ensure};
+use crate::{Latch, Result, ensure};
 
 const MAX_SLICES: usize = 1 << 20;
 
@@ -15,6 +16,8 @@ struct Slice {
     area: Area,
     pages: Pages,
     ready: bool,
+    /// It is there until the slice is ready, if a stream can wait for its signal.
+    trigger: Option<Trigger>,
 }
 
 /// It outlives attempts, so that a late or a second receiver gets everything from the start.
@@ -94,7 +97,9 @@ impl Source {
             self.coverage.add(area.clone())?;
             number = Some(self.slices.len());
             let pages = slice.pages.as_ref().unwrap_or(&self.pages).clone();
-            self.slices.push(Slice { area, pages, ready: slice.after.is_none() });
+            let event = slice.after.clone().filter(|signal| signal.stream_event().is_some());
+            let trigger = event.map(|signal| Trigger { signal, fired: Latch::default() });
+            self.slices.push(Slice { area, pages, ready: slice.after.is_none(), trigger });
         }
         self.closed = slice.last;
         Ok(number)
@@ -147,6 +152,9 @@ impl Source {
     pub(super) fn mark_ready(&mut self, number: usize) {
         if let Some(slice) = self.slices.get_mut(number) {
             slice.ready = true;
+            if let Some(trigger) = slice.trigger.take() {
+                trigger.fired.set();
+            }
         }
     }
 
@@ -169,6 +177,16 @@ impl Source {
         }
         cursor.takes += 1;
         Some((area, &first.pages))
+    }
+
+    /// The next slice, if a copy can be armed behind its signal. The cursor must not have been rewound.
+    pub(super) fn take_to_arm(&self, cursor: &mut Cursor) -> Option<(Area, &Pages, Trigger)> {
+        let slice = self.slices.get(cursor.next)?;
+        let trigger = slice.trigger.clone()?;
+        cursor.next += 1;
+        cursor.ends.push(cursor.next);
+        cursor.takes += 1;
+        Some((slice.area.clone(), &slice.pages, trigger))
     }
 
     /// Whether the receiver at `cursor` will get no more slices.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Description;
+use crate::session::RankIdentity;
 use crate::staging::RingShape;
 use crate::topology::{Member, RankId, Roster};
 use crate::{Error, Result, ensure, error};
@@ -66,6 +67,11 @@ pub struct Greeting {
 }
 
 impl Greeting {
+    /// Who greets.
+    pub fn identity(&self) -> RankIdentity {
+        RankIdentity { instance: self.roster.instance(), rank: self.rank }
+    }
+
     /// Its line in the roster.
     ///
     /// # Errors

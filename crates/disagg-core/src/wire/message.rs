@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::cache::{BlockList, Blocks, Description, check_block_count};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, Nonce, RequestId, RequestKey, check_tag};
+use crate::session::Serial;
 use crate::{Error, Result, ensure};
 
 /// One try, by one generation rank, at receiving one request.
@@ -15,7 +16,7 @@ pub struct TransferId {
     /// The try, as all ranks of the instance count it.
     pub attempt: u32,
     /// The receiving session. It is never reused, so a stale message matches nothing, even if request ids are reused.
-    pub serial: u64,
+    pub serial: Serial,
     /// The nonce in the receiver's parameters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nonce: Option<Nonce>,

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::context::Gpu;
 use super::dma::{self, DmaCopies};
+use super::resident::Resident;
 use super::table::Table;
 use crate::copy::{FROM, TO};
 use crate::task::Task;
@@ -33,6 +34,15 @@ pub(super) struct Room {
     /// The size of the buffer through which fragmented chunks pass to and from the host.
     pub bounce_bytes: u64,
     pub max_sms: Option<u32>,
+}
+
+/// The stream for which a batch is made.
+pub(super) struct Place<'a> {
+    pub gpu: &'a Gpu,
+    pub room: Room,
+    /// The address of its bounce buffer.
+    pub bounce: u64,
+    pub resident: &'a mut Resident,
 }
 
 /// Pieces that have ended once these copies have.
@@ -61,9 +71,10 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Takes pieces in turn for as long as they fit. `bounce` is the address of the bounce buffer.
-    pub fn take(gpu: &Gpu, waiting: &Mutex<Schedule<Arc<Task>>>, room: Room, bounce: u64) -> Self {
+    /// Takes pieces in turn for as long as they fit.
+    pub fn take(waiting: &Mutex<Schedule<Arc<Task>>>, place: &mut Place) -> Self {
         let mut batch = Self::default();
+        let room = place.room;
         // Submitters wait for this lock only while a table is written, and never for the driver.
         let mut waiting = waiting.lock();
         batch.halted.extend(waiting.sweep(|task| task.job.halt.is_set()).into_iter().map(|piece| piece.item));
@@ -83,7 +94,7 @@ impl Batch {
             if most < (range.end - range.start).min(TURN_BYTES) {
                 break;
             }
-            let taken = batch.add(gpu, task, range.start..range.start + most, room, bounce);
+            let taken = batch.add(place, task, range.start..range.start + most);
             if taken == 0 {
                 break;
             }
@@ -93,6 +104,12 @@ impl Batch {
         batch
     }
 
+    /// Takes the whole of a job between pages, and gives whether that fitted. If not, the batch must be dropped.
+    pub fn add_whole(&mut self, place: &mut Place, task: &Arc<Task>) -> bool {
+        let range = task.job.range.clone();
+        self.add_for_kernel(place, task, range.clone()) == range.end - range.start
+    }
+
     /// The pieces that are still here.
     pub fn into_tasks(self) -> impl Iterator<Item = Arc<Task>> {
         let by_dma = self.by_dma.into_iter().chain(self.after_kernel).flat_map(|piece| piece.tasks);
@@ -100,16 +117,11 @@ impl Batch {
     }
 
     /// Takes as much of `range` as it can, and gives how many bytes that is.
-    fn add(&mut self, gpu: &Gpu, task: &Arc<Task>, range: Range<u64>, room: Room, bounce: u64) -> u64 {
+    fn add(&mut self, place: &mut Place, task: &Arc<Task>, range: Range<u64>) -> u64 {
         let job = &task.job;
         let skipped = range.start - job.range.start;
-        let Some(packed) = job.packed_on_host() else {
-            let max_sms = room.max_sms.into_iter().chain(sms_for(job)).min();
-            let packed_start = job.packed_end().map(|end| task.bases[end][0] + skipped);
-            let taken = self.add_to_table(task, range, packed_start, max_sms);
-            self.by_kernel.extend((taken > 0).then(|| task.clone()));
-            return taken;
-        };
+        let Some(packed) = job.packed_on_host() else { return self.add_for_kernel(place, task, range) };
+        let Place { gpu, room, bounce, .. } = *place;
         if let Some(copies) = list_runs(task, &range, packed, dma::most_runs(gpu, range.end - range.start)) {
             self.dma_runs += copies.len();
             self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
@@ -119,7 +131,7 @@ impl Batch {
         let host = task.bases[packed][0] + skipped;
         let bounce = bounce + self.bounce_bytes;
         let end = range.end.min(range.start + room.bounce_bytes.saturating_sub(self.bounce_bytes));
-        let len = self.add_to_table(task, range.start..end, Some(bounce), room.max_sms);
+        let len = self.add_to_table(place.resident, task, range.start..end, Some(bounce), room.max_sms);
         if len == 0 {
             return 0;
         }
@@ -135,9 +147,20 @@ impl Batch {
         len
     }
 
+    /// The same, for a job that has no chunk on the host.
+    fn add_for_kernel(&mut self, place: &mut Place, task: &Arc<Task>, range: Range<u64>) -> u64 {
+        let job = &task.job;
+        let max_sms = place.room.max_sms.into_iter().chain(sms_for(job)).min();
+        let packed_start = job.packed_end().map(|end| task.bases[end][0] + range.start - job.range.start);
+        let taken = self.add_to_table(place.resident, task, range, packed_start, max_sms);
+        self.by_kernel.extend((taken > 0).then(|| task.clone()));
+        taken
+    }
+
     /// One launch has one grid, so it takes only pieces that want the same.
     fn add_to_table(
         &mut self,
+        resident: &mut Resident,
         task: &Task,
         range: Range<u64>,
         packed_start: Option<u64>,
@@ -147,7 +170,7 @@ impl Batch {
             return 0;
         }
         self.max_sms = max_sms;
-        self.table.add(task, range.clone(), packed_start) - range.start
+        self.table.add(resident, task, range.clone(), packed_start) - range.start
     }
 }
 

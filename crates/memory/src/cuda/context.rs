@@ -75,6 +75,7 @@ pub(super) struct Gpu {
     pub fetch_table: Kernel,
     pub copy_bands: Kernel,
     pub copy_few_bands: Kernel,
+    pub pass_gate: Kernel,
     pub sum_cells: Kernel,
     pub bump: Kernel,
     #[cfg(feature = "testing")]
@@ -133,6 +134,7 @@ impl Gpu {
                 fetch_table: kernel(c"fetch_table")?,
                 copy_bands: kernel(c"copy_bands")?,
                 copy_few_bands: kernel(c"copy_few_bands")?,
+                pass_gate: kernel(c"pass_gate")?,
                 sum_cells: kernel(c"sum_cells")?,
                 bump: kernel(c"bump")?,
                 #[cfg(feature = "testing")]

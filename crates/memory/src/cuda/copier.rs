@@ -7,13 +7,12 @@ use disagg_core::Result;
 use disagg_core::schedule::Schedule;
 use parking_lot::Mutex;
 
+use super::armed::{self, ArmedStream, Held};
 use super::context::Gpu;
-use super::launcher::{EndedPiece, Launcher, Traffic};
+use super::launcher::{EndedPiece, Launcher};
+use super::traffic::Traffic;
 use crate::task::{Done, Task};
 use crate::{CopyJob, Device, Polled, Poller, Source, Turn};
-
-/// The longest job that overtakes others.
-const SHORT_BYTES: u64 = 32 << 20;
 
 pub(crate) struct GpuCopier {
     shared: Arc<Shared>,
@@ -23,9 +22,19 @@ pub(crate) struct GpuCopier {
 struct Shared {
     gpu: &'static Gpu,
     queues: Vec<Queue>,
+    /// Jobs with a trigger that the poller has not seen yet.
+    early: Mutex<Vec<Held>>,
+    /// Only the poller takes this lock.
+    triggered: Mutex<Triggered>,
     /// Jobs that have been submitted and have not reported.
     jobs: Arc<AtomicUsize>,
     is_dropped: AtomicBool,
+}
+
+struct Triggered {
+    held: Vec<Held>,
+    /// There is none under a cap on SMs, which a second stream would double.
+    stream: Option<ArmedStream>,
 }
 
 /// The jobs of one kind of traffic, and the streams that run them.
@@ -48,9 +57,12 @@ impl GpuCopier {
                 (0..traffic.streams()).map(|_| Launcher::new(ordinal, traffic)).collect::<Result<_>>()?;
             queues.push(Queue { traffic, waiting: Mutex::default(), launchers: Mutex::new(launchers) });
         }
+        let stream = max_sms.is_none().then(|| ArmedStream::new(ordinal)).transpose()?;
         let shared = Arc::new(Shared {
             gpu: Gpu::get(ordinal)?,
             queues,
+            early: Mutex::default(),
+            triggered: Mutex::new(Triggered { held: Vec::new(), stream }),
             jobs: Arc::default(),
             is_dropped: false.into(),
         });
@@ -60,21 +72,19 @@ impl GpuCopier {
 
     /// It makes no call to the driver, so it never waits for one.
     pub fn submit(&self, job: CopyJob, done: Done) {
-        let Shared { gpu, queues, jobs, .. } = &*self.shared;
-        let traffic = traffic_of(&job);
-        let queue = queues.iter().find(|queue| queue.traffic == traffic).unwrap_or(&queues[0]);
-        let ticket = job.ticket;
-        let range = job.range.clone();
-        let jobs = jobs.clone();
+        let jobs = self.shared.jobs.clone();
         jobs.fetch_add(1, Ordering::Relaxed);
         let counted_done = Box::new(move |result| {
             done(result);
             jobs.fetch_sub(1, Ordering::Relaxed);
         });
-        if let Some(task) = Task::new(job, Device::Cuda(gpu.ordinal), counted_done) {
-            queue.waiting.lock().push(ticket, task, range);
-            self.poller.wake();
+        let Some(task) = Task::new(job, Device::Cuda(self.shared.gpu.ordinal), counted_done) else { return };
+        if task.job.trigger.is_some() {
+            self.shared.early.lock().push(Held::new(task));
+        } else {
+            self.shared.queue(task);
         }
+        self.poller.wake();
     }
 
     pub fn launch_early(&self) {
@@ -91,18 +101,6 @@ impl Drop for GpuCopier {
     }
 }
 
-fn traffic_of(job: &CopyJob) -> Traffic {
-    if job.packed_on_host().is_some() {
-        return Traffic::Chunks;
-    }
-    // The short stream overtakes the long one, so a job's size may decide only among those of the usual priority.
-    match job.ticket.priority {
-        1.. => Traffic::Short,
-        0 if job.range.end - job.range.start <= SHORT_BYTES => Traffic::Short,
-        _ => Traffic::Long,
-    }
-}
-
 impl Source for Shared {
     fn poll(&self, _: Turn) -> Polled {
         let is_dropped = self.is_dropped.load(Ordering::Acquire);
@@ -112,24 +110,51 @@ impl Source for Shared {
 }
 
 impl Shared {
+    fn queue(&self, task: Arc<Task>) {
+        let traffic = Traffic::of(&task.job);
+        let queue = self.queues.iter().find(|queue| queue.traffic == traffic).unwrap_or(&self.queues[0]);
+        let ticket = task.job.ticket;
+        let range = task.job.range.clone();
+        queue.waiting.lock().push(ticket, task, range);
+    }
+
     /// Reports the copies that have ended, and launches those that wait.
     fn advance(&self) -> Polled {
         if self.jobs.load(Ordering::Relaxed) == 0 {
             return Polled::Idle;
         }
+        // If this fails, so do the driver's calls, and with them the jobs.
+        let _current = self.gpu.enter();
         let mut ended = Vec::new();
-        // If this fails, so do the calls below, and with them the jobs.
-        let current = self.gpu.enter();
-        for queue in &self.queues {
-            for launcher in queue.launchers.lock().iter_mut() {
-                launcher.advance(&queue.waiting, &mut ended);
-            }
+        let polled = self.advance_streams(&mut ended);
+        if ended.is_empty() {
+            return polled;
         }
-        let polled = if ended.is_empty() { Polled::Running } else { Polled::Worked };
         for EndedPiece { task, result } in ended {
             task.end_piece(result);
         }
-        drop(current);
+        Polled::Worked
+    }
+
+    fn advance_streams(&self, ended: &mut Vec<EndedPiece>) -> Polled {
+        let Triggered { held, stream } = &mut *self.triggered.lock();
+        held.append(&mut self.early.lock());
+        ended.extend(armed::take_halted(held));
+        for job in held.extract_if(.., |job| job.has_fired()) {
+            self.queue(job.task);
+        }
+        let mut polled = Polled::Waiting;
+        for queue in &self.queues {
+            for launcher in queue.launchers.lock().iter_mut() {
+                launcher.advance(&queue.waiting, ended);
+                if !launcher.is_idle() || !queue.waiting.lock().is_empty() {
+                    polled = Polled::Running;
+                }
+            }
+        }
+        if let Some(stream) = stream {
+            polled = polled.max(stream.advance(held, ended));
+        }
         polled
     }
 }

@@ -197,6 +197,7 @@ calls_as_in_cudarc! {
 
     fn cuStreamCreate(stream: *mut CUstream, flags: u32);
     fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: i32);
+    fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
     fn cuStreamQuery(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuStreamDestroy_v2(stream: CUstream);

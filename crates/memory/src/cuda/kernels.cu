@@ -10,15 +10,16 @@ typedef unsigned long long u64;
 constexpr u32 WARP = 32;
 constexpr u32 PIECE_BYTES = 4096;
 constexpr u32 LOADS_IN_FLIGHT = 4;
-constexpr u32 INLINE_WORDS = 1000;
+constexpr u32 INLINE_WORDS = 320;
 
 enum End { FROM, TO, NEITHER };
 
-// How one end pages a band. Each `_at` counts words from the table's start.
+// How one end pages a band. Each `_at` counts words, from the start of the table or of the resident arena.
 struct Paging {
   u64 block_stride, head_stride, token_stride, sub_block_stride;
   u32 block_tokens, sub_block_tokens;
-  u32 first_ordinal, ids_at;
+  u32 bases_at;  // resident
+  u32 first_ordinal, ids_at, has_resident_ids;
 };
 
 struct alignas(16) Band {
@@ -27,7 +28,6 @@ struct alignas(16) Band {
   u64 range_start, range_end;  // the part of the band's packed bytes that is copied
   u64 packed_origin;           // where the packed end, if there is one, has the band's first byte
   Paging paging[2];
-  u32 bases_at;
   u32 cuts_at, cuts;  // its first spans; the others repeat them, a period further on
   u32 period, tokens_in_period;
   u32 first_token, end_token;  // its first and last span are cut to these
@@ -35,9 +35,9 @@ struct alignas(16) Band {
   u32 buffers, heads, row_bytes;
   u32 pieces;      // per cell, enough for the longest span
   u32 word_bytes;  // divides every address and length
-  unsigned short packed_end, token_major;
+  u32 packed_end, token_major;
 };
-static_assert(sizeof(Band) == 48 * sizeof(u32), "table.rs writes 48 words");
+static_assert(sizeof(Band) == 52 * sizeof(u32), "table.rs writes 52 words");
 
 struct Cut {
   u32 start, end, tokens_before;
@@ -52,11 +52,13 @@ struct alignas(16) InlineTable {
   u32 words[INLINE_WORDS];
 };
 
-// How a launch says that it has ended. It says nothing if `word` is null.
-struct Announcement {
+// What a launch has besides its table.
+struct Launch {
+  const u32* resident;
+  const u32* is_open;    // the verdict of `pass_gate`, or null
   u32* finished_blocks;  // 0 before the launch, and again after it
-  volatile u64* word;    // in host memory
-  u64 value;
+  volatile u64* ended;   // in host memory; null if the launch does not say that it has ended
+  u64 number;
 };
 
 // Tokens that lie in one block at both ends.
@@ -129,16 +131,18 @@ __device__ __forceinline__ Span find_span(const u32* table, const Band* band, u3
 }
 
 // How far a token lies from a buffer's base.
-__device__ __forceinline__ u64 find_token(const u32* table, const Paging& paging, u32 token) {
+__device__ __forceinline__ u64 find_token(const u32* table, const u32* resident, const Paging& paging, u32 token) {
   const u32 ordinal = token / paging.block_tokens;
   const u32 position = token - ordinal * paging.block_tokens;
   const u32 sub_block = position < paging.sub_block_tokens ? 0 : position / paging.sub_block_tokens;
-  const u32 block = table[paging.ids_at + ordinal - paging.first_ordinal];
+  const u32 at = paging.ids_at + ordinal - paging.first_ordinal;
+  const u32 block = paging.has_resident_ids ? __ldg(resident + at) : table[at];
   return block * paging.block_stride + sub_block * paging.sub_block_stride +
          (position - sub_block * paging.sub_block_tokens) * paging.token_stride;
 }
 
-__device__ __forceinline__ void copy_table(const u32* table, const TableShape& shape) {
+__device__ __forceinline__ void copy_table(const u32* table, const TableShape& shape, const Launch& launch) {
+  if (launch.is_open && !*launch.is_open) return;
   const u64 warps = blockDim.x / WARP;
   for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < shape.items; item += gridDim.x * warps) {
     const Band* band = find_band(reinterpret_cast<const Band*>(table + shape.headers_at), shape.bands, item);
@@ -162,8 +166,9 @@ __device__ __forceinline__ void copy_table(const u32* table, const TableShape& s
       const bool packed = side == band->packed_end;
       const Paging& paging = band->paging[side];
       const u64 head = paging.head_stride, token = paging.token_stride;
-      const u64 base = reinterpret_cast<const u64*>(table + band->bases_at)[2 * buffer + side];
-      grid.origin[side] = packed ? band->packed_origin + cell_start : base + find_token(table, paging, span.start);
+      const u64* base = reinterpret_cast<const u64*>(launch.resident + paging.bases_at) + buffer;
+      grid.origin[side] = packed ? band->packed_origin + cell_start
+                                 : __ldg(base) + find_token(table, launch.resident, paging, span.start);
       grid.row_stride[side] = packed ? grid.columns * row_bytes : token_major ? token : head;
       grid.column_stride[side] = packed ? row_bytes : token_major ? head : token;
     }
@@ -190,31 +195,38 @@ __device__ __forceinline__ void copy_table(const u32* table, const TableShape& s
 }
 
 // The last block to get here tells the host that every block's stores are done.
-__device__ __forceinline__ void announce(const Announcement& end) {
-  if (!end.word) return;
+__device__ __forceinline__ void announce(const Launch& launch) {
+  if (!launch.ended) return;
   __syncthreads();
   if (threadIdx.x != blockDim.x - 1) return;
   __threadfence();
-  if (atomicInc(end.finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  if (atomicInc(launch.finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
   __threadfence_system();
-  *end.word = end.value;
+  *launch.ended = launch.number;
 }
 
 extern "C" __global__ void __launch_bounds__(1024)
-copy_bands(TableShape shape, Announcement end, const u32* __restrict__ table) {
-  copy_table(table, shape);
-  announce(end);
+copy_bands(TableShape shape, Launch launch, const u32* __restrict__ table) {
+  copy_table(table, shape, launch);
+  announce(launch);
 }
 
 // A short table comes with the arguments, which spares a launch of `fetch_table`. This is a kernel of its own since
 // NVRTC 11.8 miscompiles a choice between a pointer and the address of an argument.
 extern "C" __global__ void __launch_bounds__(1024)
-copy_few_bands(TableShape shape, Announcement end, const __grid_constant__ InlineTable table) {
-  copy_table(table.words, shape);
-  announce(end);
+copy_few_bands(TableShape shape, Launch launch, const __grid_constant__ InlineTable table) {
+  copy_table(table.words, shape, launch);
+  announce(launch);
 }
 
-// Brings a table from pinned host memory. It starts 20 µs sooner than a cuMemcpy would, and never queues behind one.
+// Decides whether an armed copy runs. gate.rs has the host's half.
+extern "C" __global__ void pass_gate(volatile u64* reached, volatile u64* called_off, u64 launch, u32* is_open) {
+  *reached = launch;
+  __threadfence_system();
+  *is_open = *called_off < launch;
+}
+
+// Fills the resident arena from pinned host memory. It starts 20 µs sooner than a cuMemcpy would, and never queues behind one.
 extern "C" __global__ void fetch_table(const u32* host, u32* table, u64 words) {
   const u64 word = blockIdx.x * blockDim.x + threadIdx.x;
   if (word < words) table[word] = __ldcv(host + word);

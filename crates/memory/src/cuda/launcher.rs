@@ -4,73 +4,28 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use disagg_core::Result;
 use disagg_core::schedule::Schedule;
+use disagg_core::{Result, error};
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Room};
+use super::batch::{Batch, Place};
 use super::context::Kernel;
 use super::dma::DmaCopies;
 use super::driver::cu;
-use super::table::{INLINE_WORDS, TABLE_WORDS, Table};
+use super::gate::Gate;
+use super::resident::{ARENA_WORDS, Resident};
+use super::table::{INLINE_WORDS, Table, UPLOAD_WORDS};
+use super::traffic::Traffic;
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
 
-const TABLE_BYTES: u64 = (TABLE_WORDS * size_of::<u32>()) as u64;
+const WORD_BYTES: usize = size_of::<u32>();
 const WARP: u32 = 32;
 const THREADS: u32 = 256;
 /// Under a cap each block should fill its SM.
 const CAPPED_THREADS: u32 = 1024;
 const MAX_BLOCKS: u32 = 1 << 20;
-
-/// What a stream carries.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Traffic {
-    /// Short or urgent jobs. Their blocks overtake those that a long one has yet to start.
-    Short,
-    Long,
-    /// Chunks of a ring on the host, which keep a stream waiting for the bus.
-    Chunks,
-    /// Everything, on at most this many SMs.
-    Capped(u32),
-}
-
-impl Traffic {
-    /// One stream's launches run one after another, with a gap between them that another stream fills.
-    pub fn streams(self) -> usize {
-        match self {
-            Self::Long => 4,
-            Self::Chunks => 2,
-            // Launches that overlapped would each take the whole cap.
-            Self::Short | Self::Capped(_) => 1,
-        }
-    }
-
-    /// On each stream. The next batch is queued while one runs, so that the GPU never waits for the host.
-    fn batches_in_flight(self) -> usize {
-        if self.streams() == 1 { 2 } else { 1 }
-    }
-
-    /// Beside a busy model each launch waits for one of its kernels, so a launch takes many bytes.
-    fn room(self) -> Room {
-        match self {
-            Self::Short => Room { bytes: 256 << 20, bounce_bytes: 0, max_sms: None },
-            Self::Long => Room { bytes: 4 << 30, bounce_bytes: 0, max_sms: None },
-            Self::Chunks => Room { bytes: 32 << 20, bounce_bytes: 32 << 20, max_sms: None },
-            Self::Capped(sms) => Room { bytes: 32 << 20, bounce_bytes: 32 << 20, max_sms: Some(sms) },
-        }
-    }
-
-    /// A kernel's own word comes sooner than an event's, but costs each of its blocks a fence.
-    fn announces(self) -> bool {
-        self == Self::Short
-    }
-
-    fn stream_priority(self) -> i32 {
-        if matches!(self, Self::Short | Self::Chunks) { -1 } else { 0 }
-    }
-}
 
 /// A piece that touches no memory any more.
 pub(super) struct EndedPiece {
@@ -83,9 +38,10 @@ pub(super) struct Launcher {
     stream: CudaStream,
     traffic: Traffic,
     /// The stream runs its batches in order, so they can share these three.
-    device_table: Region,
+    arena: Region,
     finished_blocks: Region,
     bounce: Option<Region>,
+    resident: Resident,
     /// A batch keeps its own until it has ended.
     free_host_tables: Vec<Region>,
     in_flight: VecDeque<Flight>,
@@ -95,13 +51,21 @@ pub(super) struct Launcher {
     last_number: u64,
 }
 
-/// How a kernel says that it has ended. The layout is that of the struct in `kernels.cu`.
-#[derive(Default)]
+/// What a launch has besides its table. The layout is that of the struct in `kernels.cu`.
 #[repr(C)]
-struct Announcement {
+struct Launch {
+    resident: u64,
+    is_open: u64,
     finished_blocks: u64,
-    word: u64,
-    value: u64,
+    ended: u64,
+    number: u64,
+}
+
+/// What an armed batch waits for on the GPU.
+#[derive(Clone, Copy)]
+pub(super) struct Arming<'a> {
+    pub event: &'a CudaEvent,
+    pub gate: &'a Gate,
 }
 
 struct Flight {
@@ -121,14 +85,16 @@ impl Launcher {
     pub fn new(ordinal: u32, traffic: Traffic) -> Result<Self> {
         let device = Device::Cuda(ordinal);
         let room = traffic.room();
-        let host_table = |_| Region::allocate_private(TABLE_BYTES)?.reachable_from(device);
+        let host_table =
+            |_| Region::allocate_private((UPLOAD_WORDS * WORD_BYTES) as u64)?.reachable_from(device);
         let bounce = (room.bounce_bytes > 0).then(|| Region::allocate(device, room.bounce_bytes));
         let finished_blocks = Region::allocate(device, size_of::<u32>() as u64)?.ready();
         finished_blocks.fill(0)?;
         Ok(Self {
             stream: CudaStream::with_priority(ordinal, traffic.stream_priority())?,
             traffic,
-            device_table: Region::allocate(device, TABLE_BYTES)?,
+            arena: Region::allocate(device, (ARENA_WORDS * WORD_BYTES) as u64)?,
+            resident: Resident::default(),
             finished_blocks,
             bounce: bounce.transpose()?,
             free_host_tables: (0..traffic.batches_in_flight()).map(host_table).collect::<Result<_>>()?,
@@ -142,27 +108,79 @@ impl Launcher {
     /// Adds the pieces that have ended to `ended`, and launches what waits if there is room. The GPU must be current.
     pub fn advance(&mut self, waiting: &Mutex<Schedule<Arc<Task>>>, ended: &mut Vec<EndedPiece>) {
         self.collect(ended);
-        if waiting.lock().is_empty() {
+        if self.free_host_tables.is_empty() || waiting.lock().is_empty() {
             return;
         }
-        let Some(host_table) = self.free_host_tables.pop() else { return };
-        let bounce = self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start);
-        let mut batch = Batch::take(self.stream.gpu, waiting, self.traffic.room(), bounce);
+        let mut batch = Batch::take(waiting, &mut self.place());
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
-        let mut flight = Flight { host_table, marks: VecDeque::new() };
-        if let Err(error) = self.queue(&mut batch, &mut flight) {
-            // SAFETY: the stream is live. Once it has ended, or has failed too, nothing touches the pieces' memory.
-            let _ = unsafe { cu!(cuStreamSynchronize(self.stream.raw())) };
+        if let Err(error) = self.launch(&mut batch, None) {
+            self.wait();
             ended.extend(batch.into_tasks().map(|task| EndedPiece { task, result: Err(error.clone()) }));
+        }
+    }
+
+    /// Blocks until the stream has ended or has failed. Either way it then touches no piece's memory.
+    pub fn wait(&self) {
+        // SAFETY: the stream is live.
+        let _ = unsafe { cu!(cuStreamSynchronize(self.stream.raw())) };
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.in_flight.is_empty()
+    }
+
+    /// Queues `tasks` whole behind an event, on an idle launcher, and gives the launch's number. Without one, they will
+    /// touch no memory.
+    pub fn arm(&mut self, tasks: &[Arc<Task>], arming: Arming) -> Option<u64> {
+        let mut batch = Batch::default();
+        let mut place = self.place();
+        if !tasks.iter().all(|task| batch.add_whole(&mut place, task)) {
+            self.resident.forget();
+            return None;
+        }
+        if self.launch(&mut batch, Some(arming)).is_ok() {
+            return Some(self.last_number);
+        }
+        if !arming.gate.call_off(self.last_number) {
+            self.wait();
+        }
+        None
+    }
+
+    /// Takes back the pieces of an armed launch that its gate has called off.
+    pub fn take_back(&mut self) -> Vec<Arc<Task>> {
+        let marks = self.in_flight.iter_mut().flat_map(|flight| &mut flight.marks);
+        marks.flat_map(|mark| std::mem::take(&mut mark.tasks)).collect()
+    }
+
+    fn place(&mut self) -> Place<'_> {
+        self.resident.begin_launch();
+        Place {
+            gpu: self.stream.gpu,
+            room: self.traffic.room(),
+            bounce: self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start),
+            resident: &mut self.resident,
+        }
+    }
+
+    /// After an error the batch still has the pieces that no mark stands for.
+    fn launch(&mut self, batch: &mut Batch, arming: Option<Arming>) -> Result<()> {
+        let host_table = self.free_host_tables.pop().ok_or_else(|| error!(Device, "the stream is full"))?;
+        let mut flight = Flight { host_table, marks: VecDeque::new() };
+        let queued = self.queue(batch, &mut flight, arming);
+        if queued.is_err() {
+            self.resident.forget();
         }
         if flight.marks.is_empty() {
             self.free_host_tables.push(flight.host_table);
         } else {
             self.in_flight.push_back(flight);
         }
+        queued
     }
 
-    fn collect(&mut self, ended: &mut Vec<EndedPiece>) {
+    /// Adds the pieces that have ended to `ended`.
+    pub fn collect(&mut self, ended: &mut Vec<EndedPiece>) {
         while let Some(flight) = self.in_flight.front_mut() {
             while let Some(mark) = flight.marks.front_mut() {
                 let is_announced = mark.kernel_number.is_some_and(|number| self.announced.value() >= number);
@@ -179,7 +197,7 @@ impl Launcher {
     }
 
     /// Moves each piece from the batch to a mark, once that is queued behind it.
-    fn queue(&mut self, batch: &mut Batch, flight: &mut Flight) -> Result<()> {
+    fn queue(&mut self, batch: &mut Batch, flight: &mut Flight, arming: Option<Arming>) -> Result<()> {
         for piece in &mut batch.by_dma {
             self.queue_dma(&piece.copies)?;
             flight.marks.push_back(self.mark(&mut piece.tasks)?);
@@ -189,7 +207,7 @@ impl Launcher {
         if !batch.table.is_empty() {
             self.last_number += 1;
             kernel_number = self.traffic.announces().then_some(self.last_number);
-            self.queue_kernel(&mut batch.table, batch.max_sms, &flight.host_table, kernel_number)?;
+            self.queue_kernel(&mut batch.table, batch.max_sms, &flight.host_table, arming)?;
         }
         if !batch.by_kernel.is_empty() {
             flight.marks.push_back(Mark { kernel_number, ..self.mark(&mut batch.by_kernel)? });
@@ -216,54 +234,69 @@ impl Launcher {
         unsafe { copies.queue_on(&self.stream) }
     }
 
-    /// With a `number`, the kernel announces its end.
     fn queue_kernel(
-        &self,
+        &mut self,
         table: &mut Table,
         max_sms: Option<u32>,
         host_table: &Region,
-        number: Option<u64>,
+        arming: Option<Arming>,
     ) -> Result<()> {
         let threads = if max_sms.is_some() { CAPPED_THREADS } else { THREADS };
         let most_blocks = max_sms.unwrap_or(MAX_BLOCKS).max(1);
         let blocks = table.items().div_ceil((threads / WARP).into()).min(most_blocks.into()) as u32;
         let mut shape = table.finish();
-        let mut announcement = match number {
-            Some(value) => Announcement {
-                finished_blocks: self.finished_blocks.addresses().start,
-                word: self.announced.address(self.device_table.device())?,
-                value,
-            },
-            None => Announcement::default(),
+        let words = table.words();
+        let table_at = (words.len() > INLINE_WORDS).then(|| self.resident.append(words.iter().copied()));
+        self.queue_upload(host_table)?;
+
+        let mut launch = Launch {
+            resident: self.arena.addresses().start,
+            is_open: 0,
+            finished_blocks: self.finished_blocks.addresses().start,
+            ended: if self.traffic.announces() { self.announced.address(self.arena.device())? } else { 0 },
+            number: self.last_number,
         };
-        let mut launch = |kernel: Kernel, table: *mut c_void| {
-            let mut arguments = [(&raw mut shape).cast(), (&raw mut announcement).cast(), table];
+        if let Some(Arming { event, gate }) = arming {
+            event.hold_back(&self.stream)?;
+            launch.is_open = gate.queue_on(&self.stream, launch.number)?;
+        }
+        let mut start = |kernel: Kernel, table: *mut c_void| {
+            let mut arguments = [(&raw mut shape).cast(), (&raw mut launch).cast(), table];
             // SAFETY: those are the kernel's arguments. It stays inside our own buffers and the jobs' regions, as
-            // `CopyJob::new` checked, and the batch's pieces keep those alive until it has ended.
+            // `CopyJob::new` checked, and the batch's pieces keep those alive until it has ended or was called off.
             unsafe { kernel.launch_with(self.stream.raw(), blocks, threads, &mut arguments) }
         };
-        let words = table.words();
-        if words.len() <= INLINE_WORDS {
-            let mut inline = [0_u32; INLINE_WORDS];
-            inline[..words.len()].copy_from_slice(words);
-            launch(self.stream.gpu.copy_few_bands, (&raw mut inline).cast())
-        } else {
-            let mut address = self.queue_upload(words, host_table)?;
-            launch(self.stream.gpu.copy_bands, (&raw mut address).cast())
+        match table_at {
+            Some(at) => {
+                let mut address = self.address_of(at as usize);
+                start(self.stream.gpu.copy_bands, (&raw mut address).cast())
+            }
+            None => {
+                let mut inline = [0_u32; INLINE_WORDS];
+                inline[..words.len()].copy_from_slice(words);
+                start(self.stream.gpu.copy_few_bands, (&raw mut inline).cast())
+            }
         }
     }
 
-    /// Brings a table to the GPU, and gives its address there.
-    fn queue_upload(&self, words: &[u32], host_table: &Region) -> Result<u64> {
-        let address = self.device_table.addresses().start;
-        let host = host_table.slice(0..size_of_val(words) as u64)?;
-        let arguments = [host.address_from(self.device_table.device())?, address, words.len() as u64];
-        let blocks = (words.len() as u32).div_ceil(THREADS);
-        // SAFETY: the words fit both tables. Nothing else uses the host's until this batch has ended.
-        unsafe {
-            host.as_ptr().copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(words));
-            self.stream.gpu.fetch_table.launch(self.stream.raw(), blocks, THREADS, arguments)?;
+    /// Brings to the GPU what the launch needs and is not resident yet.
+    fn queue_upload(&mut self, host_table: &Region) -> Result<()> {
+        let (words, at) = self.resident.take_upload();
+        if words.is_empty() {
+            return Ok(());
         }
-        Ok(address)
+        let host = host_table.slice(0..size_of_val(&*words) as u64)?;
+        let arguments = [host.address_from(self.arena.device())?, self.address_of(at), words.len() as u64];
+        let blocks = (words.len() as u32).div_ceil(THREADS);
+        // SAFETY: the words fit the host's table, and so the room that the arena was left with. Nothing else uses the
+        // host's table until this batch has ended.
+        unsafe {
+            host.as_ptr().copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(&*words));
+            self.stream.gpu.fetch_table.launch(self.stream.raw(), blocks, THREADS, arguments)
+        }
+    }
+
+    fn address_of(&self, word: usize) -> u64 {
+        self.arena.addresses().start + (word * WORD_BYTES) as u64
     }
 }

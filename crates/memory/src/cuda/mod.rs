@@ -3,6 +3,7 @@
 //! We are a guest on the GPU: the primary context, non-blocking streams, and relaxed capture mode around every call, so
 //! that another thread may be capturing a graph. Only a blocking read or write makes the engine wait for the whole GPU.
 
+mod armed;
 mod barrier;
 mod batch;
 mod checksums;
@@ -10,15 +11,18 @@ mod context;
 mod copier;
 mod dma;
 mod driver;
+mod gate;
 mod launcher;
 mod memory;
 mod queued;
 mod rdma;
+mod resident;
 mod sharing;
 mod stream;
 mod table;
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
+mod traffic;
 
 pub(crate) use checksums::Checksummer;
 pub(crate) use context::{Current, device_count, enter, free_bytes};

@@ -145,6 +145,22 @@ impl CudaEvent {
         unsafe { cu!(cuEventRecord(pointer(self.handle), stream.raw())) }
     }
 
+    /// Has `stream` wait for it. The GPU must be current.
+    pub(super) fn hold_back(&self, stream: &CudaStream) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { cu!(cuStreamWaitEvent(stream.raw(), pointer(self.handle), 0)) }
+    }
+
+    /// Whether `gpu`, which must be current, has yet to reach it. An event that a graph has captured fails this test,
+    /// and must: waiting for it would draw our stream into the capture.
+    pub(super) fn is_pending_on(&self, gpu: &Gpu) -> bool {
+        self.gpu.ordinal == gpu.ordinal && self.has_fired() == Ok(false)
+    }
+
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.handle == other.handle
+    }
+
     /// The GPU must be current.
     pub(super) fn has_fired(&self) -> Result<bool> {
         // SAFETY: the handle is live.
@@ -159,6 +175,10 @@ impl Signal for CudaEvent {
     fn fired(&self) -> Result<bool> {
         let _current = self.gpu.enter()?;
         self.has_fired()
+    }
+
+    fn stream_event(&self) -> Option<&dyn Any> {
+        Some(self)
     }
 }
 

@@ -1,27 +1,31 @@
 //! Writes copies as the table that the copy kernel walks. The layout is that of the structs in `kernels.cu`.
 //!
-//! For each band a table has its buffers' addresses, one period of its cuts, and the block ids that it touches. The
-//! bands' headers come last.
+//! For each band a table has one period of its cuts, and its block ids if they are few. The bands' headers come last.
+//! Buffer addresses and longer block lists are [resident](super::resident).
 
 use std::ops::Range;
 
 use disagg_core::planner::{Band, Side};
 
+use super::resident::{Resident, block_ids};
 use crate::copy::{FROM, TO};
 use crate::task::Task;
 
-/// Room for the most buffers that a model may have, and 60,000 blocks besides. More takes further launches.
-pub(super) const TABLE_WORDS: usize = 256 << 10;
-/// A table of up to this size travels in the kernel's arguments, which have 4 KiB.
-pub(super) const INLINE_WORDS: usize = 1000;
+/// The most that a launch uploads: room for the most buffers that a model may have, and 60,000 blocks besides. More
+/// takes further launches.
+pub(super) const UPLOAD_WORDS: usize = 256 << 10;
+/// A table of up to this size travels in the kernel's arguments.
+pub(super) const INLINE_WORDS: usize = 320;
+/// Up to this many ids of one end go into the table, which spares a short request an upload.
+const FEW_IDS: usize = 128;
 const PIECE_BYTES: u64 = 4096;
 const WIDEST_WORD: u64 = 16;
-const HEADER_WORDS: usize = 48;
+const HEADER_WORDS: usize = 52;
 const CUT_WORDS: usize = 3;
-/// Both ends' addresses.
-const BUFFER_WORDS: usize = 4;
+const ADDRESS_WORDS: usize = 2;
 /// Headers and addresses are read 16 bytes at a time.
-const ALIGNMENT_WORDS: usize = 4;
+pub(super) const ALIGNMENT_WORDS: usize = 4;
+const PAGING_WORDS: usize = 14;
 const NEITHER: u32 = 2;
 
 /// What the kernel must know to find its way into a table.
@@ -62,7 +66,13 @@ impl Table {
 
     /// Takes as much of `range` of a job as it has room for, and gives the end of that. If an end of the job is
     /// packed, `packed_start` is where that has the first byte of `range`.
-    pub fn add(&mut self, task: &Task, range: Range<u64>, packed_start: Option<u64>) -> u64 {
+    pub fn add(
+        &mut self,
+        resident: &mut Resident,
+        task: &Task,
+        range: Range<u64>,
+        packed_start: Option<u64>,
+    ) -> u64 {
         let views = [&task.job.from, &task.job.to].map(|end| match end.side() {
             Side::Pages(view) => Some(view),
             Side::Packed => None,
@@ -81,7 +91,7 @@ impl Table {
                     .map(|start| start.wrapping_sub(range.start).wrapping_add(shape.packed.start)),
             };
             let mut fitting = spans.clone();
-            while !fitting.is_empty() && ends.words(&fitting) > self.free_words() {
+            while !fitting.is_empty() && ends.words(&fitting) > self.free_words(resident) {
                 fitting.end = fitting.start + fitting.len() as u32 / 2;
             }
             let start = range.start.max(shape.packed.start);
@@ -89,11 +99,11 @@ impl Table {
                 return start;
             }
             if fitting == spans {
-                self.add_band(&ends, fitting, start..range.end.min(shape.packed.end));
+                self.add_band(resident, &ends, fitting, start..range.end.min(shape.packed.end));
                 continue;
             }
             let end = shape.packed_start(&shape.span(fitting.end));
-            self.add_band(&ends, fitting, start..end);
+            self.add_band(resident, &ends, fitting, start..end);
             return end;
         }
         range.end
@@ -111,9 +121,10 @@ impl Table {
         &self.words
     }
 
-    fn free_words(&self) -> usize {
-        // The next band is aligned, and so are the headers.
-        TABLE_WORDS.saturating_sub(self.words.len() + self.headers.len() + 2 * ALIGNMENT_WORDS)
+    fn free_words(&self, resident: &Resident) -> usize {
+        // A band aligns up to four resident arrays, and the table its headers and its end.
+        let used = resident.upload_words() + self.words.len() + self.headers.len() + 6 * ALIGNMENT_WORDS;
+        UPLOAD_WORDS.saturating_sub(used)
     }
 
     fn align(&mut self) -> u32 {
@@ -122,7 +133,7 @@ impl Table {
     }
 
     /// `spans` are those that have bytes in `range` of the packed order.
-    fn add_band(&mut self, ends: &Ends, spans: Range<u32>, range: Range<u64>) {
+    fn add_band(&mut self, resident: &mut Resident, ends: &Ends, spans: Range<u32>, range: Range<u64>) {
         let shape = ends.shape;
         let pattern = shape.pattern();
         let part = range.start - shape.packed.start..range.end - shape.packed.start;
@@ -130,15 +141,6 @@ impl Table {
         let mut low_bits =
             WIDEST_WORD | shape.row_bytes | part.start | part.end | ends.packed_origin.unwrap_or(0);
 
-        let bases_at = self.align();
-        self.words.reserve(ends.words(&spans));
-        for buffer in 0..shape.bases().len() {
-            for end in [FROM, TO] {
-                let address = ends.address(end, buffer);
-                low_bits |= address;
-                self.words.extend(halves(address));
-            }
-        }
         let cuts_at = self.words.len() as u32;
         let cuts = ends.cuts(&spans);
         for cut in cuts.clone().map(|number| pattern.cut(number)) {
@@ -151,12 +153,14 @@ impl Table {
         let wide = [self.items, skipped_items, part.start, part.end, ends.packed_origin.unwrap_or(0)];
         self.headers.extend(wide.into_iter().flat_map(halves));
         self.items += items;
-        for band in ends.bands {
-            low_bits |= self.add_paging(band, &spans);
+        for (band, regions) in ends.bands.into_iter().zip(ends.regions) {
+            match band {
+                Some(band) => low_bits |= self.add_paging(resident, band, regions, &spans),
+                None => self.headers.extend([0; PAGING_WORDS]),
+            }
         }
         let packed_end = ends.bands.iter().position(Option::is_none).map_or(NEITHER, |end| end as u32);
         self.headers.extend([
-            bases_at,
             cuts_at,
             cuts.len() as u32,
             pattern.period(),
@@ -169,49 +173,56 @@ impl Table {
             shape.row_bytes as u32,
             pieces as u32,
             1 << low_bits.trailing_zeros(),
-            packed_end | u32::from(shape.token_major) << 16,
+            packed_end,
+            shape.token_major.into(),
         ]);
     }
 
-    /// Appends one end's block ids, and its part of the header. Gives the low bits of its strides.
-    fn add_paging(&mut self, band: Option<&Band>, spans: &Range<u32>) -> u64 {
-        let Some(band) = band else {
-            self.headers.extend([0; 12]);
-            return 0;
-        };
+    /// Appends one end's part of the header. Gives the low bits of its addresses and strides.
+    fn add_paging(
+        &mut self,
+        resident: &mut Resident,
+        band: &Band,
+        regions: &[u64],
+        spans: &Range<u32>,
+    ) -> u64 {
         let paging = band.paging();
         let sub_block = paging.strides.sub_block.map_or(0, |(_, stride)| stride);
         let strides = [paging.strides.block, paging.strides.head, paging.strides.token, sub_block];
         let ordinals = ordinals(band, spans);
+        let bases = resident.bases(band, regions);
+        let has_resident_ids = ordinals.len() > FEW_IDS;
+        let ids_at = if has_resident_ids {
+            resident.block_ids(band, ordinals.clone())
+        } else {
+            let at = self.words.len() as u32;
+            self.words.extend(block_ids(band, ordinals.clone()));
+            at
+        };
         self.headers.extend(strides.into_iter().flat_map(halves));
         self.headers.extend([
             paging.block_tokens,
             paging.unit(),
+            bases.at + (ADDRESS_WORDS * band.buffers().start) as u32,
             ordinals.start as u32,
-            self.words.len() as u32,
+            ids_at,
+            has_resident_ids.into(),
         ]);
-        // The holes among them belong to other ranks, and are never read.
-        self.words.extend(band.block_ids()[ordinals].iter().map(|id| id.unwrap_or(0)));
-        strides.into_iter().fold(0, |bits, stride| bits | stride)
+        strides.into_iter().fold(bases.bits, |bits, stride| bits | stride)
     }
 }
 
 impl Ends<'_> {
-    /// The room that some spans take in a table.
+    /// The room that some spans take if nothing is resident. Each layer of a request is thus cut alike.
     fn words(&self, spans: &Range<u32>) -> usize {
-        let ids: usize = self.bands.iter().flatten().map(|band| ordinals(band, spans).len()).sum();
-        HEADER_WORDS + BUFFER_WORDS * self.shape.bases().len() + CUT_WORDS * self.cuts(spans).len() + ids
+        let of_end = |band: &&Band| ADDRESS_WORDS * band.all_bases().len() + ordinals(band, spans).len();
+        let of_ends: usize = self.bands.iter().flatten().map(of_end).sum();
+        HEADER_WORDS + CUT_WORDS * self.cuts(spans).len() + of_ends
     }
 
     /// The first period of `spans`, from which the kernel finds the others.
     fn cuts(&self, spans: &Range<u32>) -> Range<u32> {
         spans.start..spans.end.min(spans.start + self.shape.pattern().spans_in_period())
-    }
-
-    fn address(&self, end: usize, buffer: usize) -> u64 {
-        let Some(band) = self.bands[end] else { return 0 };
-        let base = band.bases()[buffer];
-        self.regions[end][base.region] + base.offset
     }
 
     fn cell_bytes(&self, tokens: u32) -> u64 {
@@ -241,6 +252,6 @@ fn ordinals(band: &Band, spans: &Range<u32>) -> Range<usize> {
 }
 
 /// Both the host and the GPU are little-endian.
-fn halves(value: u64) -> [u32; 2] {
+pub(super) fn halves(value: u64) -> [u32; 2] {
     [value as u32, (value >> 32) as u32]
 }

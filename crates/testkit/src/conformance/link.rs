@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use disagg_core::planner::{Area, Run};
 use disagg_core::schedule::Ticket;
-use disagg_core::session::{Delivery, LinkFacts, Path, Write};
+use disagg_core::session::{Delivery, LinkFacts, Path, Serial, Write};
 use disagg_core::staging::RingShape;
 use disagg_core::wire::{Chunk, TransferId};
 use disagg_core::{Halt, Result};
@@ -132,7 +132,7 @@ impl<'a> Link<'a> {
         let fresh = TransferId {
             request: (step.transfer as u64).into(),
             attempt: 0,
-            serial: index as u64,
+            serial: Serial(index as u64),
             nonce: None,
         };
         let start = |area: &Area| (area.tokens.start, area.layers.start);
@@ -146,8 +146,9 @@ impl<'a> Link<'a> {
         };
         let receiver_halt = Halt::default();
         let Move { area, source, destination, .. } = step.clone();
-        let ticket = Ticket::numbered(transfer.serial);
+        let ticket = Ticket::numbered(transfer.serial.0);
         let write = Write {
+            trigger: None,
             transfer,
             ticket,
             area: area.clone(),

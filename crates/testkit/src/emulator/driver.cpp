@@ -22,6 +22,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace kernels {
 struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
@@ -37,6 +38,7 @@ template <class Word> Word* aligned(Word* address) {
 }
 template <class Word> Word __ldcs(const Word* address) { return *aligned(address); }
 template <class Word> Word __ldcv(const Word* address) { return *aligned(address); }
+template <class Word> Word __ldg(const Word* address) { return *aligned(address); }
 template <class Word> void __stcs(Word* address, Word word) { *aligned(address) = word; }
 // `sum_cells` runs with one thread in a block, and in a copy only a block's last thread goes on from a barrier.
 void __syncthreads() {}
@@ -81,6 +83,7 @@ struct Event {
   Stream* stream = nullptr;
   u64 position = 0;
   int times_asked = 0;
+  std::vector<Stream*> waiters;
 };
 
 struct Allocation {
@@ -138,7 +141,7 @@ std::function<void()> find_kernel(const std::string& name, void** arguments) {
   const auto number = [&](int index) { return argument<u64>(arguments, index); };
   if (name.find("copy_") == 0) {
     const auto shape = argument<kernels::TableShape>(arguments, 0);
-    const auto end = argument<kernels::Announcement>(arguments, 1);
+    const auto end = argument<kernels::Launch>(arguments, 1);
     if (name == "copy_bands") return std::bind(kernels::copy_bands, shape, end, (const u32*)number(2));
     const auto table = std::make_shared<kernels::InlineTable>(argument<kernels::InlineTable>(arguments, 2));
     return [=] { kernels::copy_few_bands(shape, end, *table); };
@@ -148,6 +151,7 @@ std::function<void()> find_kernel(const std::string& name, void** arguments) {
   if (name == "sum_cells")
     return std::bind(kernels::sum_cells, (const u64*)number(0), (u32*)number(1), number(2), number(3), number(4),
                      number(5), number(6), number(7));
+  if (name == "pass_gate") return std::bind(kernels::pass_gate, (u64*)number(0), (u64*)number(1), number(2), (u32*)number(3));
   if (name == "bump") return std::bind(kernels::bump, (u64*)number(0));
   return [] {};
 }
@@ -245,7 +249,16 @@ int cuEventQuery(Event* event) {
   std::lock_guard lock(mutex);
   if (++event->times_asked > 1) event->stream->run_to(event->position);
   // An event fires a little after the work before it, so a kernel's own announcement comes first.
-  return event->times_asked > 2 ? 0 : NOT_READY;
+  if (event->times_asked <= 2) return NOT_READY;
+  for (Stream* waiter : std::exchange(event->waiters, {})) waiter->run_to(waiter->queued());
+  return 0;
+}
+
+int cuStreamWaitEvent(Stream* stream, Event* event) {
+  const int status = enqueue(stream, [first = event->stream, position = event->position] { first->run_to(position); });
+  std::lock_guard lock(mutex);
+  event->waiters.push_back(stream);
+  return status;
 }
 
 // Memory is files, so that processes can share it. A handle is a descriptor.

@@ -198,7 +198,7 @@ impl World {
             |Connection { ends: [sender, receiver], link, fenced, severed, .. }| {
                 let state = self.state(sender.rank);
                 let is_silent = match link {
-                    Some(Link::Mapped) => state == ProcessState::Stalled,
+                    Some(Link::Mapped | Link::Armed) => state == ProcessState::Stalled,
                     Some(Link::Unfenced) => state != ProcessState::Running || *severed,
                     _ => false,
                 };

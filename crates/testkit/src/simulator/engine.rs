@@ -1,5 +1,6 @@
 //! What an engine does: allocates pages, runs prefill, and calls its node.
 
+use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
 use disagg_core::cache::Pages;
@@ -82,6 +83,10 @@ impl Signal for Flag {
             Some(Ok(())) => Ok(true),
             Some(Err(error)) => Err(error.clone()),
         }
+    }
+
+    fn stream_event(&self) -> Option<&dyn Any> {
+        Some(self)
     }
 }
 
@@ -258,6 +263,7 @@ impl World {
             }
         }
         flag.0.get_or_init(|| result);
+        self.start_armed_copies();
         self.poll_soon(self.records[session.0].rank);
     }
 

@@ -13,6 +13,8 @@ use super::{Label, ProcessState, Rank, Step, World};
 pub enum Link {
     /// The sender writes through a mapping. Only its release guard or its exit fences it.
     Mapped,
+    /// Like `Mapped`, but the sender's copies are armed behind their signals, as on a GPU.
+    Armed,
     /// The sender writes most slices page to page, and stages the rest, or a part of them. The receiver can fence it.
     OneSided,
     /// Like `OneSided`, but only the sender's release guard or the operator can say that it has stopped.
@@ -23,20 +25,22 @@ pub enum Link {
 
 impl Link {
     /// Every kind.
-    pub const ALL: [Self; 4] = [Self::Mapped, Self::OneSided, Self::Unfenced, Self::Staged];
+    pub const ALL: [Self; 5] = [Self::Mapped, Self::Armed, Self::OneSided, Self::Unfenced, Self::Staged];
 
     pub(super) fn facts(self) -> LinkFacts {
         let direct = match self {
-            Self::Mapped => Some(Path::Mapped),
+            Self::Mapped | Self::Armed => Some(Path::Mapped),
             Self::OneSided | Self::Unfenced => Some(Path::Direct),
             Self::Staged => None,
         };
-        LinkFacts::new("simulated", direct, Path::Staged)
+        let mut facts = LinkFacts::new("simulated", direct, Path::Staged);
+        facts.arms = self == Self::Armed;
+        facts
     }
 }
 
 /// A direct write that is under way.
-struct DirectWrite {
+pub(super) struct DirectWrite {
     connection: usize,
     write: Write,
     /// What is left of the slice's packed order.
@@ -56,7 +60,7 @@ impl World {
         };
         let len = write.source.len();
         let direct_bytes = match self.connections[connection].link.expect("a link for a write") {
-            Link::Mapped => len,
+            Link::Mapped | Link::Armed => len,
             Link::OneSided | Link::Unfenced => match self.rng.u32(..100) {
                 ..20 => 0,
                 20..40 => self.rng.u64(..len),
@@ -69,7 +73,26 @@ impl World {
             self.stage(connection, write, 0);
         } else {
             let pieces = self.draw_pieces(0..direct_bytes);
-            self.move_next_piece_soon(DirectWrite { connection, write, pieces, direct_bytes });
+            let copy = DirectWrite { connection, write, pieces, direct_bytes };
+            if copy.write.trigger.is_some() {
+                self.traffic.armed_copies += 1;
+                self.armed.push(copy);
+            } else {
+                self.move_next_piece_soon(copy);
+            }
+        }
+    }
+
+    /// Starts those whose signals have fired, whether or not their nodes know that yet, and calls off the halted ones.
+    pub(super) fn start_armed_copies(&mut self) {
+        for copy in std::mem::take(&mut self.armed) {
+            if copy.write.trigger.as_ref().is_some_and(|trigger| trigger.signal.fired() == Ok(true)) {
+                self.move_next_piece_soon(copy);
+            } else if copy.write.halt.is_set() {
+                self.end_write(copy.connection, copy.write, Ok(Delivery::Halted));
+            } else {
+                self.armed.push(copy);
+            }
         }
     }
 
@@ -81,7 +104,7 @@ impl World {
         };
         let has_released = sender.state == State::Closed && *copies == 0;
         let is_proved = match link {
-            Link::Mapped => has_released || self.state(sender.rank) == ProcessState::Exited,
+            Link::Mapped | Link::Armed => has_released || self.state(sender.rank) == ProcessState::Exited,
             Link::Unfenced => has_released && !self.connections[index].severed,
             Link::OneSided | Link::Staged => true,
         };

@@ -39,6 +39,7 @@ pub use tally::Tally;
 use crate::cases;
 use clock::{Clock, Event};
 use engine::{PendingSignal, SessionRecord};
+use links::DirectWrite;
 use memory::{Memory, Unpinned};
 use network::{Connection, Tamper};
 
@@ -139,6 +140,8 @@ pub struct World {
     processes: Vec<Process>,
     addresses: BTreeMap<String, Rank>,
     connections: Vec<Connection>,
+    /// The copies that wait for their signals.
+    armed: Vec<DirectWrite>,
     records: Vec<SessionRecord>,
     unpinned: Unpinned,
     tamper: Option<Tamper>,
@@ -156,6 +159,7 @@ impl World {
             processes: Vec::new(),
             addresses: BTreeMap::new(),
             connections: Vec::new(),
+            armed: Vec::new(),
             records: Vec::new(),
             unpinned: Unpinned::default(),
             tamper: None,
@@ -238,6 +242,7 @@ impl World {
             }
         }
         self.drop_halted_chunks(rank);
+        self.start_armed_copies();
         self.take_back_unpinned();
         self.set_timer(rank);
     }

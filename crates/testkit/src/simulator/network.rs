@@ -4,8 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use disagg_core::session::{Direction, Pairing, PeerId, Time, rank_name};
-use disagg_core::topology::{InstanceId, RankId};
+use disagg_core::session::{Direction, Pairing, PeerId, RankIdentity, Time, rank_name};
 use disagg_core::wire::{self, Greeting, Message, ToReceiver, ToSender};
 use disagg_core::{Node, Result, error};
 
@@ -33,6 +32,8 @@ pub struct Traffic {
     pub refused_pages: usize,
     /// Claims that went on from the bytes of a broken link.
     pub resumed_claims: usize,
+    /// Copies that were issued ahead of their signals.
+    pub armed_copies: usize,
 }
 
 pub(super) struct Connection {
@@ -150,10 +151,10 @@ impl World {
         });
     }
 
-    pub(super) fn dial(&mut self, rank: Rank, peer: PeerId, endpoint: &str, expected: (InstanceId, RankId)) {
+    pub(super) fn dial(&mut self, rank: Rank, peer: PeerId, endpoint: &str, expected: RankIdentity) {
         let listener = self.addresses[endpoint];
         let index = self.connections.len();
-        let name = rank_name(Direction::Send, expected.1, endpoint);
+        let name = rank_name(Direction::Send, expected.rank, endpoint);
         let ends = [End::new(listener, PeerId(0), String::new()), End::new(rank, peer, name)];
         let ring = Ring::new(self.conditions.ring);
         self.connections.push(Connection {
@@ -222,12 +223,12 @@ impl World {
         if self.connections[index].ends[SENDER].rank == rank { SENDER } else { RECEIVER }
     }
 
-    fn answer(&mut self, index: usize, expected: (InstanceId, RankId)) {
+    fn answer(&mut self, index: usize, expected: RankIdentity) {
         let Connection { ends: [sender, receiver], severed, .. } = &self.connections[index];
         let ranks = [sender.rank, receiver.rank];
         let given_up = *severed || receiver.state == State::Closed;
         let [ours, theirs] = ranks.map(|rank| &self.processes[rank.0]);
-        let is_expected = (ours.greeting.roster.instance(), ours.greeting.rank) == expected;
+        let is_expected = ours.greeting.identity() == expected;
         if given_up || !ours.listening || !is_expected {
             return self.hang_up(index, RECEIVER);
         }

@@ -328,6 +328,7 @@ impl Router {
             }
             assert_eq!(world.pages_in_use(rank), 0, "{rank:?} keeps pages, though nobody is stalled");
         }
+        tally.armed_copies = world.traffic.armed_copies as u64;
         tally.resumed_claims = world.traffic.resumed_claims as u64;
         tally.refused_pages = world.traffic.refused_pages as u64;
         for record in &world.records {

@@ -24,6 +24,8 @@ pub struct Tally {
     pub reused_ids: u64,
     /// Claims that went on from the bytes of a broken link.
     pub resumed_claims: u64,
+    /// Copies that were issued ahead of their signals.
+    pub armed_copies: u64,
 }
 
 impl AddAssign for Tally {
@@ -36,6 +38,7 @@ impl AddAssign for Tally {
         self.quarantined_pages += other.quarantined_pages;
         self.refused_pages += other.refused_pages;
         self.reused_ids += other.reused_ids;
+        self.armed_copies += other.armed_copies;
         self.resumed_claims += other.resumed_claims;
     }
 }

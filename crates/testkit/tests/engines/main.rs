@@ -1,12 +1,14 @@
 //! The copy engines against the oracle. Each test runs on the host and, where there is one, on a GPU.
 
+#[cfg(feature = "cuda")]
+mod armed;
 mod bench;
 
 use std::sync::{LazyLock, mpsc};
 
 use disagg_core::Halt;
 use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
-use disagg_core::planner::Wanted;
+use disagg_core::planner::{Area, Wanted};
 use disagg_core::schedule::Ticket;
 use disagg_memory::{Copied, CopyJob, Device};
 use disagg_testkit::cases::{self, Blueprint, Case, Layout};
@@ -42,6 +44,7 @@ on_both!(
     random_cases_arrive_intact,
     whatever_limits_the_word_width_is_respected,
     more_blocks_than_one_launch_holds_arrive_intact,
+    each_layer_of_many_long_requests_arrives_intact,
     a_state_cell_of_several_megabytes_arrives_intact,
     large_jobs_of_long_and_short_runs_arrive_intact,
     a_job_halted_before_its_turn_touches_nothing,
@@ -52,7 +55,7 @@ on_both!(
 fn an_emulated_device_passes_the_same_tests() {
     disagg_testkit::emulator::run_tests(
         concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-engines"),
-        &["gpu::"],
+        &["gpu::", "on_the_gpu"],
     );
 }
 
@@ -96,6 +99,17 @@ fn more_blocks_than_one_launch_holds_arrive_intact(bench: &Bench) {
         [Buffer::new(0, Role::LATENT, DType::Bf16, 8), Buffer::new(0, Role::INDEX_KEY, DType::Byte, 3)];
     let sides = [("tp1", Layout::hnd(1).per_layer()), ("tp1", Layout::hnd(4))];
     bench.run(&case(&Model::new(1, buffers).unwrap(), sides, 240_000), 1);
+}
+
+/// A GPU keeps each request's block lists for its later layers, and here has room for only some of them.
+fn each_layer_of_many_long_requests_arrives_intact(bench: &Bench) {
+    let model = Model::new(2, [0, 1].map(|layer| Buffer::new(layer, Role::LATENT, DType::Byte, 1))).unwrap();
+    let side = || Blueprint::new(&model, "tp1", Layout::hnd(1).per_layer());
+    let mut case = Case::new(side(), side(), &[Wanted::all(50_000); 12]);
+    for transfer in &mut case.transfers {
+        transfer.slices = [0, 1].map(|layer| Area { layers: layer..layer + 1, ..Area::ALL }).into();
+    }
+    bench.run(&case, 1);
 }
 
 fn a_state_cell_of_several_megabytes_arrives_intact(bench: &Bench) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
 use disagg_core::planner::{Area, Wanted};
 use disagg_core::request::RequestId;
-use disagg_core::session::SessionState;
+use disagg_core::session::{Awaited, SessionState};
 use disagg_core::wire::{Message, ToReceiver};
 use disagg_core::{ErrorKind, error};
 use disagg_testkit::simulator::{Conditions, Link, Request, Step};
@@ -108,8 +108,10 @@ fn a_request_waits_for_its_recurrent_state() {
 
 #[test]
 fn nothing_moves_until_the_producers_and_the_consumers_signals_have_both_fired() {
-    for producer_first in [true, false] {
-        let mut scene = Scene::one_to_one(Link::Mapped);
+    for (link, producer_first) in
+        [(Link::Mapped, true), (Link::Mapped, false), (Link::Armed, true), (Link::Armed, false)]
+    {
+        let mut scene = Scene::one_to_one(link);
         let tx = scene.world.offer(scene.sender, &scene.request(1)).unwrap();
         let rx = scene.world.claim(scene.receiver, &scene.request(1)).unwrap();
         let mut gates = [scene.world.grant_later(rx).unwrap(), scene.world.prefill_later(tx, &Area::ALL)];
@@ -123,6 +125,38 @@ fn nothing_moves_until_the_producers_and_the_consumers_signals_have_both_fired()
         scene.pause();
         scene.assert_complete([tx, rx]);
     }
+}
+
+#[test]
+fn one_slice_at_a_time_is_armed_and_its_wait_counts_as_prefills() {
+    let mut scene = Scene::one_to_one(Link::Armed);
+    let tx = scene.world.offer(scene.sender, &scene.request(1)).unwrap();
+    let rx = scene.receive(&scene.request(1))[0];
+    let layers = [0, 1].map(|number| scene.world.prefill_later(tx, &layer(number)));
+    scene.world.finish(tx);
+    scene.world.run_for(60 * SECOND);
+    assert_eq!(scene.world.status(tx).state, SessionState::Ready);
+    for (armed, work) in (1..).zip(layers) {
+        scene.world.run_for(60 * SECOND);
+        assert_eq!(scene.world.traffic().armed_copies, armed);
+        assert_eq!(scene.awaited(scene.sender), [Awaited::Producer]);
+        scene.world.fire(work, Ok(()));
+    }
+    scene.pause();
+    scene.assert_complete([tx, rx]);
+}
+
+#[test]
+fn a_cancel_frees_the_pages_of_an_armed_copy_whose_signal_never_fires() {
+    let mut scene = Scene::one_to_one(Link::Armed);
+    let tx = scene.world.offer(scene.sender, &scene.request(1)).unwrap();
+    let rx = scene.receive(&scene.request(1))[0];
+    let _work = scene.world.prefill_later(tx, &Area::ALL);
+    scene.pause();
+    assert_eq!(scene.world.traffic().armed_copies, 1);
+    scene.world.cancel(rx);
+    scene.pause();
+    scene.assert_nothing_is_kept();
 }
 
 #[test]

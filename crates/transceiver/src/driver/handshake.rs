@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use disagg_core::session::{Direction, Pairing};
-use disagg_core::topology::{InstanceId, Member, RankId};
+use disagg_core::session::{Direction, Pairing, RankIdentity};
+use disagg_core::topology::{Member, RankId};
 use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Mailbox;
@@ -60,17 +60,13 @@ fn check_roster(connection: &Connection, theirs: &Greeting) -> Result<()> {
 pub(super) async fn dial(
     driver: &Driver,
     endpoint: &str,
-    expected: (InstanceId, RankId),
+    expected: RankIdentity,
     wish: Wish,
 ) -> Result<Established> {
     driver.failures.pause(endpoint).await;
     let dialling = async {
         let (connection, theirs) = greet(driver, endpoint, &Hello::Pair(driver.greeting.clone())).await?;
-        ensure!(
-            (theirs.roster.instance(), theirs.rank) == expected,
-            PeerLost,
-            "another rank answers there; it has restarted"
-        );
+        ensure!(theirs.identity() == expected, PeerLost, "another rank answers there; it has restarted");
         pair(driver, connection, Direction::Receive, &theirs, wish).await
     };
     driver.backoff.run(endpoint, within_deadline(driver, dialling)).await

@@ -4,8 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
-use disagg_core::session::{Direction, PeerId, rank_name};
-use disagg_core::topology::{InstanceId, RankId};
+use disagg_core::session::{Direction, PeerId, RankIdentity, rank_name};
 use disagg_core::wire::Message;
 use disagg_core::{Error, Latch};
 use disagg_transport::pipeline::Control;
@@ -36,7 +35,7 @@ pub(super) async fn discover(driver: Arc<Driver>, endpoint: String) {
     driver.step(|node| node.on_discovered(&endpoint, greeting));
 }
 
-pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expected: (InstanceId, RankId)) {
+pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expected: RankIdentity) {
     let start = Instant::now();
     let dialled = loop {
         let dialled = handshake::dial(&driver, &endpoint, expected, Wish::AnyLink).await;
@@ -51,7 +50,7 @@ pub(super) async fn dial(driver: Arc<Driver>, id: PeerId, endpoint: String, expe
     match dialled {
         Ok(established) => serve(driver, id, established).await,
         Err(error) => driver.step(|node| {
-            node.on_disconnected(id, &error.context(rank_name(Direction::Send, expected.1, &endpoint)))
+            node.on_disconnected(id, &error.context(rank_name(Direction::Send, expected.rank, &endpoint)))
         }),
     }
 }

@@ -4,9 +4,8 @@
 
 use std::sync::{Arc, Weak};
 
-use disagg_core::session::Direction;
+use disagg_core::session::{Direction, RankIdentity};
 use disagg_core::staging::RingShape;
-use disagg_core::topology::{InstanceId, RankId};
 use parking_lot::Mutex;
 
 /// Enough for one instance of eight ranks.
@@ -22,7 +21,7 @@ pub(super) struct Rings {
 /// Who has a full ring. A link that replaces another has the same holder, and so gets one too.
 #[derive(PartialEq)]
 struct Holder {
-    peer: (InstanceId, RankId),
+    peer: RankIdentity,
     direction: Direction,
 }
 
@@ -37,7 +36,7 @@ impl Rings {
         Self { wide, holders: Mutex::default() }
     }
 
-    pub fn take(&self, peer: (InstanceId, RankId), direction: Direction) -> RingShare {
+    pub fn take(&self, peer: RankIdentity, direction: Direction) -> RingShare {
         let wanted = Holder { peer, direction };
         let mut holders = self.holders.lock();
         holders.retain(|holder| holder.strong_count() > 0);
@@ -67,13 +66,17 @@ impl RingShare {
 mod tests {
     use disagg_transport::Ring;
 
+    use disagg_core::topology::{InstanceId, RankId};
+
     use super::*;
 
     #[test]
     fn sixty_four_links_take_592_mib_and_a_full_ring_passes_on() {
         let full = RingShape::new(8, 2, 2 << 20);
         let rings = Rings::new(full);
-        let take = |rank| rings.take((InstanceId(1), RankId(rank)), Direction::Receive);
+        let take = |rank| {
+            rings.take(RankIdentity { instance: InstanceId(1), rank: RankId(rank) }, Direction::Receive)
+        };
         let mut shares = Vec::from_iter((0..64).map(take));
         assert_eq!(shares.iter().map(|share| Ring::bytes(share.shape)).sum::<u64>(), 592 << 20);
         assert_eq!([take(7).shape, take(8).shape], [full, NARROW], "for the links that would replace these");

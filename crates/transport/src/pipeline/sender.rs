@@ -53,6 +53,10 @@ impl Sender {
     pub fn write(&self, write: Write, done: impl FnOnce(Result<Delivery>) + Send + 'static) {
         let Some(destination) = write.destination.clone() else { return self.stage_all(write, done) };
         match (self.outlet.profile().direct, self.outlet.mapping()) {
+            // An armed copy's time is mostly prefill's, so it does not count as the wire's.
+            (Direct::Mapped, Some(mapping)) if write.trigger.is_some() => {
+                self.copy_mapped(write, mapping, destination, done)
+            }
             (Direct::Mapped, Some(mapping)) => {
                 self.copy_mapped(write, mapping, destination, self.time_wire(done))
             }
@@ -139,7 +143,7 @@ impl Sender {
         let range = 0..write.source.len();
         let from = End::Pages(self.resources.pools.clone(), write.source);
         let job = match CopyJob::new(from, End::Pages(mapping, destination), range, write.halt) {
-            Ok(job) => job.with_ticket(write.ticket),
+            Ok(job) => job.with_ticket(write.ticket).with_trigger(write.trigger),
             Err(error) => return done(Err(error)),
         };
         // Dropping the outlet tells the receiver that its pages are safe, so it must outlive the copy.
@@ -160,6 +164,7 @@ impl Sender {
 
 fn stage(staged: Option<&Arc<Staged>>, write: Write, ranges: Vec<Range<u64>>, done: Done) {
     match staged {
+        _ if write.trigger.is_some() => done(Err(error!(Invalid, "the link is mapped, but has no mapping"))),
         Some(staged) => staged.write(write, ranges, done),
         None => done(Err(error!(Invalid, "the link has neither a mapping nor a ring"))),
     }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use disagg_core::planner::Area;
 use disagg_core::request::RequestId;
 use disagg_core::schedule::{Piece, Ticket};
-use disagg_core::session::{Delivery, Write};
+use disagg_core::session::{Delivery, Serial, Write};
 use disagg_core::staging::SendingRing;
 use disagg_core::wire::{Chunk, Message, TransferId};
 use disagg_core::{Error, ErrorKind, Halt, Latch, Result};
@@ -22,7 +22,7 @@ use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
 
 /// Sessions are numbered from 1, so the receiver finds no place for a chunk of this, and discards it.
-const PROBE: TransferId = TransferId { request: RequestId(0), nonce: None, attempt: 0, serial: 0 };
+const PROBE: TransferId = TransferId { request: RequestId(0), nonce: None, attempt: 0, serial: Serial(0) };
 
 pub(super) struct Staged {
     outlet: Arc<Box<dyn Outlet>>,

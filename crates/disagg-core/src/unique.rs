@@ -1,0 +1,14 @@
+//! Numbers for immutable values, by which a copy engine knows those that it has uploaded already.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A number that this process gives out once. A clone has the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Unique(u64);
+
+impl Default for Unique {
+    fn default() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}

@@ -1,0 +1,70 @@
+//! Copies that a GPU starts by itself, behind an event.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use disagg_core::request::Signal;
+use disagg_core::session::Trigger;
+use disagg_core::{Halt, Latch, Result};
+use disagg_memory::{Copied, CopyJob, CudaEvent, CudaStream};
+
+use crate::bench::{Bench, TIMEOUT};
+use crate::{GPU, two_jobs, written};
+
+/// Far longer than it takes to arm a copy, and to run another.
+const LAYER_TIME: Duration = Duration::from_secs(1);
+
+fn slow_layer(stream: &CudaStream) -> CudaEvent {
+    stream.keep_busy(LAYER_TIME).unwrap();
+    stream.record().unwrap()
+}
+
+fn submit(bench: &Bench, job: CopyJob) -> mpsc::Receiver<Result<Copied>> {
+    let (ended, end) = mpsc::channel();
+    bench.engines[0].submit(job, move |copied| _ = ended.send(copied));
+    end
+}
+
+/// The engine never hears that the event has fired, so only the GPU can start the job.
+fn behind(event: &CudaEvent, job: CopyJob) -> CopyJob {
+    job.with_trigger(Some(Trigger { signal: Arc::new(event.clone()), fired: Latch::default() }))
+}
+
+fn wait_for(event: &CudaEvent) {
+    while !event.fired().unwrap() {
+        std::thread::yield_now();
+    }
+}
+
+#[test]
+fn a_copy_on_the_gpu_starts_behind_its_event_and_delays_no_other() {
+    let Some(_) = disagg_testkit::gpu() else { return };
+    let bench = GPU.lock();
+    let (pools, [armed, plain]) = two_jobs(&bench, Default::default());
+    let stream = CudaStream::new(0).unwrap();
+    let event = slow_layer(&stream);
+    let armed_end = submit(&bench, behind(&event, armed));
+    assert_eq!(submit(&bench, plain).recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
+    assert!(armed_end.try_recv().is_err());
+    wait_for(&event);
+    assert_eq!(armed_end.recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
+    assert_eq!(written(&pools), 8 << 20);
+}
+
+#[test]
+fn an_armed_copy_on_the_gpu_is_called_off_before_its_event_and_then_writes_nothing() {
+    let Some(_) = disagg_testkit::gpu() else { return };
+    let bench = GPU.lock();
+    let halt = Halt::default();
+    let (pools, [armed, plain]) = two_jobs(&bench, [halt.clone(), Halt::default()]);
+    let stream = CudaStream::new(0).unwrap();
+    let event = slow_layer(&stream);
+    let armed_end = submit(&bench, behind(&event, armed));
+    // By the time that this has ended, the first has been armed.
+    assert_eq!(submit(&bench, plain).recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
+    halt.set();
+    assert_eq!(armed_end.recv_timeout(TIMEOUT), Ok(Ok(Copied::Halted)));
+    assert_eq!(event.fired(), Ok(false));
+    wait_for(&event);
+    assert_eq!(written(&pools), 4 << 20);
+}
