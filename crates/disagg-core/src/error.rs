@@ -102,6 +102,7 @@ impl From<std::io::Error> for Error {
 
 impl Error {
     /// Makes an error. Control characters are escaped, so that quoted input stays on one line.
+    #[cold]
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
         let mut line = String::new();
         for character in message.to_string().chars().take(MAX_MESSAGE_CHARS) {
@@ -153,7 +154,7 @@ impl From<Unchecked> for Error {
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 

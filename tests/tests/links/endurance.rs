@@ -1,6 +1,7 @@
 //! Crowds of requests and of peers, after which a rank must be no larger than before.
 
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use disagg_tests::Burst::{self, *};
 use disagg_tests::{
@@ -221,9 +222,15 @@ pub fn sixty_four_peers_fit_the_usual_limits(link: &Link) {
             (view.endings.completed as u64, view.links.len() as u64, view.fallbacks),
             (PEERS, PEERS, 0)
         );
-        let after = rank.ranks[0].usage();
         let resident = |usage: Usage| usage.private_kib + usage.shared_kib;
-        let added_mib = resident(after).saturating_sub(resident(before)) >> 10;
+        let added_mib = |after| resident(after).saturating_sub(resident(before)) >> 10;
+        // NCCL gives back its communicators only after a rest.
+        let rested = Instant::now() + Duration::from_secs(30);
+        while added_mib(rank.ranks[0].usage()) >= 1024 && Instant::now() < rested {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        let after = rank.ranks[0].usage();
+        let added_mib = added_mib(after);
         let descriptors = after.descriptors - before.descriptors;
         let pinned_mib = after.pinned_kib >> 10;
         println!(

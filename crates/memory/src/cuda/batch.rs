@@ -43,6 +43,8 @@ pub(super) struct Place<'a> {
     /// The address of its bounce buffer.
     pub bounce: u64,
     pub resident: &'a mut Resident,
+    /// Whether a kernel would start at once.
+    pub has_room: bool,
 }
 
 /// Pieces that have ended once these copies have.
@@ -122,7 +124,9 @@ impl Batch {
         let skipped = range.start - job.range.start;
         let Some(packed) = job.packed_on_host() else { return self.add_for_kernel(place, task, range) };
         let Place { gpu, room, bounce, .. } = *place;
-        if let Some(copies) = list_runs(task, &range, packed, dma::most_runs(gpu, range.end - range.start)) {
+        let most_runs =
+            if place.has_room { dma::MAX_SINGLE_RUNS } else { dma::most_runs(gpu, range.end - range.start) };
+        if let Some(copies) = list_runs(task, &range, packed, most_runs) {
             self.dma_runs += copies.len();
             self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
             return range.end - range.start;

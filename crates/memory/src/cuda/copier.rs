@@ -11,6 +11,7 @@ use super::armed::{self, ArmedStream, Held};
 use super::context::Gpu;
 use super::launcher::{EndedPiece, Launcher};
 use super::traffic::Traffic;
+use super::vacancy::Vacancy;
 use crate::task::{Done, Task};
 use crate::{CopyJob, Device, Polled, Poller, Source, Turn};
 
@@ -24,8 +25,9 @@ struct Shared {
     queues: Vec<Queue>,
     /// Jobs with a trigger that the poller has not seen yet.
     early: Mutex<Vec<Held>>,
-    /// Only the poller takes this lock.
+    /// Only the poller takes these two locks. There is no vacancy to ask under a cap on SMs.
     triggered: Mutex<Triggered>,
+    vacancy: Mutex<Option<Vacancy>>,
     /// Jobs that have been submitted and have not reported.
     jobs: Arc<AtomicUsize>,
     is_dropped: AtomicBool,
@@ -63,6 +65,7 @@ impl GpuCopier {
             queues,
             early: Mutex::default(),
             triggered: Mutex::new(Triggered { held: Vec::new(), stream }),
+            vacancy: Mutex::new(max_sms.is_none().then(|| Vacancy::new(ordinal)).transpose()?),
             jobs: Arc::default(),
             is_dropped: false.into(),
         });
@@ -143,10 +146,11 @@ impl Shared {
         for job in held.extract_if(.., |job| job.has_fired()) {
             self.queue(job.task);
         }
+        let mut vacancy = self.vacancy.lock();
         let mut polled = Polled::Waiting;
         for queue in &self.queues {
             for launcher in queue.launchers.lock().iter_mut() {
-                launcher.advance(&queue.waiting, ended);
+                launcher.advance(&queue.waiting, vacancy.as_mut(), ended);
                 if !launcher.is_idle() || !queue.waiting.lock().is_empty() {
                     polled = Polled::Running;
                 }

@@ -7,7 +7,7 @@ use super::context::Gpu;
 use super::driver::{CopyAttributes, Location, cu};
 
 /// With a call for each run, more than these are slower than one launch and one copy.
-const MAX_SINGLE_RUNS: usize = 4;
+pub(super) const MAX_SINGLE_RUNS: usize = 4;
 /// In a batch, a run of 32 KiB takes twice as long as its bytes alone would, and that still outruns a socket.
 const SHORTEST_BATCHED_RUN: u64 = 32 << 10;
 /// Each of a chunk's two ends may cut a run short.

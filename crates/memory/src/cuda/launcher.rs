@@ -15,7 +15,8 @@ use super::driver::cu;
 use super::gate::Gate;
 use super::resident::{ARENA_WORDS, Resident};
 use super::table::{INLINE_WORDS, Table, UPLOAD_WORDS};
-use super::traffic::Traffic;
+use super::traffic::{Traffic, is_short_gather};
+use super::vacancy::Vacancy;
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
@@ -106,12 +107,19 @@ impl Launcher {
     }
 
     /// Adds the pieces that have ended to `ended`, and launches what waits if there is room. The GPU must be current.
-    pub fn advance(&mut self, waiting: &Mutex<Schedule<Arc<Task>>>, ended: &mut Vec<EndedPiece>) {
+    pub fn advance(
+        &mut self,
+        waiting: &Mutex<Schedule<Arc<Task>>>,
+        vacancy: Option<&mut Vacancy>,
+        ended: &mut Vec<EndedPiece>,
+    ) {
         self.collect(ended);
         if self.free_host_tables.is_empty() || waiting.lock().is_empty() {
             return;
         }
-        let mut batch = Batch::take(waiting, &mut self.place());
+        let is_in_a_hurry = waiting.lock().peek().is_some_and(|piece| is_short_gather(&piece.item.job));
+        let has_room = is_in_a_hurry && vacancy.is_some_and(Vacancy::has_room);
+        let mut batch = Batch::take(waiting, &mut Place { has_room, ..self.place() });
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         if let Err(error) = self.launch(&mut batch, None) {
             self.wait();
@@ -147,6 +155,17 @@ impl Launcher {
         None
     }
 
+    /// Queues one block of the copy kernel with nothing to copy, on a launcher that announces and is used for no batch.
+    pub fn launch_nothing(&mut self) -> Result<()> {
+        let host_table = self.free_host_tables[0].clone();
+        self.last_number += 1;
+        self.queue_kernel(&mut Table::default(), None, &host_table, None)
+    }
+
+    pub fn has_announced_all(&self) -> bool {
+        self.announced.value() >= self.last_number
+    }
+
     /// Takes back the pieces of an armed launch that its gate has called off.
     pub fn take_back(&mut self) -> Vec<Arc<Task>> {
         let marks = self.in_flight.iter_mut().flat_map(|flight| &mut flight.marks);
@@ -160,6 +179,7 @@ impl Launcher {
             room: self.traffic.room(),
             bounce: self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start),
             resident: &mut self.resident,
+            has_room: false,
         }
     }
 
@@ -243,7 +263,7 @@ impl Launcher {
     ) -> Result<()> {
         let threads = if max_sms.is_some() { CAPPED_THREADS } else { THREADS };
         let most_blocks = max_sms.unwrap_or(MAX_BLOCKS).max(1);
-        let blocks = table.items().div_ceil((threads / WARP).into()).min(most_blocks.into()) as u32;
+        let blocks = table.items().div_ceil((threads / WARP).into()).clamp(1, most_blocks.into()) as u32;
         let mut shape = table.finish();
         let words = table.words();
         let table_at = (words.len() > INLINE_WORDS).then(|| self.resident.append(words.iter().copied()));

@@ -1,5 +1,7 @@
 //! The kinds of stream that a GPU's copy engine has, and which job takes which.
 
+use disagg_core::planner::Side;
+
 use super::batch::Room;
 use crate::CopyJob;
 
@@ -64,4 +66,9 @@ impl Traffic {
     pub fn stream_priority(self) -> i32 {
         if matches!(self, Self::Short | Self::Chunks) { -1 } else { 0 }
     }
+}
+/// Whether a job gathers a chunk for the host, of a slice that is short.
+pub(super) fn is_short_gather(job: &CopyJob) -> bool {
+    matches!(job.from.side(), Side::Pages(view) if view.len() <= SHORT_BYTES)
+        && job.packed_on_host().is_some()
 }

@@ -168,11 +168,6 @@ impl Poller {
         }
     }
 
-    /// Lets it sleep after `time` at the latest.
-    pub fn spin_at_most(&self, time: Duration) {
-        self.0.spins_until.fetch_min(self.0.now().saturating_add(nanoseconds(time)), Ordering::Relaxed);
-    }
-
     /// Gives the sources that have a descriptor one turn on this thread.
     pub fn help(&self) {
         if !self.0.process.is_inherited() {

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use disagg_core::session::{Action, Note, PeerId, SessionId, Status, Time};
 use disagg_core::{Node, Result, error};
@@ -10,9 +9,6 @@ use disagg_core::{Node, Result, error};
 use super::meters::{Meters, Trace};
 use super::peer::{self, Peer};
 use super::{Driver, SharedStatus};
-
-/// How long the poller spins after the last open request has ended, in case the next follows at once.
-const LULL: Duration = Duration::from_millis(2);
 
 /// What the node's lock guards.
 pub(super) struct State {
@@ -77,9 +73,6 @@ impl Driver {
         let output = input(&mut state);
         let deferred = state.take_actions(&self.meters);
         let sessions = state.sessions.len();
-        if sessions == 0 {
-            self.poller.spin_at_most(LULL);
-        }
         let is_draining = state.node.is_draining();
         let has_become_idle = !was_idle && state.node.is_idle();
         if let Some(deadline) = state.node.deadline()
@@ -114,7 +107,8 @@ impl Driver {
         if has_news || has_become_idle {
             self.recount.notify_one();
         }
-        if has_news && sessions > 0 && !self.spin.is_zero() {
+        // It spins after the last request too, since a core that has slept takes several times as long over the next.
+        if has_news && sessions_before + sessions > 0 && !self.spin.is_zero() {
             self.poller.spin_for(self.spin);
         }
         output

@@ -12,6 +12,9 @@ use parking_lot::Mutex;
 /// How long a communicator must be unused to count as idle.
 /// A shorter pause may be a gap in one request, and making a communicator again took 0.1 s.
 pub(super) const IDLE_AFTER: Duration = Duration::from_millis(500);
+/// After this long, idle communicators go until `RESTING_BOUND` are left. Each takes about 55 MiB of host memory.
+pub(super) const RESTING_AFTER: Duration = Duration::from_secs(20);
+pub(super) const RESTING_BOUND: usize = 8;
 
 #[derive(Debug)]
 pub struct Cache {
@@ -65,7 +68,13 @@ impl CacheHandle {
         tokio::time::sleep(IDLE_AFTER).await;
         let _idle = Idle(self);
         self.mark(true);
-        self.evicted.wait().await;
+        while tokio::time::timeout(RESTING_AFTER, self.evicted.wait()).await.is_err() {
+            let mut entries = self.cache.entries.lock();
+            if entries.len() > RESTING_BOUND {
+                entries.retain(|entry| !Arc::ptr_eq(&entry.evicted, &self.evicted));
+                self.evicted.set();
+            }
+        }
     }
 
     /// Makes it go when it is next idle.

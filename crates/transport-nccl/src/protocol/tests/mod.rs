@@ -13,7 +13,7 @@ use serde_bytes::ByteArray;
 use tokio::time::{Instant, sleep};
 
 use super::batch::STALL;
-use super::cache::IDLE_AFTER;
+use super::cache::{IDLE_AFTER, RESTING_AFTER, RESTING_BOUND};
 use super::peer::{Message, PATIENCE};
 use super::*;
 use fake::{Fabric, Rank, VERSION};
@@ -95,6 +95,23 @@ async fn no_receive_is_posted_before_the_senders_kernel_runs() {
         link.fabric.queued.send_replace(false);
     };
     tokio::join!(link.carry(1), release);
+}
+
+#[tokio::test(start_paused = true)]
+async fn few_communicators_outlast_a_long_rest_and_the_others_come_back() {
+    let cache = Cache::new(32);
+    let mut links = Vec::new();
+    for _ in 0..20 {
+        links.push(Link::new(&cache, &Cache::new(32)).await);
+    }
+    let live = || links.iter().filter(|link| link.ends() > 0).count();
+    sleep(RESTING_AFTER / 2).await;
+    assert_eq!(live(), 20);
+    sleep(RESTING_AFTER).await;
+    assert_eq!(live(), RESTING_BOUND);
+    for link in &links {
+        link.carry(7).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]
