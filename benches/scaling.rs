@@ -128,7 +128,8 @@ impl Sender {
     }
 
     fn hear_from_all(&mut self, id: u64, message: fn(&Pages) -> ToSender) {
-        let transfer = TransferId { request: id.into(), attempt: 0, serial: Serial(id), nonce: None };
+        let transfer =
+            TransferId { request: id.into(), attempt: 0, serial: Serial(id), nonce: None, is_shared: false };
         for Receiver { peer, pages } in &self.receivers {
             self.node.on_message(*peer, Message::ToSender(transfer, message(pages)));
         }

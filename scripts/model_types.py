@@ -45,6 +45,8 @@ NEEDED: dict[str, File] = {
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
 }
+# Their keys are also their values, which transformers stores twice.
+KEYS_ARE_VALUES = {"deepseek_v4"}
 # The layer patterns, which files from before these lists lack.
 LISTS = ["layer_types", "indexer_types"]
 OMITTED = ["num_key_value_heads", "head_dim", "sliding_window"]
@@ -63,6 +65,8 @@ OWN: list[File] = [
     {"attn_layer_period": 5, "attn_layer_offset": 1},
     {"kv_lora_rank": 96},
     {"index_head_dim": 256},
+    {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 16}},
+    {"compress_rates": None, "compress_ratios": [0, 4, 128] * LAYERS},
     {"indexer_types": None, "index_topk_freq": 3},
     {"v_head_dim": 64},
     {"mamba_d_state": 24, "mamba_d_conv": 3},
@@ -77,6 +81,7 @@ class Layer(NamedTuple):
     per_token: int = 0
     window: int = 0
     per_request: int = 0
+    per_entry: int = 0
 
 
 def files(model_type: str) -> Iterator[File]:
@@ -100,7 +105,7 @@ def cached_by_transformers(file: File) -> list[Layer] | None:
             model = build(config)
             output = model(torch.zeros(1, TOKENS, dtype=torch.long), use_cache=True)
         cache = output.past_key_values if "past_key_values" in output else output.cache_params
-        layers = [measure(layer) for layer in cache.layers]
+        layers = [measure(layer, config.model_type in KEYS_ARE_VALUES) for layer in cache.layers]
     except Exception:
         return None
     # Another class keeps more than its layers show.
@@ -117,8 +122,8 @@ def build(config: Any) -> Any:
         return from_config(config, **options).eval()
 
 
-def measure(cache: Any) -> Layer:
-    per_token = per_request = 0
+def measure(cache: Any, keys_are_values: bool) -> Layer:
+    per_token = per_request = per_entry = 0
     for name, value in vars(cache).items():
         for tensor in value.values() if isinstance(value, dict) else [value]:
             if not isinstance(tensor, torch.Tensor) or tensor.dim() < 2:
@@ -126,13 +131,15 @@ def measure(cache: Any) -> Layer:
             if name == "conv_states":
                 # Its oldest column is never read again.
                 per_request += tensor[..., 1:].numel()
-            elif name == "recurrent_states":
+            elif name in ("recurrent_states", "compression_tails"):
                 per_request += tensor.numel()
-            else:
+            elif name == "compressed_states" and cache.compression_tails:
+                per_entry += tensor.shape[-1]
+            elif not (name == "values" and keys_are_values):
                 per_token += tensor.numel() // TOKENS
     if per_token == 0:
         return Layer(per_request=per_request)
-    return Layer(cache.keys.shape[1], per_token, getattr(cache, "sliding_window", None) or 0, per_request)
+    return Layer(cache.keys.shape[1], per_token, getattr(cache, "sliding_window", None) or 0, per_request, per_entry)
 
 
 def cached_by_reader(model: dict[str, Any]) -> list[Layer]:
@@ -142,6 +149,8 @@ def cached_by_reader(model: dict[str, Any]) -> list[Layer]:
         values = buffer["heads"] * buffer["values"]
         if buffer["life"] == "per_request":
             layer = layer._replace(per_request=layer.per_request + values)
+        elif "compressed" in buffer["life"]:
+            layer = layer._replace(per_entry=layer.per_entry + values)
         else:
             window = 0 if buffer["life"] == "full" else next(iter(buffer["life"].values()))["tokens"]
             layer = layer._replace(

@@ -18,12 +18,18 @@ pub struct Flags {
     model: String,
     #[command(flatten)]
     by_hand: ByHand,
-    /// The cache's element type: bf16, fp16, fp32, fp8 or nvfp4
+    /// The cache's element type: bf16, fp16, fp32, fp8, nvfp4 or fp8_ds_mla
     #[arg(long, default_value = "bf16")]
     dtype: DType,
     /// The element type of a recurrent state [default: the config's]
     #[arg(long)]
     state_dtype: Option<DType>,
+    /// A draft model whose cache moves too, named as --model is
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<String>,
+    /// Adds a draft layer that caches what this layer does. It may be repeated.
+    #[arg(long, value_name = "LAYER")]
+    draft_like: Vec<u32>,
     /// The prompt's length
     #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     tokens: u32,
@@ -36,7 +42,7 @@ pub struct Flags {
     /// The generation side's topology [default: tp4; tp1 if --ctx is given]
     #[arg(long = "gen", value_name = "GEN")]
     generation: Option<Topology>,
-    /// v2, v2-nhd, layers (a tensor per layer, K and V apart) or layers-nhd
+    /// v2, v2-nhd, layers (a tensor per layer, K and V apart), layers-nhd or paged-attention
     #[arg(long, default_value = "v2")]
     layout: Layout,
     /// The generation side's layout [default: --layout]
@@ -68,16 +74,33 @@ struct ByHand {
     /// The sliding window of those layers [default: none]
     #[arg(long, requires = "layers")]
     window: Option<u32>,
+    /// Instead, they attend in chunks of this many tokens
+    #[arg(long, requires = "layers", conflicts_with = "window")]
+    chunk: Option<u32>,
+    /// Instead, they keep one entry for this many tokens
+    #[arg(long, requires = "layers", conflicts_with_all = ["window", "chunk"])]
+    compress: Option<u32>,
+    /// The values of recurrent state that each of those layers keeps for a request, in --state-dtype or else fp32
+    #[arg(long, requires = "layers")]
+    state: Option<u32>,
 }
 
 impl ByHand {
     fn model(&self, layers: u32, dtype: DType) -> Result<Model> {
-        let life = self.window.map_or(LifeCycle::Full, |tokens| LifeCycle::Window { tokens, sinks: 0 });
+        let life = match (self.window, self.chunk, self.compress) {
+            (Some(tokens), ..) => LifeCycle::Window { tokens, sinks: 0 },
+            (_, Some(tokens), _) => LifeCycle::Chunked { tokens },
+            (.., Some(tokens)) => LifeCycle::Compressed { tokens },
+            _ => LifeCycle::Full,
+        };
+        let states = (0..layers).filter_map(|layer| {
+            Some(Buffer::new(layer, Role::SSM_STATE, DType::Fp32, self.state?).life(LifeCycle::PerRequest))
+        });
         let buffers = (0..layers).flat_map(|layer| match self.kv_heads.zip(self.head_size) {
             Some((heads, head_size)) => Buffer::attention(layer, heads, head_size, dtype).to_vec(),
             None => Vec::from_iter(self.latent.map(|values| Buffer::new(layer, Role::LATENT, dtype, values))),
         });
-        Model::new(layers, buffers.map(|buffer| buffer.life(life)))
+        Model::new(layers, buffers.map(|buffer| buffer.life(life)).chain(states))
     }
 }
 
@@ -109,8 +132,13 @@ impl Flags {
         };
         let (name, model) = match self.by_hand.layers {
             Some(layers) => (format!("{layers} layers"), self.by_hand.model(layers, self.dtype)?),
-            None => (self.model.escape_debug().to_string(), self.named_model()?),
+            None => (self.model.escape_debug().to_string(), find_model("--model", &self.model, self.dtype)?),
         };
+        let mut model =
+            self.draft_like.iter().try_fold(model, |model, &layer| model.with_draft_like(layer))?;
+        if let Some(draft) = &self.draft {
+            model = model.with_draft(&find_model("--draft", draft, self.dtype)?)?;
+        }
         let model = match self.state_dtype {
             Some(dtype) => model.with_state_dtype(dtype)?,
             None => model,
@@ -134,12 +162,15 @@ impl Flags {
             },
         })
     }
+}
 
-    fn named_model(&self) -> Result<Model> {
-        match Model::named(&self.model, self.dtype) {
-            Err(_) if Path::new(&self.model).exists() => load_model(&self.model, self.dtype),
-            named => named.map_err(|error| error.context("--model names no file or folder")),
+fn find_model(flag: &str, name: &str, dtype: DType) -> Result<Model> {
+    match Model::named(name, dtype) {
+        Err(_) if Path::new(name).exists() => load_model(name, dtype),
+        Err(error) if !Model::names().any(|known| known.eq_ignore_ascii_case(name)) => {
+            Err(error.context(format_args!("{flag} names no file or folder")))
         }
+        named => named,
     }
 }
 

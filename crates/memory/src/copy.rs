@@ -100,6 +100,14 @@ impl CopyJob {
         Self { trigger, ..self }
     }
 
+    /// Whether some of its runs may be as short as one element.
+    pub(crate) fn has_rows_in_parts(&self) -> bool {
+        [&self.from, &self.to].into_iter().any(|end| match end {
+            End::Pages(_, view) => view.bands().iter().any(|band| band.unit_bytes < band.row_bytes),
+            End::Packed(_) => false,
+        })
+    }
+
     /// Which end is packed, if one is.
     pub(crate) fn packed_end(&self) -> Option<usize> {
         [&self.from, &self.to].iter().position(|end| matches!(end, End::Packed(_)))

@@ -10,8 +10,8 @@ use crate::model::{Holding, Model};
 /// One buffer of this rank: any view of PyTorch's, CuPy's or NumPy's, taken through DLPack with no copy.
 ///
 /// `axes` has a letter for each dimension, in the tensor's order: B for blocks, H for heads, N for a block's tokens,
-/// D for values, and S where kernels divide a block into sub-blocks. H, N and S may be left out; several D must
-/// together be contiguous. The buffers of a `group` share a block list. An `opaque` (block, head) is in an order that
+/// D for values, and S where kernels divide a block into sub-blocks. H, N and S may be left out; there may be
+/// several D, as in "BHDND". The buffers of a `group` share a block list. An `opaque` (block, head) is in an order that
 /// only its kernel knows, and moves whole. `scale` is a quantised cache's, which the peer must share.
 #[pyclass(module = "disagg", frozen, from_py_object)]
 #[derive(Clone)]
@@ -39,6 +39,11 @@ impl BufferTensor {
             view = view.opaque();
         }
         Ok(Self(view))
+    }
+
+    /// For NVFP4 rows that end with their block scales: the values' buffer, and the scales'.
+    fn with_packed_scales(&self) -> Result<(Self, Self)> {
+        Ok(self.0.clone().with_packed_scales()?.map(Self).into())
     }
 }
 
@@ -164,7 +169,9 @@ impl KvCacheManager {
     }
 }
 
-/// The pages of a request of `tokens` tokens: a list of block ids for each group, in which None is a hole.
+/// The pages of a request of `tokens` tokens: the block ids of each group, in which None is a hole.
+///
+/// Those of a group may be any array of integers, on the host or a GPU, in which -1 is a hole.
 ///
 /// Nothing pins plain ids, so do not reuse them until the request is *released*. Without `blocks`, each slice brings
 /// its own.
@@ -180,7 +187,10 @@ impl Pages {
         let mut room = rust::Pages::MAX_BLOCKS;
         let mut lists = Vec::new();
         for list in blocks.0 {
-            let list: BlockList = convert::ordered_items(&list, room)?;
+            let list = match dlpack::block_ids(&list, room)? {
+                Some(ids) => ids,
+                None => convert::ordered_items(&list, room)?,
+            };
             room -= list.len();
             lists.push(list);
         }

@@ -33,7 +33,7 @@ mod native {
         kv_cache_transceiver::{KvCacheTransceiver, Request, TransferStatus},
         model::{Buffer, Holding, Model},
         request::{Aux, Grant, KvSlice, RequestParams},
-        session::{Received, RxSession, Session, Status, TxSession},
+        session::{Received, Receiver, RxSession, Session, Status, TxSession},
         signal::{ProgressWord, Signal},
         transceiver::{Settings, Transceiver, shut_all_down},
         waiting::Pending,

@@ -13,7 +13,8 @@ use crate::convert::{self, List, Result, invalid, to_range};
 ///
 /// `role` is any name that both sides use, such as "key", "value" or "latent". `heads` counts the whole model's; a
 /// buffer of one head is whole on every TP rank. It keeps every token, or a `window` and its `sinks`, or the current
-/// `chunk` of that many tokens, or one slot `per_request`. A `one_sided` buffer, such as a draft layer's, never moves.
+/// `chunk` of that many tokens, or one entry for each `compress` tokens, or one slot `per_request`.
+/// A `one_sided` buffer, such as a draft layer's, never moves.
 #[pyclass(module = "disagg", frozen, eq, from_py_object)]
 #[derive(Clone, PartialEq)]
 pub struct Buffer(rust::Buffer);
@@ -21,7 +22,7 @@ pub struct Buffer(rust::Buffer);
 #[pymethods]
 impl Buffer {
     #[new]
-    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, chunk=None, per_request=false, one_sided=false))]
+    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, chunk=None, compress=None, per_request=false, one_sided=false))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         layer: u32,
@@ -32,17 +33,19 @@ impl Buffer {
         window: Option<u32>,
         sinks: u32,
         chunk: Option<u32>,
+        compress: Option<u32>,
         per_request: bool,
         one_sided: bool,
     ) -> Result<Self> {
-        let life = match (window, sinks, chunk, per_request) {
-            (None, 0, None, false) => LifeCycle::Full,
-            (None, 0, None, true) => LifeCycle::PerRequest,
-            (None, 0, Some(tokens), false) => LifeCycle::Chunked { tokens },
-            (Some(tokens), _, None, false) => LifeCycle::Window { tokens, sinks },
+        let life = match (window, sinks, chunk, compress, per_request) {
+            (None, 0, None, None, false) => LifeCycle::Full,
+            (None, 0, None, None, true) => LifeCycle::PerRequest,
+            (None, 0, Some(tokens), None, false) => LifeCycle::Chunked { tokens },
+            (None, 0, None, Some(tokens), false) => LifeCycle::Compressed { tokens },
+            (Some(tokens), _, None, None, false) => LifeCycle::Window { tokens, sinks },
             _ => {
                 return Err(invalid(
-                    "sinks need a window, and only one of window, chunk and per_request applies",
+                    "sinks need a window, and only one of window, chunk, compress and per_request applies",
                 ));
             }
         };
@@ -115,6 +118,16 @@ impl Model {
     #[staticmethod]
     fn from_config(path: PathBuf, dtype: &str) -> Result<Self> {
         Ok(Self(rust::load_model(path, dtype.parse()?)?))
+    }
+
+    /// A copy with the layers of a draft model, such as an EAGLE head, as its draft layers.
+    fn with_draft(&self, draft: &Self) -> Result<Self> {
+        Ok(Self(self.0.clone().with_draft(&draft.0)?))
+    }
+
+    /// A copy with one more draft layer, which caches what `layer` does.
+    fn with_draft_like(&self, layer: u32) -> Result<Self> {
+        Ok(Self(self.0.clone().with_draft_like(layer)?))
     }
 
     /// A copy whose recurrent states have this element type. Convolution states keep theirs.

@@ -8,7 +8,7 @@ use crate::cache::Pages;
 use crate::convert::{List, Result, from_range, invalid, plain};
 use crate::signal::signal_of;
 
-const MAX_PROMPT_TOKENS: usize = 1 << 24;
+pub const MAX_PROMPT_TOKENS: usize = 1 << 24;
 
 /// What a router passes between the two sides, with TensorRT-LLM's `keys`. Unknown ones are skipped.
 ///
@@ -78,6 +78,20 @@ impl RequestParams {
     /// unless it is 0.
     fn with_priority(&self, priority: i32) -> Self {
         Self(self.0.clone().with_priority(priority))
+    }
+
+    /// A copy that is offered to this many generation instances, or attention-DP groups. Both sides must be given it.
+    ///
+    /// One receiver's cancel, refusal or failure leaves the others alone. The sending session ends once that many have
+    /// received or declined it, or with its lease, and succeeds if any has received it.
+    fn for_receivers(&self, count: u32) -> Self {
+        Self(self.0.clone().for_receivers(count))
+    }
+
+    /// How many tokens are on offer, if these are the answer of `send_history`.
+    #[getter]
+    fn history_tokens(&self) -> Option<u32> {
+        self.0.history.as_ref().map(rust::HistoryOutline::tokens)
     }
 
     /// A copy for a router that calls both sides at once.

@@ -2,12 +2,13 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
 use disagg_transceiver::{self as rust, ErrorKind};
 use pyo3::prelude::*;
 
 use crate::cache::Pages;
-use crate::convert::{Result, error_of, exception, name};
+use crate::convert::{Result, error_of, exception, invalid, name};
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Running;
 use crate::unforked::Unforked;
@@ -118,6 +119,14 @@ impl TxSession {
         Ok(Session(self.0.clone()).outcome())
     }
 
+    /// Has the request wait for its receivers for at least this many `seconds` from now, in place of the usual lease.
+    fn keep_for(&self, seconds: f64) -> Result<()> {
+        let time = Duration::try_from_secs_f64(seconds)
+            .map_err(|_| invalid(format_args!("{seconds} is no time")))?;
+        self.0.session.get()?.keep_for(time);
+        Ok(())
+    }
+
     /// Blocks for the outcome. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
@@ -225,7 +234,43 @@ impl Status {
         self.0.delivered
     }
 
+    /// On the context side: who has asked for the request, what they had of it already, and what came of that.
+    #[getter]
+    fn receivers(&self) -> Vec<Receiver> {
+        let convert = |receiver: &rust::Receiver| Receiver {
+            endpoint: receiver.endpoint.to_string(),
+            dp_rank: receiver.dp_rank,
+            state: name(receiver.state),
+            prompt_tokens: receiver.prompt_tokens,
+            cached_tokens: receiver.cached_tokens,
+        };
+        self.0.receivers().iter().map(convert).collect()
+    }
+
     fn __repr__(&self) -> String {
         format!("<disagg.{:?}>", self.0)
+    }
+}
+
+/// One generation instance, or one attention-DP group of it, as a context rank sees it.
+#[pyclass(module = "disagg", frozen, get_all)]
+#[derive(Debug)]
+pub struct Receiver {
+    /// The address that its instance advertises.
+    endpoint: String,
+    /// Its attention-DP group there.
+    dp_rank: u32,
+    /// "receiving", "received", "declined" or "failed".
+    state: String,
+    /// The length of the prompt that it wants, or 0 until it has granted pages.
+    prompt_tokens: u32,
+    /// The prefix of that which it has already.
+    cached_tokens: u32,
+}
+
+#[pymethods]
+impl Receiver {
+    fn __repr__(&self) -> String {
+        format!("<disagg.{self:?}>")
     }
 }

@@ -10,9 +10,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
 use crate::cache::{KvCache, Pages};
-use crate::convert::{Result, plain};
+use crate::convert::{List, Result, plain};
 use crate::group::PythonGroup;
-use crate::request::{Grant, OrPages, RequestParams};
+use crate::request::{Grant, MAX_PROMPT_TOKENS, OrPages, RequestParams};
 use crate::session::{RxSession, TxSession};
 use crate::unforked::Unforked;
 use crate::waiting::{Pending, blocking};
@@ -128,6 +128,23 @@ impl Transceiver {
     /// Cancel the session once all ranks have `delivered`.
     fn send_and_keep(&self, py: Python<'_>, params: &RequestParams, pages: &Pages) -> Result<Py<TxSession>> {
         TxSession::wrap(py, self.0.get()?.send_and_keep(&params.0, &pages.0)?, &self.0)
+    }
+
+    /// `send`, for the cache of exactly these `tokens`, of which the receiver may take any prefix. It names the tokens
+    /// that it wants by `with_prompt`.
+    fn send_history(
+        &self,
+        py: Python<'_>,
+        params: &RequestParams,
+        pages: &Pages,
+        tokens: List<u32, MAX_PROMPT_TOKENS>,
+    ) -> Result<Py<TxSession>> {
+        TxSession::wrap(py, self.0.get()?.send_history(&params.0, &pages.0, &tokens.0)?, &self.0)
+    }
+
+    /// How many of the first tokens of `prompt` can be had from the history that `params` offer; 0 if they offer none.
+    fn reusable_tokens(&self, params: &RequestParams, prompt: List<u32, MAX_PROMPT_TOKENS>) -> Result<u32> {
+        Ok(self.0.get()?.reusable_tokens(&params.0, &prompt.0))
     }
 
     /// Claims a request and grants it pages in one step. If it raises, the pages were offered to nobody.

@@ -48,7 +48,7 @@ impl Request {
     }
 }
 
-/// One token of one head, in a block that has a wanted token.
+/// One token of one head, or one part of it, in a block that has a wanted token.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Row<'a> {
@@ -64,20 +64,39 @@ pub struct Row<'a> {
     pub bytes: Range<usize>,
     /// Whether it must arrive. The rest of its block is unspecified.
     pub wanted: bool,
+    /// The bytes of the row in its earlier parts.
+    pub skipped: u64,
+}
+
+impl Row<'_> {
+    /// What it holds in `request`.
+    pub fn content(&self, request: u64) -> impl Iterator<Item = u8> + use<> {
+        content_from(request, self.buffer, self.head, self.token, self.skipped).take(self.bytes.len())
+    }
 }
 
 /// The bytes of one row, without end. `head` is numbered in the whole model.
 pub fn content(request: u64, buffer: &Buffer, head: u32, token: u32) -> impl Iterator<Item = u8> + use<> {
+    content_from(request, buffer, head, token, 0)
+}
+
+fn content_from(
+    request: u64,
+    buffer: &Buffer,
+    head: u32,
+    token: u32,
+    first: u64,
+) -> impl Iterator<Item = u8> + use<> {
     let role = buffer.role.as_str().bytes().fold(0, |hash: u64, byte| hash.rotate_left(7) ^ u64::from(byte));
     let row = [role, buffer.layer.into(), head.into(), token.into()]
         .into_iter()
         .fold(mix(request), |hash, part| mix(hash ^ part));
-    (0..).map(move |byte| (mix(row ^ byte) % u64::from(STALE)) as u8)
+    (first..).map(move |byte| (mix(row ^ byte) % u64::from(STALE)) as u8)
 }
 
 /// Whether a receiver with blocks of `block_tokens` wants `token` of a buffer with this life cycle.
 pub fn is_wanted(life: LifeCycle, wanted: Wanted, block_tokens: u32, token: u32) -> bool {
-    let cached = token / block_tokens < wanted.cached_tokens / block_tokens;
+    let cached = token / block_tokens < wanted.cached_tokens / tokens_in_a_row(life) / block_tokens;
     life == LifeCycle::PerRequest || (is_alive(life, wanted.prompt_tokens, token) && !cached)
 }
 
@@ -107,8 +126,8 @@ pub fn write(images: &[Vec<u8>], regions: &[Region]) {
 /// Writes what prefill would for `area` of a request. Per-request state comes with the prompt's last token,
 /// and holes are passed over.
 pub fn fill(rank: &Description, request: &Request, area: &Area, images: &mut [Vec<u8>]) {
-    for Row { buffer, head, token, region, bytes, .. } in prefilled_rows(rank, request, area) {
-        for (place, byte) in images[region][bytes].iter_mut().zip(content(request.id, buffer, head, token)) {
+    for row in prefilled_rows(rank, request, area) {
+        for (place, byte) in images[row.region][row.bytes.clone()].iter_mut().zip(row.content(request.id)) {
             *place = byte;
         }
     }
@@ -119,9 +138,7 @@ pub fn fill_regions(rank: &Description, request: &Request, area: &Area, regions:
     let mut rows = prefilled_rows(rank, request, area);
     rows.sort_unstable_by_key(|row| (row.region, row.bytes.start));
     for run in rows.chunk_by(|a, b| (a.region, a.bytes.end) == (b.region, b.bytes.start)) {
-        let bytes = run
-            .iter()
-            .flat_map(|row| content(request.id, row.buffer, row.head, row.token).take(row.bytes.len()));
+        let bytes = run.iter().flat_map(|row| row.content(request.id));
         let region = &regions[run[0].region];
         let offset = run[0].bytes.start as u64;
         region.write(offset, &bytes.collect::<Vec<_>>()).expect("writing a region");
@@ -151,15 +168,17 @@ pub fn granted_rows<'a>(rank: &'a Description, request: &Request) -> Vec<Row<'a>
 pub fn check(rank: &Description, requests: &[Request], images: &[Vec<u8>]) -> Result<(), String> {
     let mut outside = images.to_vec();
     for request in requests {
-        for Row { buffer, head, token, region, bytes, wanted } in granted_rows(rank, request) {
-            let mut pairs =
-                images[region][bytes.clone()].iter().zip(content(request.id, buffer, head, token));
+        for row in granted_rows(rank, request) {
+            let expected = row.content(request.id);
+            let Row { buffer, head, token, region, bytes, wanted, skipped } = row;
+            let mut pairs = images[region][bytes.clone()].iter().zip(expected);
             if wanted
                 && request.finished
                 && let Some(byte) = pairs.position(|(found, expected)| *found != expected)
             {
                 let id = request.id;
                 let found = explain(images[region][bytes.start + byte]);
+                let byte = skipped + byte as u64;
                 return Err(format!(
                     "request {id}, {buffer}, head {head}, token {token}: byte {byte} {found}"
                 ));
@@ -184,6 +203,10 @@ pub fn check_regions(rank: &Description, requests: &[Request], regions: &[Region
     check(rank, requests, &read(regions))
 }
 
+fn tokens_in_a_row(life: LifeCycle) -> u32 {
+    if let LifeCycle::Compressed { tokens } = life { tokens } else { 1 }
+}
+
 /// Whether the token after the prompt attends to `token`.
 fn is_alive(life: LifeCycle, prompt: u32, token: u32) -> bool {
     match life {
@@ -191,6 +214,7 @@ fn is_alive(life: LifeCycle, prompt: u32, token: u32) -> bool {
         LifeCycle::Window { tokens, sinks } => token < prompt && (token < sinks || prompt - token < tokens),
         LifeCycle::Chunked { tokens } => token < prompt && token / tokens == prompt / tokens,
         LifeCycle::PerRequest => true,
+        LifeCycle::Compressed { tokens } => (token + 1) * tokens <= prompt,
         _ => panic!("the oracle does not know {life}"),
     }
 }
@@ -199,11 +223,12 @@ fn prefilled_rows<'a>(rank: &'a Description, request: &Request, area: &Area) -> 
     let mut rows = Vec::new();
     let prompt = request.wanted.prompt_tokens;
     for held in Held::all(rank).filter(|held| area.layers.contains(&held.buffer.layer)) {
+        let last_token = |row| (row + 1) * tokens_in_a_row(held.buffer.life) - 1;
         let written_with = |token| match held.buffer.life {
             LifeCycle::PerRequest => prompt - 1,
-            life if is_alive(life, prompt, token) => token,
+            life if is_alive(life, prompt, token) => last_token(token),
             // An opaque piece is checked whole, so its dead rows must be there before it can leave.
-            _ => held.piece(token).start,
+            _ => last_token(held.piece(token).start),
         };
         let is_due = |token| written_with(token) < prompt && area.tokens.contains(&written_with(token));
         for (ordinal, page) in held.blocks(request) {
@@ -255,7 +280,11 @@ impl<'a> Held<'a> {
 
     /// The ordinals of the prompt that fall to this rank or have a page there, each with its page.
     fn blocks(self, request: &Request) -> impl Iterator<Item = (u32, Option<u32>)> {
-        let tokens = if self.buffer.life == LifeCycle::PerRequest { 1 } else { request.wanted.prompt_tokens };
+        let tokens = if self.buffer.life == LifeCycle::PerRequest {
+            1
+        } else {
+            request.wanted.prompt_tokens / tokens_in_a_row(self.buffer.life)
+        };
         let split = self.rank.holding().blocks_of(self.buffer);
         let list = request.pages.blocks().get(self.placement.group);
         (0..tokens.div_ceil(self.group.block_tokens))
@@ -281,16 +310,28 @@ impl<'a> Held<'a> {
         let Self { buffer, placement: &Placement { region, offset, strides, .. }, .. } = self;
         let heads = self.rank.holding().heads(buffer);
         let (sub_tokens, sub_stride) = self.sub_block();
-        let len = (u64::from(buffer.values) * u64::from(buffer.dtype.bits()) / 8) as usize;
+        let row_bytes = buffer.row_bytes();
+        let (len, part_stride) = strides.parts.map_or((row_bytes, 0), |parts| (parts.bytes, parts.stride));
         self.tokens(ordinal).zip(0..).flat_map(move |(token, position): (u32, u32)| {
             let wanted = wanted(token);
-            heads.clone().zip(0..).map(move |(head, local_head): (u32, u64)| {
+            heads.clone().zip(0..).flat_map(move |(head, local_head): (u32, u64)| {
                 let start = offset
                     + u64::from(page) * strides.block
                     + local_head * strides.head
                     + u64::from(position / sub_tokens) * sub_stride
                     + u64::from(position % sub_tokens) * strides.token;
-                Row { buffer, head, token, region, bytes: start as usize..start as usize + len, wanted }
+                (0..row_bytes / len).map(move |part| {
+                    let start = (start + part * part_stride) as usize;
+                    Row {
+                        buffer,
+                        head,
+                        token,
+                        region,
+                        bytes: start..start + len as usize,
+                        wanted,
+                        skipped: part * len,
+                    }
+                })
             })
         })
     }

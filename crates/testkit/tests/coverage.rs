@@ -51,6 +51,7 @@ fn of_model(side: &Instance) -> Kinds {
         ("an empty layer", model.layers().any(|layer| !any(&|buffer| buffer.layer == layer))),
         ("a one-sided draft layer", any(&|buffer| buffer.one_sided)),
         ("a user's buffer", has(Role::new("hidden_state"))),
+        ("compressed entries", any(&|buffer| matches!(buffer.life, LifeCycle::Compressed { .. }))),
         ("odd rows", any(&|buffer| buffer.dtype == DType::Byte && buffer.row_bytes() % 2 == 1)),
     ]
 }
@@ -118,6 +119,7 @@ fn of_layout(side: &Instance) -> Kinds {
             "sub-blocks",
             any(&|_, at, group| at.strides.sub_block.is_some_and(|sub| sub.0 < group.block_tokens)),
         ),
+        ("rows in parts", any(&|_, placement, _| placement.strides.parts.is_some())),
         ("opaque blocks", any(&|_, placement, _| placement.opaque)),
         ("several regions", rank.region_bytes().len() > 1),
         ("several groups of one life cycle", lives.len() < groups.len()),

@@ -56,8 +56,15 @@ fn no_schedule_gives_a_wrong_byte_a_lost_page_or_an_endless_wait() {
     assert!(
         seed < 1000
             || !(endings.contains(&0)
-                || [tally.refused_pages, tally.reused_ids, tally.resumed_claims, tally.armed_copies]
-                    .contains(&0)),
+                || [
+                    tally.refused_pages,
+                    tally.reused_ids,
+                    tally.resumed_claims,
+                    tally.armed_copies,
+                    tally.shared,
+                    tally.prefixes
+                ]
+                .contains(&0)),
         "the schedules no longer reach every kind of ending"
     );
 }

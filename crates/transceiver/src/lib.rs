@@ -46,12 +46,16 @@ pub mod transport;
 pub use blocking::{KvCacheTransceiver, Request, RequestState, TransferStatus};
 pub use builder::TransceiverBuilder;
 pub use cache::{BufferTensor, CacheBuilder, KvCache, KvCacheManager, Layout, Tensor};
-pub use disagg_core::cache::{BlockList, Description, LayerGroup, PageTable, Pages, Placement, Strides};
+pub use disagg_core::cache::{
+    BlockList, Description, LayerGroup, PageTable, Pages, Placement, RowParts, Strides,
+};
 pub use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
 pub use disagg_core::request::{
-    Aux, Grant, KvSlice, Nonce, RequestId, RequestParams, ScheduleStyle, Signal, Usage,
+    Aux, Grant, HistoryOutline, KvSlice, Nonce, RequestId, RequestParams, ScheduleStyle, Signal, Usage,
 };
-pub use disagg_core::session::{Awaited, Direction, OpenRequest, Path, SessionState, Status};
+pub use disagg_core::session::{
+    Awaited, Direction, OpenRequest, Path, Receiver, ReceiverState, SessionState, Status,
+};
 pub use disagg_core::topology::{Holding, Rank, Split, Topology};
 pub use disagg_core::wire::Secrets;
 pub use disagg_core::{Census, Error, ErrorKind, Remedy, Result};

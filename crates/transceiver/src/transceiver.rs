@@ -3,8 +3,9 @@
 use std::sync::{Arc, OnceLock};
 
 use disagg_core::cache::Pages;
-use disagg_core::request::{Grant, RequestParams};
-use disagg_core::session::{AfterDelivery, Direction, Origin, SessionState};
+use disagg_core::planner::Wanted;
+use disagg_core::request::{Grant, HistoryOutline, RequestParams};
+use disagg_core::session::{AfterDelivery, Direction, HeldSource, Origin, SessionState};
 use disagg_core::topology::RankId;
 use disagg_core::{Census, Error, Result};
 use disagg_memory::process::{self, Threads};
@@ -80,7 +81,7 @@ impl Transceiver {
         self.open_send(params, pages, AfterDelivery::Release)
     }
 
-    /// [`send`](Self::send), for several receivers, or for retries with several ranks. A retry needs this rank's pages
+    /// [`send`](Self::send), for retries with several ranks, or for any number of receivers. A retry needs this rank's pages
     /// even if only another rank failed, so they stay on offer after a success too: until the session is
     /// cancelled or dropped, or for a transfer timeout and a lease. Let go once all ranks have
     /// [delivered](crate::Status::delivered).
@@ -89,6 +90,32 @@ impl Transceiver {
     /// As for [`send`](Self::send).
     pub fn send_and_keep(&self, params: &RequestParams, pages: &Pages) -> Result<TxSession> {
         self.open_send(params, pages, AfterDelivery::KeepForAll)
+    }
+
+    /// [`send`](Self::send), for a cache of which the receiver may take any prefix, as when a decoder hands a
+    /// conversation to the next turn's prefill. `pages` hold the cache of exactly these `tokens`.
+    ///
+    /// The session's parameters say how long the history is. The receiver asks [`reusable_tokens`](Self::reusable_tokens)
+    /// how many to take, and names them by [`with_prompt`](RequestParams::with_prompt). Any others are refused.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send), or if the pages are for another number of tokens.
+    pub fn send_history(&self, params: &RequestParams, pages: &Pages, tokens: &[u32]) -> Result<TxSession> {
+        let mut source = self.driver.hold_source(params.id()?, pages)?;
+        let history = source.offer_prefixes(tokens)?;
+        self.open_source(params, source, Some(history), AfterDelivery::Release)
+    }
+
+    /// How many of the first tokens of `prompt` can be had from the [history](Self::send_history) that `params` offer.
+    ///
+    /// It is 0 if they offer none. A recurrent state, or a window that has slid on, gives all of a history or nothing.
+    pub fn reusable_tokens(&self, params: &RequestParams, prompt: &[u32]) -> u32 {
+        let Some(history) = &params.history else { return 0 };
+        let shared = Wanted::all(history.shared_prefix(prompt));
+        let mut buffers = self.driver.greeting.cache.model().buffers().iter();
+        let is_kept =
+            buffers.all(|buffer| buffer.one_sided || shared.is_kept_until(history.tokens(), buffer.life, 1));
+        if is_kept { shared.prompt_tokens } else { 0 }
     }
 
     /// Claims a request and grants it pages in one step.
@@ -193,14 +220,24 @@ impl Transceiver {
         pages: &Pages,
         after_delivery: AfterDelivery,
     ) -> Result<TxSession> {
+        self.open_source(params, self.driver.hold_source(params.id()?, pages)?, None, after_delivery)
+    }
+
+    fn open_source(
+        &self,
+        params: &RequestParams,
+        source: HeldSource,
+        history: Option<HistoryOutline>,
+        after_delivery: AfterDelivery,
+    ) -> Result<TxSession> {
         let mut answer = params.clone();
+        answer.history = history;
         answer.ctx_request_id = Some(params.id()?);
         let own = self.params();
         answer.ctx_info_endpoint = own.ctx_info_endpoint;
         answer.ctx_host = own.ctx_host;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
         answer.nonce = Some(self.origin.nonce(params.id()?, params));
-        let source = self.driver.hold_source(params.id()?, pages)?;
         Session::open(&self.driver, Direction::Send, answer, |node| {
             node.open_send(params, source, after_delivery)
         })

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use disagg_transceiver::{Buffer, KvCache, LifeCycle, Pages, Placement, Region, Result};
+use disagg_transceiver::{Buffer, KvCache, LifeCycle, Pages, Placement, Region, Result, RowParts};
 
 use crate::failed;
 
@@ -45,7 +45,7 @@ fn window_bytes(cache: &KvCache) -> u64 {
 pub fn fill(cache: &KvCache, requests: &[Allocation]) -> Result<()> {
     for_each_window(cache, requests, |pool, slots, bytes| {
         for (slot, bytes) in slots.clone().zip(bytes.chunks_mut(pool.slot_bytes as usize)) {
-            pool.for_each_row(slot, |_, _| true, |row| generate(row.seed, &mut bytes[row.bytes]));
+            pool.for_each_row(slot, |_, _| true, |row| row.write(bytes));
         }
         pool.region.clone().ready().write(slots.start * pool.slot_bytes, bytes)?;
         Ok(None)
@@ -61,7 +61,8 @@ pub fn check_and_wipe(
 ) -> Result<Option<String>> {
     let is_wanted = |held: &HeldBuffer, PromptToken { token, prompt_tokens }| {
         // Only whole blocks of the cached prefix are skipped.
-        let is_new = token >= cached_tokens / held.block_tokens * held.block_tokens;
+        let is_new =
+            token >= held.buffer.life.rows_after(cached_tokens) / held.block_tokens * held.block_tokens;
         match held.buffer.life {
             LifeCycle::PerRequest => true,
             LifeCycle::Window { tokens, sinks } => {
@@ -74,15 +75,12 @@ pub fn check_and_wipe(
     let wrong = for_each_window(cache, requests, |pool, slots, bytes| {
         // Waiting for the GPU would hide a copy that was reported before its end.
         pool.region.clone().ready().read(slots.start * pool.slot_bytes, bytes)?;
-        let mut expected = Vec::new();
         let mut wrong = None;
         for (slot, bytes) in slots.zip(bytes.chunks(pool.slot_bytes as usize)) {
             let mut was_granted = false;
             pool.for_each_row(slot, is_wanted, |row| {
                 was_granted = true;
-                expected.resize(row.bytes.len(), 0);
-                generate(row.seed, &mut expected);
-                if bytes[row.bytes] != expected[..] {
+                if !row.is_in(bytes) {
                     wrong.get_or_insert_with(|| {
                         format!(
                             "request {}, {}, head {}, token {} is wrong",
@@ -141,9 +139,36 @@ struct Row<'a> {
     buffer: &'a Buffer,
     head: u32,
     token: u32,
-    seed: u64,
-    /// Its place in the slot.
-    bytes: Range<usize>,
+    content: &'a [u8],
+    /// Where it starts in the slot.
+    start: usize,
+    parts: RowParts,
+}
+
+impl Row<'_> {
+    /// Each part, and its place in the slot.
+    fn parts(&self) -> impl Iterator<Item = (&[u8], usize)> {
+        self.content.chunks(self.parts.bytes as usize).zip((self.start..).step_by(self.parts.stride as usize))
+    }
+
+    /// A call to copy a part of one or two bytes would take longer than a loop.
+    fn write(&self, slot: &mut [u8]) {
+        for (part, start) in self.parts() {
+            match *part {
+                [first] => slot[start] = first,
+                [first, second] => slot[start..start + 2].copy_from_slice(&[first, second]),
+                _ => slot[start..start + part.len()].copy_from_slice(part),
+            }
+        }
+    }
+
+    fn is_in(&self, slot: &[u8]) -> bool {
+        self.parts().all(|(part, start)| match *part {
+            [first] => slot[start] == first,
+            [first, second] => slot[start..start + 2] == [first, second],
+            _ => slot[start..start + part.len()] == *part,
+        })
+    }
 }
 
 impl<'a> Pool<'a> {
@@ -195,7 +220,9 @@ impl<'a> Pool<'a> {
                 .map(u64::from)
                 .chain([request, buffer.layer.into()])
                 .fold(1, mix);
-            let tokens = (ordinal * block_tokens..prompt_tokens).zip(0..u64::from(*block_tokens));
+            let mut content = vec![0; buffer.row_bytes() as usize];
+            let rows = buffer.life.rows_after(prompt_tokens);
+            let tokens = (ordinal * block_tokens..rows).zip(0..u64::from(*block_tokens));
             for (token, position) in tokens {
                 if !keep(held, PromptToken { token, prompt_tokens }) {
                     continue;
@@ -204,15 +231,9 @@ impl<'a> Pool<'a> {
                     let start = (placement.offset
                         + local * placement.strides.head
                         + position * placement.strides.token) as usize;
-                    let seed = mix(seed, u64::from(head) << 32 | u64::from(token));
-                    visit(Row {
-                        request,
-                        buffer,
-                        head,
-                        token,
-                        seed,
-                        bytes: start..start + buffer.row_bytes() as usize,
-                    });
+                    generate(mix(seed, u64::from(head) << 32 | u64::from(token)), &mut content);
+                    let parts = placement.strides.parts_of(buffer.row_bytes());
+                    visit(Row { request, buffer, head, token, content: &content, start, parts });
                 }
             }
         }

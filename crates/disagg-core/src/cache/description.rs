@@ -203,7 +203,7 @@ impl Description {
         let scale = placement.scale.unwrap_or(1.0);
         ensure!(scale.is_finite(), Invalid, "its scale must be a finite number, not {scale}");
         // A group that keeps every token can also hold a buffer that needs only a window of them.
-        let keeps_more = group.life == LifeCycle::Full && buffer.life != LifeCycle::PerRequest;
+        let keeps_more = group.life == LifeCycle::Full && buffer.life.has_a_row_for_each_token();
         ensure!(
             group.life == buffer.life || keeps_more,
             Invalid,
@@ -228,15 +228,29 @@ impl Description {
             "it is opaque, so its token stride must be {row}"
         );
 
+        let parts = strides.parts_of(row);
+        ensure!(
+            parts.bytes > 0 && row.is_multiple_of(parts.bytes),
+            Invalid,
+            "parts of {} bytes do not divide its rows of {row}",
+            parts.bytes
+        );
+        ensure!(
+            !placement.opaque || strides.parts.is_none(),
+            Invalid,
+            "it is opaque, so its rows have no parts"
+        );
+
         // Taken from the smallest stride outwards, each axis must step over all that lies inside it.
         let mut axes = [
+            (parts.stride, (row / parts.bytes) as u32),
             (strides.token, tokens),
             (strides.head, heads),
             (sub_stride, group.block_tokens / tokens),
             (strides.block, group.blocks),
         ];
         axes.sort_unstable();
-        let mut extent = u128::from(row);
+        let mut extent = u128::from(parts.bytes);
         for (stride, count) in axes.into_iter().filter(|(_, count)| *count > 1) {
             ensure!(
                 u128::from(stride) >= extent,
@@ -291,7 +305,7 @@ mod tests {
     fn a_wrong_page_table_is_refused_with_the_buffers_name() {
         describe(|_| ()).unwrap();
         type Change = fn(&mut PageTable);
-        let cases: [(Change, &str); 11] = [
+        let cases: [(Change, &str); 14] = [
             (
                 |table| drop(table.placements.pop()),
                 "lists layer 0 value, which this rank holds but did not register",
@@ -303,6 +317,15 @@ mod tests {
             (|table| table.placements[0].strides.block = u64::MAX, "layer 0 key: it ends at byte"),
             (|table| table.placements[0].strides.head = 64, "overlaps"),
             (|table| table.placements[0].strides.sub_block = Some((0, 0)), "do not divide"),
+            (
+                |table| table.placements[0].strides = Strides::new(256, 128, 2).row_parts(0, 16),
+                "do not divide its rows",
+            ),
+            (
+                |table| table.placements[0].strides = Strides::new(256, 128, 2).row_parts(3, 16),
+                "do not divide its rows",
+            ),
+            (|table| table.placements[0].strides = Strides::new(256, 128, 2).row_parts(2, 14), "overlaps"),
             (|table| table.placements[0].scale = Some(f32::NAN), "scale must be a finite number, not NaN"),
             (|table| table.placements[0].group = 1, "no layer group 1"),
             (|table| table.groups[0] = LayerGroup::per_request(4), "needs full attention"),

@@ -15,5 +15,5 @@ pub use blocks::{BlockList, Blocks};
 pub use description::Description;
 pub(crate) use occupancy::{Hold, Page};
 pub use occupancy::{Occupancy, Provenance};
-pub use page_table::{LayerGroup, PageTable, Placement, Strides};
+pub use page_table::{LayerGroup, PageTable, Placement, RowParts, Strides};
 pub use pages::Pages;

@@ -7,6 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 
+use num_integer::gcd;
+
 use super::Description;
 use crate::model::Buffer;
 use crate::{Result, ensure, error};
@@ -96,14 +98,14 @@ impl Axis {
     }
 }
 
-/// The bytes of one buffer: a row at each step along each axis.
+/// The bytes of one buffer: a part of a row at each step along each axis.
 struct Lattice<'a> {
     buffer: &'a Buffer,
     group: usize,
     start: i128,
-    row_bytes: i128,
+    part_bytes: i128,
     blocks: Axis,
-    within_block: [Axis; 3],
+    within_block: [Axis; 4],
 }
 
 impl<'a> Lattice<'a> {
@@ -113,16 +115,18 @@ impl<'a> Lattice<'a> {
         for (buffer, placement, group) in cache.held() {
             let strides = placement.strides;
             let (tokens, sub_block_stride) = strides.sub_block.unwrap_or((group.block_tokens, 0));
+            let parts = strides.parts_of(buffer.row_bytes());
             lattices.push(Self {
                 buffer,
                 group: placement.group,
                 start: i128::from(region_starts[placement.region]) + i128::from(placement.offset),
-                row_bytes: buffer.row_bytes().into(),
+                part_bytes: parts.bytes.into(),
                 blocks: axis(strides.block, group.blocks),
                 within_block: [
                     axis(sub_block_stride, group.block_tokens / tokens),
                     axis(strides.head, cache.holding().heads(buffer).len() as u32),
                     axis(strides.token, tokens),
+                    axis(parts.stride, (buffer.row_bytes() / parts.bytes) as u32),
                 ],
             });
         }
@@ -131,7 +135,7 @@ impl<'a> Lattice<'a> {
 
     /// From the first byte of a block to the end of its last.
     fn block_extent(&self) -> i128 {
-        self.row_bytes + self.within_block.iter().map(|axis| axis.span()).sum::<i128>()
+        self.part_bytes + self.within_block.iter().map(|axis| axis.span()).sum::<i128>()
     }
 
     fn end(&self) -> i128 {
@@ -224,7 +228,7 @@ impl Search {
         b: &Lattice,
         pages_ahead: Option<RangeInclusive<i128>>,
     ) -> Result<bool> {
-        // Two rows overlap if the steps to one, minus the steps to the other, nearly make up the distance between the
+        // Two parts overlap if the steps to one, minus the steps to the other, nearly make up the distance between the
         // buffers' starts. Steps of one size, forward in `a` and backward in `b`, make one term of that sum.
         let mut ranges = BTreeMap::<i128, Bounds>::new();
         let mut add = |stride: i128, least: i128, most: i128| {
@@ -248,7 +252,7 @@ impl Search {
         let terms: Vec<_> =
             largest_first.map(|(stride, Bounds { least, most })| Term { stride, least, most }).collect();
         let apart = b.start - a.start;
-        self.has_sum(&terms, apart - a.row_bytes + 1, apart + b.row_bytes - 1)
+        self.has_sum(&terms, apart - a.part_bytes + 1, apart + b.part_bytes - 1)
     }
 
     /// Whether the terms can add up to a number from `low` to `high`.
@@ -280,8 +284,4 @@ impl Search {
 /// The numbers whose product with `unit` lies from `low` to `high`.
 fn multiples(unit: i128, low: i128, high: i128) -> RangeInclusive<i128> {
     -(-low).div_euclid(unit)..=high.div_euclid(unit)
-}
-
-fn gcd(a: i128, b: i128) -> i128 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -36,7 +36,7 @@ impl PageTable {
 pub struct LayerGroup {
     /// Which tokens it keeps. A [full](LifeCycle::Full) group may also hold windowed buffers.
     pub life: LifeCycle,
-    /// Tokens in a block; 1 for per-request slots.
+    /// Tokens in a block; 1 for per-request slots. A [compressed](LifeCycle::Compressed) group counts its entries.
     pub block_tokens: u32,
     /// Block ids run from 0 to below this.
     pub blocks: u32,
@@ -54,7 +54,7 @@ impl LayerGroup {
     }
 }
 
-/// The distances, in bytes, between neighbours in a buffer. One token of one head is contiguous.
+/// The distances, in bytes, between neighbours in a buffer. A *row* is one token of one head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Strides {
@@ -66,18 +66,51 @@ pub struct Strides {
     pub token: u64,
     /// The tokens in a sub-block and the distance between sub-blocks, where kernels divide a block.
     pub sub_block: Option<(u32, u64)>,
+    /// How a row is cut, if it is not contiguous.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parts: Option<RowParts>,
+}
+
+/// The equal, contiguous parts of a row that other rows lie between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RowParts {
+    /// The size of each.
+    pub bytes: u64,
+    /// From one to the next.
+    pub stride: u64,
 }
 
 impl Strides {
     /// Strides without sub-blocks.
     pub fn new(block: u64, head: u64, token: u64) -> Self {
-        Self { block, head, token, sub_block: None }
+        Self { block, head, token, sub_block: None, parts: None }
     }
 
     /// Divides each block into sub-blocks of `tokens` tokens, `stride` bytes apart.
     #[must_use]
     pub fn sub_blocks(self, tokens: u32, stride: u64) -> Self {
         Self { sub_block: Some((tokens, stride)), ..self }
+    }
+
+    /// Cuts each row into parts of `bytes` bytes, `stride` bytes apart. Values kept as `[heads, dim, tokens]` have parts
+    /// of one element, and keys kept as `[heads, dim/x, tokens, x]` have parts of `x` elements.
+    #[must_use]
+    pub fn row_parts(self, bytes: u64, stride: u64) -> Self {
+        Self { parts: Some(RowParts { bytes, stride }), ..self }
+    }
+
+    /// The parts of a row of `row_bytes`. A contiguous row is one part.
+    pub fn parts_of(&self, row_bytes: u64) -> RowParts {
+        self.parts.unwrap_or(RowParts { bytes: row_bytes, stride: row_bytes })
+    }
+
+    /// How far a row's `byte` lies from its first.
+    pub(crate) fn byte_offset(&self, byte: u64) -> u64 {
+        match self.parts {
+            None => byte,
+            Some(RowParts { bytes, stride }) => byte / bytes * stride + byte % bytes,
+        }
     }
 
     /// How far the token at `position` in a block lies from the block's first.

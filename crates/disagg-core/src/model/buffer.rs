@@ -20,6 +20,8 @@ impl Role {
     pub const LATENT: Self = Self(Cow::Borrowed("latent"));
     /// The key of a sparse-attention indexer.
     pub const INDEX_KEY: Self = Self(Cow::Borrowed("index_key"));
+    /// The entries of a [compressed](LifeCycle::Compressed) cache.
+    pub const COMPRESSED: Self = Self(Cow::Borrowed("compressed"));
     /// The recurrent state of a Mamba or linear-attention layer.
     pub const SSM_STATE: Self = Self(Cow::Borrowed("ssm_state"));
 
@@ -33,10 +35,16 @@ impl Role {
         Self::new(format!("conv_{section}"))
     }
 
-    /// The block scales that go with this role's NVFP4 values.
+    /// The block scales that go with this role's quantised values.
     #[must_use]
     pub fn block_scale(&self) -> Self {
         Self::new(format!("{}_block_scale", self.0))
+    }
+
+    /// The inputs of the open group of this role's compressed entries.
+    #[must_use]
+    pub fn open_group(&self) -> Self {
+        Self::new(format!("{}_open_group", self.0))
     }
 
     /// The name.
@@ -72,6 +80,37 @@ pub enum LifeCycle {
         /// A chunk's length.
         tokens: u32,
     },
+    /// One *entry* for each complete group of `tokens` tokens. Its blocks, strides and rows count entries where other
+    /// buffers count tokens. Keep the open group's state in a [per-request](Self::PerRequest) buffer.
+    Compressed {
+        /// A group's length.
+        tokens: u32,
+    },
+}
+
+impl LifeCycle {
+    /// How many rows of each head exist, dead ones included, once `tokens` tokens have been computed.
+    pub fn rows_after(self, tokens: u32) -> u32 {
+        match self {
+            Self::PerRequest => 1,
+            Self::Compressed { tokens: group } => tokens / group.max(1),
+            _ => tokens,
+        }
+    }
+
+    /// The token with which a paged row is written.
+    pub(crate) fn last_token_of(self, row: u32) -> u32 {
+        match self {
+            Self::Compressed { tokens } => (row + 1) * tokens - 1,
+            _ => row,
+        }
+    }
+
+    /// Only such buffers can share a block list, and only their blocks does context parallelism deal out.
+    #[doc(hidden)]
+    pub fn has_a_row_for_each_token(self) -> bool {
+        !matches!(self, Self::PerRequest | Self::Compressed { .. })
+    }
 }
 
 impl fmt::Display for LifeCycle {
@@ -81,6 +120,7 @@ impl fmt::Display for LifeCycle {
             Self::Window { tokens, sinks: 0 } => write!(f, "a window of {tokens}"),
             Self::Window { tokens, sinks } => write!(f, "a window of {tokens} with {sinks} sinks"),
             Self::Chunked { tokens } => write!(f, "chunks of {tokens}"),
+            Self::Compressed { tokens } => write!(f, "one entry for {tokens} tokens"),
             Self::PerRequest => f.write_str("one slot per request"),
         }
     }
@@ -140,7 +180,7 @@ impl Buffer {
 
     /// The bytes of one token of one head.
     pub fn row_bytes(&self) -> u64 {
-        u64::from(self.values) * u64::from(self.dtype.bits()) / 8
+        self.dtype.row_bytes(self.values)
     }
 }
 

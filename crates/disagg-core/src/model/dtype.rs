@@ -26,10 +26,17 @@ pub enum DType {
     Nvfp4,
     /// Bytes whose meaning is the engine's, such as rows that pack values and scales together.
     Byte,
+    /// FlashMLA's row for a latent vector: 8-bit floats, an fp32 scale for each 128 of them, and the last 64 values, the
+    /// rotary ones, in bf16. An indexer's keys become [`Fp8`](Self::Fp8), with such scales in a buffer of their own.
+    Fp8DsMla,
 }
 
+/// The values at the end of an [`Fp8DsMla`](DType::Fp8DsMla) row that are not quantised.
+pub(super) const ROTARY_VALUES: u32 = 64;
+pub(super) const VALUES_PER_FP32_SCALE: u32 = 128;
+
 impl DType {
-    const NAMES: [(Self, &str); 7] = [
+    const NAMES: [(Self, &str); 8] = [
         (Self::Bf16, "bf16"),
         (Self::Fp16, "fp16"),
         (Self::Fp32, "fp32"),
@@ -37,6 +44,7 @@ impl DType {
         (Self::Fp8E5m2, "fp8_e5m2"),
         (Self::Nvfp4, "nvfp4"),
         (Self::Byte, "byte"),
+        (Self::Fp8DsMla, "fp8_ds_mla"),
     ];
 
     /// The width of one value.
@@ -44,9 +52,17 @@ impl DType {
         match self {
             Self::Fp32 => 32,
             Self::Bf16 | Self::Fp16 => 16,
-            Self::Fp8 | Self::Fp8E5m2 | Self::Byte => 8,
+            Self::Fp8 | Self::Fp8E5m2 | Self::Byte | Self::Fp8DsMla => 8,
             Self::Nvfp4 => 4,
         }
+    }
+
+    pub(super) fn row_bytes(self, values: u32) -> u64 {
+        if self != Self::Fp8DsMla {
+            return u64::from(values) * u64::from(self.bits()) / 8;
+        }
+        let quantised = values.saturating_sub(ROTARY_VALUES);
+        u64::from(quantised) + 4 * u64::from(quantised / VALUES_PER_FP32_SCALE) + 2 * u64::from(ROTARY_VALUES)
     }
 }
 

@@ -27,6 +27,10 @@ impl Fingerprints {
     pub fn is_empty(&self) -> bool {
         self.values.is_empty()
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.values.iter()
+    }
 }
 
 impl Model {

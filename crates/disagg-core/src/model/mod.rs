@@ -13,11 +13,12 @@ use serde::{Deserialize, Serialize};
 pub use buffer::{Buffer, LifeCycle, Role};
 pub use dtype::DType;
 
+use self::dtype::{ROTARY_VALUES, VALUES_PER_FP32_SCALE};
 use self::identity::Fingerprints;
 use crate::{Error, Result, ensure, error};
 
 const MAX_LAYERS: u32 = 4096;
-const MAX_BUFFERS: usize = 32_768;
+pub(crate) const MAX_BUFFERS: usize = 32_768;
 /// Kept small, since a buffer is found by a linear search through its layer.
 const MAX_LAYER_BUFFERS: usize = 256;
 const MAX_HEADS: u32 = 65_536;
@@ -57,18 +58,14 @@ impl Model {
         );
         let mut buffers: Vec<_> = buffers.into_iter().take(MAX_BUFFERS + 1).collect();
         let mut seen = BTreeSet::new();
-        for buffer in &buffers {
-            check(buffer).map_err(|error| error.context(buffer))?;
+        let mut scales = Vec::new();
+        for buffer in &mut buffers {
+            scales.extend(take_scales(buffer).map_err(|error| error.context(&buffer))?);
+            check(buffer).map_err(|error| error.context(&buffer))?;
             ensure!(seen.insert((buffer.layer, buffer.role.clone())), Invalid, "{buffer} is listed twice");
         }
-        let scales = buffers.iter().filter(|buffer| buffer.dtype == DType::Nvfp4).map(|buffer| Buffer {
-            role: buffer.role.block_scale(),
-            dtype: DType::Fp8,
-            values: buffer.values / VALUES_PER_BLOCK_SCALE,
-            ..buffer.clone()
-        });
         let scales: Vec<_> =
-            scales.filter(|scale| !seen.contains(&(scale.layer, scale.role.clone()))).collect();
+            scales.into_iter().filter(|scale| !seen.contains(&(scale.layer, scale.role.clone()))).collect();
         buffers.extend(scales);
         ensure!(
             (1..=MAX_BUFFERS).contains(&buffers.len()),
@@ -101,6 +98,39 @@ impl Model {
         Ok(Self { buffers, ..self })
     }
 
+    /// Appends the layers of a draft model, such as an EAGLE head, as draft layers. Its fingerprints join ours.
+    ///
+    /// # Errors
+    /// As for [`new`](Self::new).
+    pub fn with_draft(self, draft: &Self) -> Result<Self> {
+        let first = self.next_draft_layer();
+        let buffers =
+            draft.buffers.iter().map(|buffer| Buffer { layer: first + buffer.layer, ..buffer.clone() });
+        let fingerprints =
+            draft.fingerprints.iter().map(|(name, value)| (format!("draft {first}: {name}"), value));
+        self.with_buffers(buffers)?.with_fingerprints(fingerprints)
+    }
+
+    /// Appends one draft layer that caches what `layer` does, as a layer for multi-token prediction usually does.
+    ///
+    /// # Errors
+    /// If that layer caches nothing, or as for [`new`](Self::new).
+    pub fn with_draft_like(self, layer: u32) -> Result<Self> {
+        let draft = self.next_draft_layer();
+        let own = self.buffers.iter().filter(|buffer| buffer.layer == layer);
+        let buffers = Vec::from_iter(own.map(|buffer| Buffer { layer: draft, ..buffer.clone() }));
+        ensure!(
+            !buffers.is_empty(),
+            Invalid,
+            "layer {layer} caches nothing, so no draft layer can be like it"
+        );
+        self.with_buffers(buffers)
+    }
+
+    fn next_draft_layer(&self) -> u32 {
+        self.buffers.last().map_or(0, |last| last.layer + 1).max(self.layers)
+    }
+
     /// Gives every [recurrent state](Role::SSM_STATE) this element type. Convolution states keep theirs.
     ///
     /// # Errors
@@ -131,10 +161,18 @@ impl Model {
             .find(|buffer| buffer.role == *role)
     }
 
-    /// The bytes that one token adds to the whole model, each head counted once, windows included.
+    /// The bytes that one token adds to the whole model, each head counted once, windows included. A compressed
+    /// entry is shared out among its tokens.
     pub fn bytes_per_token(&self) -> u64 {
-        let paged = self.buffers.iter().filter(|buffer| buffer.life != LifeCycle::PerRequest);
-        paged.map(|buffer| buffer.row_bytes() * u64::from(buffer.heads)).sum()
+        let share = |buffer: &Buffer| {
+            let bytes = buffer.row_bytes() * u64::from(buffer.heads);
+            match buffer.life {
+                LifeCycle::PerRequest => 0,
+                LifeCycle::Compressed { tokens } => bytes.div_ceil(tokens.into()),
+                _ => bytes,
+            }
+        };
+        self.buffers.iter().map(share).sum()
     }
 
     /// The buffers that are transferred.
@@ -184,6 +222,31 @@ fn difference(a: &Buffer, b: &Buffer) -> Option<Difference> {
         .or_else(|| field("life cycle", a.life, b.life))
 }
 
+/// The block scales that a buffer keeps outside its rows, if it does.
+fn take_scales(buffer: &mut Buffer) -> Result<Option<Buffer>> {
+    let (dtype, values_per_scale) = match buffer.dtype {
+        DType::Nvfp4 => (DType::Fp8, VALUES_PER_BLOCK_SCALE),
+        DType::Fp8DsMla if buffer.role == Role::INDEX_KEY => (DType::Fp32, VALUES_PER_FP32_SCALE),
+        _ => return Ok(None),
+    };
+    ensure!(
+        buffer.values.is_multiple_of(values_per_scale),
+        Invalid,
+        "{} needs a multiple of {values_per_scale} values per head, not {}",
+        buffer.dtype,
+        buffer.values
+    );
+    if buffer.dtype == DType::Fp8DsMla {
+        buffer.dtype = DType::Fp8;
+    }
+    Ok(Some(Buffer {
+        role: buffer.role.block_scale(),
+        dtype,
+        values: buffer.values / values_per_scale,
+        ..buffer.clone()
+    }))
+}
+
 fn check(buffer: &Buffer) -> Result<()> {
     let Buffer { layer, heads, values, .. } = *buffer;
     ensure!(layer < MAX_LAYERS, Invalid, "layers are numbered below {MAX_LAYERS}");
@@ -193,10 +256,11 @@ fn check(buffer: &Buffer) -> Result<()> {
         "a role has at most {MAX_NAME_BYTES} bytes"
     );
     ensure!((1..=MAX_HEADS).contains(&heads), Invalid, "a buffer has 1 to {MAX_HEADS} heads, not {heads}");
+    let is_whole_latent = buffer.role == Role::LATENT && values % VALUES_PER_FP32_SCALE == ROTARY_VALUES;
     ensure!(
-        buffer.dtype != DType::Nvfp4 || values.is_multiple_of(VALUES_PER_BLOCK_SCALE),
+        buffer.dtype != DType::Fp8DsMla || is_whole_latent,
         Invalid,
-        "nvfp4 needs a multiple of {VALUES_PER_BLOCK_SCALE} values per head, not {values}"
+        "fp8_ds_mla is for a latent vector of a multiple of {VALUES_PER_FP32_SCALE} values and {ROTARY_VALUES} rotary ones"
     );
     ensure!(
         (1..=MAX_ROW_BYTES).contains(&buffer.row_bytes()),
@@ -205,6 +269,7 @@ fn check(buffer: &Buffer) -> Result<()> {
     );
     ensure!(!matches!(buffer.life, LifeCycle::Window { tokens: 0, .. }), Invalid, "its window is empty");
     ensure!(buffer.life != LifeCycle::Chunked { tokens: 0 }, Invalid, "its chunks are empty");
+    ensure!(buffer.life != LifeCycle::Compressed { tokens: 0 }, Invalid, "its groups are empty");
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! What an engine asks of its node.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{Node, Phase};
 use crate::cache::Pages;
@@ -66,6 +67,11 @@ impl Node {
     /// Ends a sending session's slices, and supplies its aux.
     pub fn finish(&mut self, id: SessionId, aux: Aux) {
         self.sending.with(id, &mut self.effects, |session, effects| session.finish(aux, effects));
+    }
+
+    /// Has a sending session wait for its receivers for `time` from now, at the least.
+    pub fn extend_lease(&mut self, id: SessionId, time: Duration) {
+        self.sending.with(id, &mut self.effects, |session, effects| session.extend_lease(time, effects));
     }
 
     /// Opens a receiving session: a claim, or with `grant` both steps at once.

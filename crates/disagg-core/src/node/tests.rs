@@ -14,8 +14,13 @@ use crate::wire::{Chunk, Claim, Granted, Message, ToSender, TransferId};
 
 const TOKENS: u32 = 1 << 24;
 const BLOCK: u32 = 1 << 20;
-const TRANSFER: TransferId =
-    TransferId { request: RequestId(1), attempt: 0, serial: crate::session::Serial(1), nonce: None };
+const TRANSFER: TransferId = TransferId {
+    request: RequestId(1),
+    attempt: 0,
+    serial: crate::session::Serial(1),
+    nonce: None,
+    is_shared: false,
+};
 
 /// Rank 0 of a model of 64 layers and 8 heads.
 fn greeting(topology: &str, block_tokens: u32) -> Greeting {

@@ -1,7 +1,7 @@
 //! The checksum of a *cell*: one span of one buffer. It covers the cell's content in packed order, so it is
 //! the same on both sides whatever their layouts. It is part of the wire protocol, and `kernels.cu` repeats it.
 //!
-//! Each row is cut into little-endian 64-bit words, the last padded with zeros. Every word is mixed with its
+//! Each row, or part of one, is cut into little-endian 64-bit words, the last padded with zeros. Every word is mixed with its
 //! number in the cell, and the results are added, so that a GPU may take them in any order.
 
 use std::ops::Range;
@@ -37,7 +37,7 @@ impl View {
         self.bands().iter().map(|band| band.spans().len() * band.bases().len()).sum()
     }
 
-    /// Each cell's part of the packed order, and the size of its rows.
+    /// Each cell's part of the packed order, and the size of its rows, or of their parts if they have any.
     pub fn cells(&self) -> impl Iterator<Item = (Range<u64>, usize)> {
         self.bands().iter().flat_map(|band| {
             band.spans().flat_map(move |number| {
@@ -45,7 +45,7 @@ impl View {
                 let start = band.packed_start(&span);
                 let len = u64::from(span.tokens) * u64::from(band.heads) * band.row_bytes;
                 (0..band.bases().len() as u64)
-                    .map(move |at| (start + at * len..start + (at + 1) * len, band.row_bytes as usize))
+                    .map(move |at| (start + at * len..start + (at + 1) * len, band.unit_bytes as usize))
             })
         })
     }

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
+use num_integer::gcd;
+
 use super::shape::{DESTINATION, Paging, SOURCE, Shape};
 use super::{Address, Area, Band, Pair, Pattern, Side, View, Wanted, walk};
 use crate::cache::{Blocks, Description, Placement};
-use crate::model::{Buffer, LifeCycle};
+use crate::model::{Buffer, LifeCycle, MAX_BUFFERS};
 use crate::topology::Split;
 use crate::{Error, Result, Unique, ensure, error};
 
@@ -43,6 +45,7 @@ impl Plan {
         sender.model().check_same(receiver.model(), names)?;
         let mut templates = Vec::<Template>::new();
         let mut effort = 0;
+        let mut buffers = 0;
         for share in &pair.shares {
             let buffer = sender.model().buffers().get(share.buffer);
             let buffer =
@@ -51,12 +54,21 @@ impl Plan {
             let to = Located::find(receiver, buffer, &share.heads)?;
             let sides = [from.paging, to.paging];
             check_convertible(buffer, [from.placement, to.placement], sides, names)?;
+            let row_bytes = strip_bytes(buffer.row_bytes(), sides);
+            buffers += buffer.row_bytes() / row_bytes;
+            ensure!(
+                buffers <= MAX_BUFFERS as u64,
+                Mismatch,
+                "{} and {} cut the rows of {buffer} into unlike parts, which are too many; use one layout for it",
+                names[SOURCE],
+                names[DESTINATION]
+            );
             let shape = Shape {
                 life: buffer.life,
                 heads: share.heads.len() as u32,
-                row_bytes: buffer.row_bytes(),
+                row_bytes,
                 opaque: from.placement.opaque,
-                sides,
+                sides: sides.map(|side| side.for_rows_of(row_bytes)),
             };
             let index = match templates.iter().position(|template| template.shape == shape) {
                 Some(index) => index,
@@ -72,9 +84,11 @@ impl Plan {
                     templates.len() - 1
                 }
             };
-            templates[index].layers.push(buffer.layer);
-            templates[index].bases[SOURCE].push(from.base);
-            templates[index].bases[DESTINATION].push(to.base);
+            for first_byte in (0..buffer.row_bytes()).step_by(row_bytes as usize) {
+                templates[index].layers.push(buffer.layer);
+                templates[index].bases[SOURCE].push(from.base_of(first_byte));
+                templates[index].bases[DESTINATION].push(to.base_of(first_byte));
+            }
         }
         let reach = [SOURCE, DESTINATION].map(|side| reach(&templates, side));
         Ok(Self { templates: templates.into_iter().map(Arc::new).collect(), reach })
@@ -173,6 +187,21 @@ impl Plan {
         Ok(())
     }
 
+    /// Refuses a prefix of a longer prompt, if the cache of that no longer has what the prefix needs.
+    pub(crate) fn check_prefix(&self, wanted: Wanted, prompt_tokens: u32) -> Result<()> {
+        for Template { shape, layers, .. } in self.templates.iter().map(|template| &**template) {
+            ensure!(
+                wanted.is_kept_until(prompt_tokens, shape.life, shape.sides[DESTINATION].block_tokens),
+                Missing,
+                "layer {} has {}, which has moved on from token {}; take all {prompt_tokens} tokens or none",
+                layers[0],
+                shape.life,
+                wanted.prompt_tokens
+            );
+        }
+        Ok(())
+    }
+
     /// Names the first wanted block that is not covered. `covered_to(layer, token)` gives the end of a run of covered
     /// tokens that includes `token`, or `None` if `token` is not covered.
     pub(crate) fn first_gap(
@@ -192,10 +221,14 @@ impl Plan {
                 }
                 let mut rest = Area::ALL;
                 loop {
-                    let token = template.spans(wanted, &rest).next()?.start.max(rest.tokens.start);
-                    match covered_to(layer, token) {
+                    let row = template
+                        .spans(wanted, &rest)
+                        .next()?
+                        .start
+                        .max(shape.life.rows_after(rest.tokens.start));
+                    match covered_to(layer, shape.life.last_token_of(row)) {
                         Some(end) => rest.tokens.start = end,
-                        None => return Some(not_held(layer, token / shape.sides[SOURCE].block_tokens)),
+                        None => return Some(not_held(layer, row / shape.sides[SOURCE].block_tokens)),
                     }
                 }
             })
@@ -314,6 +347,26 @@ impl<'a> Located<'a> {
         let base =
             Address { region: placement.region, offset: placement.address(0, heads.start - held.start, 0) };
         Ok(Self { placement, paging, base })
+    }
+
+    /// The base of a strip that starts at this byte of each row.
+    fn base_of(&self, first_byte: u64) -> Address {
+        Address { offset: self.base.offset + self.paging.strides.byte_offset(first_byte), ..self.base }
+    }
+}
+
+/// A band steps through a row in parts of one size. So if the two sides have parts of unlike sizes, the buffer is
+/// planned as several *strips*, each of so many bytes of every row that it is contiguous on at least one side.
+fn strip_bytes(row_bytes: u64, sides: [Paging; 2]) -> u64 {
+    let [Some(from), Some(to)] = sides.map(|side| side.strides.parts) else { return row_bytes };
+    let smaller = from.bytes.min(to.bytes);
+    let larger = from.bytes.max(to.bytes);
+    if smaller == larger {
+        row_bytes
+    } else if larger.is_multiple_of(smaller) {
+        larger
+    } else {
+        gcd(smaller, larger)
     }
 }
 

@@ -1,8 +1,8 @@
 //! One side's pages for one slice, in packed order.
 //!
 //! The packed order runs through the bands; in a band through the spans; in a span through the buffers;
-//! and in that cell by head and then token, or the reverse if the band is token-major. Both ends derive it,
-//! so it is part of the wire protocol.
+//! and in that cell along its three axes: heads, tokens and the parts of a row, in the receiver's order. Both ends
+//! derive it, so it is part of the wire protocol.
 //!
 //! A view lists nothing. It names a part of the connection's plan and the request's block lists, so making one
 //! takes the same time for any length of prompt.
@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::plan::Template;
-use super::shape::DESTINATION;
-use super::{Paging, Pattern};
+use super::shape::AxisKind;
+use super::{Axis, Paging, Pattern};
 use crate::cache::Blocks;
 use crate::{Result, Unique, error};
 
@@ -46,8 +46,11 @@ pub struct Band {
     pub heads: u32,
     /// The bytes of one token of one head.
     pub row_bytes: u64,
-    /// Whether a cell is packed by token first.
-    pub token_major: bool,
+    /// The bytes of a row that are contiguous on both sides. Where that is all of them, the first axis has one step.
+    pub unit_bytes: u64,
+    /// Which of a cell's [axes](Self::axes) counts tokens.
+    pub token_axis: usize,
+    axes: [Axis; 3],
     template: Arc<Template>,
     side: usize,
     buffers: Range<usize>,
@@ -67,13 +70,14 @@ impl Band {
         packed_start: u64,
     ) -> Result<Self> {
         let Template { shape, pattern, .. } = &**template;
-        let written = shape.sides[DESTINATION].strides;
+        let order = shape.order();
         let mut band = Self {
             packed: packed_start..packed_start,
             heads: shape.heads,
             row_bytes: shape.row_bytes,
-            // The receiver's order, since scattered writes cost more than scattered reads.
-            token_major: written.token > written.head,
+            unit_bytes: shape.unit_bytes(),
+            token_axis: order.iter().take_while(|kind| **kind != AxisKind::Token).count(),
+            axes: order.map(|kind| shape.axis(side, kind)),
             template: template.clone(),
             side,
             buffers,
@@ -85,6 +89,14 @@ impl Band {
         let end = len.and_then(|len| len.checked_add(packed_start));
         band.packed.end = end.ok_or_else(|| error!(Invalid, "a slice has more than 2^64 bytes"))?;
         Ok(band)
+    }
+
+    /// This side's axes of a cell of `tokens` tokens, outermost first.
+    #[inline]
+    pub fn axes(&self, tokens: u32) -> [Axis; 3] {
+        let mut axes = self.axes;
+        axes[self.token_axis].count = tokens;
+        axes
     }
 
     /// The first head that moves, of block 0 of each buffer.
@@ -205,7 +217,9 @@ impl Band {
             && self.packed == other.packed
             && self.heads == other.heads
             && self.row_bytes == other.row_bytes
-            && self.token_major == other.token_major
+            && self.unit_bytes == other.unit_bytes
+            && self.token_axis == other.token_axis
+            && self.axes.map(|axis| axis.count) == other.axes.map(|axis| axis.count)
             && self.buffers.len() == other.buffers.len()
     }
 }

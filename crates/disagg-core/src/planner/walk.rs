@@ -24,6 +24,17 @@ pub struct Run {
     pub len: u64,
 }
 
+/// Runs of one length, at a fixed distance from one another on each side.
+#[derive(Clone, Copy, Debug)]
+pub struct Line {
+    /// The first of them.
+    pub first: Run,
+    /// How many there are.
+    pub count: u64,
+    /// From each to the next: where they are, and where they go.
+    pub strides: [u64; 2],
+}
+
 /// Calls `visit` with the longest possible runs of `range` of the packed order, until it breaks.
 ///
 /// Two views must [pair](View::pairs_with). Between two packed sides there is nothing to walk.
@@ -34,29 +45,47 @@ pub fn walk(
     range: Range<u64>,
     mut visit: impl FnMut(Run) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
+    // A run is held back until the next one is known, in case that continues it on both sides.
+    let mut pending = Run::default();
+    walk_lines(from, to, range, |Line { first: mut run, count, strides }| {
+        for _ in 0..count {
+            let end = |start: Address| Address { offset: start.offset + pending.len, ..start };
+            if end(pending.from) == run.from && end(pending.to) == run.to {
+                pending.len += run.len;
+            } else {
+                let done = std::mem::replace(&mut pending, run);
+                if done.len > 0 {
+                    visit(done)?;
+                }
+            }
+            run.from.offset = run.from.offset.wrapping_add(strides[0]);
+            run.to.offset = run.to.offset.wrapping_add(strides[1]);
+        }
+        ControlFlow::Continue(())
+    })?;
+    if pending.len == 0 { ControlFlow::Continue(()) } else { visit(pending) }
+}
+
+/// Like [`walk`], but a line at a time, for runs that are too short to be worth a visit each.
+#[inline]
+pub fn walk_lines(
+    from: Side,
+    to: Side,
+    range: Range<u64>,
+    mut visit: impl FnMut(Line) -> ControlFlow<()>,
+) -> ControlFlow<()> {
     let shape = match (from, to) {
         (Side::Pages(view), _) | (_, Side::Pages(view)) => view,
         (Side::Packed, Side::Packed) => return ControlFlow::Continue(()),
-    };
-    // A run is held back until the next one is known, in case that continues it on both sides.
-    let mut pending = Run::default();
-    let mut merge = |run: Run| {
-        let end = |start: Address| Address { offset: start.offset + pending.len, ..start };
-        if end(pending.from) == run.from && end(pending.to) == run.to {
-            pending.len += run.len;
-            return ControlFlow::Continue(());
-        }
-        let done = std::mem::replace(&mut pending, run);
-        if done.len == 0 { ControlFlow::Continue(()) } else { visit(done) }
     };
     for (index, band) in shape.bands().iter().enumerate() {
         let sides = [from, to].map(|side| match side {
             Side::Pages(view) => Some(&view.bands()[index]),
             Side::Packed => None,
         });
-        walk_band(band, sides, &range, &mut merge)?;
+        walk_band(band, sides, &range, &mut visit)?;
     }
-    if pending.len == 0 { ControlFlow::Continue(()) } else { visit(pending) }
+    ControlFlow::Continue(())
 }
 
 #[inline]
@@ -64,7 +93,7 @@ fn walk_band(
     shape: &Band,
     sides: [Option<&Band>; 2],
     range: &Range<u64>,
-    visit: &mut impl FnMut(Run) -> ControlFlow<()>,
+    visit: &mut impl FnMut(Line) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
     let bases = sides.map(|side| side.map(Band::bases));
     for number in shape.spans_within(range) {
@@ -95,44 +124,45 @@ fn walk_band(
     ControlFlow::Continue(())
 }
 
-/// One span of one buffer, as rows and columns of equal runs.
+/// One span of one buffer, as equal runs along three axes.
 struct Grid {
     bytes: u64,
     /// The bytes of each run.
     run: u64,
-    columns: u64,
-    /// One for each side.
-    strides: [GridStrides; 2],
+    /// The innermost first.
+    axes: [GridAxis; 3],
 }
 
-/// The distances between a grid's rows, and between its columns.
-struct GridStrides {
-    row: u64,
-    column: u64,
+#[derive(Clone, Copy)]
+struct GridAxis {
+    count: u64,
+    /// One for each side.
+    strides: [u64; 2],
 }
 
 impl Grid {
     #[inline]
     fn new(shape: &Band, sides: [Option<&Band>; 2], tokens: u32) -> Self {
-        let heads = u64::from(shape.heads);
-        let tokens = u64::from(tokens);
-        let mut run = shape.row_bytes;
-        let bytes = heads * tokens * run;
-        let mut columns = if shape.token_major { heads } else { tokens };
-        let strides = sides.map(|side| match side.map(|band| &band.paging().strides) {
-            Some(strides) if shape.token_major => GridStrides { row: strides.token, column: strides.head },
-            Some(strides) => GridStrides { row: strides.head, column: strides.token },
-            None => GridStrides { row: columns * run, column: run },
-        });
-        // Columns that are adjacent on both sides merge into one run, and then so may the rows.
-        if columns == 1 || strides.iter().all(|stride| stride.column == run) {
-            run *= columns;
-            columns = 1;
-            if strides.iter().all(|stride| stride.row == run) {
-                run = bytes;
+        let paged = sides.map(|side| side.map(|band| band.axes(tokens)));
+        let mut grid = Self {
+            bytes: shape.unit_bytes,
+            run: shape.unit_bytes,
+            axes: [GridAxis { count: 1, strides: [0; 2] }; 3],
+        };
+        let mut used = 0;
+        for (index, axis) in shape.axes(tokens).into_iter().enumerate().rev() {
+            let count = u64::from(axis.count);
+            let strides = paged.map(|axes| axes.map_or(grid.bytes, |axes| axes[index].stride));
+            if used == 0 && strides == [grid.run; 2] {
+                // Its steps are adjacent on both sides, so they make one run.
+                grid.run *= count;
+            } else if count > 1 {
+                grid.axes[used] = GridAxis { count, strides };
+                used += 1;
             }
+            grid.bytes *= count;
         }
-        Self { bytes, run, columns, strides }
+        grid
     }
 
     #[inline]
@@ -140,33 +170,45 @@ impl Grid {
         &self,
         origins: [Address; 2],
         part: Range<u64>,
-        visit: &mut impl FnMut(Run) -> ControlFlow<()>,
+        visit: &mut impl FnMut(Line) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        let mut row = 0;
-        let mut column = 0;
+        let [inner, middle, _] = self.axes;
+        let mut steps = [0; 3];
         // The bytes of the first run that lie before `part`.
         let mut skip = 0;
         // Nearly every cell is walked from its start, which needs no division.
         if part.start > 0 {
-            let runs_before = part.start / self.run;
-            row = runs_before / self.columns;
-            column = runs_before % self.columns;
+            let runs = part.start / self.run;
+            let lines = runs / inner.count;
+            steps = [runs % inner.count, lines % middle.count, lines / middle.count];
             skip = part.start % self.run;
         }
         let mut left = part.end - part.start;
         while left > 0 {
             let [from, to] = [0, 1].map(|side| {
-                let within = row * self.strides[side].row + column * self.strides[side].column + skip;
-                Address { offset: origins[side].offset.wrapping_add(within), ..origins[side] }
+                let within: u64 =
+                    steps.iter().zip(&self.axes).map(|(step, axis)| step * axis.strides[side]).sum();
+                Address { offset: origins[side].offset.wrapping_add(within + skip), ..origins[side] }
             });
             let len = left.min(self.run - skip);
-            visit(Run { from, to, len })?;
-            left -= len;
+            let rest_of_line = inner.count - steps[0];
+            let count = if len < self.run {
+                1
+            } else if left >= rest_of_line * len {
+                rest_of_line
+            } else {
+                left / len
+            };
+            visit(Line { first: Run { from, to, len }, count, strides: inner.strides })?;
+            left -= count * len;
             skip = 0;
-            column += 1;
-            if column == self.columns {
-                row += 1;
-                column = 0;
+            steps[0] += count;
+            if steps[0] == inner.count {
+                steps[0] = 0;
+                steps[1] += 1;
+                if steps[1] == middle.count {
+                    steps = [0, 0, steps[2] + 1];
+                }
             }
         }
         ControlFlow::Continue(())

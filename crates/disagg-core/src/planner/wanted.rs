@@ -26,12 +26,12 @@ impl Wanted {
     }
 
     /// The wanted tokens, for a receiver with this block size: first the attention sinks, then the rest.
-    /// A per-request slot counts as token 0.
+    /// A per-request slot counts as token 0, and a compressed buffer counts its entries.
     pub fn ranges(self, life: LifeCycle, block_tokens: u32) -> [Range<u32>; 2] {
-        let cached = self.cached_tokens / block_tokens * block_tokens;
-        let end = self.prompt_tokens;
+        let cached = life.rows_after(self.cached_tokens) / block_tokens * block_tokens;
+        let end = life.rows_after(self.prompt_tokens);
         match life {
-            LifeCycle::Full => [0..0, cached..end],
+            LifeCycle::Full | LifeCycle::Compressed { .. } => [0..0, cached..end],
             LifeCycle::PerRequest => [0..0, 0..1],
             LifeCycle::Chunked { tokens } => [0..0, (end - end % tokens.max(1)).max(cached)..end],
             LifeCycle::Window { tokens, sinks } => {
@@ -39,6 +39,17 @@ impl Wanted {
                 if sinks >= start { [0..0, cached..end] } else { [cached..sinks, start..end] }
             }
         }
+    }
+
+    /// Whether a cache that has gone on to `later_tokens` tokens still holds all that is wanted.
+    pub fn is_kept_until(self, later_tokens: u32, life: LifeCycle, block_tokens: u32) -> bool {
+        if life == LifeCycle::PerRequest {
+            return later_tokens == self.prompt_tokens;
+        }
+        let kept = Self::all(later_tokens).ranges(life, block_tokens);
+        let is_kept =
+            |rows: &Range<u32>| kept.iter().any(|kept| kept.start <= rows.start && rows.end <= kept.end);
+        self.ranges(life, block_tokens).iter().all(|rows| rows.is_empty() || is_kept(rows))
     }
 
     /// The ordinals of the blocks that hold a wanted token, in order.
@@ -137,6 +148,16 @@ mod tests {
             let ordinals =
                 Wanted { prompt_tokens, cached_tokens }.ordinals(LifeCycle::Chunked { tokens: 20 }, 8);
             assert_eq!(Vec::from_iter(ordinals), expected, "prompt {prompt_tokens}");
+        }
+    }
+
+    #[test]
+    fn a_compressed_buffer_moves_only_its_complete_groups() {
+        for (prompt_tokens, cached_tokens, expected) in
+            [(3, 0, 0..0), (4, 0, 0..1), (39, 31, 0..9), (39, 32, 8..9)]
+        {
+            let wanted = Wanted { prompt_tokens, cached_tokens };
+            assert_eq!(wanted.ranges(LifeCycle::Compressed { tokens: 4 }, 8), [0..0, expected]);
         }
     }
 

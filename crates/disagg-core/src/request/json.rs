@@ -6,7 +6,7 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Number, Value};
 
-use super::{RequestId, RequestParams, ScheduleStyle};
+use super::{HistoryOutline, RequestId, RequestParams, ScheduleStyle};
 use crate::{Error, Result, ensure, error};
 
 const VERSION: u32 = 1;
@@ -36,6 +36,12 @@ pub(super) struct Json {
     /// A request's body may have a `priority` of its own, with another meaning.
     #[serde(skip_serializing_if = "Option::is_none")]
     transfer_priority: Option<Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transfer_receivers: Option<Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    history_tokens: Option<Number>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    history_marks: Option<String>,
     /// An id's digits, if a double cannot hold it.
     #[serde(skip_serializing_if = "Option::is_none")]
     disagg_request_id_text: Option<String>,
@@ -65,6 +71,9 @@ impl From<RequestParams> for Json {
             prompt_hash: params.prompt_hash,
             ctx_host: params.ctx_host,
             transfer_priority: if params.priority == 0 { None } else { Some(params.priority.into()) },
+            transfer_receivers: params.receivers.map(Number::from),
+            history_tokens: params.history.as_ref().map(|history| history.tokens.into()),
+            history_marks: params.history.map(|history| history.marks),
             disagg_request_id_text: text(params.disagg_request_id),
             ctx_request_id_text: text(params.ctx_request_id),
         }
@@ -89,6 +98,10 @@ impl TryFrom<Json> for RequestParams {
             prompt_hash: json.prompt_hash,
             ctx_host: json.ctx_host,
             priority: priority(json.transfer_priority)?,
+            receivers: count("transfer_receivers", json.transfer_receivers)?,
+            history: count("history_tokens", json.history_tokens)?
+                .map(|tokens| HistoryOutline::new(tokens, json.history_marks.unwrap_or_default()))
+                .transpose()?,
         };
         params.check()?;
         Ok(params)
@@ -174,7 +187,8 @@ mod tests {
     fn parameters_survive_json() {
         let mut params =
             RequestParams::default().with_id(u64::MAX).with_tag("lora-7").generation_first().next_attempt();
-        params = params.with_nonce(u64::MAX).with_prompt(&[1, 2, 3]);
+        params = params.with_nonce(u64::MAX).with_prompt(&[1, 2, 3]).for_receivers(3);
+        params.history = Some(crate::request::History::new(&[7; 40]).outline());
         params.ctx_info_endpoint = Some("[::1]:7400".into());
         assert_eq!(RequestParams::from_json(&params.to_json()), Ok(params));
     }
@@ -228,6 +242,8 @@ mod tests {
             (r#"{"attempt": 1.5}"#, "attempt must be a whole number"),
             (r#"{"ctx_dp_rank": 4294967296.0}"#, "ctx_dp_rank must be below 2^32"),
             (r#"{"ctx_request_id": 9007199254740992.0}"#, "ctx_request_id has become the double"),
+            (r#"{"transfer_receivers": 0}"#, "1 to 1024 receivers"),
+            (r#"{"history_tokens": 40, "history_marks": "00"}"#, "history_marks do not belong"),
             (r#"{"nonce": "7"}"#, "nonce must be"),
             ("[1]", "must be a JSON object"),
         ] {

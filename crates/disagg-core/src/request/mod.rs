@@ -2,6 +2,7 @@
 
 mod auxiliary;
 mod grant;
+mod history;
 mod json;
 mod nonce;
 mod params;
@@ -9,6 +10,8 @@ mod slice;
 
 pub use auxiliary::{Aux, Usage};
 pub use grant::Grant;
+pub(crate) use history::History;
+pub use history::HistoryOutline;
 pub use nonce::Nonce;
 pub(crate) use nonce::NonceSource;
 pub use params::{RequestId, RequestParams, ScheduleStyle};

@@ -3,14 +3,15 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use super::history::prompt_hash;
 use super::json::Json;
-use super::{Nonce, NonceSource};
+use super::{HistoryOutline, Nonce, NonceSource};
 use crate::{Result, ensure, error};
 
 const MAX_JSON_BYTES: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 1024;
+const MAX_RECEIVERS: u32 = 1024;
 
 /// Names one request on both sides. It comes from the router or the context side, never from an engine's
 /// own numbering. A context instance takes it again only with a higher attempt, or with another
@@ -85,11 +86,15 @@ pub struct RequestParams {
     pub prompt_hash: Option<String>,
     /// See [`with_priority`](Self::with_priority). In JSON it is `transfer_priority`.
     pub priority: i32,
+    /// See [`for_receivers`](Self::for_receivers). In JSON it is `transfer_receivers`.
+    pub receivers: Option<u32>,
+    /// In the answer to an offer of which a receiver may take any prefix: what is on offer.
+    pub history: Option<HistoryOutline>,
 }
 
 impl RequestParams {
     /// Sets the request's id. If these parameters were the context side's answer for another id, they lose
-    /// that id, its nonce and its prompt hash.
+    /// that id, its nonce, its prompt hash and its history.
     #[must_use]
     pub fn with_id(mut self, id: impl Into<RequestId>) -> Self {
         let id = id.into();
@@ -97,6 +102,7 @@ impl RequestParams {
             self.ctx_request_id = None;
             self.nonce = None;
             self.prompt_hash = None;
+            self.history = None;
         }
         Self { disagg_request_id: Some(id), ..self }
     }
@@ -113,11 +119,17 @@ impl RequestParams {
     /// Ties the request to a prompt. Each side passes the tokens that it has, and the transfer fails if they differ.
     #[must_use]
     pub fn with_prompt(self, tokens: &[u32]) -> Self {
-        let mut hash = Sha256::new();
-        for token in tokens {
-            hash.update(token.to_le_bytes());
-        }
-        Self { prompt_hash: Some(format!("{:.32x}", hash.finalize())), ..self }
+        Self { prompt_hash: Some(prompt_hash(tokens)), ..self }
+    }
+
+    /// Offers the request to this many generation instances, or attention-DP groups, as for several samples or a hedge.
+    ///
+    /// Both sides must be given it. One receiver's cancel, refusal or failure then leaves the others alone. The sending
+    /// session ends once that many have received or declined the request, or with its lease, and succeeds if any has
+    /// received it. There may be up to 1,024.
+    #[must_use]
+    pub fn for_receivers(self, count: u32) -> Self {
+        Self { receivers: Some(count), ..self }
     }
 
     /// Has the request's bytes move before those of requests with a lower number. The default is 0.
@@ -179,6 +191,10 @@ impl RequestParams {
         self.schedule_style == ScheduleStyle::GenerationFirst
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        self.receivers.is_some_and(|count| count > 1)
+    }
+
     /// Whether both may name one request, given that they have one id.
     pub(crate) fn may_be_same_request(&self, other: &Self) -> bool {
         fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
@@ -192,6 +208,12 @@ impl RequestParams {
     pub(crate) fn check(&self) -> Result<()> {
         check_tag(self.tag.as_deref())?;
         check_tag(self.prompt_hash.as_deref())?;
+        let receivers = self.receivers.unwrap_or(1);
+        ensure!(
+            (1..=MAX_RECEIVERS).contains(&receivers),
+            Invalid,
+            "a request has 1 to {MAX_RECEIVERS} receivers, not {receivers}"
+        );
         ensure!(
             self.ctx_host.as_ref().is_none_or(|host| host.len() <= MAX_TEXT_BYTES),
             Invalid,

@@ -75,6 +75,7 @@ mod tx_leg;
 mod tx_legs;
 mod tx_offer;
 mod tx_pages;
+mod tx_receivers;
 mod tx_source;
 mod waiting;
 
@@ -93,6 +94,7 @@ pub(crate) use tx_ending::Ending;
 pub(crate) use tx_offer::Offer;
 pub use tx_offer::{AfterDelivery, Origin};
 pub use tx_pages::SliceHold;
+pub use tx_receivers::{Receiver, ReceiverState};
 pub use tx_source::HeldSource;
 pub(crate) use tx_source::Source;
 pub use waiting::{Awaited, OpenRequest};

@@ -63,6 +63,8 @@ pub struct Pairing {
     pub direction: Direction,
     /// The peer's instance, and its attention-DP group there.
     pub(crate) group: DpGroup,
+    /// The address that the peer's instance advertises.
+    pub(crate) instance_endpoint: Arc<str>,
     pub(crate) rank: RankId,
     pub(crate) cache: Arc<Description>,
     /// Every generation rank of that group that will ask the sender for a request.
@@ -103,6 +105,7 @@ impl Pairing {
                 instance: theirs.roster.instance(),
                 dp_rank: DpRank(theirs.cache.holding().dp_rank()),
             },
+            instance_endpoint: theirs.roster.member(RankId(0)).map_or("", |first| &first.endpoint).into(),
             rank: theirs.rank,
             cache: theirs.cache.clone(),
             receivers: routing.receivers(sender.rank).collect(),

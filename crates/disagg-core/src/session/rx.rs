@@ -49,6 +49,7 @@ impl RxMachine {
                 attempt: params.attempt,
                 serial: id.serial,
                 nonce: params.nonce,
+                is_shared: params.is_shared(),
             },
             params,
             legs: None,

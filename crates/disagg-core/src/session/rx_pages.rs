@@ -45,6 +45,10 @@ impl GrantedPages {
         for (group, paging) in cache.pagings() {
             let page = |ordinal| pages.page(group, ordinal);
             let ordinals = paging.ordinals(*wanted);
+            let shared_blocks = match paging.lives[..] {
+                [] | [LifeCycle::PerRequest] => 0,
+                [life, ..] => life.rows_after(shared_prefix) / paging.block_tokens,
+            };
             let mut split = paging.split;
             if ordinals.iter().any(|&ordinal| !split.takes(ordinal) && page(ordinal).is_some()) {
                 whole_groups.push(group);
@@ -52,7 +56,7 @@ impl GrantedPages {
             }
             for &ordinal in ordinals.iter().filter(|&&ordinal| split.takes(ordinal)) {
                 ensure!(
-                    paging.lives == [LifeCycle::PerRequest] || ordinal >= shared_prefix / paging.block_tokens,
+                    ordinal >= shared_blocks,
                     Invalid,
                     "the pages share their first {shared_prefix} tokens with another request; \
                      give the grant that many cached_tokens"

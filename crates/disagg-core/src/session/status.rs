@@ -1,9 +1,11 @@
 //! What a session tells its owner.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Receiver;
 use crate::cache::Pages;
 use crate::request::Aux;
 use crate::{Error, ErrorKind};
@@ -94,6 +96,7 @@ pub struct Status {
     pub delivered: Option<u32>,
     /// What a complete receiving session received. Like any clone of them, this one pins the pages.
     pub received: Option<(Pages, Aux)>,
+    pub(crate) receivers: Option<Arc<Vec<Receiver>>>,
 }
 
 /// What must change in a [`Status`] for the session's owner to be told.
@@ -105,6 +108,11 @@ pub(super) struct News {
 }
 
 impl Status {
+    /// On the context side: who has asked for the request, what they had of it already, and what came of that.
+    pub fn receivers(&self) -> &[Receiver] {
+        self.receivers.as_deref().map_or(&[], Vec::as_slice)
+    }
+
     pub(super) fn reach(&mut self, state: SessionState) {
         if !self.state.is_final() {
             self.state = self.state.max(state);

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::status::News;
 use super::tx_ending::already_transferred;
 use super::tx_leg::{Attempt, TxLeg};
 use super::tx_legs::{LegId, Legs, Milestone};
 use super::tx_offer::ambiguous;
+use super::tx_receivers::{ReceiverState, Receivers};
 use super::{
     Action, AfterDelivery, Awaited, ChecksumJob, Delivery, Direction, Effects, Ending, Note, Offer,
     OpenRequest, Pairing, PeerId, SessionId, SessionState, Source, Status, Time, Wait, Write,
@@ -20,6 +22,7 @@ use crate::{Error, ErrorKind, Halt, Result, ensure, error};
 
 const MAX_LEGS: usize = 4 * MAX_RANKS as usize;
 const MAX_ATTEMPTS: usize = 64;
+const LONGEST_LEASE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// A claim may come first: the session then exists before the engine opens it.
 pub(crate) struct TxMachine {
@@ -35,12 +38,18 @@ pub(crate) struct TxMachine {
     ended: BTreeMap<Attempt, Error>,
     /// The numbers of the attempts that no further bare claim may join: they have had a receiver, or rivals.
     taken_attempts: BTreeSet<u32>,
+    receivers: Receivers,
+    /// Whether it is for several receivers. Until it is offered, a claim may say so.
+    is_shared: bool,
+    /// The latest attempt that has delivered it. A shared request reports that only at its end.
+    delivered: Option<u32>,
     last_attempt: u32,
     lease_end: Time,
     /// Set once no receiver is served any more. A failed attempt sets the outcome, but not this.
     end: Option<Result<()>>,
     status: Status,
     reported: News,
+    reported_receivers: u64,
     /// Set at the end, so that the driver stops asking the slices' signals.
     signals: Halt,
 }
@@ -56,6 +65,10 @@ impl TxMachine {
             leg_deadline: None,
             ended: BTreeMap::new(),
             taken_attempts: BTreeSet::new(),
+            receivers: Receivers::default(),
+            is_shared: false,
+            delivered: None,
+            reported_receivers: 0,
             last_attempt: 0,
             lease_end: effects.now + effects.limits.lease,
             end: None,
@@ -69,7 +82,9 @@ impl TxMachine {
         self.offer.is_some()
     }
 
-    pub fn open(&mut self, offer: Offer, source: Source, effects: &mut Effects) {
+    pub fn open(&mut self, mut offer: Offer, source: Source, effects: &mut Effects) {
+        offer.is_history = source.is_history();
+        self.is_shared = offer.receivers().is_some();
         // An earlier attempt's failure is no news to an engine that opens the request for a later one.
         if self.end.is_none() && self.ended.keys().all(|failed| failed.number < offer.attempt()) {
             self.status = Status::default();
@@ -84,6 +99,11 @@ impl TxMachine {
         self.source = Some(source);
         self.renew_lease(effects);
         self.fail_rivals(effects);
+    }
+
+    /// Has the lease last for `time` from now, at the least.
+    pub fn extend_lease(&mut self, time: Duration, effects: &Effects) {
+        self.lease_end = self.lease_end.max(effects.now + time.min(LONGEST_LEASE));
     }
 
     /// The engine has offered the request a second time, with `params` and `pages`, and was refused.
@@ -179,6 +199,8 @@ impl TxMachine {
                 self.take_over(&mut leg, effects);
             }
             self.last_attempt = self.last_attempt.max(transfer.attempt);
+            self.is_shared |= transfer.is_shared && self.offer.is_none();
+            self.receivers.on_claim(attempt, pairing, None);
             self.legs.insert(id, leg);
         }
         let Some(leg) = self.legs.get_mut(id) else { return Ok(()) };
@@ -186,16 +208,21 @@ impl TxMachine {
         match message {
             _ if leg.is_stopped() && !cancels => {}
             ToSender::Claim(claim) => match leg.on_claim(claim, effects) {
-                Ok(()) if self.offer.is_some() => {
-                    self.renew_lease(effects);
-                    self.fail_rivals(effects);
+                Ok(()) => {
+                    self.receivers.on_claim(attempt, pairing, leg.grant().map(|grant| grant.wanted));
+                    if self.offer.is_some() {
+                        self.renew_lease(effects);
+                        self.fail_rivals(effects);
+                    }
                 }
-                Ok(()) => {}
                 Err(error) => self.end_attempt(attempt, error, effects),
             },
             ToSender::Landed => leg.on_landed(),
             ToSender::Received => leg.on_received(),
-            ToSender::Withdraw => leg.stop(None, effects),
+            ToSender::Withdraw => {
+                leg.stop(None, effects);
+                self.receivers.on_withdrawal(attempt);
+            }
             ToSender::Abandon(error) => {
                 leg.stop(None, effects);
                 self.end_attempt(attempt, error.context(&pairing.name), effects);
@@ -288,7 +315,8 @@ impl TxMachine {
             return;
         }
         // Letting go of a request that was kept after its delivery cancels nothing.
-        let end = if self.status.delivered.is_some() { Ok(()) } else { end };
+        let end = if self.delivered.is_some() { Ok(()) } else { end };
+        self.status.delivered = self.delivered;
         match &end {
             Ok(()) => self.status.reach(SessionState::FullyTransferred),
             Err(error) => self.status.fail(error),
@@ -317,6 +345,7 @@ impl TxMachine {
                 self.end_attempt(attempt, error, effects);
             }
             self.note_progress(effects);
+            self.close_if_all_have_answered(effects);
         }
         self.leg_deadline = None;
         self.legs.for_each_touched(|leg| {
@@ -330,9 +359,13 @@ impl TxMachine {
             self.source = None;
             self.status.released = true;
         }
-        if self.is_opened() && self.reported != self.status.news() {
+        let has_news =
+            self.reported != self.status.news() || self.reported_receivers != self.receivers.version;
+        if self.is_opened() && has_news {
             self.reported = self.status.news();
-            effects.act(Action::Report(self.id, self.status.clone()));
+            self.reported_receivers = self.receivers.version;
+            let receivers = Some(self.receivers.list.clone());
+            effects.act(Action::Report(self.id, Status { receivers, ..self.status.clone() }));
         }
     }
 
@@ -396,7 +429,12 @@ impl TxMachine {
         let mut has_started = false;
         self.legs.for_each_touched(|leg| has_started |= leg.has_started());
         if let Some(attempt) = self.legs.attempt_at(Milestone::Received) {
-            self.status.delivered = Some(attempt.number);
+            self.delivered = Some(attempt.number);
+            self.receivers.on_end(attempt, ReceiverState::Received);
+            if self.is_shared {
+                return self.end_attempt(attempt, already_transferred(), effects);
+            }
+            self.status.delivered = self.delivered;
             self.status.reach(SessionState::FullyTransferred);
             if self.offer.as_ref().is_none_or(|offer| offer.after_delivery == AfterDelivery::Release) {
                 return self.close(Ok(()), effects);
@@ -404,13 +442,24 @@ impl TxMachine {
             self.taken_attempts.insert(attempt.number);
             self.end_attempt(attempt, already_transferred(), effects);
             // Another rank's part of this attempt may take that long to fail.
-            self.lease_end = effects.now + effects.limits.transfer_timeout + effects.limits.lease;
+            self.extend_lease(effects.limits.transfer_timeout + effects.limits.lease, effects);
         } else if self.legs.have_all(Milestone::Landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
         } else if has_started {
             self.status.reach(SessionState::Transferring);
         } else if self.legs.have_all(Milestone::Granted) {
             self.status.reach(SessionState::Ready);
+        }
+    }
+
+    fn close_if_all_have_answered(&mut self, effects: &mut Effects) {
+        let Some(count) = self.offer.as_ref().and_then(Offer::receivers) else { return };
+        if self.receivers.settled() >= count {
+            let request = self.id.request;
+            self.close(
+                Err(error!(Cancelled, "all {count} receivers of request {request} declined it")),
+                effects,
+            );
         }
     }
 
@@ -427,9 +476,9 @@ impl TxMachine {
         self.lease_end.saturating_sub(effects.limits.lease)
     }
 
-    /// It never shortens the longer lease that follows a delivery.
+    /// It never shortens a longer lease, such as follows a delivery.
     fn renew_lease(&mut self, effects: &Effects) {
-        self.lease_end = self.lease_end.max(effects.now + effects.limits.lease);
+        self.extend_lease(effects.limits.lease, effects);
     }
 
     /// Ends the attempts of the legs that are still served, and with which `check` finds something wrong.
@@ -445,7 +494,7 @@ impl TxMachine {
     fn fail_rivals(&mut self, effects: &mut Effects) {
         let Some(offer) = &self.offer else { return };
         let may_have_rivals = self.legs.attempts() > 1 || !self.taken_attempts.is_empty();
-        if offer.after_delivery == AfterDelivery::KeepForAll || !may_have_rivals {
+        if offer.after_delivery == AfterDelivery::KeepForAll || self.is_shared || !may_have_rivals {
             return;
         }
         let claims = || self.legs.iter().filter(|leg| leg.has_fitting_claim(offer));
@@ -464,15 +513,20 @@ impl TxMachine {
         }
     }
 
-    /// Ends an attempt. The source stays for another lease, for a retry, unless the request was cancelled.
+    /// Ends an attempt. The source stays for another lease, for a retry, unless its one receiver has cancelled it.
     fn end_attempt(&mut self, attempt: Attempt, error: Error, effects: &mut Effects) {
         for leg in self.legs.select(|leg| leg.attempt() == attempt) {
             leg.stop(Some(&error), effects);
         }
         self.renew_lease(effects);
-        let alone = self.legs.iter().all(TxLeg::is_stopped);
-        let is_last = self.ended.len() + 1 == MAX_ATTEMPTS && !self.ended.contains_key(&attempt);
-        if is_last || (alone && error.kind() == ErrorKind::Cancelled) {
+        let is_cancelled = error.kind() == ErrorKind::Cancelled;
+        self.receivers
+            .on_end(attempt, if is_cancelled { ReceiverState::Declined } else { ReceiverState::Failed });
+        // While nobody else wants the request, the attempt's fate is the session's.
+        let alone = !self.is_shared && self.legs.iter().all(TxLeg::is_stopped);
+        let most = MAX_ATTEMPTS + self.offer.as_ref().and_then(Offer::receivers).unwrap_or(0);
+        let is_last = self.ended.len() + 1 >= most && !self.ended.contains_key(&attempt);
+        if is_last || (alone && is_cancelled) {
             return self.close(Err(error), effects);
         }
         if alone {

@@ -92,7 +92,7 @@ impl TxLeg {
         !self.is_stopped() && self.claim.as_deref().is_some_and(fits)
     }
 
-    fn grant(&self) -> Option<&Granted> {
+    pub fn grant(&self) -> Option<&Granted> {
         self.claim.as_ref()?.grant.as_ref()
     }
 
@@ -232,14 +232,10 @@ impl TxLeg {
         let name = &self.pairing.name;
         offer.check_claim(self.transfer, &claim, name)?;
         let Some(grant) = &claim.grant else { return Ok(()) };
-        let ours = source.prompt_tokens();
-        let theirs = grant.wanted.prompt_tokens;
-        ensure!(
-            ours == theirs,
-            Mismatch,
-            "the prompt has {ours} tokens on the context side and {theirs} on {name}"
-        );
-
+        source.check_prompt(grant.wanted.prompt_tokens, claim.prompt_hash.as_deref(), name)?;
+        if source.is_history() {
+            self.pairing.plan.check_prefix(grant.wanted, source.prompt_tokens())?;
+        }
         self.pairing.plan.check_size(grant.wanted)?;
         self.owed_bytes = self.pairing.plan.bytes(grant.wanted, &Area::ALL);
         let ticket =

@@ -58,15 +58,22 @@ pub(crate) struct Offer {
     pub(super) after_delivery: AfterDelivery,
     /// Whether another prompt has been offered under this id, and refused.
     pub(super) is_contested: bool,
+    /// Whether the source checks a claim's prompt itself, once the grant says how long that is.
+    pub(super) is_history: bool,
 }
 
 impl Offer {
     pub fn new(params: &RequestParams, nonce: Nonce, after_delivery: AfterDelivery) -> Self {
-        Self { params: params.clone(), nonce, after_delivery, is_contested: false }
+        Self { params: params.clone(), nonce, after_delivery, is_contested: false, is_history: false }
     }
 
     pub fn attempt(&self) -> u32 {
         self.params.attempt
+    }
+
+    /// How many receivers it is for, if for several.
+    pub(super) fn receivers(&self) -> Option<usize> {
+        self.params.receivers.filter(|_| self.params.is_shared()).map(|count| count as usize)
     }
 
     pub(super) fn priority_of(&self, claim: &Claim) -> i32 {
@@ -89,7 +96,7 @@ impl Offer {
     }
 
     pub(super) fn is_bare(&self, transfer: TransferId) -> bool {
-        transfer.nonce.is_none() && self.params.prompt_hash.is_none()
+        transfer.nonce.is_none() && self.params.prompt_hash.is_none() && !self.is_history
     }
 
     /// Whether a bare claim that is made with `other` would pass for one of ours.
@@ -102,7 +109,11 @@ impl Offer {
         let show = |text: &Option<String>| text.as_ref().map_or("unset".into(), |text| format!("{text:?}"));
         for (field, ours, theirs) in [
             ("tag", &self.params.tag, &claim.tag),
-            ("prompt hash", &self.params.prompt_hash, &claim.prompt_hash),
+            (
+                "prompt hash",
+                if self.is_history { &claim.prompt_hash } else { &self.params.prompt_hash },
+                &claim.prompt_hash,
+            ),
         ] {
             ensure!(
                 ours == theirs,

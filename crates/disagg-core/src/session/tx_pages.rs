@@ -112,7 +112,10 @@ impl Held {
             let covered = match paging.lives[..] {
                 [LifeCycle::PerRequest] if tokens.end == self.prompt_tokens => 0..1,
                 [LifeCycle::PerRequest] => 0..0,
-                _ => tokens.start / size..tokens.end.div_ceil(size),
+                [life, ..] => {
+                    life.rows_after(tokens.start) / size..life.rows_after(tokens.end).div_ceil(size)
+                }
+                [] => 0..0,
             };
             let mut ordinals = paging.ordinals_among(Wanted::all(self.prompt_tokens), covered);
             ordinals.retain(|&ordinal| paging.split.takes(ordinal));

@@ -7,7 +7,7 @@ use super::coverage::{Coverage, join};
 use super::tx_pages::{SliceHold, SourcePages};
 use crate::cache::{Occupancy, Pages};
 use crate::planner::{Area, Wanted};
-use crate::request::{Aux, KvSlice, RequestId};
+use crate::request::{Aux, History, HistoryOutline, KvSlice, RequestId};
 use crate::{Latch, Result, ensure};
 
 const MAX_SLICES: usize = 1 << 20;
@@ -24,6 +24,8 @@ struct Slice {
 pub(crate) struct Source {
     pub(super) aux: Option<Aux>,
     pub(super) coverage: Coverage,
+    /// It is there if a receiver may take any prefix.
+    history: Option<History>,
     /// It is dropped before the pages, whose pins may hand them to the next request.
     held: SourcePages,
     pages: Pages,
@@ -44,6 +46,26 @@ impl HeldSource {
     pub fn new(request: RequestId, pages: Pages, occupancy: &Arc<Occupancy>) -> Self {
         Self { source: Source::new(request, pages.clone(), occupancy), pages }
     }
+
+    /// Lets a receiver take any prefix of `tokens`, whose cache the pages hold. Gives what to tell it of them.
+    ///
+    /// # Errors
+    /// If the pages are for another number of tokens.
+    pub fn offer_prefixes(&mut self, tokens: &[u32]) -> Result<HistoryOutline> {
+        let held = self.pages.tokens();
+        ensure!(
+            tokens.len() == held as usize,
+            Invalid,
+            "the history has {} tokens, but its pages are for {held}",
+            tokens.len()
+        );
+        let history = History::new(tokens);
+        let outline = history.outline();
+        if let Ok(source) = &mut self.source {
+            source.history = Some(history);
+        }
+        Ok(outline)
+    }
 }
 
 impl Source {
@@ -57,6 +79,7 @@ impl Source {
         Ok(Self {
             aux: None,
             coverage: Coverage::default(),
+            history: None,
             held,
             pages,
             slices: Vec::new(),
@@ -79,6 +102,36 @@ impl Source {
 
     pub(super) fn prompt_tokens(&self) -> u32 {
         self.pages.tokens()
+    }
+
+    pub fn is_history(&self) -> bool {
+        self.history.is_some()
+    }
+
+    /// Checks that a prompt of `theirs` tokens is ours or, for a history, begins it. `receiver` is what a refusal calls
+    /// its rank.
+    pub(super) fn check_prompt(&self, theirs: u32, hash: Option<&str>, receiver: &str) -> Result<()> {
+        let ours = self.prompt_tokens();
+        let Some(history) = &self.history else {
+            ensure!(
+                ours == theirs,
+                Mismatch,
+                "the prompt has {ours} tokens on the context side and {theirs} on {receiver}"
+            );
+            return Ok(());
+        };
+        ensure!(theirs <= ours, Mismatch, "the history has {ours} tokens, but {receiver} wants {theirs}");
+        ensure!(
+            hash.is_some(),
+            Mismatch,
+            "{receiver} must say which tokens it wants of a history, by with_prompt"
+        );
+        ensure!(
+            history.hash_of(theirs).as_deref() == hash,
+            Mismatch,
+            "the history does not begin with the {theirs} tokens that {receiver} wants"
+        );
+        Ok(())
     }
 
     /// Checks a slice, and says what must be held for it.

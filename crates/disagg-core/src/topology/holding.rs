@@ -172,7 +172,7 @@ impl Holding {
 
     /// The block ordinals that this rank holds of buffers with this life cycle, unless it keeps their layer whole.
     pub fn blocks(&self, life: LifeCycle) -> Split {
-        if life == LifeCycle::PerRequest { Split::WHOLE } else { self.blocks }
+        if life.has_a_row_for_each_token() { self.blocks } else { Split::WHOLE }
     }
 
     /// The block ordinals of `buffer` that this rank holds.

@@ -20,6 +20,9 @@ pub struct TransferId {
     /// The nonce in the receiver's parameters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nonce: Option<Nonce>,
+    /// Whether those parameters are [for several receivers](crate::request::RequestParams::for_receivers).
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shared: bool,
 }
 
 impl TransferId {

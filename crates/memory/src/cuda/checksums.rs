@@ -61,17 +61,19 @@ impl Checksummer {
         let _current = stream.gpu.enter()?;
         let at = scratch.address_from(device)?;
         let buffers = band.bases().len();
-        let Band { heads, row_bytes, token_major, .. } = *band;
-        let strides = band.paging().strides;
+        let axes = band.axes(1);
         let arguments = [
             at,
             at + TABLE_BYTES,
             buffers as u64,
-            heads.into(),
-            row_bytes,
-            strides.head,
-            strides.token,
-            token_major.into(),
+            band.unit_bytes,
+            band.token_axis as u64,
+            axes[0].count.into(),
+            axes[1].count.into(),
+            axes[2].count.into(),
+            axes[0].stride,
+            axes[1].stride,
+            axes[2].stride,
         ];
         // SAFETY: the kernel reads the band, which the caller vouches for, and writes a sum for each cell to the
         // scratch memory, which has room. We wait for it.

@@ -16,7 +16,8 @@ enum End { FROM, TO, NEITHER };
 
 // How one end pages a band. Each `_at` counts words, from the start of the table or of the resident arena.
 struct Paging {
-  u64 block_stride, head_stride, token_stride, sub_block_stride;
+  u64 block_stride, sub_block_stride;
+  u64 strides[3];  // along a cell's axes, outermost first
   u32 block_tokens, sub_block_tokens;
   u32 bases_at;  // resident
   u32 first_ordinal, ids_at, has_resident_ids;
@@ -28,16 +29,20 @@ struct alignas(16) Band {
   u64 range_start, range_end;  // the part of the band's packed bytes that is copied
   u64 packed_origin;           // where the packed end, if there is one, has the band's first byte
   Paging paging[2];
+  u32 counts[3];      // along a cell's axes; each span has its own count of tokens
   u32 cuts_at, cuts;  // its first spans; the others repeat them, a period further on
   u32 period, tokens_in_period;
   u32 first_token, end_token;  // its first and last span are cut to these
   u32 skipped_tokens;          // in spans before the first token
-  u32 buffers, heads, row_bytes;
+  u32 buffers;
+  u32 token_bytes;  // in one buffer
+  u32 unit_bytes;   // of a row, or of each of its parts
   u32 pieces;      // per cell, enough for the longest span
   u32 word_bytes;  // divides every address and length
-  u32 packed_end, token_major;
+  u32 packed_end, token_axis;
+  u32 has_parts;  // if not, the outermost axis has one step
 };
-static_assert(sizeof(Band) == 52 * sizeof(u32), "table.rs writes 52 words");
+static_assert(sizeof(Band) == 60 * sizeof(u32), "table.rs writes 60 words");
 
 struct Cut {
   u32 start, end, tokens_before;
@@ -110,6 +115,121 @@ __device__ __forceinline__ void copy_piece(const Grid& grid, u32 begin, u32 end)
   else copy_words<Word, false>(grid, begin, end);
 }
 
+// A cell whose rows are in parts, as equal runs along three axes.
+struct Box {
+  u64 origin[2], strides[2][3];
+  u32 counts[3], run_bytes;
+};
+
+template <class Value>
+__device__ __forceinline__ void exchange(Value& a, Value& b) {
+  const Value held = a;
+  a = b, b = held;
+}
+
+// Makes one run of the innermost axis, if its steps are adjacent at both ends.
+__device__ __forceinline__ void join_runs(Box& box) {
+  const bool is_adjacent = box.strides[FROM][2] == box.run_bytes && box.strides[TO][2] == box.run_bytes;
+  if (!is_adjacent && box.counts[2] > 1) return;
+  box.run_bytes *= box.counts[2];
+  box.counts[2] = box.counts[1], box.counts[1] = box.counts[0], box.counts[0] = 1;
+#pragma unroll
+  for (u32 side = FROM; side <= TO; side++) {
+    u64* strides = box.strides[side];
+    strides[2] = strides[1], strides[1] = strides[0], strides[0] = 0;
+  }
+}
+
+template <class Word>
+__device__ __forceinline__ void copy_box(const Box& box, u32 begin, u32 end) {
+  const u32 run_words = box.run_bytes / sizeof(Word), last = end / sizeof(Word);
+#pragma unroll 1
+  for (u32 first = begin / sizeof(Word) + threadIdx.x % WARP; first < last; first += WARP * LOADS_IN_FLIGHT) {
+    Word held[LOADS_IN_FLIGHT];
+    u64 targets[LOADS_IN_FLIGHT];
+#pragma unroll
+    for (u32 k = 0; k < LOADS_IN_FLIGHT; k++) {
+      const u32 word = min(first + k * WARP, last - 1), run = word / run_words;
+      const u32 line = run / box.counts[2], outer = line / box.counts[1];
+      const auto address = [&](End end) {
+        return box.origin[end] + outer * box.strides[end][0] + (line - outer * box.counts[1]) * box.strides[end][1] +
+               (run - line * box.counts[2]) * box.strides[end][2] + (word - run * run_words) * sizeof(Word);
+      };
+      held[k] = __ldg(reinterpret_cast<const Word*>(address(FROM)));
+      targets[k] = address(TO);
+    }
+#pragma unroll
+    for (u32 k = 0; k < LOADS_IN_FLIGHT; k++)
+      if (first + k * WARP < last) __stcs(reinterpret_cast<Word*>(targets[k]), held[k]);
+  }
+}
+
+// A transposition: each thread collects the elements of one 16-byte word of the target. Neighbouring threads step along
+// the middle axis, where the source is densest. So this copies other bytes than those from `begin` to `end` of the packed
+// order, and every piece of the cell must take this path.
+template <class Element>
+__device__ __forceinline__ void transpose_box(const Box& box, u32 begin, u32 end) {
+  constexpr u32 ELEMENTS = sizeof(uint4) / sizeof(Element);
+  const u32 line_words = box.counts[2] / ELEMENTS;
+  // Two words side by side fill a sector of the GPU's memory.
+  const u32 paired = line_words % 2 == 0, groups = line_words >> paired;
+#pragma unroll 2
+  for (u32 number = begin / sizeof(uint4) + threadIdx.x % WARP; number < end / sizeof(uint4); number += WARP) {
+    const u32 pair = number >> paired, column = pair / box.counts[1], middle = pair - column * box.counts[1];
+    const u32 outer = column / groups, word = (column - outer * groups << paired) + (number & paired);
+    const auto address = [&](End end) {
+      return box.origin[end] + outer * box.strides[end][0] + middle * box.strides[end][1] +
+             word * ELEMENTS * box.strides[end][2];
+    };
+    const u64 source = address(FROM);
+    u32 held[4] = {};
+#pragma unroll
+    for (u32 k = 0; k < ELEMENTS; k++) {
+      const u32 element = __ldg(reinterpret_cast<const Element*>(source + k * box.strides[FROM][2]));
+      held[k * sizeof(Element) / 4] |= element << k * sizeof(Element) % 4 * 8;
+    }
+    __stcs(reinterpret_cast<uint4*>(address(TO)), uint4{held[0], held[1], held[2], held[3]});
+  }
+}
+
+// It is a call of its own, so that the usual path keeps its registers.
+__device__ __noinline__ void copy_parts(const Band* band, u64 source, u64 target, u32 tokens, u32 begin, u32 end,
+                                        bool is_whole_cell) {
+  Box box{{source, target}};
+  box.run_bytes = band->unit_bytes;
+  u64 packed_stride = band->unit_bytes;
+#pragma unroll
+  for (int axis = 2; axis >= 0; axis--) {
+    box.counts[axis] = axis == band->token_axis ? tokens : band->counts[axis];
+#pragma unroll
+    for (u32 side = FROM; side <= TO; side++)
+      box.strides[side][axis] = side == band->packed_end ? packed_stride : band->paging[side].strides[axis];
+    packed_stride *= box.counts[axis];
+  }
+#pragma unroll
+  for (u32 axis = 0; axis < 3; axis++) join_runs(box);
+
+  // The lowest bit in each of these says how wide a word may be.
+  const auto outer_bits = [&](End end) { return box.origin[end] | box.strides[end][0] | box.strides[end][1]; };
+  const u64 source_bits = outer_bits(FROM) | box.strides[FROM][2];
+  const u32 bits = source_bits | outer_bits(TO) | box.strides[TO][2] | box.run_bytes | begin | end;
+  const u32 element = box.run_bytes;
+  const bool fills_words = box.strides[TO][2] == element && (outer_bits(TO) | box.counts[2] * element) % 16 == 0;
+  if (is_whole_cell && fills_words && (element == 1 || element == 2 || element == 4) && source_bits % element == 0) {
+    if (box.counts[0] > 1 && box.strides[FROM][0] < box.strides[FROM][1]) {
+      exchange(box.counts[0], box.counts[1]);
+      exchange(box.strides[FROM][0], box.strides[FROM][1]);
+      exchange(box.strides[TO][0], box.strides[TO][1]);
+    }
+    if (element == 4) transpose_box<u32>(box, begin, end);
+    else if (element == 2) transpose_box<unsigned short>(box, begin, end);
+    else transpose_box<unsigned char>(box, begin, end);
+  } else if (bits % 16 == 0) copy_box<uint4>(box, begin, end);
+  else if (bits % 4 == 0) copy_box<u32>(box, begin, end);
+  else if (bits % 2 == 0) copy_box<unsigned short>(box, begin, end);
+  else copy_box<unsigned char>(box, begin, end);
+}
+
 // The last band that starts at or before `item`.
 __device__ __forceinline__ const Band* find_band(const Band* first, u32 count, u64 item) {
   while (count > 1) {
@@ -131,14 +251,15 @@ __device__ __forceinline__ Span find_span(const u32* table, const Band* band, u3
 }
 
 // How far a token lies from a buffer's base.
-__device__ __forceinline__ u64 find_token(const u32* table, const u32* resident, const Paging& paging, u32 token) {
+__device__ __forceinline__ u64 find_token(const u32* table, const u32* resident, const Paging& paging, u32 token_axis,
+                                          u32 token) {
   const u32 ordinal = token / paging.block_tokens;
   const u32 position = token - ordinal * paging.block_tokens;
   const u32 sub_block = position < paging.sub_block_tokens ? 0 : position / paging.sub_block_tokens;
   const u32 at = paging.ids_at + ordinal - paging.first_ordinal;
   const u32 block = paging.has_resident_ids ? __ldg(resident + at) : table[at];
   return block * paging.block_stride + sub_block * paging.sub_block_stride +
-         (position - sub_block * paging.sub_block_tokens) * paging.token_stride;
+         (position - sub_block * paging.sub_block_tokens) * paging.strides[token_axis];
 }
 
 __device__ __forceinline__ void copy_table(const u32* table, const TableShape& shape, const Launch& launch) {
@@ -151,33 +272,37 @@ __device__ __forceinline__ void copy_table(const u32* table, const TableShape& s
     const u64 span_number = cell / band->buffers, buffer = cell - span_number * band->buffers;
     const Span span = find_span(table, band, span_number);
 
-    const u32 heads = band->heads, row_bytes = band->row_bytes, cell_bytes = span.tokens * heads * row_bytes;
-    const u64 cell_start = u64(span.tokens_before) * band->buffers * heads * row_bytes + buffer * cell_bytes;
+    const u32 row_bytes = band->unit_bytes, cell_bytes = span.tokens * band->token_bytes;
+    const u64 cell_start = u64(span.tokens_before) * band->buffers * band->token_bytes + buffer * cell_bytes;
     const u64 begin = max(cell_start + piece * PIECE_BYTES, band->range_start);
     const u64 end = min(cell_start + min((piece + 1) * PIECE_BYTES, u64(cell_bytes)), band->range_end);
     if (begin >= end) continue;
 
     Grid grid;
-    const bool token_major = band->token_major;
-    grid.columns = token_major ? heads : span.tokens;
+    const u32 token_axis = band->token_axis;
+    grid.columns = token_axis == 2 ? span.tokens : band->counts[2];
     grid.run_bytes = row_bytes;
 #pragma unroll
     for (u32 side = FROM; side <= TO; side++) {
       const bool packed = side == band->packed_end;
       const Paging& paging = band->paging[side];
-      const u64 head = paging.head_stride, token = paging.token_stride;
       const u64* base = reinterpret_cast<const u64*>(launch.resident + paging.bases_at) + buffer;
       grid.origin[side] = packed ? band->packed_origin + cell_start
-                                 : __ldg(base) + find_token(table, launch.resident, paging, span.start);
-      grid.row_stride[side] = packed ? grid.columns * row_bytes : token_major ? token : head;
-      grid.column_stride[side] = packed ? row_bytes : token_major ? head : token;
+                                 : __ldg(base) + find_token(table, launch.resident, paging, token_axis, span.start);
+      grid.row_stride[side] = packed ? grid.columns * row_bytes : paging.strides[1];
+      grid.column_stride[side] = packed ? row_bytes : paging.strides[2];
+    }
+    const u32 from = begin - cell_start, to = end - cell_start;
+    if (band->has_parts) {
+      const bool is_whole_cell = band->range_start <= cell_start && cell_start + cell_bytes <= band->range_end;
+      copy_parts(band, grid.origin[FROM], grid.origin[TO], span.tokens, from, to, is_whole_cell);
+      continue;
     }
     if (grid.column_stride[FROM] == row_bytes && grid.column_stride[TO] == row_bytes) {
       grid.run_bytes *= grid.columns;
       grid.columns = 1;
     }
 
-    const u32 from = begin - cell_start, to = end - cell_start;
     const u32 row = from / grid.run_bytes, within = from - row * grid.run_bytes;
     if (band->word_bytes == 16 && grid.columns == 1 && to - from == PIECE_BYTES && within + PIECE_BYTES <= grid.run_bytes) {
       copy_whole_piece(grid.origin[FROM] + row * grid.row_stride[FROM] + within,
@@ -234,8 +359,9 @@ extern "C" __global__ void fetch_table(const u32* host, u32* table, u64 words) {
 
 // A block sums one cell of one band, as `planner::checksum` does. The table has each buffer's base, and then each
 // span's offset and tokens.
-extern "C" __global__ void sum_cells(const u64* __restrict__ table, u32* sums, u64 buffers, u64 heads, u64 row_bytes,
-                                     u64 head_stride, u64 token_stride, u64 token_major) {
+extern "C" __global__ void sum_cells(const u64* __restrict__ table, u32* sums, u64 buffers, u64 row_bytes,
+                                     u64 token_axis, u64 outers, u64 middles, u64 inners, u64 outer_stride,
+                                     u64 middle_stride, u64 inner_stride) {
   __shared__ u64 origin, tokens, total;
   if (threadIdx.x == 0) {
     const u64* span = table + buffers + 2 * (blockIdx.x / buffers);
@@ -244,12 +370,13 @@ extern "C" __global__ void sum_cells(const u64* __restrict__ table, u32* sums, u
     total = 0;
   }
   __syncthreads();
-  const u32 row_words = (row_bytes + 7) / 8, words = row_words * heads * tokens, columns = token_major ? heads : tokens;
-  const u64 outer = token_major ? token_stride : head_stride, inner = token_major ? head_stride : token_stride;
+  const u32 row_words = (row_bytes + 7) / 8, words = row_words * outers * middles * inners * tokens;
+  const u32 middle = token_axis == 1 ? tokens : middles, inner = token_axis == 2 ? tokens : inners;
   u64 sum = 0;
   for (u32 number = threadIdx.x; number < words; number += blockDim.x) {
     const u32 row = number / row_words, within = number % row_words * 8;
-    const u64 address = origin + row / columns * outer + row % columns * inner + within;
+    const u64 address = origin + row / inner / middle * outer_stride + row / inner % middle * middle_stride +
+                        row % inner * inner_stride + within;
     u64 word = 0;
     if (address % 8 == 0 && within + 8 <= row_bytes) word = __ldcs(reinterpret_cast<const u64*>(address));
     else

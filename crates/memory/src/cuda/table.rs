@@ -20,12 +20,12 @@ pub(super) const INLINE_WORDS: usize = 320;
 const FEW_IDS: usize = 128;
 const PIECE_BYTES: u64 = 4096;
 const WIDEST_WORD: u64 = 16;
-const HEADER_WORDS: usize = 52;
+const HEADER_WORDS: usize = 60;
 const CUT_WORDS: usize = 3;
 const ADDRESS_WORDS: usize = 2;
 /// Headers and addresses are read 16 bytes at a time.
 pub(super) const ALIGNMENT_WORDS: usize = 4;
-const PAGING_WORDS: usize = 14;
+const PAGING_WORDS: usize = 16;
 const NEITHER: u32 = 2;
 
 /// What the kernel must know to find its way into a table.
@@ -139,7 +139,7 @@ impl Table {
         let part = range.start - shape.packed.start..range.end - shape.packed.start;
         // The width of a copied word must divide everything that goes into an address.
         let mut low_bits =
-            WIDEST_WORD | shape.row_bytes | part.start | part.end | ends.packed_origin.unwrap_or(0);
+            WIDEST_WORD | shape.unit_bytes | part.start | part.end | ends.packed_origin.unwrap_or(0);
 
         let cuts_at = self.words.len() as u32;
         let cuts = ends.cuts(&spans);
@@ -160,6 +160,7 @@ impl Table {
             }
         }
         let packed_end = ends.bands.iter().position(Option::is_none).map_or(NEITHER, |end| end as u32);
+        self.headers.extend(shape.axes(1).map(|axis| axis.count));
         self.headers.extend([
             cuts_at,
             cuts.len() as u32,
@@ -169,12 +170,13 @@ impl Table {
             shape.tokens().end,
             shape.skipped_tokens(),
             shape.bases().len() as u32,
-            shape.heads,
-            shape.row_bytes as u32,
+            shape.heads * shape.row_bytes as u32,
+            shape.unit_bytes as u32,
             pieces as u32,
             1 << low_bits.trailing_zeros(),
             packed_end,
-            shape.token_major.into(),
+            shape.token_axis as u32,
+            (shape.unit_bytes < shape.row_bytes).into(),
         ]);
     }
 
@@ -188,7 +190,8 @@ impl Table {
     ) -> u64 {
         let paging = band.paging();
         let sub_block = paging.strides.sub_block.map_or(0, |(_, stride)| stride);
-        let strides = [paging.strides.block, paging.strides.head, paging.strides.token, sub_block];
+        let [outer, middle, inner] = band.axes(1).map(|axis| axis.stride);
+        let strides = [paging.strides.block, sub_block, outer, middle, inner];
         let ordinals = ordinals(band, spans);
         let bases = resident.bases(band, regions);
         let has_resident_ids = ordinals.len() > FEW_IDS;

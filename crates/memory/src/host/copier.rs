@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use disagg_core::Result;
-use disagg_core::planner::walk;
+use disagg_core::planner::{Line, walk, walk_lines};
 use disagg_core::schedule::{Piece, Schedule};
 use parking_lot::{Condvar, Mutex};
 
@@ -115,6 +115,16 @@ fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
     // The walk counts a packed end from the start of `range`, but its buffer starts with the job.
     let [from_shift, to_shift] =
         [FROM, TO].map(|end| if job.packed_end() == Some(end) { range.start - job.range.start } else { 0 });
+    if job.has_rows_in_parts() {
+        let _ = walk_lines(job.from.side(), job.to.side(), range, |line| {
+            let from = bases[FROM][line.first.from.region] + line.first.from.offset + from_shift;
+            let to = bases[TO][line.first.to.region] + line.first.to.offset + to_shift;
+            // SAFETY: as for the runs below.
+            unsafe { copy_line(from, to, line) };
+            ControlFlow::Continue(())
+        });
+        return;
+    }
     // A packed destination is about to be read, so it should stay in the cache.
     let streaming = matches!(job.to, End::Pages(..));
     let copy = |(from, to, len): (u64, u64, usize)| {
@@ -136,4 +146,20 @@ fn copy_range(job: &CopyJob, bases: &[Vec<u64>; 2], range: Range<u64>) {
     });
     ahead.into_iter().flatten().for_each(copy);
     stores::fence();
+}
+
+/// # Safety
+/// Each of the line's runs, counted from these two addresses, must be valid host memory.
+unsafe fn copy_line(from: u64, to: u64, Line { first, count, strides }: Line) {
+    let places = (0..count).map(|step| (from + step * strides[FROM], to + step * strides[TO]));
+    // SAFETY: the caller's promise.
+    unsafe {
+        match first.len {
+            1 => places.for_each(|(from, to)| stores::copy_small::<1>(from, to)),
+            2 => places.for_each(|(from, to)| stores::copy_small::<2>(from, to)),
+            4 => places.for_each(|(from, to)| stores::copy_small::<4>(from, to)),
+            16 => places.for_each(|(from, to)| stores::copy_small::<16>(from, to)),
+            len => places.for_each(|(from, to)| stores::copy_cached(from, to, len as usize)),
+        }
+    }
 }

@@ -62,6 +62,29 @@ mod wide {
         }
     }
 
+    /// Copies 1, 2, 4 or 16 bytes without a call.
+    ///
+    /// # Safety
+    /// As for [`copy_cached`].
+    #[inline]
+    pub unsafe fn copy_small<const BYTES: usize>(from: u64, to: u64) {
+        macro_rules! load_and_store {
+            ($load:literal, $store:literal, $class:ident) => {
+                asm!($load, $store, out($class) _, in(reg) from, in(reg) to, options(nostack, preserves_flags))
+            };
+        }
+        // SAFETY: the caller's promise. It is in assembly for the reason that `racing` gives.
+        unsafe {
+            match BYTES {
+                1 => load_and_store!("movzx {0:e}, byte ptr [{1}]", "mov [{2}], {0:l}", reg),
+                2 => load_and_store!("movzx {0:e}, word ptr [{1}]", "mov [{2}], {0:x}", reg),
+                4 => load_and_store!("mov {0:e}, [{1}]", "mov [{2}], {0:e}", reg),
+                16 => load_and_store!("movups {0}, [{1}]", "movups [{2}], {0}", xmm_reg),
+                _ => copy_cached(from, to, BYTES),
+            }
+        }
+    }
+
     #[inline]
     pub fn fence() {
         // SAFETY: every x86-64 has SSE.
@@ -79,9 +102,16 @@ mod wide {
 mod wide {
     pub(crate) use crate::host::racing::copy_cached as copy_streaming;
 
+    /// # Safety
+    /// As for [`copy_streaming`].
+    pub unsafe fn copy_small<const BYTES: usize>(from: u64, to: u64) {
+        // SAFETY: the caller's promise.
+        unsafe { copy_streaming(from, to, BYTES) }
+    }
+
     pub fn fence() {}
 
     pub fn prefetch(_: u64) {}
 }
 
-pub(super) use wide::{copy_streaming, fence, prefetch};
+pub(super) use wide::{copy_small, copy_streaming, fence, prefetch};

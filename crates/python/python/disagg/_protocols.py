@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Protocol, TypeAlias
 
-DType: TypeAlias = Literal["bf16", "fp16", "fp32", "fp8", "fp8_e5m2", "nvfp4", "byte"]
+DType: TypeAlias = Literal["bf16", "fp16", "fp32", "fp8", "fp8_e5m2", "nvfp4", "fp8_ds_mla", "byte"]
 
 After: TypeAlias = object
 """A CUDA event or stream of PyTorch's or CuPy's, or a `Signal`."""

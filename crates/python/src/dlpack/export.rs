@@ -3,12 +3,16 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
 
-use disagg_transceiver::{self as rust, Device, Region};
+use disagg_transceiver::{self as rust, DType, Device, Region};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use super::{CPU, CUDA, DTYPES, DlTensor, UNVERSIONED, Unversioned, VERSION, VERSIONED, Versioned};
+use super::import::{Owner, extent};
+use super::{
+    CPU, CUDA, DTYPES, DlTensor, MAX_DIMENSIONS, UNVERSIONED, Unversioned, VERSION, VERSIONED, Versioned,
+};
+use crate::convert::{self, List, Result, invalid};
 
 /// Some of a cache's memory, for `torch.from_dlpack` and its like. It and the tensors made of it keep that alive.
 #[pyclass(module = "disagg", frozen)]
@@ -16,6 +20,42 @@ pub struct Tensor(pub rust::Tensor);
 
 #[pymethods]
 impl Tensor {
+    /// A view of the memory at `address`, for an engine that has only pointers. `strides` count elements, and by
+    /// default leave no gaps.
+    ///
+    /// The memory must stay valid and writable for as long as `owner` lives, which is kept until nothing can reach it.
+    #[staticmethod]
+    #[pyo3(signature = (address, shape, dtype, *, owner, strides=None, device=None))]
+    fn from_address(
+        address: usize,
+        shape: List<u64, MAX_DIMENSIONS>,
+        dtype: &str,
+        owner: Bound<'_, PyAny>,
+        strides: Option<List<u64, MAX_DIMENSIONS>>,
+        device: Option<&Bound<'_, PyAny>>,
+    ) -> Result<Self> {
+        if owner.is_none() {
+            return Err(invalid("`owner` must be the object that keeps the memory alive"));
+        }
+        let List(shape) = shape;
+        let dense = |axis: usize| shape[axis + 1..].iter().copied().fold(1, u64::saturating_mul);
+        let strides = strides.map_or_else(|| (0..shape.len()).map(dense).collect(), |List(strides)| strides);
+        if strides.len() != shape.len() {
+            return Err(invalid(format_args!(
+                "{} strides were given for {} dimensions",
+                strides.len(),
+                shape.len()
+            )));
+        }
+        let dimensions = Vec::from_iter(shape.into_iter().zip(strides));
+        let dtype: DType = dtype.parse()?;
+        let bytes = extent(&dimensions, dtype.bits().div_ceil(8).into())?;
+        let start = std::ptr::with_exposed_provenance_mut(address);
+        // SAFETY: the caller vouches for the memory, as with ctypes. On a GPU the driver checks it too.
+        let memory = unsafe { Region::from_raw(convert::device(device)?, start, bytes, Owner::new(owner))? };
+        Ok(Self(rust::Tensor::new(memory, dtype, dimensions)))
+    }
+
     /// The cache has no stream of its own, so there is nothing for `stream` to wait for.
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
     fn __dlpack__<'py>(

@@ -14,10 +14,21 @@ use super::{
 };
 use crate::convert::{Result, invalid};
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
 /// The memory of `object`. Its capsule is kept unconsumed, so that the producer's deleter runs under the GIL.
 pub fn import(object: &Bound<'_, PyAny>) -> Result<rust::Tensor> {
+    import_for(object, Access::Write).map(|(tensor, _)| tensor)
+}
+
+/// The same, with DLPack's code for the elements' type.
+pub(super) fn import_for(object: &Bound<'_, PyAny>, access: Access) -> Result<(rust::Tensor, u8)> {
     let capsule = capsule_of(object)?;
-    let tensor = read(&capsule)?;
+    let tensor = read(&capsule, access)?;
     let device = match tensor.device {
         [CPU | PINNED, _] => Device::Host,
         [CUDA, ordinal] if ordinal >= 0 => Device::Cuda(ordinal as u32),
@@ -32,25 +43,37 @@ pub fn import(object: &Bound<'_, PyAny>) -> Result<rust::Tensor> {
     // SAFETY: the capsule is alive, and DLPack's contract is that its arrays have `ndim` entries.
     let dimensions =
         unsafe { dimensions(&tensor) }.ok_or_else(|| invalid("the tensor is empty or runs backwards"))?;
-    let last = dimensions
-        .iter()
-        .try_fold(0, |sum: u64, &(len, stride)| sum.checked_add(stride.checked_mul(len - 1)?));
-    let bytes = last.and_then(|last| last.checked_add(1)?.checked_mul(bits / 8));
-    let bytes = bytes.ok_or_else(|| invalid("the tensor's size overflows"))?;
+    let bytes = extent(&dimensions, bits / 8)?;
     let address = tensor.data.wrapping_add(tensor.byte_offset as usize);
     // SAFETY: the producer keeps its allocation, which holds the first element and the last, while the capsule lives.
-    let memory = unsafe { Region::from_raw(device, address, bytes, Capsule(Some(capsule.unbind())))? };
-    Ok(match DTYPES.iter().find(|(dtype, code)| (*code, u64::from(dtype.bits())) == (tensor.code, bits)) {
-        Some((dtype, _)) => rust::Tensor::new(memory, *dtype, dimensions),
-        None => rust::Tensor::untyped(memory, bits / 8, dimensions),
-    })
+    let memory = unsafe { Region::from_raw(device, address, bytes, Owner::new(capsule.into_any()))? };
+    let typed =
+        match DTYPES.iter().find(|(dtype, code)| (*code, u64::from(dtype.bits())) == (tensor.code, bits)) {
+            Some((dtype, _)) => rust::Tensor::new(memory, *dtype, dimensions),
+            None => rust::Tensor::untyped(memory, bits / 8, dimensions),
+        };
+    Ok((typed, tensor.code))
+}
+
+/// The bytes from a tensor's first element to the end of its last.
+pub(super) fn extent(dimensions: &[(u64, u64)], element_bytes: u64) -> Result<u64> {
+    let span =
+        |sum: u64, &(len, stride): &(u64, u64)| sum.checked_add(stride.checked_mul(len.checked_sub(1)?)?);
+    let bytes = dimensions.iter().try_fold(1, span).and_then(|elements| elements.checked_mul(element_bytes));
+    bytes.ok_or_else(|| invalid("the tensor is empty, or its size overflows"))
 }
 
 /// Keeps the producer's memory alive. Any thread may drop it, but without the GIL PyO3 only queues the object's release
 /// for the next call into this module, which may never come. So dropping it also asks Python to make such a call.
-struct Capsule(Option<Py<PyCapsule>>);
+pub(super) struct Owner(Option<Py<PyAny>>);
 
-impl Drop for Capsule {
+impl Owner {
+    pub fn new(object: Bound<'_, PyAny>) -> Self {
+        Self(Some(object.unbind()))
+    }
+}
+
+impl Drop for Owner {
     fn drop(&mut self) {
         extern "C" fn let_go(_: *mut c_void) -> c_int {
             Python::try_attach(|_| ());
@@ -87,7 +110,7 @@ fn capsule_of<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyCapsule>> 
     Ok(capsule?.cast_into().map_err(PyErr::from)?)
 }
 
-fn read(capsule: &Bound<'_, PyCapsule>) -> Result<DlTensor> {
+fn read(capsule: &Bound<'_, PyCapsule>, access: Access) -> Result<DlTensor> {
     if !capsule.is_valid_checked(Some(VERSIONED)) {
         // SAFETY: a capsule of this name starts with a tensor.
         return Ok(unsafe { capsule.pointer_checked(Some(UNVERSIONED))?.cast::<DlTensor>().read() });
@@ -96,7 +119,9 @@ fn read(capsule: &Bound<'_, PyCapsule>) -> Result<DlTensor> {
     // SAFETY: every version starts with its number, and the rest is read only where that is ours.
     unsafe {
         match (*managed).version {
-            [1, _] if (*managed).flags & (READ_ONLY | COPIED) == 0 => Ok((*managed).tensor),
+            [1, _] if access == Access::Read || (*managed).flags & (READ_ONLY | COPIED) == 0 => {
+                Ok((*managed).tensor)
+            }
             [1, _] => Err(invalid("the tensor is read-only, or can be had only as a copy")),
             [major, _] => Err(invalid(format_args!("the tensor is of DLPack {major}, not 1"))),
         }

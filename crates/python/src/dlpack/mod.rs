@@ -3,6 +3,7 @@
 //! This file has DLPack's C types and constants.
 
 mod export;
+mod ids;
 mod import;
 
 use std::ffi::{CStr, c_void};
@@ -10,6 +11,7 @@ use std::ffi::{CStr, c_void};
 use disagg_transceiver::DType;
 
 pub use export::Tensor;
+pub use ids::block_ids;
 pub use import::import;
 
 const UNVERSIONED: &CStr = c"dltensor";

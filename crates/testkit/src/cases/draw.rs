@@ -64,7 +64,11 @@ fn model(rng: &mut Rng) -> Model {
             buffers.extend(Buffer::attention(layer, heads, values, dtype).map(|buffer| buffer.life(life)));
         }
         if indexed && rng.bool() {
-            buffers.push(Buffer::new(layer, Role::INDEX_KEY, DType::Byte, 12));
+            let life = pick(
+                rng,
+                &[LifeCycle::Full, LifeCycle::Compressed { tokens: 2 }, LifeCycle::Compressed { tokens: 7 }],
+            );
+            buffers.push(Buffer::new(layer, Role::INDEX_KEY, DType::Byte, 12).life(life));
         }
     }
     if one_in(rng, 5) {
@@ -148,6 +152,8 @@ fn layout(rng: &mut Rng, opaque: Option<u32>) -> Layout {
         layout.order.sort_by_key(|axis| *axis == Axis::Token);
         layout.opaque = true;
         layout.padding[4] = 0;
+    } else if one_in(rng, 4) {
+        layout.part_bytes = Some([pick(rng, &[3, 4, 8, 16]), pick(rng, &[1, 2, 4])]);
     }
     layout
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use disagg_core::cache::{Description, LayerGroup, PageTable, Placement, Strides};
-use disagg_core::model::{Buffer, LifeCycle, Model};
+use disagg_core::model::{Buffer, LifeCycle, Model, Role};
 use disagg_core::topology::Holding;
 
 /// One direction through a pool.
@@ -41,6 +41,9 @@ pub struct Layout {
     pub margin: u64,
     /// The layers are dealt out to this many regions.
     pub regions: u32,
+    /// If they are there, keys' and other paged rows are cut into parts of the first size, and values' into parts of the
+    /// second, wherever that divides a row. The parts' axis lies just outside that of tokens.
+    pub part_bytes: Option<[u64; 2]>,
 }
 
 impl Layout {
@@ -55,6 +58,7 @@ impl Layout {
             padding: [0; 5],
             margin: 0,
             regions: 1,
+            part_bytes: None,
         }
     }
 
@@ -62,6 +66,11 @@ impl Layout {
     pub fn nhd(block_tokens: u32) -> Self {
         let order = [Axis::Block, Axis::Layer, Axis::SubBlock, Axis::Token, Axis::Head];
         Self { order, ..Self::hnd(block_tokens) }
+    }
+
+    /// Keys as `[heads, dim/x, tokens, x]` and values as `[heads, dim, tokens]`, for elements of this size.
+    pub fn paged_attention(block_tokens: u32, element_bytes: u64) -> Self {
+        Self { part_bytes: Some([16, element_bytes]), ..Self::hnd(block_tokens).per_layer() }
     }
 
     /// Gives each buffer a tensor of its own.
@@ -75,7 +84,7 @@ impl Layout {
     pub fn describe(&self, model: &Model, holding: &Holding, prompts: &[u32]) -> Description {
         let mut groups = BTreeMap::<_, BTreeMap<u32, Vec<&Buffer>>>::new();
         for buffer in model.buffers().iter().filter(|buffer| !holding.heads(buffer).is_empty()) {
-            let folded = self.windows_in_full && buffer.life != LifeCycle::PerRequest;
+            let folded = self.windows_in_full && buffer.life.has_a_row_for_each_token();
             let life = if folded { LifeCycle::Full } else { buffer.life };
             let pools = groups
                 .entry((life, holding.blocks_of(buffer), buffer.layer as usize % self.block_tokens.len()))
@@ -126,12 +135,21 @@ impl Layout {
             if self.opaque && paged { placement.opaque() } else { placement }
         };
         let mut placements: Vec<_> = buffers.iter().map(place).collect();
-        let mut extents: Vec<_> = buffers.iter().map(|buffer| buffer.row_bytes()).collect();
+        let part_bytes = |buffer: &&Buffer| {
+            let asked = self.part_bytes.map(|sizes| sizes[usize::from(buffer.role == Role::VALUE)]);
+            asked
+                .filter(|&bytes| paged && buffer.row_bytes().is_multiple_of(bytes))
+                .unwrap_or(buffer.row_bytes())
+        };
+        let mut extents: Vec<_> = buffers.iter().map(part_bytes).collect();
+        let mut parts: Vec<_> =
+            buffers.iter().map(|buffer| buffer.row_bytes() / part_bytes(buffer)).collect();
         let mut heads: Vec<_> = buffers.iter().map(|buffer| holding.heads(buffer).len() as u32).collect();
         // From the innermost axis outwards: each stride is the extent of all that lies inside it, plus padding.
         for (axis, padding) in self.order.into_iter().zip(self.padding).rev() {
             let mut total = 0;
-            for ((placement, extent), &heads) in placements.iter_mut().zip(&mut extents).zip(&heads) {
+            for (index, (placement, extent)) in placements.iter_mut().zip(&mut extents).enumerate() {
+                let heads = heads[index];
                 let stride = *extent + padding;
                 let strides = &mut placement.strides;
                 let count = match axis {
@@ -157,6 +175,12 @@ impl Layout {
                     }
                 };
                 *extent = stride * u64::from(count);
+                if axis == Axis::Token {
+                    if part_bytes(&buffers[index]) < buffers[index].row_bytes() {
+                        *strides = strides.row_parts(part_bytes(&buffers[index]), *extent);
+                    }
+                    *extent *= parts[index];
+                }
                 total += *extent;
             }
             if axis == Axis::Layer {
@@ -164,6 +188,8 @@ impl Layout {
                 let most = heads.iter().copied().max().unwrap_or(1);
                 extents.fill(total);
                 heads.fill(most);
+                let most = parts.iter().copied().max().unwrap_or(1);
+                parts.fill(most);
             }
         }
         (placements, extents[0])

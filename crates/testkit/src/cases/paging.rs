@@ -28,7 +28,7 @@ impl FreePages {
         let lists = rank.table().groups.iter().zip(&mut self.0).enumerate().map(|(index, (group, free))| {
             let size = group.block_tokens;
             let split = rank.group_blocks(index);
-            let blocks = if group.life == LifeCycle::PerRequest { 1 } else { prompt.div_ceil(size) };
+            let blocks = group.life.rows_after(prompt).div_ceil(size);
             let lives: Vec<_> = rank
                 .held()
                 .filter(|(buffer, placement, _)| placement.group == index && !buffer.one_sided)

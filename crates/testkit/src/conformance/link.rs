@@ -134,6 +134,7 @@ impl<'a> Link<'a> {
             attempt: 0,
             serial: Serial(index as u64),
             nonce: None,
+            is_shared: false,
         };
         let start = |area: &Area| (area.tokens.start, area.layers.start);
         let transfer = match last {

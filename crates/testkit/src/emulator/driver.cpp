@@ -52,6 +52,7 @@ void atomicAdd(unsigned long long* sum, unsigned long long part) { *sum += part;
 #define __global__
 #define __shared__
 #define __grid_constant__
+#define __noinline__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define asm
@@ -150,7 +151,7 @@ std::function<void()> find_kernel(const std::string& name, void** arguments) {
     return std::bind(kernels::fetch_table, (const u32*)number(0), (u32*)number(1), number(2));
   if (name == "sum_cells")
     return std::bind(kernels::sum_cells, (const u64*)number(0), (u32*)number(1), number(2), number(3), number(4),
-                     number(5), number(6), number(7));
+                     number(5), number(6), number(7), number(8), number(9), number(10));
   if (name == "pass_gate") return std::bind(kernels::pass_gate, (u64*)number(0), (u64*)number(1), number(2), (u32*)number(3));
   if (name == "bump") return std::bind(kernels::bump, (u64*)number(0));
   return [] {};

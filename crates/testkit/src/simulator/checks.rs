@@ -131,10 +131,9 @@ impl World {
         let memory = &self.processes[record.rank.0].memory;
         let content = record.content();
         let content = content.expect("pages for a request that has arrived");
-        for Row { buffer, head, token, region, bytes, wanted } in
-            oracle::granted_rows(&memory.cache, &content)
-        {
-            let expected = oracle::content(content.id, buffer, head, token).take(bytes.len());
+        for row in oracle::granted_rows(&memory.cache, &content) {
+            let expected = row.content(content.id);
+            let Row { buffer, head, token, region, bytes, wanted, .. } = row;
             assert!(
                 !wanted || memory.images[region][bytes].iter().copied().eq(expected),
                 "request {} arrived on {:?} with wrong bytes in {buffer}, head {head}, token {token}",

@@ -32,6 +32,8 @@ pub struct Request {
     /// Stands for the prompt, which decides the cache's content and the aux. It equals the request's id, unless several
     /// prompts share that id.
     pub prompt: u64,
+    /// Whether it is offered as a history, of which a receiver may take any prefix.
+    pub is_history: bool,
     pub(super) mistake: Option<PageMistake>,
 }
 
@@ -41,13 +43,25 @@ impl Request {
         let mut params = RequestParams::default().with_id(id);
         params.ctx_info_endpoint = Some(format!("127.0.0.1:{}", context.first_port));
         params.ctx_dp_rank = Some(0);
-        Self { params, wanted, prompt: id, mistake: None }
+        Self { params, wanted, prompt: id, is_history: false, mistake: None }
     }
 
     /// The same request, for another try.
     #[must_use]
     pub fn next_attempt(&self) -> Self {
         Self { params: self.params.clone().next_attempt(), ..*self }
+    }
+
+    /// A history's receiver's side of it, for the first `tokens` tokens.
+    #[must_use]
+    pub fn prefix(&self, tokens: u32) -> Self {
+        let wanted = Wanted { prompt_tokens: tokens, cached_tokens: self.wanted.cached_tokens.min(tokens) };
+        let prefix = Self { wanted, ..self.clone() };
+        Self { params: self.params.clone().with_prompt(&prefix.tokens()), ..prefix }
+    }
+
+    fn tokens(&self) -> Vec<u32> {
+        Vec::from_iter((0..self.wanted.prompt_tokens).map(|position| self.prompt as u32 ^ position << 16))
     }
 
     pub(super) fn id(&self) -> RequestId {
@@ -339,7 +353,12 @@ impl World {
     fn new_source(&mut self, session: Session) -> Result<HeldSource> {
         let pages = self.allocate(session)?;
         let record = &self.records[session.0];
-        Ok(HeldSource::new(record.request.params.id()?, pages, &self.processes[record.rank.0].occupancy))
+        let mut source =
+            HeldSource::new(record.request.params.id()?, pages, &self.processes[record.rank.0].occupancy);
+        if record.request.is_history {
+            source.offer_prefixes(&record.request.tokens())?;
+        }
+        Ok(source)
     }
 
     fn new_grant(&mut self, session: Session, after: Option<Flag>) -> Result<HeldGrant> {

@@ -131,7 +131,7 @@ impl Memory {
             (every_block || split.takes(ordinal))
                 && tokens.any(|token| lives.iter().any(|&life| needs(life, size, token)))
         };
-        let blocks = if group.life == LifeCycle::PerRequest { 1 } else { prompt.div_ceil(size) };
+        let blocks = group.life.rows_after(prompt).div_ceil(size);
         (0..blocks).map(is_needed).collect()
     }
 
@@ -139,15 +139,18 @@ impl Memory {
     fn hand_over(&mut self, lists: &[BlockList], owner: u16) {
         for (buffer, placement, group) in self.cache.held() {
             let heads = self.cache.holding().heads(buffer).len() as u32;
-            let len = buffer.row_bytes() as usize;
+            let parts = placement.strides.parts_of(buffer.row_bytes());
+            let len = parts.bytes as usize;
             let image = &mut self.images[placement.region];
             let owners = &mut self.owners[placement.region];
             for &page in lists[placement.group].iter().flatten() {
                 for head in 0..heads {
                     for token in 0..group.block_tokens {
-                        let start = placement.address(page, head, token) as usize;
-                        image[start..start + len].fill(STALE);
-                        owners[start..start + len].fill(owner);
+                        for part in 0..buffer.row_bytes() / parts.bytes {
+                            let start = (placement.address(page, head, token) + part * parts.stride) as usize;
+                            image[start..start + len].fill(STALE);
+                            owners[start..start + len].fill(owner);
+                        }
                     }
                 }
             }

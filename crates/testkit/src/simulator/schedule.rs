@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use disagg_core::session::{Direction, Limits, SessionState};
+use disagg_core::planner::Wanted;
+use disagg_core::session::{Direction, Limits, ReceiverState, SessionState};
 use disagg_core::staging::RingShape;
 use disagg_core::{ErrorKind, error};
 use fastrand::Rng;
@@ -136,6 +137,11 @@ impl Router {
             request.params = request.params.generation_first();
         }
         request.params = self.naming.mark(&request).with_priority(self.world.rng.i32(-1..=1));
+        request.is_history = self.world.chance(15);
+        let is_shared = self.instances.len() > 2 && self.world.chance(25);
+        if is_shared {
+            request.params = request.params.for_receivers(2);
+        }
         let first_rank = self.instances[context].ranks[0];
         self.last_offer = Some(LastOffer { context, first_rank, request: request.clone() });
         request.mistake = self.some_mistake();
@@ -147,8 +153,29 @@ impl Router {
             request = self.world.answered(senders[0], &request);
         }
         request.mistake = self.some_mistake();
-        self.launch_receivers(context, &request);
+        if request.is_history {
+            request = self.some_prefix(context, request);
+        }
+        if is_shared {
+            for skip in 1..=2 {
+                self.launch_receivers_at(context + skip, &request);
+            }
+        } else {
+            self.launch_receivers(context, &request);
+        }
         (context, request)
+    }
+
+    /// Only a faulty receiver wants a prefix that the history has moved on from, or that is another prompt's.
+    fn some_prefix(&mut self, context: usize, mut history: Request) -> Request {
+        let all = history.wanted.prompt_tokens;
+        let some = Wanted::all(self.world.rng.u32(1..=all));
+        let mut buffers = self.instances[context].caches.ranks[0].model().buffers().iter();
+        let is_kept = buffers.all(|buffer| some.is_kept_until(all, buffer.life, 1));
+        if self.faulty && self.world.chance(10) {
+            history.prompt = !history.prompt;
+        }
+        history.prefix(if is_kept || self.faulty { some.prompt_tokens } else { all })
     }
 
     /// A new prompt and its context instance. Now and then it gets the id of the last.
@@ -182,7 +209,11 @@ impl Router {
     fn launch_receivers(&mut self, context: usize, request: &Request) {
         let count = self.instances.len();
         let skip = if self.world.chance(60) { 1 } else { self.world.rng.usize(1..count) };
-        let (_, receivers) = self.some_group((context + skip) % count);
+        self.launch_receivers_at(context + skip, request);
+    }
+
+    fn launch_receivers_at(&mut self, instance: usize, request: &Request) {
+        let (_, receivers) = self.some_group(instance % self.instances.len());
         let start = self.world.up_to(6 * MS);
         let declines = self.faulty && self.world.chance(6);
         for rank in receivers {
@@ -335,6 +366,11 @@ impl Router {
             let state = record.status.state;
             let completed = state == SessionState::FullyTransferred;
             tally.reused_ids += u64::from(completed && record.request.prompt != record.request.id().0);
+            let have_it =
+                record.status.receivers().iter().filter(|receiver| receiver.state == ReceiverState::Received);
+            tally.shared += u64::from(have_it.count() > 1 && record.request.params.receivers.is_some());
+            tally.prefixes +=
+                u64::from(completed && record.request.is_history && record.direction == Direction::Receive);
             tally.completed += u64::from(completed);
             tally.retried += u64::from(completed && record.request.params.attempt > 0);
             tally.failed += u64::from(state == SessionState::Error);

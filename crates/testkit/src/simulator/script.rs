@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use disagg_core::planner::Area;
 use disagg_core::{ErrorKind, Result, error};
 
 use super::mistakes::PageMistake;
@@ -41,7 +42,9 @@ impl<'a> Script<'a> {
         if self.faulty && self.world.chance(10) {
             self.then("prefill too much", World::prefill_too_much);
         }
-        for area in shape.slices.clone() {
+        // A history is whole before it is offered. Otherwise the oracle could not check an opaque block that a prefix ends in.
+        let slices = if self.request.is_history { vec![Area::ALL] } else { shape.slices.clone() };
+        for area in slices {
             if self.world.chance(50) {
                 self.then("prefill", move |world, session| world.prefill(session, &area));
             } else {

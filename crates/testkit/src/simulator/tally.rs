@@ -26,6 +26,10 @@ pub struct Tally {
     pub resumed_claims: u64,
     /// Copies that were issued ahead of their signals.
     pub armed_copies: u64,
+    /// Sending sessions that served several receivers.
+    pub shared: u64,
+    /// Receiving sessions that got a prefix of a history.
+    pub prefixes: u64,
 }
 
 impl AddAssign for Tally {
@@ -38,6 +42,8 @@ impl AddAssign for Tally {
         self.quarantined_pages += other.quarantined_pages;
         self.refused_pages += other.refused_pages;
         self.reused_ids += other.reused_ids;
+        self.shared += other.shared;
+        self.prefixes += other.prefixes;
         self.armed_copies += other.armed_copies;
         self.resumed_claims += other.resumed_claims;
     }

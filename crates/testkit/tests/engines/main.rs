@@ -44,6 +44,7 @@ on_both!(
     random_cases_arrive_intact,
     whatever_limits_the_word_width_is_respected,
     more_blocks_than_one_launch_holds_arrive_intact,
+    rows_in_parts_arrive_from_and_in_every_other_layout,
     each_layer_of_many_long_requests_arrives_intact,
     a_state_cell_of_several_megabytes_arrives_intact,
     large_jobs_of_long_and_short_runs_arrive_intact,
@@ -99,6 +100,20 @@ fn more_blocks_than_one_launch_holds_arrive_intact(bench: &Bench) {
         [Buffer::new(0, Role::LATENT, DType::Bf16, 8), Buffer::new(0, Role::INDEX_KEY, DType::Byte, 3)];
     let sides = [("tp1", Layout::hnd(1).per_layer()), ("tp1", Layout::hnd(4))];
     bench.run(&case(&Model::new(1, buffers).unwrap(), sides, 240_000), 1);
+}
+
+/// Whole blocks are transposed a word at a time. The prompt's end, and blocks of 12, cannot be.
+fn rows_in_parts_arrive_from_and_in_every_other_layout(bench: &Bench) {
+    for dtype in [DType::Fp8, DType::Bf16, DType::Fp32] {
+        let model = Model::attention(1, 4, 48, dtype).unwrap();
+        let paged = |block_tokens| Layout::paged_attention(block_tokens, (dtype.bits() / 8).into());
+        let mut unlike = paged(16);
+        unlike.part_bytes = Some([12, 8]);
+        for other in [Layout::hnd(16), Layout::nhd(32), Layout::hnd(12), paged(32), paged(16), unlike] {
+            bench.run(&case(&model, [("tp1", paged(32)), ("tp2", other.clone())], 77), 16);
+            bench.run(&case(&model, [("tp2", other), ("tp1", paged(32))], 77), 16);
+        }
+    }
 }
 
 /// A GPU keeps each request's block lists for its later layers, and here has room for only some of them.

@@ -4,6 +4,7 @@
 
 mod checksums;
 mod content;
+mod flows;
 mod healing;
 mod leases;
 mod operations;

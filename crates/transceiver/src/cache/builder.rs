@@ -7,7 +7,7 @@ use disagg_core::topology::{Holding, Rank, Split};
 use disagg_core::{Result, ensure};
 use disagg_memory::{Device, Region};
 
-use super::layout::{Layout, Pools, arrange};
+use super::layout::{Layout, Pools, arrange, rows_in_a_block};
 use super::manager::live_ordinals;
 use super::{KvCache, KvCacheManager};
 
@@ -129,10 +129,14 @@ impl CacheBuilder {
         let blocks = |life, split: Split| match life {
             LifeCycle::PerRequest => self.requests.into(),
             _ if self.tokens_are_per_request => {
-                let live = live_ordinals(life, block_tokens, split, self.tokens, self.tokens);
+                let live =
+                    live_ordinals(life, rows_in_a_block(life, block_tokens), split, self.tokens, self.tokens);
                 live.filter(|live| *live).count().max(1) as u64 * u64::from(self.requests)
             }
-            _ => self.tokens.div_ceil(block_tokens).div_ceil(split.of.max(1)).into(),
+            _ => {
+                let blocks = life.rows_after(self.tokens).div_ceil(rows_in_a_block(life, block_tokens));
+                blocks.max(1).div_ceil(split.of.max(1)).into()
+            }
         };
         let Pools { table, region_bytes, pool_group_of } =
             arrange(&self.model, &holding, self.layout, block_tokens, blocks)?;

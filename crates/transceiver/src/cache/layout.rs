@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use disagg_core::cache::{LayerGroup, PageTable, Placement, Strides};
-use disagg_core::model::{Buffer, LifeCycle, Model};
+use disagg_core::model::{Buffer, LifeCycle, Model, Role};
 use disagg_core::topology::{Holding, Split};
 use disagg_core::{Error, Result, error};
 
@@ -23,22 +23,40 @@ pub enum Layout {
     Layers,
     /// A pool for each buffer of each layer, NHD.
     LayersNhd,
+    /// The first PagedAttention kernel's, as in mistral.rs and candle-vllm. Each buffer has a pool: keys as
+    /// `[blocks, heads, dim/x, tokens, x]`, where `x` values take 16 bytes, and values as `[blocks, heads, dim, tokens]`.
+    /// Any other buffer is HND.
+    PagedAttention,
 }
 
+const KEY_PART_BYTES: u64 = 16;
+
 impl Layout {
-    const NAMES: [(Self, &str); 4] = [
+    const NAMES: [(Self, &str); 5] = [
         (Self::V2, "v2"),
         (Self::V2Nhd, "v2-nhd"),
         (Self::Layers, "layers"),
         (Self::LayersNhd, "layers-nhd"),
+        (Self::PagedAttention, "paged-attention"),
     ];
 
     fn coalesces(self) -> bool {
         matches!(self, Self::V2 | Self::V2Nhd)
     }
 
-    fn is_token_major(self) -> bool {
-        matches!(self, Self::V2Nhd | Self::LayersNhd)
+    fn strides(self, buffer: &Buffer, slot_bytes: u64, heads: u64, tokens: u64) -> Strides {
+        let row = buffer.row_bytes();
+        let in_parts = |bytes| Strides::new(slot_bytes, tokens * row, bytes).row_parts(bytes, tokens * bytes);
+        match self {
+            Self::V2Nhd | Self::LayersNhd => Strides::new(slot_bytes, row, heads * row),
+            Self::PagedAttention if buffer.role == Role::KEY && row.is_multiple_of(KEY_PART_BYTES) => {
+                in_parts(KEY_PART_BYTES)
+            }
+            Self::PagedAttention if buffer.role == Role::VALUE => {
+                in_parts(buffer.dtype.bits().div_ceil(8).into())
+            }
+            _ => Strides::new(slot_bytes, tokens * row, row),
+        }
     }
 }
 
@@ -85,6 +103,11 @@ struct Pool<'a> {
     buffers: Vec<&'a Buffer>,
 }
 
+/// A compressed block stands for as many tokens as any other, as nearly as its groups allow.
+pub(super) fn rows_in_a_block(life: LifeCycle, block_tokens: u32) -> u32 {
+    life.rows_after(block_tokens).max(1)
+}
+
 /// `blocks` says how many blocks a layer group needs, given its life cycle and the rank's share of them.
 pub(super) fn arrange(
     model: &Model,
@@ -93,7 +116,7 @@ pub(super) fn arrange(
     block_tokens: u32,
     blocks: impl Fn(LifeCycle, Split) -> u64,
 ) -> Result<Pools> {
-    let tokens_of = |life| if life == LifeCycle::PerRequest { 1 } else { block_tokens };
+    let tokens_of = |life| rows_in_a_block(life, block_tokens);
     let groups = layer_groups(model, holding, layout, tokens_of);
 
     // Layer groups whose slots have the same sizes share their pools, so that either can use what is free.
@@ -118,14 +141,8 @@ pub(super) fn arrange(
         table.groups.push(LayerGroup::paged(*life, tokens_of(*life), slots));
         for (region, pool) in (first_regions[pool_group_of[group]]..).zip(pools) {
             for (position, buffer) in (0..).zip(&pool.buffers) {
-                let row = buffer.row_bytes();
                 let heads = holding.heads(buffer).len() as u64;
-                let tokens = u64::from(tokens_of(*life));
-                let strides = if layout.is_token_major() {
-                    Strides::new(pool.slot_bytes(), row, heads * row)
-                } else {
-                    Strides::new(pool.slot_bytes(), tokens * row, row)
-                };
+                let strides = layout.strides(buffer, pool.slot_bytes(), heads, tokens_of(*life).into());
                 let placement = Placement::new(buffer.layer, buffer.role.clone(), region, strides);
                 table
                     .placements
@@ -174,7 +191,7 @@ impl Pool<'_> {
 
 #[cfg(test)]
 mod tests {
-    use disagg_core::model::{DType, Role};
+    use disagg_core::model::DType;
 
     use super::*;
 

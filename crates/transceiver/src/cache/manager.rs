@@ -84,10 +84,8 @@ impl KvCacheManager {
         let is_ours = parent.pin::<Pin>().is_some_and(|pin| Arc::ptr_eq(&pin.allocator, &self.allocator));
         ensure!(is_ours || parent.blocks().is_empty(), Invalid, "the pages are not from this cache");
         let rank = self.description();
-        let ordinals = |group: &LayerGroup| match group.life {
-            LifeCycle::PerRequest => 1,
-            _ => tokens.div_ceil(group.block_tokens) as usize,
-        };
+        let ordinals =
+            |group: &LayerGroup| group.life.rows_after(tokens).div_ceil(group.block_tokens) as usize;
         let entries: usize = rank.table().groups.iter().map(ordinals).sum();
         ensure!(
             entries <= Pages::MAX_BLOCKS,
@@ -107,7 +105,8 @@ impl KvCacheManager {
                     _ if !live => Ok(Need::Nothing),
                     None => Ok(held.unwrap_or(Need::Fresh)),
                     Some(cached)
-                        if group.life == LifeCycle::PerRequest || ordinal >= cached / group.block_tokens =>
+                        if group.life == LifeCycle::PerRequest
+                            || ordinal >= group.life.rows_after(cached) / group.block_tokens =>
                     {
                         Ok(Need::Fresh)
                     }
@@ -138,7 +137,7 @@ pub(super) fn live_ordinals(
     history: u32,
     tokens: u32,
 ) -> impl Iterator<Item = bool> {
-    let blocks = if life == LifeCycle::PerRequest { 1 } else { tokens.div_ceil(block_tokens) };
+    let blocks = life.rows_after(tokens).div_ceil(block_tokens);
     // The blocks after the sinks that lie wholly before the next token's window or chunk.
     let stale = match life {
         LifeCycle::Window { tokens: window, sinks } => {

@@ -63,7 +63,7 @@ impl KvCache {
     }
 
     /// Copies `tokens` of one buffer out of `pages`, by token and then by this rank's heads. A per-request
-    /// buffer has the one token 0. It goes row by row, which suits tests and engines on the host. On a GPU it
+    /// buffer has the one token 0, and a compressed one counts its entries. It goes row by row, which suits tests and engines on the host. On a GPU it
     /// first waits for the work that is queued there.
     ///
     /// # Errors
@@ -128,7 +128,7 @@ impl KvCache {
         found.ok_or_else(|| error!(Invalid, "this rank does not hold layer {layer} {role}"))
     }
 
-    /// Visits each row, which is one token of one head. `tokens` is given the bytes of one token, and says which to
+    /// Visits each row, which is one token of one head, or else each of its parts. `tokens` is given the bytes of one token, and says which to
     /// visit. `visit` is given the token, the row's region and offset (`None` in a hole), and the range that the row
     /// would have if all rows were packed together.
     fn for_each_row(
@@ -144,6 +144,7 @@ impl KvCache {
         Blocks::from(pages).check(rank.table())?;
         let heads = rank.holding().heads(buffer).len();
         let row_bytes = buffer.row_bytes() as usize;
+        let parts = placement.strides.parts_of(buffer.row_bytes());
         let blocks = &pages.blocks()[placement.group];
         let block_tokens = rank.table().groups[placement.group].block_tokens;
         // One wait serves every row.
@@ -155,10 +156,15 @@ impl KvCache {
                 .get((token / block_tokens) as usize)
                 .ok_or_else(|| error!(Invalid, "the pages end before token {token}"))?;
             for head in 0..heads as u32 {
-                let place =
-                    block.map(|block| (&region, placement.address(block, head, token % block_tokens)));
-                visit(token, place, at..at + row_bytes)?;
-                at += row_bytes;
+                let row = block.map(|block| placement.address(block, head, token % block_tokens));
+                for part in 0..row_bytes as u64 / parts.bytes {
+                    visit(
+                        token,
+                        row.map(|row| (&region, row + part * parts.stride)),
+                        at..at + parts.bytes as usize,
+                    )?;
+                    at += parts.bytes as usize;
+                }
             }
         }
         Ok(())

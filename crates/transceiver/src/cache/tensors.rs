@@ -76,6 +76,12 @@ struct Axis {
     stride: u64,
 }
 
+/// How the values of one token and head lie.
+struct Row {
+    part_bytes: u64,
+    parts: Axis,
+}
+
 impl BufferTensor {
     /// `axes` has a letter for each dimension of `tensor`, such as `BHND` or `BNHD`:
     ///
@@ -85,7 +91,10 @@ impl BufferTensor {
     /// | `S` | a block's sub-blocks, where kernels use smaller blocks | optional |
     /// | `H` | this rank's heads | optional |
     /// | `N` | a block's or sub-block's tokens | optional |
-    /// | `D` | the values of a token and head | several must together be contiguous |
+    /// | `D` | the values of a token and head | there may be several |
+    ///
+    /// Keys kept as `[blocks, heads, dim/x, tokens, x]` are `BHDND`, and values kept as `[blocks, heads, dim, tokens]`
+    /// are `BHDN`. A row's values must be contiguous, or lie in contiguous parts at equal distances.
     pub fn new(layer: u32, role: Role, tensor: Tensor, axes: &str) -> Self {
         Self { tensor, axes: axes.into(), placement: Placement::new(layer, role, 0, Strides::new(0, 0, 0)) }
     }
@@ -105,6 +114,33 @@ impl BufferTensor {
         Self { placement: self.placement.scale(scale), ..self }
     }
 
+    /// For an NVFP4 tensor whose rows end with their block scales: it as the values, and as the scales' buffer. Where
+    /// the scales follow all of a page's values instead, give a view of each.
+    ///
+    /// # Errors
+    /// Unless its last dimension is a `D` of contiguous bytes, 9 of them for each 16 values.
+    pub fn with_packed_scales(self) -> Result<[Self; 2]> {
+        let Tensor { memory, element_bytes, dimensions, .. } = &self.tensor;
+        let (&(len, stride), outer) = dimensions.split_last().unwrap_or((&(0, 0), &[]));
+        ensure!(
+            self.axes.ends_with('D')
+                && *element_bytes == 1
+                && stride == 1
+                && len > 0
+                && len.is_multiple_of(9),
+            Invalid,
+            "a row with packed scales is the last dimension, and has 9 contiguous bytes for each 16 values"
+        );
+        let view = |first: u64, len: u64| {
+            let memory = memory.slice(first..memory.len())?;
+            Result::<_>::Ok(Tensor::new(memory, DType::Byte, [outer, &[(len, 1)]].concat()))
+        };
+        let mut scales = Self { tensor: view(len / 9 * 8, len / 9)?, ..self.clone() };
+        scales.placement.role = self.placement.role.block_scale();
+        scales.placement.scale = None;
+        Ok([Self { tensor: view(0, len / 9 * 8)?, ..self.clone() }, scales])
+    }
+
     /// The dimensions of one letter.
     fn along(&self, axis: char) -> impl DoubleEndedIterator<Item = Axis> {
         let named = Vec::from_iter(self.axes.chars().zip(&self.tensor.dimensions));
@@ -113,11 +149,22 @@ impl BufferTensor {
             .map(|(_, &(len, stride))| Axis { len, stride: stride.saturating_mul(self.tensor.element_bytes) })
     }
 
-    fn row_bytes(&self) -> Result<u64> {
-        let mut row = self.tensor.element_bytes;
+    fn row(&self) -> Result<Row> {
+        let mut row = Row { part_bytes: self.tensor.element_bytes, parts: Axis { len: 1, stride: 0 } };
         for axis in self.along('D').rev().filter(|axis| axis.len != 1) {
-            ensure!(axis.stride == row, Invalid, "the values of one token and head are not contiguous");
-            row = row.saturating_mul(axis.len);
+            if row.parts.len == 1 && axis.stride == row.part_bytes {
+                row.part_bytes = row.part_bytes.saturating_mul(axis.len);
+            } else if row.parts.len == 1 {
+                row.parts = axis;
+            } else {
+                let goes_on = axis.stride == row.parts.stride.saturating_mul(row.parts.len);
+                ensure!(
+                    goes_on,
+                    Invalid,
+                    "the values of one token and head are not contiguous, nor evenly spaced"
+                );
+                row.parts.len = row.parts.len.saturating_mul(axis.len);
+            }
         }
         Ok(row)
     }
@@ -142,8 +189,11 @@ impl BufferTensor {
 
         let given = self.tensor.dtype;
         let wanted = buffer.dtype;
-        let row = self.row_bytes()?;
-        let is_alike = given == wanted || [given, wanted].contains(&DType::Byte);
+        let Row { part_bytes, parts } = self.row()?;
+        let row = part_bytes.saturating_mul(parts.len);
+        let is_alike = given == wanted
+            || (given, wanted) == (DType::Fp8, DType::Fp8DsMla)
+            || [given, wanted].contains(&DType::Byte);
         ensure!(is_alike, Invalid, "the tensor holds {given}, but the model says {wanted}");
         let wanted = buffer.row_bytes();
         ensure!(row == wanted, Invalid, "a token and head take {row} bytes, but the model says {wanted}");
@@ -156,6 +206,9 @@ impl BufferTensor {
         let narrow =
             |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
         let mut strides = Strides::new(blocks.stride, heads.stride, tokens.stride);
+        if parts.len != 1 {
+            strides = strides.row_parts(part_bytes, parts.stride);
+        }
         if subs.len != 1 {
             strides = strides.sub_blocks(narrow(tokens.len)?, subs.stride);
         }
@@ -224,8 +277,8 @@ impl KvCache {
         Self::new(model, holding, PageTable::new(groups.into_values(), placements), regions)
     }
 
-    /// One buffer's memory, with the axes `BHND`, or `BSHND` if it has sub-blocks. Its elements are bytes if
-    /// nothing else can describe it.
+    /// One buffer's memory, with the axes `BHND`, or `BSHND` if it has sub-blocks. Rows in parts of several elements
+    /// have two `D`. Its elements are bytes if nothing else can describe it.
     ///
     /// # Errors
     /// If this rank lacks the buffer.
@@ -240,15 +293,23 @@ impl KvCache {
             Some((self.description.holding().heads(buffer).len() as u32, strides.head)),
             Some((tokens, strides.token)),
         ];
-        let width = u64::from(buffer.dtype.bits() / 8);
+        let parts = strides.parts_of(buffer.row_bytes());
+        let width = if buffer.dtype == DType::Fp8DsMla { 0 } else { u64::from(buffer.dtype.bits() / 8) };
         let region = &self.regions[placement.region];
         let start = region.as_ptr().addr() as u64 + placement.offset;
-        let mut steps = outer.iter().flatten().map(|(_, stride)| *stride).chain([start]);
+        let mut steps =
+            outer.iter().flatten().map(|(_, stride)| *stride).chain([start, parts.bytes, parts.stride]);
         let is_typed = width > 0 && steps.all(|step| step.is_multiple_of(width));
         let dtype = if is_typed { buffer.dtype } else { DType::Byte };
         let width = if is_typed { width } else { 1 };
-        let outer = outer.into_iter().flatten().map(|(len, stride)| (len.into(), stride / width));
-        let dimensions = Vec::from_iter(outer.chain([(buffer.row_bytes() / width, 1)]));
+        let mut dimensions =
+            Vec::from_iter(outer.into_iter().flatten().map(|(len, stride)| (len.into(), stride / width)));
+        if strides.parts.is_some() {
+            dimensions.push((buffer.row_bytes() / parts.bytes, parts.stride / width));
+        }
+        if strides.parts.is_none() || parts.bytes > width {
+            dimensions.push((parts.bytes / width, 1));
+        }
         Ok(Tensor::new(region.slice(placement.offset..region.len())?, dtype, dimensions))
     }
 }
@@ -275,14 +336,16 @@ mod tests {
     #[test]
     fn a_caches_own_tensors_give_its_page_table_back() {
         for (name, dtype) in [("gpt-oss-20b", DType::Bf16), ("gpt2", DType::Nvfp4)] {
-            for layout in [Layout::V2, Layout::V2Nhd, Layout::Layers, Layout::LayersNhd] {
+            for layout in
+                [Layout::V2, Layout::V2Nhd, Layout::Layers, Layout::LayersNhd, Layout::PagedAttention]
+            {
                 let model = Model::named(name, dtype).unwrap();
                 let builder = KvCacheManager::builder(&model).rank(Rank::tp(2, 1)).layout(layout);
                 let cache = builder.capacity_tokens(64).build().unwrap();
                 let views = cache.description().table().placements.iter().map(|placed| {
                     let tensor = cache.tensor(placed.layer, &placed.role).unwrap();
-                    BufferTensor::new(placed.layer, placed.role.clone(), tensor, "BHND")
-                        .in_group(placed.group)
+                    let axes = &"BHNDD"[..tensor.dimensions.len()];
+                    BufferTensor::new(placed.layer, placed.role.clone(), tensor, axes).in_group(placed.group)
                 });
                 let again =
                     KvCache::from_tensors(&model, cache.description().holding().clone(), views).unwrap();
@@ -339,7 +402,7 @@ mod tests {
             (DType::Bf16, good, "BHHD", "at most one"),
             (DType::Bf16, good, "BNHD", "has 8 heads"),
             (DType::Bf16, good, "BHDD", "take 64 bytes"),
-            (DType::Bf16, [(3, 64), (2, 32), (8, 1), (4, 8)], "BHND", "not contiguous"),
+            (DType::Bf16, [(3, 64), (2, 32), (2, 9), (2, 4)], "BHDD", "nor evenly spaced"),
             (DType::Bf16, [(3, 0), (2, 32), (8, 4), (4, 1)], "BHND", "overlaps"),
             (DType::Bf16, [(4, 64), (2, 32), (8, 4), (4, 1)], "BHND", "ends at byte 512"),
             (DType::Bf16, [(u64::MAX, 64), (2, 32), (8, 4), (4, 1)], "BHND", "too long"),

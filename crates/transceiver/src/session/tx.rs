@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::pin::Pin;
+use std::time::Duration;
 
 use disagg_core::Result;
 use disagg_core::request::{Aux, KvSlice};
@@ -50,6 +51,12 @@ impl TxSession {
     pub fn finish(&self, aux: Aux) -> &Self {
         self.0.driver.step(|node| node.finish(self.0.id, aux));
         self
+    }
+
+    /// Has the request wait for its receivers for at least `time` from now, in place of the usual lease. That may be up to
+    /// 30 days.
+    pub fn keep_for(&self, time: Duration) {
+        self.0.driver.step(|node| node.extend_lease(self.0.id, time));
     }
 
     /// Blocks for the [outcome](Session::outcome).

@@ -22,7 +22,8 @@ use super::{Control, Resources, Stage, timed};
 use crate::{Carriage, Outlet, Payload, Ring};
 
 /// Sessions are numbered from 1, so the receiver finds no place for a chunk of this, and discards it.
-const PROBE: TransferId = TransferId { request: RequestId(0), nonce: None, attempt: 0, serial: Serial(0) };
+const PROBE: TransferId =
+    TransferId { request: RequestId(0), nonce: None, is_shared: false, attempt: 0, serial: Serial(0) };
 
 pub(super) struct Staged {
     outlet: Arc<Box<dyn Outlet>>,

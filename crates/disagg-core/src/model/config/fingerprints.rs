@@ -80,6 +80,21 @@ fn rotary(config: &Config, defaults: &Object) -> Value {
     let usual = &defaults["rope_parameters"];
     let scaling = object(config.value("rope_scaling"));
     let parameters = object(config.value("rope_parameters"));
+    if let Some(usual) = usual.get("compress") {
+        // Only the compressed layers' is scaled. A newer file nests it, with values that other keys give too.
+        let nested = parameters.get("compress").cloned();
+        let mut written = if nested.is_some() {
+            object(nested)
+        } else if scaling.is_empty() {
+            parameters
+        } else {
+            scaling
+        };
+        written
+            .retain(|key, _| !["rope_theta", "partial_rotary_factor", "attention_factor"].contains(&&**key));
+        written.insert("partial_rotary_factor".to_owned(), 1.into());
+        return one_rotary(config, defaults, written, usual, "rope_theta");
+    }
     if usual.get("sliding_attention").is_none() {
         let written = if scaling.is_empty() { parameters } else { scaling };
         return one_rotary(config, defaults, written, usual, "rope_theta");

@@ -1,6 +1,7 @@
 //! Reads a model's cache from its Hugging Face `config.json`, as transformers 5.27 understands it.
 
 mod attention;
+mod compressed;
 mod family;
 mod fingerprints;
 mod latent;
@@ -31,7 +32,7 @@ impl Model {
     /// [`with_state_dtype`](Self::with_state_dtype) changes it.
     ///
     /// It knows most decoder-only types, alone or as the text model of a multimodal one. Draft layers are left
-    /// out, and a convolution state has one column fewer than its kernel.
+    /// out, since they are optional: see [`with_draft`](Self::with_draft). A convolution state has one column fewer than its kernel.
     ///
     /// A key that real files omit, such as `num_key_value_heads`, `head_dim` or `sliding_window`, takes
     /// the default of the family's config class. A size that transformers always writes, such as

@@ -99,8 +99,9 @@ fn refuse_inexact(section: &Section, model_type: &str) -> Result<()> {
     }
     let why = match model_type {
         "mllama" | "mllama_text_model" | "idefics" | "t5gemma" | "t5gemma2" => CROSS,
-        "deepseek_v4" | "qwen4" | "qwen4_text" | "qwen4_moe" | "qwen4_moe_text" | "qwen4_exp"
-        | "qwen4_exp_text" => "this type compresses several tokens into one cache entry",
+        "qwen4" | "qwen4_text" | "qwen4_moe" | "qwen4_moe_text" | "qwen4_exp" | "qwen4_exp_text" => {
+            "this type compresses its indexer's keys in a way that the reader does not know"
+        }
         "gemma4_assistant" | "gemma4_unified_assistant" => "this draft model reads its target's cache",
         _ => return Ok(()),
     };

@@ -3,7 +3,7 @@
 //! `scripts/model_types.py` checks each against transformers. A new type also needs its entry in `defaults.json`.
 
 use super::family::{FIXED, Family, NO, Reader};
-use super::{attention, latent, linear, mamba, uneven, windows};
+use super::{attention, compressed, latent, linear, mamba, uneven, windows};
 
 /// GPT-2's names for the layers, the hidden size and the heads.
 const SHORT: [&str; 3] = ["n_layer", "n_embd", "n_head"];
@@ -35,6 +35,7 @@ pub(super) static FAMILIES: &[Family] = &[
     row("deepseek_v2",         latent::deepseek,          [32, 4096,  32,    NO,    NO,    NO]),
     row("deepseek_v3",         latent::deepseek,          [61, 7168, 128,    NO,    NO,    NO]),
     row("deepseek_v32",        latent::deepseek_v32,      [61, 7168, 128,    NO,    NO,    NO]),
+    row("deepseek_v4",         compressed::deepseek_v4,   [43, 4096,  64,    NO,   512,   128]),
     row("diffllama",           attention::full,           [16, 2048,  32,    NO,    NO,    NO]),
     row("doge",                attention::sliding,        [32, 1024,   8,    NO,    NO,    NO]),
     row("dots1",               windows::dots1,            [62, 4608,  32,    32,    NO,  4096]),

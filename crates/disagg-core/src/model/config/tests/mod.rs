@@ -31,6 +31,7 @@ fn outline(model: &Model) -> String {
             LifeCycle::Full => format!("{name}{heads}x{values}"),
             LifeCycle::Window { tokens, .. } => format!("{name}{heads}x{values}/{tokens}"),
             LifeCycle::Chunked { tokens } => format!("{name}{heads}x{values}%{tokens}"),
+            LifeCycle::Compressed { tokens } => format!("{name}{heads}x{values}:{tokens}"),
             LifeCycle::PerRequest => format!("{name}[{heads}x{values}]"),
         }
     };

@@ -34,7 +34,7 @@ fn a_cache_that_cannot_be_described_exactly_points_to_model_new() {
         ("llava", r#""text_config": {"model_type": "rwkv"}"#, r#"`text_config.model_type` is "rwkv""#),
         ("mllama", r#""text_config": {}"#, "cross-attention"),
         ("gpt2", r#""add_cross_attention": true"#, "cross-attention"),
-        ("deepseek_v4", "", "compresses"),
+        ("qwen4_text", "", "compresses"),
         ("llama", r#""num_hidden_layers": 1, "layer_types": ["conv"]"#, r#"no "conv" layer"#),
         ("llama", r#""per_layer_config": {"1": {"head_dim": 8}}"#, "`per_layer_config`"),
         ("gemma4_text", r#""per_layer_config": {"1": {"skip": ["attention"]}}"#, "`per_layer_config.1.skip`"),

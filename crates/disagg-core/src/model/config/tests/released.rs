@@ -47,8 +47,9 @@ fn each_released_config_equals_its_built_in_twin() {
 }
 
 /// The file's stem, and the bytes with a bf16 cache: per token, and per request.
-const WITHOUT_A_TWIN: [(&str, [u64; 2]); 11] = [
+const WITHOUT_A_TWIN: [(&str, [u64; 2]); 12] = [
     ("Command-R7B", [131_072, 0]),
+    ("DeepSeek-V4-Flash", [50_912, 4 * (21 * 8 * 4 * (512 + 128) + 20 * 128 * 2 * 512)]),
     ("GLM-4.7-FP8", [376_832, 0]),
     ("GLM-5-FP8", [109_824, 0]),
     ("Granite-3.3-8B-FP8", [163_840, 0]),
