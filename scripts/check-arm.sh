@@ -10,11 +10,12 @@ version=1.94.0
 [ -d "$toolchain" ] || micromamba create -qy -p "$toolchain" -c conda-forge --no-deps \
     rust=$version rust-std-{x86_64,aarch64}-unknown-linux-gnu=$version
 
-# The examples and benchmarks are left out, since their dependencies need a C compiler for the target.
-RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$target/arm CARGO_PROFILE_DEV_OPT_LEVEL=0 PYO3_CROSS_PYTHON_VERSION=3.11 \
-    cargo check --locked --ignore-rust-version --target aarch64-unknown-linux-gnu \
-    --workspace --exclude disagg-example-engine --exclude disagg-benches --all-features
+export RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$target/arm CARGO_PROFILE_DEV_OPT_LEVEL=0 PYO3_CROSS_PYTHON_VERSION=3.11
+flags=(--locked --ignore-rust-version --target aarch64-unknown-linux-gnu)
+
+# The hub's client, the examples and the benchmarks are left out, since they need a C compiler for the target.
+cargo check "${flags[@]}" --workspace --exclude=disagg-{cli,hub,example-engine,benches} --all-features
+cargo check "${flags[@]}" -p disagg-cli --no-default-features
 
 # Inline assembly is checked only when code is generated.
-RUSTC=$toolchain/bin/rustc CARGO_TARGET_DIR=$target/arm CARGO_PROFILE_DEV_OPT_LEVEL=0 \
-    cargo build --locked --ignore-rust-version --target aarch64-unknown-linux-gnu -p disagg-memory
+cargo build "${flags[@]}" -p disagg-memory

@@ -31,8 +31,7 @@ versions() {
     LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test ucx
     LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test end_to_end links::ucx
     LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test efa
-    # As the manual advises for many peers on this provider.
-    FI_TCP_MAX_RX_SIZE=256 LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test end_to_end links::efa
+    LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test end_to_end links::efa
 }
 
 # The code that is unsafe on the host. The C libraries send padding that they never set, which is theirs to do.

@@ -54,7 +54,7 @@ conformance() {
 
 crowds() {
     guests rdma0:1 true "export UCX_TLS=rc DISAGG_TEST_LINKS=${DISAGG_TEST_LINKS:-1000};
-        $(tests ucx many_peers many_closed_links) $(tests efa many_closed_links)"
+        $(tests ucx many_peers many_closed_links) $(tests efa many_peers many_closed_links)"
 }
 
 tools() {

@@ -47,7 +47,9 @@ def main() -> None:
     arguments = parser.parse_args()
     matrix = torch.randn(arguments.size, arguments.size, dtype=torch.bfloat16, device=arguments.device)
     for cap in arguments.max_sms:
-        with closing(Pair(arguments.device, arguments.tokens, arguments.target, transports="local", max_sms=cap)) as pair:
+        with closing(
+            Pair(arguments.device, arguments.tokens, arguments.target, transports="local", max_sms=cap)
+        ) as pair:
             report = {"max_sms": cap, "unhindered_gb_per_s": pair.gb_per_s(5)}
             # The first turn brings the GPU to its working temperature.
             _, *turns = (measure(pair, matrix, arguments.gb_per_s, arguments.seconds) for _ in range(TURNS + 1))

@@ -13,7 +13,7 @@ use crate::invalid;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A built-in name (llama-3.1-8b, deepseek-v3, gpt-oss-20b, ...), a config.json, or its folder
+    /// A built-in name (llama-3.1-8b, deepseek-v3, gpt-oss-20b, ...), a config.json, its folder, or a Hugging Face id
     #[arg(long, default_value = "llama-3.1-8b")]
     model: String,
     #[command(flatten)]
@@ -167,6 +167,14 @@ impl Flags {
 fn find_model(flag: &str, name: &str, dtype: DType) -> Result<Model> {
     match Model::named(name, dtype) {
         Err(_) if Path::new(name).exists() => load_model(name, dtype),
+        #[cfg(feature = "hub")]
+        Err(_) if disagg_hub::is_id(name) => {
+            let config = disagg_hub::Hub::from_env()?.file(name, "config.json");
+            load_model(
+                config.map_err(|error| error.context(format_args!("{flag} names no file or folder")))?,
+                dtype,
+            )
+        }
         Err(error) if !Model::names().any(|known| known.eq_ignore_ascii_case(name)) => {
             Err(error.context(format_args!("{flag} names no file or folder")))
         }

@@ -93,7 +93,13 @@ def test_a_cache_at_a_raw_address_keeps_its_owner_alive():
 
 @pytest.mark.parametrize(
     ("address", "shape", "options"),
-    [(0, [1], {}), (4096, [0], {}), (4096, [2, 2], {"strides": [1]}), (4096, [1 << 62, 4], {}), (4096, [1], {"owner": None})],
+    [
+        (0, [1], {}),
+        (4096, [0], {}),
+        (4096, [2, 2], {"strides": [1]}),
+        (4096, [1 << 62, 4], {}),
+        (4096, [1], {"owner": None}),
+    ],
 )
 def test_an_impossible_raw_tensor_is_refused(address, shape, options):
     with pytest.raises(disagg.InvalidError):

@@ -123,6 +123,8 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
         if is_spare {
             profile = profile.on_spare_card();
         }
+        // A rank has few wide links, and any number of narrow ones.
+        profile.is_heavy = setup.is_narrow && nic.has_large_buffers();
         return Ok(Agreement { profile, rails, shared, neighbour, workers });
     }
     Err(failures.pop().unwrap_or_else(|| error!(Invalid, "there was nothing to try")))

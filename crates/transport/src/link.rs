@@ -225,6 +225,9 @@ pub struct Profile {
     /// Whether it uses other network cards than the best, which are worth another try later.
     #[doc(hidden)]
     pub is_on_spare_card: bool,
+    /// As [`LinkFacts::is_heavy`].
+    #[doc(hidden)]
+    pub is_heavy: bool,
 }
 
 /// How a chunk gets from the sender's ring to the receiver's.
@@ -272,6 +275,7 @@ impl Profile {
             fallback: None,
             mailbox: None,
             is_on_spare_card: false,
+            is_heavy: false,
         }
     }
 
@@ -329,6 +333,7 @@ impl Profile {
         };
         let mut facts = LinkFacts::new(transport, direct, staged);
         facts.arms = direct == Some(Path::Mapped) && setup.device.is_gpu();
+        facts.is_heavy = self.is_heavy;
         facts.lanes = self.lanes.clone();
         facts.fallback = self.fallback.clone();
         facts

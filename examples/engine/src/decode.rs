@@ -1,11 +1,11 @@
-//! The greedy decode loop, which is the same whoever ran prefill.
+//! The decode loop, which is the same whoever ran prefill.
 
 use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{KvStore, Llama, greedy};
+use crate::{KvStore, Llama, Sampler};
 
 /// What a prompt was continued with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,7 @@ pub fn decode(
     prompt_tokens: usize,
     first_token: u32,
     new_tokens: usize,
+    sampler: Sampler,
 ) -> Result<Completion> {
     let mut completion = Completion { tokens: vec![first_token], logit_hashes: Vec::new() };
     let mut token = first_token;
@@ -34,7 +35,7 @@ pub fn decode(
             hasher.write_u32(logit.to_bits());
         }
         completion.logit_hashes.push(hasher.finish());
-        token = greedy(&logits);
+        token = sampler.choose(&logits, prompt_tokens + completion.tokens.len());
         completion.tokens.push(token);
     }
     Ok(completion)

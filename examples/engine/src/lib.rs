@@ -9,10 +9,14 @@ mod config;
 mod decode;
 pub mod divided;
 mod llama;
+mod sampler;
 mod store;
+mod undivided;
 mod weights;
 
 pub use checkpoint::{Checkpoint, DEFAULT_MODEL};
 pub use decode::{Completion, decode};
-pub use llama::{Llama, greedy};
+pub use llama::Llama;
+pub use sampler::Sampler;
 pub use store::{KvShape, KvStore, PlainStore};
+pub use undivided::Undivided;

@@ -218,8 +218,3 @@ fn softmax(scores: &mut [f32]) {
 fn to_vec(tensor: &Tensor) -> Result<Vec<f32>> {
     Ok(tensor.flatten_all()?.to_vec1()?)
 }
-
-/// The token with the highest logit, or the first of several that tie.
-pub fn greedy(logits: &[f32]) -> u32 {
-    (0..logits.len()).fold(0, |best, token| if logits[token] > logits[best] { token } else { best }) as u32
-}

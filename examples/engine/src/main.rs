@@ -3,7 +3,7 @@
 use anyhow::{Error, Result, ensure};
 use clap::Parser;
 use disagg_example_engine::divided::{self, Answer, Deployment, Router, Workflow};
-use disagg_example_engine::{Checkpoint, DEFAULT_MODEL, Llama, PlainStore, decode, greedy};
+use disagg_example_engine::{Checkpoint, DEFAULT_MODEL, Llama, Sampler, Undivided};
 use disagg_transceiver::Topology;
 
 /// Continues prompts with a Llama-architecture model on the CPU, in one process for each rank.
@@ -18,6 +18,12 @@ struct Args {
     /// The most tokens to generate; the model may end its text sooner.
     #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..))]
     new_tokens: u16,
+    /// Draws this many samples of each prompt, from one prefill, each on a decoder of its own [default: one, greedily]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=16))]
+    samples: Option<u32>,
+    /// Takes the prompts as turns: each follows all the text so far, whose cache the decoder hands back.
+    #[arg(long, conflicts_with_all = ["samples", "context", "generation", "workflow", "withhold_layer"])]
+    conversation: bool,
     /// How the context side divides the cache, such as tp2, pp2 or tp2pp2.
     #[arg(long = "ctx", value_name = "TOPOLOGY", default_value = "tp1")]
     context: Topology,
@@ -33,7 +39,7 @@ struct Args {
     /// Runs everything in this process, with no transceiver, for comparison.
     #[arg(long, conflicts_with_all = ["context", "generation", "transport", "workflow", "withhold_layer"])]
     undivided: bool,
-    /// Prints a line of JSON for each prompt, with its tokens and every rank's report.
+    /// Prints a line of JSON for each answer, with its tokens and every rank's report.
     #[arg(long)]
     json: bool,
     /// Leaves this layer's pages zero on the context side.
@@ -56,38 +62,51 @@ fn main() -> Result<()> {
     ensure!(prompts.iter().all(|prompt| !prompt.is_empty()), "a prompt needs at least one token");
     let new_tokens = usize::from(args.new_tokens);
 
-    let print = |answer: Answer| {
-        let line = if args.json {
-            serde_json::to_string(&answer)?
-        } else {
-            tokenizer.decode(&answer.completion.tokens, true).map_err(Error::from_boxed)?
-        };
-        println!("{line}");
+    let samplers = match args.samples {
+        Some(count) => (0..count).map(Sampler::Seeded).collect(),
+        None => vec![Sampler::Greedy],
+    };
+
+    let serve = |run: &mut dyn FnMut(&[u32], bool) -> Result<Vec<Answer>>| {
+        let mut text = Vec::new();
+        for (turn, prompt) in prompts.iter().enumerate() {
+            if !args.conversation {
+                text.clear();
+            }
+            text.extend(*prompt);
+            let is_followed = args.conversation && turn + 1 < prompts.len();
+            for answer in run(&text, is_followed)? {
+                let line = if args.json {
+                    serde_json::to_string(&answer)?
+                } else {
+                    tokenizer.decode(&answer.completion.tokens, true).map_err(Error::from_boxed)?
+                };
+                println!("{line}");
+                text.extend(answer.completion.tokens);
+            }
+        }
         anyhow::Ok(())
     };
 
     if args.undivided {
-        let llama = Llama::load(&checkpoint)?;
-        for prompt in prompts {
-            let mut store = PlainStore::new(llama.shape());
-            let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
-            let completion = decode(&llama, &mut store, prompt.len(), first_token, new_tokens)?;
-            print(Answer { completion, context: Vec::new(), generation: Vec::new() })?;
-        }
-        return Ok(());
+        let mut engine = Undivided::new(Llama::load(&checkpoint)?, samplers);
+        let answer = |completion| Answer { completion, context: Vec::new(), generation: Vec::new() };
+        return serve(&mut |prompt, is_followed| {
+            Ok(engine.run(prompt, new_tokens, is_followed)?.into_iter().map(answer).collect())
+        });
     }
 
-    let longest = prompts.iter().map(|prompt| prompt.len()).max().unwrap_or(0);
+    let lengths = prompts.iter().map(|prompt| prompt.len() + new_tokens);
+    let longest = if args.conversation { lengths.sum() } else { lengths.max().unwrap_or(0) };
     let deployment = Deployment {
         model: args.model,
         transport: args.transport,
         workflow: args.workflow,
-        capacity_tokens: (longest + new_tokens).try_into()?,
+        capacity_tokens: longest.try_into()?,
+        samplers,
         withheld_layer: args.withhold_layer,
     };
     let mut router = Router::start(&deployment, &args.context, &args.generation)?;
-    for prompt in prompts {
-        print(router.run(prompt, new_tokens)?)?;
-    }
+    serve(&mut |prompt, is_followed| router.run(prompt, new_tokens, is_followed))?;
     router.stop()
 }

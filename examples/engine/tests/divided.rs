@@ -9,8 +9,8 @@ use std::sync::{LazyLock, Mutex, mpsc};
 use std::time::Duration;
 use std::{env, thread};
 
-use disagg_example_engine::DEFAULT_MODEL;
 use disagg_example_engine::divided::Answer;
+use disagg_example_engine::{Completion, DEFAULT_MODEL};
 
 /// Each prompt, with its length in tokens.
 const PROMPTS: [(&str, usize); 6] = [
@@ -41,12 +41,16 @@ fn engine(flags: &str, prompts: Range<usize>) -> Command {
 }
 
 fn run(flags: &str, prompts: Range<usize>) -> Vec<Answer> {
+    run_samples(flags, prompts, 1)
+}
+
+fn run_samples(flags: &str, prompts: Range<usize>, samples: usize) -> Vec<Answer> {
     let _turn = TURN.lock();
     let output = engine(flags, prompts.clone()).output().unwrap();
     assert!(output.status.success(), "{flags}: {}", String::from_utf8_lossy(&output.stderr));
     let answers: Vec<_> =
         output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
-    assert_eq!(answers.len(), prompts.len(), "{flags}");
+    assert_eq!(answers.len(), prompts.len() * samples, "{flags}");
     answers
 }
 
@@ -103,6 +107,42 @@ fn tp2pp2_hands_over_to_tp4_in_every_workflow() {
         [("local", "context-first", 1), ("local", "generation-first", LAYERS / 2), ("tcp", "sync", 1)]
     {
         check("--ctx tp2pp2 --gen tp4", transport, workflow, SHORT, &[slices; 4]);
+    }
+}
+
+fn completions(answers: &[Answer]) -> Vec<&Completion> {
+    answers.iter().map(|answer| &answer.completion).collect()
+}
+
+#[test]
+fn a_conversation_of_three_turns_runs_no_token_twice() {
+    let turns = 1..4;
+    let expected = run("--conversation --undivided", turns.clone());
+    assert_ne!(expected[1].completion, UNDIVIDED[2].completion, "the first turn must matter to the second");
+    for transport in ["local", "tcp"] {
+        let answers = run(&format!("--conversation --transport {transport}"), turns.clone());
+        assert_eq!(completions(&answers), completions(&expected));
+        let mut text_tokens = 0;
+        for (answer, (_, prompt_tokens)) in answers.iter().zip(&PROMPTS[turns.clone()]) {
+            text_tokens += prompt_tokens + answer.completion.tokens.len();
+            // One side or the other has run each token but the last.
+            assert_eq!(answer.context[0].tokens_run + answer.generation[0].tokens_run, text_tokens - 1);
+        }
+        assert_eq!([answers[2].context[0].pages_in_use, answers[2].generation[0].pages_in_use], [0, 0]);
+    }
+}
+
+#[test]
+fn two_decoders_draw_their_own_samples_from_one_prefill() {
+    let expected = run_samples("--samples 2 --undivided", 1..3, 2);
+    assert_ne!(expected[0].completion.tokens, expected[1].completion.tokens);
+    for (workflow, receivers) in [("context-first", 2), ("generation-first", 0)] {
+        let answers = run_samples(&format!("--samples 2 --ctx tp2 --workflow {workflow}"), 1..3, 2);
+        assert_eq!(completions(&answers), completions(&expected), "{workflow}");
+        for rank in &answers[3].context {
+            let prefilled = PROMPTS[1].1 + PROMPTS[2].1;
+            assert_eq!((rank.tokens_run, rank.receivers, rank.pages_in_use), (prefilled, receivers, 0));
+        }
     }
 }
 

@@ -224,7 +224,7 @@ pub fn sixty_four_peers_fit_the_usual_limits(link: &Link) {
         );
         let resident = |usage: Usage| usage.private_kib + usage.shared_kib;
         let added_mib = |after| resident(after).saturating_sub(resident(before)) >> 10;
-        // NCCL gives back its communicators only after a rest.
+        // NCCL's communicators and libfabric's heavy links are given back only after a rest.
         let rested = Instant::now() + Duration::from_secs(30);
         while added_mib(rank.ranks[0].usage()) >= 1024 && Instant::now() < rested {
             std::thread::sleep(Duration::from_secs(1));

@@ -91,3 +91,41 @@ fn a_config_is_read_from_its_file_or_its_folder() {
     assert!(message.contains("config.json") && message.contains("num_hidden_layers"), "{message}");
     assert_eq!(output.status.code(), Some(2));
 }
+
+#[test]
+#[cfg(feature = "hub")]
+fn a_hub_id_is_read_from_the_cache_that_python_keeps() {
+    let cache = tempfile::tempdir().unwrap();
+    let model = cache.path().join("models--example--small");
+    let config = r#"{"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 64,
+        "num_attention_heads": 4, "num_key_value_heads": 2}"#;
+    for (path, text) in [("refs/main", "c0ffee"), ("snapshots/c0ffee/config.json", config)] {
+        std::fs::create_dir_all(model.join(path).parent().unwrap()).unwrap();
+        std::fs::write(model.join(path), text).unwrap();
+    }
+    let plan = |model| {
+        let mut command = crate::command(&format!("plan --json --ctx tp1 --model {model}"));
+        command.env("HF_HUB_CACHE", cache.path()).env("HF_HUB_OFFLINE", "1").output().unwrap()
+    };
+    let report: serde_json::Value = serde_json::from_slice(&plan("example/small").stdout).unwrap();
+    assert_eq!(report["bytes_per_token"], 3 * 2 * 2 * 16 * 2);
+    let absent = plan("example/other");
+    let errors = String::from_utf8_lossy(&absent.stderr);
+    assert_eq!(absent.status.code(), Some(2));
+    assert!(errors.contains("no file or folder") && errors.contains("HF_HUB_OFFLINE"), "{errors}");
+}
+
+#[test]
+fn a_cache_described_by_flags_and_a_draft_layer_have_their_sizes() {
+    for (flags, bytes) in [
+        ("--layers 2 --latent 64 --chunk 96", 2 * 32 * 128),
+        ("--layers 2 --latent 64 --compress 4", 2 * 32 * 128),
+        ("--layers 2 --latent 64 --state 10", 2 * (128 * 128 + 40)),
+        ("--layers 2 --latent 64 --draft-like 1", 3 * 128 * 128),
+        ("--layers 2 --latent 64 --draft smollm2-135m", 128 * (2 * 128 + 23_040)),
+    ] {
+        let output = crate::command(&format!("plan --json --ctx tp1 --tokens 128 {flags}")).output().unwrap();
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).expect(flags);
+        assert_eq!(report["bytes"], bytes, "{flags}");
+    }
+}

@@ -12,6 +12,8 @@ use crate::{Error, Result, ensure, error};
 const MAX_PEERS: usize = 8192;
 /// The longest time between heartbeats, however long our own peer timeout is, since the peer's may be shorter.
 const MAX_HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// A heavy link is closed this many times sooner than others: after 20 s at the default idle timeout.
+const HEAVY_HASTE: u32 = 30;
 
 enum Peer {
     Connecting,
@@ -103,7 +105,7 @@ impl Peers {
         for (&peer, state) in &self.peers {
             if let Peer::Up { pairing, used, .. } = state
                 && pairing.direction == Direction::Receive
-                && (*used + effects.limits.idle_timeout <= effects.now || !preferred(peer, pairing))
+                && (*used + idle_timeout(pairing, effects) <= effects.now || !preferred(peer, pairing))
             {
                 idle.push(peer);
             }
@@ -144,4 +146,9 @@ impl Peers {
 
 fn heartbeat_interval(effects: &Effects) -> Duration {
     (effects.limits.peer_timeout / 4).clamp(TIMER_STEP, MAX_HEARTBEAT_INTERVAL)
+}
+
+fn idle_timeout(pairing: &Pairing, effects: &Effects) -> Duration {
+    let is_heavy = pairing.link.as_ref().is_ok_and(|link| link.is_heavy);
+    effects.limits.idle_timeout / if is_heavy { HEAVY_HASTE } else { 1 }
 }

@@ -31,6 +31,8 @@ pub struct LinkFacts {
     pub staged: Path,
     /// Whether the sender can queue a copy behind its slice's [stream event](crate::request::Signal::stream_event).
     pub arms: bool,
+    /// Whether it holds so much memory that it should be closed soon after its last request.
+    pub is_heavy: bool,
     /// What the library under the transport really uses.
     pub lanes: String,
     /// Why it is slower than it should be.
@@ -46,6 +48,7 @@ impl LinkFacts {
             direct,
             staged,
             arms: false,
+            is_heavy: false,
             lanes: String::new(),
             fallback: None,
         }

@@ -164,32 +164,44 @@ __device__ __forceinline__ void copy_box(const Box& box, u32 begin, u32 end) {
   }
 }
 
-// A transposition: each thread collects the elements of one 16-byte word of the target. Neighbouring threads step along
-// the middle axis, where the source is densest. So this copies other bytes than those from `begin` to `end` of the packed
-// order, and every piece of the cell must take this path.
-template <class Element>
+// A transposition: each thread collects the elements of 16-byte words of the target, one word for each element of a `Load`.
+// Neighbouring threads step along the middle axis, where the source is densest. So this copies other bytes than those from
+// `begin` to `end` of the packed order, and every piece of the cell must take this path.
+template <class Element, class Load>
 __device__ __forceinline__ void transpose_box(const Box& box, u32 begin, u32 end) {
-  constexpr u32 ELEMENTS = sizeof(uint4) / sizeof(Element);
-  const u32 line_words = box.counts[2] / ELEMENTS;
+  constexpr u32 ELEMENTS = sizeof(uint4) / sizeof(Element), WORDS = sizeof(Load) / sizeof(Element);
+  constexpr u32 STEP_BYTES = WORDS * sizeof(uint4), BITS = 8 * sizeof(Element);
+  const u32 line_words = box.counts[2] / ELEMENTS, middles = box.counts[1] / WORDS;
   // Two words side by side fill a sector of the GPU's memory.
   const u32 paired = line_words % 2 == 0, groups = line_words >> paired;
-#pragma unroll 2
-  for (u32 number = begin / sizeof(uint4) + threadIdx.x % WARP; number < end / sizeof(uint4); number += WARP) {
-    const u32 pair = number >> paired, column = pair / box.counts[1], middle = pair - column * box.counts[1];
+#pragma unroll 1
+  for (u32 number = begin / STEP_BYTES + threadIdx.x % WARP; number < end / STEP_BYTES; number += WARP) {
+    const u32 pair = number >> paired, column = pair / middles, middle = (pair - column * middles) * WORDS;
     const u32 outer = column / groups, word = (column - outer * groups << paired) + (number & paired);
     const auto address = [&](End end) {
       return box.origin[end] + outer * box.strides[end][0] + middle * box.strides[end][1] +
              word * ELEMENTS * box.strides[end][2];
     };
-    const u64 source = address(FROM);
-    u32 held[4] = {};
+    const u64 source = address(FROM), target = address(TO);
+    Load held[ELEMENTS];
 #pragma unroll
-    for (u32 k = 0; k < ELEMENTS; k++) {
-      const u32 element = __ldg(reinterpret_cast<const Element*>(source + k * box.strides[FROM][2]));
-      held[k * sizeof(Element) / 4] |= element << k * sizeof(Element) % 4 * 8;
+    for (u32 k = 0; k < ELEMENTS; k++) held[k] = __ldg(reinterpret_cast<const Load*>(source + k * box.strides[FROM][2]));
+#pragma unroll
+    for (u32 w = 0; w < WORDS; w++) {
+      u32 parts[4] = {};
+#pragma unroll
+      for (u32 k = 0; k < ELEMENTS; k++) parts[k * BITS / 32] |= u32(Element(held[k] >> w * BITS)) << k * BITS % 32;
+      __stcs(reinterpret_cast<uint4*>(target + w * box.strides[TO][1]), uint4{parts[0], parts[1], parts[2], parts[3]});
     }
-    __stcs(reinterpret_cast<uint4*>(address(TO)), uint4{held[0], held[1], held[2], held[3]});
   }
+}
+
+// Loads several elements at once, if they are adjacent and aligned in the source.
+template <class Element, class Wide>
+__device__ __forceinline__ void transpose_widely(const Box& box, u32 begin, u32 end) {
+  const u64 bits = box.origin[FROM] | box.strides[FROM][0] | box.strides[FROM][2] | box.counts[1] * sizeof(Element);
+  if (box.strides[FROM][1] == sizeof(Element) && bits % sizeof(Wide) == 0) transpose_box<Element, Wide>(box, begin, end);
+  else transpose_box<Element, Element>(box, begin, end);
 }
 
 // It is a call of its own, so that the usual path keeps its registers.
@@ -221,9 +233,9 @@ __device__ __noinline__ void copy_parts(const Band* band, u64 source, u64 target
       exchange(box.strides[FROM][0], box.strides[FROM][1]);
       exchange(box.strides[TO][0], box.strides[TO][1]);
     }
-    if (element == 4) transpose_box<u32>(box, begin, end);
-    else if (element == 2) transpose_box<unsigned short>(box, begin, end);
-    else transpose_box<unsigned char>(box, begin, end);
+    if (element == 4) transpose_widely<u32, u64>(box, begin, end);
+    else if (element == 2) transpose_widely<unsigned short, u64>(box, begin, end);
+    else transpose_widely<unsigned char, u32>(box, begin, end);
   } else if (bits % 16 == 0) copy_box<uint4>(box, begin, end);
   else if (bits % 4 == 0) copy_box<u32>(box, begin, end);
   else if (bits % 2 == 0) copy_box<unsigned short>(box, begin, end);

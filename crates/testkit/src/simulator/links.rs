@@ -17,7 +17,7 @@ pub enum Link {
     Armed,
     /// The sender writes most slices page to page, and stages the rest, or a part of them. The receiver can fence it.
     OneSided,
-    /// Like `OneSided`, but only the sender's release guard or the operator can say that it has stopped.
+    /// Like `OneSided`, but only the sender's release guard or the operator can say that it has stopped. It is heavy.
     Unfenced,
     /// The receiver places chunks, which come in any order.
     Staged,
@@ -35,6 +35,7 @@ impl Link {
         };
         let mut facts = LinkFacts::new("simulated", direct, Path::Staged);
         facts.arms = self == Self::Armed;
+        facts.is_heavy = self == Self::Unfenced;
         facts
     }
 }

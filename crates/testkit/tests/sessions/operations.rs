@@ -110,6 +110,22 @@ fn a_draining_rank_finishes_what_is_offered_or_claimed_and_refuses_the_rest() {
 }
 
 #[test]
+fn a_heavy_link_is_closed_long_before_the_idle_timeout_and_made_again() {
+    for (link, stays) in [(Link::OneSided, true), (Link::Unfenced, false)] {
+        let mut conditions = Conditions::over(link);
+        conditions.limits.idle_timeout = 600 * SECOND;
+        let mut scene = Scene::new(conditions, ["tp1", "tp1"]);
+        scene.run(&scene.request(1));
+        scene.world.run_for(15 * SECOND);
+        assert!(scene.world.are_connected(scene.sender, scene.receiver));
+        scene.world.run_for(10 * SECOND);
+        assert_eq!(scene.world.are_connected(scene.sender, scene.receiver), stays);
+        let (tx, rx) = scene.run(&scene.request(2));
+        scene.assert_complete([tx, rx]);
+    }
+}
+
+#[test]
 fn a_connection_is_made_ahead_kept_by_an_open_request_closed_when_idle_and_made_again() {
     let mut conditions = Conditions::over(Link::Mapped);
     conditions.limits.idle_timeout = 5 * SECOND;

@@ -137,6 +137,11 @@ impl Nic {
         ["tcp", "net", "tcp;ofi_rxm", "net;ofi_rxm"].contains(&&*self.provider)
     }
 
+    /// Whether each link costs buffers that no hint can shrink: 16 MiB with `tcp`, and twice that under RxM.
+    pub fn has_large_buffers(&self) -> bool {
+        self.provider == "tcp" || self.provider.ends_with(";ofi_rxm")
+    }
+
     /// Before 2.2, EFA leaves a closed endpoint's emulated writes on a list of its domain's, freed. Any other endpoint's
     /// poll would walk that list.
     pub fn lets_senders_share_a_domain(&self) -> bool {

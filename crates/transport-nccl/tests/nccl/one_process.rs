@@ -154,8 +154,10 @@ fn an_end_whose_peer_never_joins_lets_go_of_the_gpu() {
     expect_ends(0);
     let (here, mut there) = Relay::pair();
     let abandon = async move {
-        let hello = there.receive_bytes().await.unwrap();
-        there.send_bytes(hello).unwrap();
+        for _step in ["whether it has RDMA", "its hello"] {
+            let message = there.receive_bytes().await.unwrap();
+            there.send_bytes(message).unwrap();
+        }
         there.receive_bytes().await.unwrap();
         tokio::task::spawn_blocking(|| expect_ends(1)).await.unwrap();
         // Nothing shows that NCCL has begun to wait for the peer.

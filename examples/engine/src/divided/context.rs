@@ -4,46 +4,77 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use disagg_transceiver::{Aux, KvSlice, Request, RequestParams, RequestState, ScheduleStyle};
+use disagg_transceiver::{Aux, KvSlice, ReceiverState, Request, RequestParams, RequestState, ScheduleStyle};
 use futures_lite::future::block_on;
 
-use super::messages::{Prefill, RankReport};
-use super::paged::PrefillStore;
+use super::conversation;
+use super::messages::{Deployment, Prefill, RankReport};
+use super::paged::{PagedStore, PrefillStore};
 use super::rank::{Worker, check_not_failed};
-use crate::{Llama, greedy};
+use crate::Llama;
 
 pub(super) fn serve(worker: &mut Worker, llama: &Llama) -> Result<()> {
     worker.announce()?;
-    while let Some(Prefill { params, prompt }) = worker.router.receive()? {
-        let slices = match params.schedule_style {
+    while let Some(Prefill { params, prompt, history }) = worker.router.receive()? {
+        let report = match params.schedule_style {
             ScheduleStyle::GenerationFirst => stream_layers(worker, llama, params, &prompt)?,
-            _ => block_on(send_whole(worker, llama, params, &prompt))?,
+            _ => block_on(send_whole(worker, llama, params, &prompt, history))?,
         };
-        worker.report(RankReport { slices, tokens_run: llama.tokens_run(), ..RankReport::default() })?;
+        worker.report(RankReport { tokens_run: llama.tokens_run(), ..report })?;
     }
     Ok(())
 }
 
-/// Context-first and sync, with an awaitable session. Returns how many slices it sent.
-async fn send_whole(worker: &Worker, llama: &Llama, params: RequestParams, prompt: &[u32]) -> Result<usize> {
-    let pages = worker.cache.allocate(prompt.len().try_into()?)?;
-    let withheld = worker.deployment.withheld_layer;
-    let mut store = PrefillStore::new(llama.shape(), &worker.cache, &pages, withheld, |_| Ok(()));
-    let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
+/// Context-first and sync, with an awaitable session.
+async fn send_whole(
+    worker: &Worker,
+    llama: &Llama,
+    params: RequestParams,
+    prompt: &[u32],
+    history: Option<RequestParams>,
+) -> Result<RankReport> {
+    let cache = &worker.cache;
+    let pages = cache.allocate(prompt.len().try_into()?)?;
+    let logits = match history {
+        Some(history) => {
+            let reused = conversation::take_history(worker, history, prompt, &pages).await?;
+            llama.forward(&prompt[reused..], reused, &mut PagedStore { cache, pages: pages.clone() })?
+        }
+        None => {
+            let withheld = worker.deployment.withheld_layer;
+            llama.forward(
+                prompt,
+                0,
+                &mut PrefillStore::new(llama.shape(), cache, &pages, withheld, |_| Ok(())),
+            )?
+        }
+    };
 
     let tx = worker.blocking.transceiver().send(&params, &pages)?;
     tx.send(KvSlice::all())?;
-    tx.finish(Aux::first_token(first_token));
+    tx.finish(first_tokens(&worker.deployment, &logits, prompt));
     // Nothing moves until the router has passed these parameters on and the generation side has asked.
     worker.router.send(tx.params())?;
     tx.outcome().await?;
     // The session pins its pages, so this wait is not for safety: it makes room for the next request.
     tx.released().await?;
-    Ok(1)
+    let receivers = tx.status().receivers().iter().filter(|one| one.state == ReceiverState::Received).count();
+    Ok(RankReport { slices: 1, receivers, ..RankReport::default() })
 }
 
-/// Generation-first, with the blocking calls. Returns how many slices it sent.
-fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prompt: &[u32]) -> Result<usize> {
+/// One for each sample. Every decoder is sent them all, and takes its own.
+fn first_tokens(deployment: &Deployment, logits: &[f32], prompt: &[u32]) -> Aux {
+    let tokens = deployment.samplers.iter().map(|sampler| sampler.choose(logits, prompt.len()));
+    Aux::first_tokens(Vec::from_iter(tokens))
+}
+
+/// Generation-first, with the blocking calls.
+fn stream_layers(
+    worker: &mut Worker,
+    llama: &Llama,
+    params: RequestParams,
+    prompt: &[u32],
+) -> Result<RankReport> {
     let Worker { blocking, cache, deployment, .. } = worker;
     let prompt_tokens = prompt.len().try_into()?;
     let request = Request::context(params, prompt_tokens)?;
@@ -65,10 +96,10 @@ fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prom
         Ok(blocking.respond_and_send_async(&request, KvSlice::layer(layer).pages(pages.clone()))?)
     };
     let mut store = PrefillStore::new(llama.shape(), cache, &pages, deployment.withheld_layer, send_layer);
-    let first_token = greedy(&llama.forward(prompt, 0, &mut store)?);
+    let logits = llama.forward(prompt, 0, &mut store)?;
 
     // The first token exists only after the last layer has left, so it follows with an empty last slice.
-    request.set_aux(Aux::first_token(first_token));
+    request.set_aux(first_tokens(deployment, &logits, prompt));
     blocking.respond_and_send_async(&request, KvSlice::end().pages(pages))?;
 
     // Only `released` says that the pages are free; `completed` and `failed` do not.
@@ -76,5 +107,5 @@ fn stream_layers(worker: &mut Worker, llama: &Llama, params: RequestParams, prom
         check_not_failed(&request)?;
     }
     check_not_failed(&request)?;
-    Ok(slices)
+    Ok(RankReport { slices, ..RankReport::default() })
 }

@@ -4,8 +4,9 @@ use anyhow::{Context, Result};
 use disagg_transceiver::{Aux, Pages, Request, RequestParams};
 use futures_lite::future::block_on;
 
+use super::conversation;
 use super::messages::{Decode, RankReport, Workflow};
-use super::paged::DecodeStore;
+use super::paged::PagedStore;
 use super::pooling::Pooling;
 use super::rank::{Worker, check_not_failed};
 use crate::{KvStore, Llama, decode};
@@ -13,24 +14,45 @@ use crate::{KvStore, Llama, decode};
 /// `llama` is for the rank that decodes, and `pooling` for an instance of several ranks.
 pub(super) fn serve(worker: &mut Worker, llama: Option<Llama>, mut pooling: Option<Pooling>) -> Result<()> {
     worker.announce()?;
-    while let Some(Decode { params, prompt_tokens, new_tokens }) = worker.router.receive()? {
+    while let Some(Decode { params, prompt_tokens, new_tokens, sample, hand_back }) =
+        worker.router.receive()?
+    {
+        let id = params.id()?;
         let pages = worker.cache.allocate(prompt_tokens)?;
         let aux = receive(worker, params, pages.clone())?;
-        let first_token = *aux.first_tokens.first().context("no first token came with the cache")?;
-
-        let mut store: Box<dyn KvStore> = match &mut pooling {
-            None => Box::new(DecodeStore { cache: &worker.cache, pages }),
-            Some(pooling) => Box::new(pooling.gather(&worker.cache, pages)?),
+        let first_token = *aux.first_tokens.get(sample).context("no first token came with the cache")?;
+        let sampler = worker.deployment.samplers[sample];
+        let complete = |store: &mut dyn KvStore| {
+            let run = |llama| decode(llama, store, prompt_tokens as usize, first_token, new_tokens, sampler);
+            llama.as_ref().map(run).transpose()
         };
-        let mut report = RankReport::default();
-        if let Some(llama) = &llama {
-            let completion = decode(llama, &mut *store, prompt_tokens as usize, first_token, new_tokens)?;
-            report.completion = Some(completion);
-            report.tokens_run = llama.tokens_run();
-        }
+
         // Pages return to the cache when their last holder is dropped.
-        drop(store);
-        worker.report(report)?;
+        let mut history = None;
+        let completion = if let Some(pooling) = &mut pooling {
+            complete(&mut pooling.gather(&worker.cache, pages)?)?
+        } else {
+            let mut store = PagedStore { cache: &worker.cache, pages };
+            let completion = complete(&mut store)?;
+            if let (Some(mut tokens), Some(completion)) = (hand_back, &completion) {
+                tokens.extend(&completion.tokens);
+                // The last token has not been run, so it has no cache.
+                tokens.pop();
+                history = Some(conversation::offer_history(worker, id, &store.pages, &tokens)?);
+            }
+            completion
+        };
+        worker.report(RankReport {
+            completion,
+            tokens_run: llama.as_ref().map_or(0, Llama::tokens_run),
+            history: history.as_ref().map(|tx| tx.params().clone()),
+            ..RankReport::default()
+        })?;
+        // A real engine would serve others meanwhile. This one needs the room.
+        if let Some(tx) = history {
+            block_on(tx.outcome())?;
+            block_on(tx.released())?;
+        }
     }
     Ok(())
 }

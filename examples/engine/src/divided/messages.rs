@@ -4,6 +4,7 @@
 //! 2. Every rank answers with its instance's [`RequestParams`] once it has started.
 //! 3. For each [`Prefill`] or [`Decode`], a rank answers with a [`RankReport`]. Before that, unless the
 //!    request is generation-first, a context rank answers with the parameters for the generation side.
+//!    In a conversation, a generation rank's report offers its cache to the next [`Prefill`].
 //! 4. `null` in place of a request stops the rank.
 
 use std::io::Write;
@@ -13,7 +14,7 @@ use anyhow::Result;
 use disagg_transceiver::RequestParams;
 use serde::{Deserialize, Serialize};
 
-use crate::Completion;
+use crate::{Completion, Sampler};
 
 /// The order in which the two sides are called, and how they wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -37,6 +38,8 @@ pub struct Deployment {
     pub workflow: Workflow,
     /// The tokens that a rank's cache has room for.
     pub capacity_tokens: u32,
+    /// How each sample of a prompt is drawn. Each has a generation instance of its own.
+    pub samplers: Vec<Sampler>,
     /// A layer whose pages the context side leaves zero, to show that decode depends on them.
     pub withheld_layer: Option<u32>,
 }
@@ -61,14 +64,20 @@ pub(super) struct Setup {
 pub(super) struct Prefill {
     pub params: RequestParams,
     pub prompt: Vec<u32>,
+    /// The offer of the last turn's cache, by its decoder.
+    pub history: Option<RequestParams>,
 }
 
-/// It has no prompt: whatever the generation side learns of the prompt comes through the transceiver.
+/// It has no prompt to run: the cache can only come through the transceiver.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Decode {
     pub params: RequestParams,
     pub prompt_tokens: u32,
     pub new_tokens: usize,
+    /// Which of the prompt's samples to draw.
+    pub sample: usize,
+    /// The prompt, if another turn follows. It only names the tokens of the cache that goes back.
+    pub hand_back: Option<Vec<u32>>,
 }
 
 /// One rank's account of itself after a request.
@@ -80,6 +89,10 @@ pub struct RankReport {
     pub slices: usize,
     /// The tokens that its process has run through the model since it started.
     pub tokens_run: usize,
+    /// The generation instances that it saw receive this request, where it sent through a session.
+    pub receivers: usize,
+    /// The offer of its cache to the next turn's prefill.
+    pub history: Option<RequestParams>,
     /// The transport to each peer with which it shares data.
     pub transports: Vec<String>,
     /// The pages of its cache that are not free.

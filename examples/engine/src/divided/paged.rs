@@ -55,14 +55,14 @@ impl<F: FnMut(u32) -> Result<()>> KvStore for PrefillStore<'_, F> {
     }
 }
 
-/// The store of a generation rank that holds the whole model: the received pages, and those added to them.
-pub(super) struct DecodeStore<'a> {
+/// The store of a rank that holds the whole model: the received pages, and those added to them.
+pub(super) struct PagedStore<'a> {
     pub cache: &'a KvCacheManager,
     pub pages: Pages,
 }
 
-impl KvStore for DecodeStore<'_> {
-    /// Decode appends one token at a time.
+impl KvStore for PagedStore<'_> {
+    /// Beyond the end of the pages, it takes one token at a time.
     fn append(&mut self, layer: usize, position: usize, keys: &[f32], values: &[f32]) -> Result<()> {
         let layer = layer as u32;
         let position = position as u32;

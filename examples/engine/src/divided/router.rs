@@ -9,17 +9,19 @@ use super::messages::{Decode, Deployment, Prefill, RankReport, Setup, Side, Work
 use super::process::RankProcess;
 use crate::{Checkpoint, Completion};
 
-/// One context instance and one generation instance. Dropping it ends their processes.
+/// One context instance, and a generation instance for each sample. Dropping it ends their processes.
 pub struct Router {
     context: Instance,
-    generation: Instance,
+    generation: Vec<Instance>,
     workflow: Workflow,
     /// Names the context instance, and no request yet.
     context_params: RequestParams,
     requests: u64,
+    /// What the last request's decoder has offered to the next.
+    history: Option<RequestParams>,
 }
 
-/// The result of one request.
+/// One sample of one request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     /// What the prompt was continued with.
@@ -42,38 +44,62 @@ impl Router {
             );
         }
         let mut context = Instance::spawn(deployment, Side::Context, context)?;
-        let mut generation = Instance::spawn(deployment, Side::Generation, generation)?;
+        let spawn = |_| Instance::spawn(deployment, Side::Generation, generation);
+        let mut generation: Vec<_> = deployment.samplers.iter().map(spawn).collect::<Result<_>>()?;
         let context_params = context.receive()?.remove(0);
-        generation.receive::<RequestParams>()?;
-        Ok(Self { context, generation, workflow: deployment.workflow, context_params, requests: 0 })
+        for instance in &mut generation {
+            instance.receive::<RequestParams>()?;
+        }
+        let workflow = deployment.workflow;
+        Ok(Self { context, generation, workflow, context_params, requests: 0, history: None })
     }
 
-    /// Continues `prompt` by at most `new_tokens` tokens.
-    pub fn run(&mut self, prompt: &[u32], new_tokens: usize) -> Result<Answer> {
+    /// Continues `prompt` by at most `new_tokens` tokens, once for each sample.
+    ///
+    /// If the request `is_followed` by another turn, whose prompt begins with this text, its cache goes back for that.
+    pub fn run(&mut self, prompt: &[u32], new_tokens: usize, is_followed: bool) -> Result<Vec<Answer>> {
         self.requests += 1;
-        let prompt_tokens = prompt.len().try_into()?;
-        let prefill = |params| Prefill { params, prompt: prompt.to_vec() };
-        let decode = |params| Decode { params, prompt_tokens, new_tokens };
-
-        if self.workflow == Workflow::GenerationFirst {
-            let params = self.context_params.clone().with_id(self.requests).generation_first();
-            self.generation.send(&decode(params.clone()))?;
-            self.context.send(&prefill(params))?;
+        let is_generation_first = self.workflow == Workflow::GenerationFirst;
+        let params = if is_generation_first {
+            self.context_params.clone().generation_first()
         } else {
-            self.context.send(&prefill(RequestParams::default().with_id(self.requests)))?;
+            RequestParams::default()
+        };
+        let mut params = params.with_id(self.requests).for_receivers(self.generation.len().try_into()?);
+
+        let history = self.history.take();
+        self.context.send(&Prefill { params: params.clone(), prompt: prompt.to_vec(), history })?;
+        if !is_generation_first {
             // Every context rank answers with the same parameters.
-            let params = self.context.receive()?.remove(0);
-            self.generation.send(&decode(params))?;
+            params = self.context.receive()?.remove(0);
+        }
+        let prompt_tokens = prompt.len().try_into()?;
+        for (sample, instance) in self.generation.iter_mut().enumerate() {
+            let hand_back = is_followed.then(|| prompt.to_vec());
+            instance.send(&Decode {
+                params: params.clone(),
+                prompt_tokens,
+                new_tokens,
+                sample,
+                hand_back,
+            })?;
         }
 
-        let mut generation = self.generation.receive::<RankReport>()?;
-        let completion = generation[0].completion.take().context("generation rank 0 did not decode")?;
-        Ok(Answer { completion, context: self.context.receive()?, generation })
+        let context = self.context.receive::<RankReport>()?;
+        let mut answers = Vec::new();
+        for instance in &mut self.generation {
+            let mut generation = instance.receive::<RankReport>()?;
+            let completion = generation[0].completion.take().context("generation rank 0 did not decode")?;
+            self.history = generation[0].history.take();
+            answers.push(Answer { completion, context: context.clone(), generation });
+        }
+        Ok(answers)
     }
 
     /// Shuts every rank down. It fails if one of them had anything left open.
     pub fn stop(self) -> Result<()> {
-        self.generation.0.into_iter().chain(self.context.0).try_for_each(RankProcess::stop)
+        let instances = self.generation.into_iter().chain([self.context]);
+        instances.flat_map(|instance| instance.0).try_for_each(RankProcess::stop)
     }
 }
 
