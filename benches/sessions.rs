@@ -19,7 +19,9 @@ const LONG: u32 = 8192;
 const AT_ONCE: usize = 64;
 /// A model's queued kernels: 180 ms in all.
 const KERNEL_TIME: Duration = Duration::from_micros(1400);
-const KERNELS: u32 = 128;
+const KERNELS: usize = 128;
+/// More than the driver has hardware queues.
+const MANY_STREAMS: usize = 16;
 
 struct Pair {
     caches: [KvCacheManager; 2],
@@ -107,18 +109,20 @@ impl Pair {
     }
 
     /// A request's latency while a model's kernels fill the GPU. They have ended by the time that it returns.
-    fn busy_latency(&self, tokens: u32, model: &CudaStream) -> Result<Duration> {
-        for _ in 0..KERNELS {
-            model.fill_gpu(KERNEL_TIME)?;
+    fn busy_latency(&self, tokens: u32, model: &[CudaStream]) -> Result<Duration> {
+        for stream in model.iter().cycle().take(KERNELS) {
+            stream.fill_gpu(KERNEL_TIME)?;
         }
         // The request must not meet the start of a kernel each time.
         std::thread::sleep(
             KERNEL_TIME + KERNEL_TIME * (self.next_id.load(Ordering::Relaxed) % 10) as u32 / 10,
         );
         let time = self.latency(tokens, None)?;
-        let end = model.record()?;
-        while !end.fired()? {
-            std::thread::sleep(KERNEL_TIME);
+        for stream in model {
+            let end = stream.record()?;
+            while !end.fired()? {
+                std::thread::sleep(KERNEL_TIME);
+            }
         }
         Ok(time)
     }
@@ -162,8 +166,12 @@ fn measure(criterion: &mut Criterion, device: Device, transport: &str) -> Result
         });
     }
     let Device::Cuda(ordinal) = device else { return Ok(()) };
-    let model = CudaStream::new(ordinal)?;
-    for (name, tokens) in [("long-beside-a-model", LONG), ("short-beside-a-model", SHORT)] {
+    for (name, tokens, streams) in [
+        ("long-beside-a-model", LONG, 1),
+        ("short-beside-a-model", SHORT, 1),
+        ("short-beside-many-streams", SHORT, MANY_STREAMS),
+    ] {
+        let model: Vec<_> = (0..streams).map(|_| CudaStream::new(ordinal)).collect::<Result<_>>()?;
         group.bench_function(name, |bencher| {
             let once = |_| pair.busy_latency(tokens, &model).expect("the requests arrive");
             bencher.iter_custom(|count| (0..count).map(once).sum());

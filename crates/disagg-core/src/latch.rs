@@ -11,7 +11,8 @@ pub struct Latch(Arc<Shared>);
 
 /// The latch by which a session asks the copies that it started to stop early.
 ///
-/// It only saves time: work that ignores it is still waited for before any page is released.
+/// Work that ignores it is still waited for before any page is released. Work that waits for a trigger must heed it,
+/// since the trigger may never fire.
 pub type Halt = Latch;
 
 #[derive(Debug, Default)]

@@ -189,6 +189,10 @@ impl Pages {
         for list in blocks.0 {
             let list = match dlpack::block_ids(&list, room)? {
                 Some(ids) => ids,
+                None if list.hasattr("__dlpack__")? => {
+                    let numbers = convert::ordered_items(&list, room)?;
+                    numbers.into_iter().map(dlpack::block_id).collect::<Result<_>>()?
+                }
                 None => convert::ordered_items(&list, room)?,
             };
             room -= list.len();

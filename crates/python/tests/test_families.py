@@ -103,11 +103,11 @@ def hand_over(torch, described, source, target):
 @pytest.mark.parametrize(
     ("family", "moved"),
     [
-        # The receiver's blocks end at token 66. Its chunk begins at 48, and its window in the block from 36.
-        pytest.param(HYBRID, 66 * ROW + 3 * (4 * 8 * 16 + 96 * 3) * 4, id="hybrid"),
-        pytest.param(MLA, 4 * 66 * (32 + 8) * 4, id="mla"),
-        pytest.param(CHUNKED, (66 + 3 * 18) * ROW, id="chunked"),
-        pytest.param(WINDOWED, (2 * 66 + 2 * 30) * ROW, id="windowed"),
+        # The next token reads the 13 of its chunk, or the 23 of its window.
+        pytest.param(HYBRID, 61 * ROW + 3 * (4 * 8 * 16 + 96 * 3) * 4, id="hybrid"),
+        pytest.param(MLA, 4 * 61 * (32 + 8) * 4, id="mla"),
+        pytest.param(CHUNKED, (61 + 3 * 13) * ROW, id="chunked"),
+        pytest.param(WINDOWED, (2 * 61 + 2 * 23) * ROW, id="windowed"),
     ],
 )
 def test_each_family_gives_the_same_greedy_tokens_divided_as_undivided(need, tmp_path, family, moved):

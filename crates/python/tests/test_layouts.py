@@ -35,6 +35,15 @@ def test_paged_attentions_keys_and_values_reach_another_layout_and_block_size_an
     assert np.array_equal(back[0][::-1], keys) and np.array_equal(back[1][::-1], values)
 
 
+def test_a_cache_in_fortran_order_moves_both_ways():
+    source = np.random.default_rng(0).random((1, 2, 4, 8), np.float32)
+    arrays = [source, np.zeros_like(source, order="F"), np.zeros_like(source)]
+    caches = [disagg.KvCache(ONE, [disagg.BufferTensor(0, "key", array)]) for array in arrays]
+    for step in range(2):
+        move(caches[step], caches[step + 1], disagg.Pages(4, [[0]]), disagg.Pages(4, [[0]]))
+        assert np.array_equal(arrays[step + 1], source)
+
+
 def test_nvfp4_rows_that_end_with_their_scales_reach_a_cache_that_keeps_them_apart():
     model = disagg.Model(1, [disagg.Buffer(0, "key", "nvfp4", 32, heads=2)])
     packed = random_bytes(1, 2, 4, 18)
@@ -117,6 +126,12 @@ def test_block_ids_come_from_any_array_of_integers(need, library):
         disagg.Pages(1, [module.asarray([-2])])
     with pytest.raises(TypeError):
         disagg.Pages(1, [module.asarray([1.5])])
+
+
+def test_minus_one_is_a_hole_however_the_array_lies_in_memory():
+    ids = np.array([4, -1, 4])
+    for array in [np.repeat(ids[:, None], 128, 1)[:, 0], ids[::-1], ids.astype(">i4")]:
+        assert disagg.Pages(3, [array]).blocks == [[4, None, 4]]
 
 
 def test_an_array_of_block_ids_is_not_iterated():

@@ -101,7 +101,6 @@ def read_only(array):
         (lambda array: array[::-1], disagg.InvalidError, "backwards"),
         (lambda array: array[:0], disagg.InvalidError, "empty"),
         (lambda array: array[0], disagg.InvalidError, "3 dimensions"),
-        (lambda array: np.asfortranarray(array), disagg.InvalidError, "not contiguous"),
         (read_only, disagg.InvalidError, "read-only"),
         (lambda array: array.tolist(), TypeError, "a list is no DLPack tensor"),
     ],

@@ -69,6 +69,9 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
     let (count, workers) = agree_on_rails(&nics, &setup, relay).await?;
     let lanes = if count > 1 { format!("{lanes} ({count} rails)") } else { lanes };
 
+    // A rank has few wide links, and any number of narrow ones.
+    let is_heavy = setup.is_narrow && nic.has_large_buffers();
+
     let mut failures = Vec::new();
     let mut neighbour = Neighbour::default();
     if setup.allow_direct && !nic.ends_in_the_receiver() && !nic.has_hardware_keys() {
@@ -123,8 +126,7 @@ pub async fn agree(efa: &Efa, setup: &LinkSetup, relay: &mut Relay, access: Acce
         if is_spare {
             profile = profile.on_spare_card();
         }
-        // A rank has few wide links, and any number of narrow ones.
-        profile.is_heavy = setup.is_narrow && nic.has_large_buffers();
+        profile.is_heavy = is_heavy;
         return Ok(Agreement { profile, rails, shared, neighbour, workers });
     }
     Err(failures.pop().unwrap_or_else(|| error!(Invalid, "there was nothing to try")))

@@ -94,7 +94,7 @@ impl LifeCycle {
         match self {
             Self::PerRequest => 1,
             Self::Compressed { tokens: group } => tokens / group.max(1),
-            _ => tokens,
+            Self::Full | Self::Window { .. } | Self::Chunked { .. } => tokens,
         }
     }
 
@@ -102,14 +102,17 @@ impl LifeCycle {
     pub(crate) fn last_token_of(self, row: u32) -> u32 {
         match self {
             Self::Compressed { tokens } => (row + 1) * tokens - 1,
-            _ => row,
+            Self::Full | Self::Window { .. } | Self::Chunked { .. } | Self::PerRequest => row,
         }
     }
 
     /// Only such buffers can share a block list, and only their blocks does context parallelism deal out.
     #[doc(hidden)]
     pub fn has_a_row_for_each_token(self) -> bool {
-        !matches!(self, Self::PerRequest | Self::Compressed { .. })
+        match self {
+            Self::Full | Self::Window { .. } | Self::Chunked { .. } => true,
+            Self::PerRequest | Self::Compressed { .. } => false,
+        }
     }
 }
 

@@ -100,8 +100,8 @@ pub struct Write {
     pub trigger: Option<Trigger>,
 }
 
-/// What an *armed* copy waits for. Such a copy is issued ahead of its slice's signal, so that a GPU can start it
-/// without the host.
+/// What a write waits for that is issued ahead of its slice's signal. The copy engine may then *arm* it: queue it behind
+/// the signal's event, so that the GPU starts it without the host.
 #[derive(Clone)]
 pub struct Trigger {
     /// The slice's signal, which has a [stream event](Signal::stream_event).

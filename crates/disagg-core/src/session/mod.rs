@@ -34,7 +34,7 @@
 //!
 //! The three ways out of `exposed` are proofs because of these rules:
 //!
-//! - A sender writes each byte once, and reports it only after the write has ended.
+//! - A sender reports a byte only after its write has ended, and never writes it afterwards.
 //! - A sender that has said `Quiet` never serves that transfer again. A grant may have crossed its `Failed` on the way,
 //!   so it remembers the transfer as *dismissed* until the receiver's last message, even after the session has gone.
 //! - A write that fails may still be in the network. The sender then says only that the link is `Broken`, and never

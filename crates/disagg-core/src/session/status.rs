@@ -92,7 +92,8 @@ pub struct Status {
     /// The way that they took.
     pub path: Option<Path>,
     /// On the context side: the latest attempt in which every receiver of this rank got the request. A retry
-    /// can set it although the outcome, which is the first attempt's, is an error.
+    /// can set it although the outcome, which is the first attempt's, is an error. With several receivers it is set once
+    /// all have answered, and differs between ranks for as long as one has yet to serve a retry.
     pub delivered: Option<u32>,
     /// What a complete receiving session received. Like any clone of them, this one pins the pages.
     pub received: Option<(Pages, Aux)>,

@@ -41,7 +41,7 @@ pub(crate) struct TxMachine {
     receivers: Receivers,
     /// Whether it is for several receivers. Until it is offered, a claim may say so.
     is_shared: bool,
-    /// The latest attempt that has delivered it. A shared request reports that only at its end.
+    /// The latest attempt that has delivered it. A shared request reports a delivery only once all have answered.
     delivered: Option<u32>,
     last_attempt: u32,
     lease_end: Time,
@@ -85,6 +85,8 @@ impl TxMachine {
     pub fn open(&mut self, mut offer: Offer, source: Source, effects: &mut Effects) {
         offer.is_history = source.is_history();
         self.is_shared = offer.receivers().is_some();
+        self.receivers.forget_before(offer.attempt());
+        self.last_attempt = self.last_attempt.max(offer.attempt());
         // An earlier attempt's failure is no news to an engine that opens the request for a later one.
         if self.end.is_none() && self.ended.keys().all(|failed| failed.number < offer.attempt()) {
             self.status = Status::default();
@@ -296,6 +298,10 @@ impl TxMachine {
             let lease = effects.limits.lease;
             let error = if !self.is_opened() {
                 error!(Missing, "the context side did not offer request {request} within {lease:?}")
+            } else if self.is_shared
+                && let Some(failure) = self.last_failure()
+            {
+                failure
             } else if self.legs.have_all(Milestone::Claimed) {
                 error!(Missing, "the prefill of request {request} stopped after a failed attempt")
             } else {
@@ -316,7 +322,7 @@ impl TxMachine {
         }
         // Letting go of a request that was kept after its delivery cancels nothing.
         let end = if self.delivered.is_some() { Ok(()) } else { end };
-        self.status.delivered = self.delivered;
+        self.status.delivered = self.status.delivered.or(self.delivered);
         match &end {
             Ok(()) => self.status.reach(SessionState::FullyTransferred),
             Err(error) => self.status.fail(error),
@@ -345,7 +351,7 @@ impl TxMachine {
                 self.end_attempt(attempt, error, effects);
             }
             self.note_progress(effects);
-            self.close_if_all_have_answered(effects);
+            self.count_answers(effects);
         }
         self.leg_deadline = None;
         self.legs.for_each_touched(|leg| {
@@ -441,8 +447,7 @@ impl TxMachine {
             }
             self.taken_attempts.insert(attempt.number);
             self.end_attempt(attempt, already_transferred(), effects);
-            // Another rank's part of this attempt may take that long to fail.
-            self.extend_lease(effects.limits.transfer_timeout + effects.limits.lease, effects);
+            self.keep_for_a_retry(effects);
         } else if self.legs.have_all(Milestone::Landed) && self.status.bytes > 0 {
             self.status.reach(SessionState::KvTransferred);
         } else if has_started {
@@ -452,15 +457,43 @@ impl TxMachine {
         }
     }
 
-    fn close_if_all_have_answered(&mut self, effects: &mut Effects) {
-        let Some(count) = self.offer.as_ref().and_then(Offer::receivers) else { return };
-        if self.receivers.settled() >= count {
+    /// Gives a shared request its outcome, once each of its receivers has one.
+    fn count_answers(&mut self, effects: &mut Effects) {
+        let Some(offer) = &self.offer else { return };
+        let Some(count) = offer.receivers() else { return };
+        if self.end.is_some() {
+            return;
+        }
+        let is_kept = offer.after_delivery != AfterDelivery::Release && self.delivered.is_some();
+        if self.receivers.settled() < count {
+            self.status.delivered = None;
+            if self.delivered.is_none()
+                && self.receivers.without_it() >= count
+                && let Some(failure) = self.last_failure()
+            {
+                self.status.fail(&failure);
+            }
+        } else if !is_kept {
             let request = self.id.request;
             self.close(
                 Err(error!(Cancelled, "all {count} receivers of request {request} declined it")),
                 effects,
             );
+        } else if self.status.delivered != Some(self.receivers.retries()) {
+            self.status.delivered = Some(self.receivers.retries());
+            self.status.reach(SessionState::FullyTransferred);
+            self.keep_for_a_retry(effects);
         }
+    }
+
+    /// What ended an attempt, other than a receiver's own wish.
+    fn last_failure(&self) -> Option<Error> {
+        self.ended.values().rfind(|error| error.kind() != ErrorKind::Cancelled).cloned()
+    }
+
+    /// Another rank's part of an attempt that has delivered here may take that long to fail.
+    fn keep_for_a_retry(&mut self, effects: &Effects) {
+        self.extend_lease(effects.limits.transfer_timeout + effects.limits.lease, effects);
     }
 
     /// The lease runs until both halves are there. From then on the peers' heartbeats stand in for it, unless

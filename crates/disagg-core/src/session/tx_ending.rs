@@ -9,7 +9,7 @@ pub(crate) struct Ending {
     pub error: Option<Error>,
     /// The attempt under which the engine offered it; `None` if it was cancelled before that.
     pub offered_attempt: Option<u32>,
-    /// The highest attempt that was claimed.
+    /// The highest attempt that was offered or claimed.
     pub last_attempt: u32,
 }
 

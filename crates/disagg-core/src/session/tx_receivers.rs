@@ -101,6 +101,26 @@ impl Receivers {
         self.list.iter().filter(is_settled).count()
     }
 
+    /// How many have declined it, or have failed and not tried again.
+    pub fn without_it(&self) -> usize {
+        let has_none =
+            |known: &&Receiver| matches!(known.state, ReceiverState::Declined | ReceiverState::Failed);
+        self.list.iter().filter(has_none).count()
+    }
+
+    /// The sum of their attempts. Two context ranks have the same only once both have heard of every retry.
+    pub fn retries(&self) -> u32 {
+        self.list.iter().fold(0, |sum, known| sum.wrapping_add(known.attempt))
+    }
+
+    /// What receivers said of an earlier prefill does not count for this one.
+    pub fn forget_before(&mut self, attempt: u32) {
+        if self.list.iter().any(|known| known.attempt < attempt) {
+            Arc::make_mut(&mut self.list).retain(|known| known.attempt >= attempt);
+            self.version += 1;
+        }
+    }
+
     fn find(&self, group: DpGroup) -> Option<&Receiver> {
         self.list.iter().find(|known| known.group == group)
     }

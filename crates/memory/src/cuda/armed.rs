@@ -6,8 +6,10 @@
 use std::sync::Arc;
 
 use disagg_core::{Halt, Result};
+use parking_lot::Mutex;
 
 use super::CudaEvent;
+use super::batch::{MAX_PIECES, sms_for};
 use super::context::Gpu;
 use super::gate::Gate;
 use super::launcher::{Arming, EndedPiece, Launcher};
@@ -22,6 +24,8 @@ pub(super) struct ArmedStream {
     gpu: &'static Gpu,
     /// The launch that the GPU has yet to reach.
     pending: Option<Pending>,
+    /// After a failed launch, the stream may be waiting for an event that no later job should wait for.
+    has_failed: bool,
 }
 
 struct Pending {
@@ -39,7 +43,8 @@ pub(super) struct Held {
 impl Held {
     pub fn new(task: Arc<Task>) -> Self {
         // The armed stream overtakes long copies, as only a short or an urgent job may.
-        Self { may_be_armed: Traffic::of(&task.job) == Traffic::Short, task }
+        let is_short = Traffic::of(&task.job) == Traffic::Short;
+        Self { may_be_armed: is_short && bytes_of(&task) <= Traffic::Short.room().bytes, task }
     }
 
     pub fn has_fired(&self) -> bool {
@@ -59,6 +64,7 @@ impl ArmedStream {
             gate: Gate::new(Device::Cuda(ordinal))?,
             gpu: Gpu::get(ordinal)?,
             pending: None,
+            has_failed: false,
         })
     }
 
@@ -84,7 +90,7 @@ impl ArmedStream {
             return Polled::Running;
         }
         // Reporting an end is more urgent than arming the next copy.
-        if ended.len() == ended_before {
+        if ended.len() == ended_before && !self.has_failed {
             self.arm(held);
         }
         Polled::Waiting
@@ -92,17 +98,48 @@ impl ArmedStream {
 
     fn arm(&mut self, held: &mut Vec<Held>) {
         let Some(event) = held.iter().find_map(Held::event).cloned() else { return };
-        let is_behind_it = |job: &mut Held| job.event().is_some_and(|its| its.is_same(&event));
-        let tasks = Vec::from_iter(held.extract_if(.., is_behind_it).map(|job| job.task));
-        if event.is_pending_on(self.gpu)
-            && let Some(number) = self.launcher.arm(&tasks, Arming { event: &event, gate: &self.gate })
-        {
+        let tasks = take_one_launch(held, &event);
+        let launched = if event.is_pending_on(self.gpu) {
+            self.launcher.arm(&tasks, Arming { event: &event, gate: &self.gate })
+        } else {
+            Ok(None)
+        };
+        self.has_failed = launched.is_err();
+        if let Ok(Some(number)) = launched {
             let halts = tasks.iter().map(|task| task.job.halt.clone()).collect();
             self.pending = Some(Pending { number, halts });
         } else {
             held.extend(tasks.into_iter().map(|task| Held { task, may_be_armed: false }));
         }
     }
+
+    /// Frees it without waiting for an event, behind which a launch that was called off may still be queued.
+    pub fn free(self) {
+        if self.pending.is_some() || self.has_failed {
+            drop(super::outliving_queued_work(self.gpu.ordinal, Mutex::new(self)));
+        }
+    }
+}
+
+/// Takes out the most urgent of the jobs behind `event`, as far as they fit one launch. The others will take their
+/// turns once it has fired.
+fn take_one_launch(held: &mut Vec<Held>, event: &CudaEvent) -> Vec<Arc<Task>> {
+    let is_behind_it = |job: &Held| job.event().is_some_and(|its| its.is_same(event));
+    let kind = |job: &Held| (job.task.job.ticket.priority, sms_for(&job.task.job));
+    let chosen = held.iter().filter(|job| is_behind_it(job)).map(kind).max();
+    let mut room = Traffic::Short.room().bytes;
+    let fits = |job: &mut Held| {
+        let fits = is_behind_it(job) && Some(kind(job)) == chosen && bytes_of(&job.task) <= room;
+        if fits {
+            room -= bytes_of(&job.task);
+        }
+        fits
+    };
+    held.extract_if(.., fits).take(MAX_PIECES).map(|job| job.task).collect()
+}
+
+fn bytes_of(task: &Task) -> u64 {
+    task.job.range.end - task.job.range.start
 }
 
 /// Takes out the jobs that were halted while they were held.

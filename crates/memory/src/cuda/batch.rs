@@ -11,6 +11,7 @@ use super::context::Gpu;
 use super::dma::{self, DmaCopies};
 use super::resident::Resident;
 use super::table::Table;
+use super::traffic::is_short_gather;
 use crate::copy::{FROM, TO};
 use crate::task::Task;
 use crate::{CopyJob, Region};
@@ -18,7 +19,7 @@ use crate::{CopyJob, Region};
 /// A transfer gets at least this much in one turn.
 const TURN_BYTES: u64 = 32 << 20;
 /// Bounds the time for which the poller plans one batch.
-const MAX_PIECES: usize = 256;
+pub(super) const MAX_PIECES: usize = 256;
 /// The driver takes about a microsecond to queue each, in which the poller does nothing else.
 const MAX_DMA_RUNS: usize = 256;
 const BOUNCE_ALIGNMENT: u64 = 256;
@@ -44,7 +45,7 @@ pub(super) struct Place<'a> {
     pub bounce: u64,
     pub resident: &'a mut Resident,
     /// Whether a kernel would start at once.
-    pub has_room: bool,
+    pub is_gpu_vacant: bool,
 }
 
 /// Pieces that have ended once these copies have.
@@ -124,8 +125,9 @@ impl Batch {
         let skipped = range.start - job.range.start;
         let Some(packed) = job.packed_on_host() else { return self.add_for_kernel(place, task, range) };
         let Place { gpu, room, bounce, .. } = *place;
+        let prefers_kernel = place.is_gpu_vacant && is_short_gather(job);
         let most_runs =
-            if place.has_room { dma::MAX_SINGLE_RUNS } else { dma::most_runs(gpu, range.end - range.start) };
+            if prefers_kernel { dma::MAX_SINGLE_RUNS } else { dma::most_runs(gpu, range.end - range.start) };
         if let Some(copies) = list_runs(task, &range, packed, most_runs) {
             self.dma_runs += copies.len();
             self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
@@ -179,7 +181,7 @@ impl Batch {
 }
 
 /// The SMs that a job can keep busy, where a link between devices limits it.
-fn sms_for(job: &CopyJob) -> Option<u32> {
+pub(super) fn sms_for(job: &CopyJob) -> Option<u32> {
     let regions = || job.from.regions().iter().chain(job.to.regions());
     if regions().any(|region| !region.device().is_gpu()) {
         Some(SMS_FOR_THE_HOST)

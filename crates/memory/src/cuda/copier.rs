@@ -39,6 +39,14 @@ struct Triggered {
     stream: Option<ArmedStream>,
 }
 
+impl Drop for Triggered {
+    fn drop(&mut self) {
+        if let Some(stream) = self.stream.take() {
+            stream.free();
+        }
+    }
+}
+
 /// The jobs of one kind of traffic, and the streams that run them.
 struct Queue {
     traffic: Traffic,
@@ -150,7 +158,7 @@ impl Shared {
         let mut polled = Polled::Waiting;
         for queue in &self.queues {
             for launcher in queue.launchers.lock().iter_mut() {
-                launcher.advance(&queue.waiting, vacancy.as_mut(), ended);
+                launcher.advance(&queue.waiting, || vacancy.as_mut().is_some_and(Vacancy::is_vacant), ended);
                 if !launcher.is_idle() || !queue.waiting.lock().is_empty() {
                     polled = Polled::Running;
                 }

@@ -16,7 +16,6 @@ use super::gate::Gate;
 use super::resident::{ARENA_WORDS, Resident};
 use super::table::{INLINE_WORDS, Table, UPLOAD_WORDS};
 use super::traffic::{Traffic, is_short_gather};
-use super::vacancy::Vacancy;
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
@@ -110,7 +109,7 @@ impl Launcher {
     pub fn advance(
         &mut self,
         waiting: &Mutex<Schedule<Arc<Task>>>,
-        vacancy: Option<&mut Vacancy>,
+        is_gpu_vacant: impl FnOnce() -> bool,
         ended: &mut Vec<EndedPiece>,
     ) {
         self.collect(ended);
@@ -118,8 +117,8 @@ impl Launcher {
             return;
         }
         let is_in_a_hurry = waiting.lock().peek().is_some_and(|piece| is_short_gather(&piece.item.job));
-        let has_room = is_in_a_hurry && vacancy.is_some_and(Vacancy::has_room);
-        let mut batch = Batch::take(waiting, &mut Place { has_room, ..self.place() });
+        let is_gpu_vacant = is_in_a_hurry && is_gpu_vacant();
+        let mut batch = Batch::take(waiting, &mut Place { is_gpu_vacant, ..self.place() });
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         if let Err(error) = self.launch(&mut batch, None) {
             self.wait();
@@ -137,22 +136,20 @@ impl Launcher {
         self.in_flight.is_empty()
     }
 
-    /// Queues `tasks` whole behind an event, on an idle launcher, and gives the launch's number. Without one, they will
-    /// touch no memory.
-    pub fn arm(&mut self, tasks: &[Arc<Task>], arming: Arming) -> Option<u64> {
+    /// Queues `tasks` whole behind an event, on an idle launcher, and gives the launch's number. It is `None` if they
+    /// do not fit. Then, as after an error, they will touch no memory.
+    pub fn arm(&mut self, tasks: &[Arc<Task>], arming: Arming) -> Result<Option<u64>> {
         let mut batch = Batch::default();
         let mut place = self.place();
         if !tasks.iter().all(|task| batch.add_whole(&mut place, task)) {
             self.resident.forget();
-            return None;
+            return Ok(None);
         }
-        if self.launch(&mut batch, Some(arming)).is_ok() {
-            return Some(self.last_number);
-        }
-        if !arming.gate.call_off(self.last_number) {
+        let launched = self.launch(&mut batch, Some(arming));
+        if launched.is_err() && !arming.gate.call_off(self.last_number) {
             self.wait();
         }
-        None
+        launched.map(|()| Some(self.last_number))
     }
 
     /// Queues one block of the copy kernel with nothing to copy, on a launcher that announces and is used for no batch.
@@ -179,7 +176,7 @@ impl Launcher {
             room: self.traffic.room(),
             bounce: self.bounce.as_ref().map_or(0, |bounce| bounce.addresses().start),
             resident: &mut self.resident,
-            has_room: false,
+            is_gpu_vacant: false,
         }
     }
 

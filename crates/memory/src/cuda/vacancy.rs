@@ -14,7 +14,8 @@ const PATIENCE: Duration = Duration::from_micros(40);
 /// About as long as a short request's chunks take to be submitted.
 const VALID_FOR: Duration = Duration::from_millis(1);
 
-/// It has a stream of its own, so that a trial that does wait holds up nothing.
+/// It has a stream of its own, so that a trial that does wait holds up nothing. The trial is of the real copy kernel,
+/// since a smaller one could slip in where that cannot.
 pub(super) struct Vacancy {
     launcher: Launcher,
     last_verdict: Option<(Instant, bool)>,
@@ -26,7 +27,7 @@ impl Vacancy {
     }
 
     /// The GPU must be current.
-    pub fn has_room(&mut self) -> bool {
+    pub fn is_vacant(&mut self) -> bool {
         if let Some((when, verdict)) = self.last_verdict
             && when.elapsed() < VALID_FOR
         {

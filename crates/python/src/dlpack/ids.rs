@@ -30,12 +30,17 @@ pub fn block_ids(array: &Bound<'_, PyAny>, most: usize) -> Result<Option<BlockLi
         let is_negative = code == SIGNED && element[width - 1] >= 0x80;
         let mut wide = [if is_negative { 0xff } else { 0 }; size_of::<i128>()];
         wide[..width].copy_from_slice(&element[..width]);
-        match i128::from_le_bytes(wide) {
-            HOLE => Ok(None),
-            id => u32::try_from(id)
-                .map(Some)
-                .map_err(|_| invalid(format_args!("{id} is no block id, nor -1 for a hole"))),
-        }
+        block_id(i128::from_le_bytes(wide))
     };
     bytes.chunks(width * stride as usize).map(id).collect::<Result<_>>().map(Some)
+}
+
+/// `None` for a hole.
+pub fn block_id(number: i128) -> Result<Option<u32>> {
+    if number == HOLE {
+        return Ok(None);
+    }
+    u32::try_from(number)
+        .map(Some)
+        .map_err(|_| invalid(format_args!("{number} is no block id, nor -1 for a hole")))
 }

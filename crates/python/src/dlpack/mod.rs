@@ -11,7 +11,7 @@ use std::ffi::{CStr, c_void};
 use disagg_transceiver::DType;
 
 pub use export::Tensor;
-pub use ids::block_ids;
+pub use ids::{block_id, block_ids};
 pub use import::import;
 
 const UNVERSIONED: &CStr = c"dltensor";

@@ -6,7 +6,7 @@ use std::time::Duration;
 use disagg_core::request::Signal;
 use disagg_core::session::Trigger;
 use disagg_core::{Halt, Latch, Result};
-use disagg_memory::{Copied, CopyJob, CudaEvent, CudaStream};
+use disagg_memory::{Copied, CopyEngine, CopyJob, CudaEvent, CudaStream, Poller};
 
 use crate::bench::{Bench, TIMEOUT};
 use crate::{GPU, two_jobs, written};
@@ -20,8 +20,12 @@ fn slow_layer(stream: &CudaStream) -> CudaEvent {
 }
 
 fn submit(bench: &Bench, job: CopyJob) -> mpsc::Receiver<Result<Copied>> {
+    submit_to(&bench.engines[0], job)
+}
+
+fn submit_to(engine: &CopyEngine, job: CopyJob) -> mpsc::Receiver<Result<Copied>> {
     let (ended, end) = mpsc::channel();
-    bench.engines[0].submit(job, move |copied| _ = ended.send(copied));
+    engine.submit(job, move |copied| _ = ended.send(copied));
     end
 }
 
@@ -67,4 +71,31 @@ fn an_armed_copy_on_the_gpu_is_called_off_before_its_event_and_then_writes_nothi
     assert_eq!(event.fired(), Ok(false));
     wait_for(&event);
     assert_eq!(written(&pools), 4 << 20);
+}
+
+#[test]
+fn a_gpu_engine_with_a_copy_that_was_called_off_is_freed_without_stopping_its_poller() {
+    let Some(_) = disagg_testkit::gpu() else { return };
+    let bench = GPU.lock();
+    let poller = Poller::start().unwrap();
+    let [leaving, staying] =
+        [(); 2].map(|()| CopyEngine::polled_by(&poller, bench.device, Default::default()).unwrap());
+    let halt = Halt::default();
+    let (_pools, [armed, plain]) = two_jobs(&bench, [halt.clone(), Halt::default()]);
+    let (_same_pools, [later, last]) = two_jobs(&bench, Default::default());
+    let stream = CudaStream::new(0).unwrap();
+    let event = slow_layer(&stream);
+    let armed_end = submit_to(&leaving, behind(&event, armed));
+    assert_eq!(submit_to(&leaving, plain).recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
+    halt.set();
+    assert_eq!(armed_end.recv_timeout(TIMEOUT), Ok(Ok(Copied::Halted)));
+    let freeing = std::thread::spawn(move || drop(leaving));
+    for job in [later, last] {
+        // By the second, the poller has let go of the other engine.
+        std::thread::sleep(LAYER_TIME / 20);
+        assert_eq!(submit_to(&staying, job).recv_timeout(TIMEOUT), Ok(Ok(Copied::All)));
+    }
+    assert_eq!(event.fired(), Ok(false));
+    freeing.join().unwrap();
+    poller.close();
 }

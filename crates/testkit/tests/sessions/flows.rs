@@ -1,6 +1,7 @@
 //! One prefill for several decoders, and a decoder's history for the next prefill.
 
 use disagg_core::model::{Buffer, DType, LifeCycle, Model, Role};
+use disagg_core::planner::Area;
 use disagg_core::session::ReceiverState::{self, Declined, Failed, Received, Receiving};
 use disagg_core::{ErrorKind, error};
 use disagg_testkit::simulator::{Conditions, Link, Rank, Request, Session};
@@ -81,6 +82,60 @@ fn a_decoder_that_fails_for_good_costs_a_lease_and_not_the_outcome() {
     scene.world.run_for(31 * SECOND);
     scene.assert_complete([tx, rx]);
     assert_eq!(states(&scene, tx), [Failed, Received]);
+}
+
+#[test]
+fn the_declines_of_an_earlier_attempt_do_not_count_against_a_later_offer() {
+    let (mut scene, mut request, decoders) = two_decoders();
+    request.params = request.params.generation_first();
+    for decoder in decoders {
+        scene.world.decline(decoder, &request).unwrap();
+    }
+    scene.pause();
+    request.params = request.params.next_attempt();
+    let tx = scene.send(&request)[0];
+    for decoder in decoders {
+        assert!(scene.is_pending(tx));
+        let rx = scene.world.receive(decoder, &request).unwrap();
+        scene.pause();
+        scene.assert_complete([rx]);
+    }
+    scene.assert_complete([tx]);
+}
+
+#[test]
+fn a_shared_request_that_is_kept_serves_a_retry_after_all_have_it() {
+    let (mut scene, mut request, decoders) = two_decoders();
+    let tx = scene.world.offer_and_keep(scene.sender, &request).unwrap();
+    scene.world.prefill(tx, &Area::ALL);
+    scene.world.finish(tx);
+    for decoder in decoders {
+        assert_eq!(scene.world.status(tx).delivered, None);
+        scene.world.receive(decoder, &request).unwrap();
+        scene.pause();
+    }
+    assert_eq!((scene.world.status(tx).delivered, scene.world.status(tx).released), (Some(0), false));
+    request.params = request.params.next_attempt();
+    for (retries, decoder) in (1..).zip(decoders) {
+        let rx = scene.world.receive(decoder, &request).unwrap();
+        scene.pause();
+        scene.assert_complete([rx]);
+        assert_eq!(scene.world.status(tx).delivered, Some(retries));
+    }
+}
+
+#[test]
+fn a_shared_request_that_all_have_failed_says_why_at_once() {
+    let (mut scene, request, decoders) = two_decoders();
+    let tx = scene.send(&request)[0];
+    for decoder in decoders {
+        assert!(scene.is_pending(tx));
+        let rx = scene.world.claim(decoder, &request).unwrap();
+        scene.pause();
+        scene.world.abort(rx, &error!(Device, "it broke"));
+        scene.pause();
+    }
+    scene.assert_failed(tx, ErrorKind::Device, &["it broke"]);
 }
 
 fn history(scene: &Scene) -> Request {

@@ -1,4 +1,4 @@
-//! Asks after events and progress words for the poller, so that only ready work is ever queued on a device.
+//! Asks after events and progress words for the poller, and tells the sessions of those that have fired.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};

@@ -36,6 +36,7 @@ pub(super) fn read(config: &Config, quantization: String) -> Vec<(&'static str, 
     for key in defaults.keys().map(String::as_str).filter(|key| !LENGTHS.contains(key)) {
         let value = match key {
             "rope_parameters" => rotary(config, defaults),
+            "num_hash_layers" => hash_layers(config, defaults),
             _ => setting(config, defaults, key),
         };
         fingerprints.push((key, spell(&value)));
@@ -75,25 +76,21 @@ fn setting(config: &Config, defaults: &Object, key: &str) -> Value {
     }
 }
 
+/// How many layers choose their experts by the token's id. A newer file lists each layer's kind instead.
+fn hash_layers(config: &Config, defaults: &Object) -> Value {
+    match config.value("mlp_layer_types") {
+        Some(Value::Array(kinds)) => kinds.iter().filter(|kind| *kind == "hash_moe").count().into(),
+        _ => setting(config, defaults, "num_hash_layers"),
+    }
+}
+
 /// The rotary embedding as `rope_parameters`, whether the file has those or `rope_theta` and `rope_scaling`.
 fn rotary(config: &Config, defaults: &Object) -> Value {
     let usual = &defaults["rope_parameters"];
     let scaling = object(config.value("rope_scaling"));
     let parameters = object(config.value("rope_parameters"));
-    if let Some(usual) = usual.get("compress") {
-        // Only the compressed layers' is scaled. A newer file nests it, with values that other keys give too.
-        let nested = parameters.get("compress").cloned();
-        let mut written = if nested.is_some() {
-            object(nested)
-        } else if scaling.is_empty() {
-            parameters
-        } else {
-            scaling
-        };
-        written
-            .retain(|key, _| !["rope_theta", "partial_rotary_factor", "attention_factor"].contains(&&**key));
-        written.insert("partial_rotary_factor".to_owned(), 1.into());
-        return one_rotary(config, defaults, written, usual, "rope_theta");
+    if usual.get("compress").is_some() {
+        return main_and_compressed(config, defaults, parameters, scaling);
     }
     if usual.get("sliding_attention").is_none() {
         let written = if scaling.is_empty() { parameters } else { scaling };
@@ -110,6 +107,24 @@ fn rotary(config: &Config, defaults: &Object) -> Value {
     })
 }
 
+/// DeepSeek-V4 has one for its compressed layers and one for the others. An older file scales only the first.
+fn main_and_compressed(config: &Config, defaults: &Object, parameters: Object, scaling: Object) -> Value {
+    let usual = &defaults["rope_parameters"];
+    let written = if scaling.is_empty() { parameters } else { scaling };
+    let main = object(written.get("main").cloned());
+    let mut compress = object(written.get("compress").cloned());
+    if compress.is_empty() {
+        compress = written;
+        compress.retain(|key, _| key != "rope_theta" && key != "partial_rotary_factor");
+    }
+    // transformers adds this as it loads a file.
+    compress.retain(|key, value| key != "attention_factor" || spell(value) != "1");
+    json!({
+        "main": one_rotary(config, defaults, main, &usual["main"], "rope_theta"),
+        "compress": one_rotary(config, defaults, compress, &usual["compress"], "compress_rope_theta"),
+    })
+}
+
 /// Completes what is `written` from the config's other keys, and from the family's `usual` parameters.
 fn one_rotary(config: &Config, defaults: &Object, written: Object, usual: &Value, base_key: &str) -> Value {
     let mut rope = written;
@@ -118,8 +133,15 @@ fn one_rotary(config: &Config, defaults: &Object, written: Object, usual: &Value
         rope.retain(|key, _| key != "rope_theta" && key != "partial_rotary_factor");
     }
     rope.retain(|key, value| !value.is_null() && key != "max_position_embeddings");
-    if config.family.model_type == "minimax_m2"
-        && let (Ok(Some(rotated)), Ok(head_size)) = (config.positive("rotary_dim"), config.head_size())
+    let rotated_key = match config.family.model_type {
+        "minimax_m2" => Some("rotary_dim"),
+        "deepseek_v4" if config.value("partial_rotary_factor").is_none_or(|factor| factor.is_null()) => {
+            Some("qk_rope_head_dim")
+        }
+        _ => None,
+    };
+    if let Some(key) = rotated_key
+        && let (Ok(Some(rotated)), Ok(head_size)) = (config.positive(key), config.head_size())
     {
         rope.entry("partial_rotary_factor").or_insert(json!(f64::from(rotated) / f64::from(head_size)));
     }

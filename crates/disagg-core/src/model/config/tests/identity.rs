@@ -3,6 +3,16 @@
 use super::{read, small};
 use crate::model::{DType, Model};
 
+/// A small config, with the keys that its family cannot do without.
+fn config_of(family: &str, keys: &str) -> String {
+    let needed = if family == "deepseek_v4" {
+        r#""index_head_dim": 128, "head_dim": 512, "sliding_window": 128, "#
+    } else {
+        ""
+    };
+    small(family, format!("{needed}{keys}").trim_end_matches(", "))
+}
+
 fn identity(config: &str) -> String {
     read(config).unwrap().identity().to_owned()
 }
@@ -30,9 +40,12 @@ fn a_change_to_the_caches_values_is_refused_by_its_key() {
         ("llama", &awq(4), &awq(8), "bits: 8"),
         ("mixtral", "", r#""num_local_experts": 4"#, "num_experts is 8 and 4"),
         ("gemma3_text", "", r#""rope_local_base_freq": 7"#, "rope_parameters is"),
+        ("deepseek_v4", "", r#""qk_rope_head_dim": 256"#, "partial_rotary_factor: 0.5"),
+        ("deepseek_v4", "", r#""rope_parameters": {"compress": {"rope_theta": 5e5}}"#, "rope_theta: 500000"),
+        ("deepseek_v4", "", r#""num_hash_layers": 0"#, "num_hash_layers is 3 and 0"),
         ("gpt2", "", r#""scale_attn_weights": false"#, "scale_attn_weights is true and false"),
     ] {
-        let [a, b] = [ours, theirs].map(|keys| read(small(family, keys)).unwrap());
+        let [a, b] = [ours, theirs].map(|keys| read(config_of(family, keys)).unwrap());
         assert_ne!(a.identity(), b.identity(), "{theirs}");
         let error = a.check_same(&b, ["A", "B"]).unwrap_err().to_string();
         assert!(error.contains(expected), "{expected:?} is not in: {error}");
@@ -42,6 +55,13 @@ fn a_change_to_the_caches_values_is_refused_by_its_key() {
 #[test]
 fn another_spelling_of_one_model_keeps_its_identity() {
     for (family, ours, theirs) in [
+        ("deepseek_v4", r#""num_hash_layers": 1"#, r#""mlp_layer_types": ["hash_moe", "moe"]"#),
+        (
+            "deepseek_v4",
+            r#""compress_rope_theta": 7, "qk_rope_head_dim": 64, "rope_scaling": {"type": "yarn", "factor": 2}"#,
+            r#""rope_parameters": {"main": {"rope_theta": 1e4, "partial_rotary_factor": 0.125},
+                "compress": {"rope_theta": 7, "rope_type": "yarn", "factor": 2, "attention_factor": 1.0}}"#,
+        ),
         ("llama", "", r#""_name_or_path": "/a", "transformers_version": "5", "architectures": ["A"]"#),
         (
             "llama",
@@ -75,7 +95,7 @@ fn another_spelling_of_one_model_keeps_its_identity() {
                 "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 1e6}}"#,
         ),
     ] {
-        assert_eq!(identity(&small(family, ours)), identity(&small(family, theirs)), "{theirs}");
+        assert_eq!(identity(&config_of(family, ours)), identity(&config_of(family, theirs)), "{theirs}");
     }
 }
 
