@@ -16,8 +16,9 @@ SMALL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 16,
-    # With the usual small weights, a token would hardly depend on those before it.
+    # With the usual small and tied weights, a token would hardly depend on those before it.
     "initializer_range": 0.3,
+    "tie_word_embeddings": False,
 }
 HYBRID = {
     "model_type": "qwen3_next",
