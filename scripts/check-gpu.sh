@@ -22,7 +22,8 @@ soak() {
 }
 
 sanitizer() {
-    DISAGG_TEST_CASES=20 compute-sanitizer --error-exitcode 1 tests/engines-* gpu || status=1
+    # Under the sanitizer an engine is not freed until the whole GPU is idle, which that one test forbids.
+    DISAGG_TEST_CASES=20 compute-sanitizer --error-exitcode 1 tests/engines-* gpu --skip without_stopping_its_poller || status=1
 }
 
 python() { python3 -m pytest --quiet -k gpu || status=1; }

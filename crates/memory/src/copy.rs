@@ -210,6 +210,14 @@ impl CopyEngine {
         }
     }
 
+    /// Says that a copy will soon be submitted. A launch after a pause takes 29 µs where the next takes 4, so the poller
+    /// makes an empty one now.
+    pub fn warm_up(&self) {
+        if let Copier::Cuda(copier, _) = &self.copier {
+            copier.warm_up();
+        }
+    }
+
     /// Has its threads end once the copies under way have, as dropping it does. Submit none afterwards.
     pub fn close(&self) {
         if let Copier::Host(copier) = &self.copier {

@@ -238,6 +238,7 @@ impl Transceiver {
         answer.ctx_host = own.ctx_host;
         answer.ctx_dp_rank = Some(self.driver.greeting.cache.holding().dp_rank());
         answer.nonce = Some(self.origin.nonce(params.id()?, params));
+        self.driver.expect_a_copy();
         Session::open(&self.driver, Direction::Send, answer, |node| {
             node.open_send(params, source, after_delivery)
         })

@@ -54,6 +54,7 @@ impl GrantedPages {
                 whole_groups.push(group);
                 split = Split::WHOLE;
             }
+            written.reserve(ordinals.len());
             for &ordinal in ordinals.iter().filter(|&&ordinal| split.takes(ordinal)) {
                 ensure!(
                     ordinal >= shared_blocks,

@@ -64,6 +64,10 @@ impl GpuCopier {
         match *self {}
     }
 
+    pub fn warm_up(&self) {
+        match *self {}
+    }
+
     pub fn launch_early(&self) {
         match *self {}
     }

@@ -30,6 +30,7 @@ struct Shared {
     vacancy: Mutex<Option<Vacancy>>,
     /// Jobs that have been submitted and have not reported.
     jobs: Arc<AtomicUsize>,
+    is_warm_up_due: AtomicBool,
     is_dropped: AtomicBool,
 }
 
@@ -75,6 +76,7 @@ impl GpuCopier {
             triggered: Mutex::new(Triggered { held: Vec::new(), stream }),
             vacancy: Mutex::new(max_sms.is_none().then(|| Vacancy::new(ordinal)).transpose()?),
             jobs: Arc::default(),
+            is_warm_up_due: false.into(),
             is_dropped: false.into(),
         });
         poller.add(shared.clone());
@@ -98,6 +100,11 @@ impl GpuCopier {
         self.poller.wake();
     }
 
+    /// A poller that sleeps is not woken for it.
+    pub fn warm_up(&self) {
+        self.shared.is_warm_up_due.store(true, Ordering::Relaxed);
+    }
+
     pub fn launch_early(&self) {
         if self.poller.is_this_thread() {
             self.shared.advance();
@@ -116,6 +123,9 @@ impl Source for Shared {
     fn poll(&self, _: Turn) -> Polled {
         let is_dropped = self.is_dropped.load(Ordering::Acquire);
         let polled = self.advance();
+        if polled == Polled::Idle {
+            self.warm_up_if_due();
+        }
         if polled == Polled::Idle && is_dropped { Polled::Ended } else { polled }
     }
 }
@@ -127,6 +137,15 @@ impl Shared {
         let ticket = task.job.ticket;
         let range = task.job.range.clone();
         queue.waiting.lock().push(ticket, task, range);
+    }
+
+    fn warm_up_if_due(&self) {
+        if self.is_warm_up_due.swap(false, Ordering::Relaxed)
+            && let Some(vacancy) = &mut *self.vacancy.lock()
+            && let Ok(_current) = self.gpu.enter()
+        {
+            vacancy.warm_up();
+        }
     }
 
     /// Reports the copies that have ended, and launches those that wait.
@@ -157,8 +176,17 @@ impl Shared {
         let mut vacancy = self.vacancy.lock();
         let mut polled = Polled::Waiting;
         for queue in &self.queues {
-            for launcher in queue.launchers.lock().iter_mut() {
-                launcher.advance(&queue.waiting, || vacancy.as_mut().is_some_and(Vacancy::is_vacant), ended);
+            let mut launchers = queue.launchers.lock();
+            let mut is_paused = launchers.iter().all(Launcher::is_idle);
+            for launcher in launchers.iter_mut() {
+                let most_bytes = if is_paused { queue.traffic.head_start() } else { u64::MAX };
+                launcher.advance(
+                    &queue.waiting,
+                    most_bytes,
+                    || vacancy.as_mut().is_some_and(Vacancy::is_vacant),
+                    ended,
+                );
+                is_paused &= launcher.is_idle();
                 if !launcher.is_idle() || !queue.waiting.lock().is_empty() {
                     polled = Polled::Running;
                 }

@@ -109,6 +109,7 @@ impl Launcher {
     pub fn advance(
         &mut self,
         waiting: &Mutex<Schedule<Arc<Task>>>,
+        most_bytes: u64,
         is_gpu_vacant: impl FnOnce() -> bool,
         ended: &mut Vec<EndedPiece>,
     ) {
@@ -118,7 +119,9 @@ impl Launcher {
         }
         let is_in_a_hurry = waiting.lock().peek().is_some_and(|piece| is_short_gather(&piece.item.job));
         let is_gpu_vacant = is_in_a_hurry && is_gpu_vacant();
-        let mut batch = Batch::take(waiting, &mut Place { is_gpu_vacant, ..self.place() });
+        let mut place = Place { is_gpu_vacant, ..self.place() };
+        place.room.bytes = place.room.bytes.min(most_bytes);
+        let mut batch = Batch::take(waiting, &mut place);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         if let Err(error) = self.launch(&mut batch, None) {
             self.wait();

@@ -58,6 +58,12 @@ impl Traffic {
         }
     }
 
+    /// The most that the first launch after a pause takes. A short launch needs no upload, so the GPU starts sooner, and
+    /// is busy for as long as the host needs to launch the rest on another stream.
+    pub fn head_start(self) -> u64 {
+        if self == Self::Long { 64 << 20 } else { u64::MAX }
+    }
+
     /// A kernel's own word comes sooner than an event's, but costs each of its blocks a fence.
     pub fn announces(self) -> bool {
         self == Self::Short

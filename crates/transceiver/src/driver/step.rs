@@ -5,10 +5,14 @@ use std::sync::Arc;
 
 use disagg_core::session::{Action, Note, PeerId, SessionId, Status, Time};
 use disagg_core::{Node, Result, error};
+use parking_lot::MutexGuard;
 
 use super::meters::{Meters, Trace};
 use super::peer::{self, Peer};
 use super::{Driver, SharedStatus};
+
+/// They take about 100 µs.
+const LOCK_TRIES: u32 = 2000;
 
 /// What the node's lock guards.
 pub(super) struct State {
@@ -66,7 +70,7 @@ impl Driver {
             let node = Node::new(self.greeting.clone(), self.settings.limits());
             return input(&mut State::new(node));
         }
-        let mut state = self.state.lock();
+        let mut state = self.lock_state();
         let was_idle = state.node.is_idle();
         let sessions_before = state.sessions.len();
         state.node.at(self.epoch.elapsed());
@@ -112,6 +116,22 @@ impl Driver {
             self.poller.spin_for(self.spin);
         }
         output
+    }
+
+    /// A rank that spins anyway spins for the lock too, since a thread that parks takes many steps' time to wake.
+    fn lock_state(&self) -> MutexGuard<'_, State> {
+        let tries = if self.spin.is_zero() { 0 } else { LOCK_TRIES };
+        for _ in 0..tries {
+            if let Some(state) = self.state.try_lock() {
+                return state;
+            }
+            std::hint::spin_loop();
+        }
+        self.state.lock()
+    }
+
+    pub fn expect_a_copy(&self) {
+        self.resources.engine.warm_up();
     }
 
     fn perform(self: &Arc<Self>, action: Action, peer: Option<Arc<Peer>>) {
