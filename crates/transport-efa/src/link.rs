@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use disagg_core::{Error, Latch, Result, error};
 use disagg_memory::Device;
-use disagg_transport::native::{Next, Progress};
+use disagg_transport::native::{Mover, Next, Progress};
 use disagg_transport::onesided::Segment;
 use disagg_transport::same_host::ReleaseGuard;
 use disagg_transport::{Relay, drop_aside};
@@ -217,8 +217,10 @@ impl State {
         let device = role.endpoint().device();
         let events = role.endpoint().events().map(|events| events.try_clone_to_owned()).transpose();
         let events = events.map_err(|cause| error!(Exhausted, "cannot watch libfabric's events: {cause}"))?;
+        let mover =
+            if role.endpoint().nic().ends_in_the_receiver() { Mover::Processor } else { Mover::Hardware };
         let mut role = Some(role);
-        self.rails[index].start(events.as_ref().map(AsFd::as_fd), move || {
+        self.rails[index].start(events.as_ref().map(AsFd::as_fd), mover, move || {
             let stepped = match &mut role {
                 Some(role) if !state.ending.is_set() => state.step_rail(index, role, device, &mut incoming),
                 _ => Err(closed()),

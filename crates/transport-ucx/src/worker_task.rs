@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use disagg_core::{Error, Latch, Result, error};
 use disagg_memory::Device;
-use disagg_transport::native::{Next, Progress};
+use disagg_transport::native::{Mover, Next, Progress};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
@@ -97,7 +97,8 @@ impl WorkerTask {
         };
         let mut guard = EndGuard(Some(state));
         let step = move || guard.0.as_mut().map_or(Next::Stop, State::step);
-        progress.start(Some(std::os::fd::AsFd::as_fd(&events)), step)?;
+        let mover = if copies { Mover::Processor } else { Mover::Hardware };
+        progress.start(Some(std::os::fd::AsFd::as_fd(&events)), mover, step)?;
         Ok(Self { batches, progress, shared, scratch: None })
     }
 

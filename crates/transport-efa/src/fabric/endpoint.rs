@@ -14,7 +14,7 @@ use disagg_transport::native::keeping_signal_handlers;
 use super::faults::Faults;
 use super::object::Object;
 use super::queue::Queue;
-use super::{Completion, Domain, Key, Registration};
+use super::{Completion, Domain, Key, Nic, Registration};
 use crate::sys::*;
 
 /// The most pieces of one write. No provider takes more.
@@ -223,6 +223,10 @@ impl Endpoint {
     /// Whether that descriptor will announce the next work.
     pub fn may_sleep(&self) -> bool {
         self.queue.may_sleep()
+    }
+
+    pub fn nic(&self) -> &Nic {
+        self.domain.nic()
     }
 
     /// The GPU whose context must be current in calls that move bytes, or the host.

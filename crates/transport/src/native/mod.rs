@@ -10,6 +10,6 @@ mod workers;
 pub use cards::{RdmaCard, rdma_cards};
 pub use library::{Library, LibraryName};
 pub use pcie::{Choice, choose_cards, pci_device};
-pub use progress::{Next, Progress};
+pub use progress::{Mover, Next, Progress};
 pub use signals::keeping_signal_handlers;
 pub use workers::WorkerShare;

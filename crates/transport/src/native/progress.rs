@@ -1,7 +1,7 @@
 //! Drives a library that does nothing unless it is polled, without keeping an idle rank awake.
 //!
-//! A library that copies bytes does so in its steps, so those run in a task, and several libraries on several threads.
-//! While it only waits for something that nothing announces, the rank's [`Poller`] runs its steps instead.
+//! Its steps run in a task, and so several libraries on several threads. While one only waits for a card or a GPU,
+//! which announce nothing, the rank's [`Poller`] runs its steps instead.
 
 use std::future::pending;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -16,7 +16,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 
-/// A step that takes longer is copying bytes, and would hold up the poller's other sources.
+/// A step that takes longer would hold up the poller's other sources.
 const LONGEST_POLL: Duration = Duration::from_micros(50);
 
 type Step = Box<dyn FnMut() -> Next + Send>;
@@ -34,6 +34,15 @@ pub enum Next {
     Stop,
 }
 
+/// What moves a library's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mover {
+    /// A card or a GPU, while the steps only post work and collect its ends.
+    Hardware,
+    /// The steps themselves. They never run on the poller, where all of a rank's copying would share one core.
+    Processor,
+}
+
 /// A handle on a task that steps a library. The task runs until a step says [`Next::Stop`], or its runtime ends.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Arc<Notify>);
@@ -46,6 +55,7 @@ impl Progress {
     pub fn start(
         &self,
         events: Option<BorrowedFd>,
+        mover: Mover,
         step: impl FnMut() -> Next + Send + 'static,
     ) -> Result<()> {
         let watch = |events: BorrowedFd| {
@@ -55,7 +65,7 @@ impl Progress {
         let events: std::io::Result<_> = events.map(watch).transpose();
         let events = events.map_err(|cause| error!(Device, "cannot watch a library's events: {cause}"))?;
         let woken = self.0.clone();
-        let poller = Poller::current();
+        let poller = Poller::current().filter(|_| mover == Mover::Hardware);
         let mut step: Step = Box::new(step);
         tokio::spawn(async move {
             loop {
@@ -69,7 +79,7 @@ impl Progress {
                 }
                 match next {
                     Next::Again => tokio::task::yield_now().await,
-                    // A link that was made without a transceiver has no poller.
+                    // Either the steps copy, or the link was made without a transceiver and has no poller.
                     Next::Spin => {
                         std::thread::yield_now();
                         tokio::task::yield_now().await;
@@ -169,7 +179,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_library_waits_on_the_poller_and_works_and_sleeps_in_its_task() {
+    fn a_library_waits_for_a_card_on_the_poller_and_works_and_sleeps_in_its_task() {
+        let [task, poll] = ["task", "disagg-poll"];
+        assert_eq!(threads_of_the_steps(Mover::Hardware), [task, poll, poll, task, poll, task]);
+    }
+
+    #[test]
+    fn a_library_that_copies_never_runs_on_the_poller() {
+        assert_eq!(threads_of_the_steps(Mover::Processor), ["task"; 6]);
+    }
+
+    fn threads_of_the_steps(mover: Mover) -> Vec<String> {
         let poller = Poller::start().unwrap();
         let current = poller.clone();
         let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -183,9 +203,9 @@ mod tests {
             std::thread::sleep(LONGEST_POLL);
             answers.next().unwrap()
         };
-        runtime.spawn(async { Progress::default().start(None, step) });
-        let [task, poll] = ["task", "disagg-poll"];
-        assert_eq!(Vec::from_iter(threads), [task, poll, poll, task, poll, task]);
+        runtime.spawn(async move { Progress::default().start(None, mover, step) });
+        let threads = Vec::from_iter(threads);
         poller.close();
+        threads
     }
 }
