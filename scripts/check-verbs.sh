@@ -53,7 +53,7 @@ conformance() {
 }
 
 crowds() {
-    guests rdma0:1 true "export UCX_TLS=rc DISAGG_TEST_LINKS=${DISAGG_TEST_LINKS:-1000};
+    GUEST_MEMORY=10G guests rdma0:1 true "export UCX_TLS=rc DISAGG_TEST_LINKS=${DISAGG_TEST_LINKS:-1000};
         $(tests ucx many_peers many_closed_links) $(tests efa many_peers many_closed_links)"
 }
 

@@ -66,7 +66,7 @@ boot() {
         wires+=(-device "virtio-net-pci,netdev=wire$card,romfile=,mac=02:00:00:00:0$card:0$host")
     done
     # On a busy machine one processor is several times faster than two.
-    exec timeout "$time_limit" qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m 6G -nodefaults -display none -no-reboot \
+    exec timeout "$time_limit" qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m "${GUEST_MEMORY:-6G}" -nodefaults -display none -no-reboot \
         "${wires[@]}" -serial "file:$scratch/console.$host" \
         -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap \
         -virtfs "local,path=$EXCHANGE,mount_tag=exchange,security_model=none" \

@@ -21,6 +21,8 @@ use crate::sys::*;
 pub const MAX_PIECES: usize = 4;
 /// EFA's names have 32 bytes, and shm's are short strings.
 const MAX_NAME_BYTES: usize = 256;
+/// Enough for a full queue, of failures too. A peer that goes on writing must not hold up the close.
+const MAX_DRAINING_POLLS: usize = 4096;
 
 /// Bytes that are contiguous at both ends.
 #[derive(Clone, Copy, Default)]
@@ -215,6 +217,16 @@ impl Endpoint {
         Ok(worked)
     }
 
+    /// RxM crashes if it is closed with a receive completion unread: it posts the buffer to the connection that it has
+    /// just freed.
+    fn drain(&mut self) {
+        for _ in 0..MAX_DRAINING_POLLS {
+            if self.poll(|_| Ok(())) == Ok(false) {
+                return;
+            }
+        }
+    }
+
     /// The descriptor that announces work, if the provider has one.
     pub fn events(&self) -> Option<BorrowedFd<'_>> {
         self.queue.events()
@@ -238,6 +250,9 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         let _current = self.device.enter();
+        if self.domain.nic.is_under_rxm() && self.peer.is_some() {
+            self.drain();
+        }
         let regions = Vec::from_iter(self.memory.iter().map(|memory| memory.region.clone()));
         // An endpoint does not close while registrations are bound to it. Their memory must outlive both.
         if self.domain.nic.binds_registrations() {

@@ -139,7 +139,12 @@ impl Nic {
 
     /// Whether each link costs buffers that no hint can shrink: 16 MiB with `tcp`, and twice that under RxM.
     pub fn has_large_buffers(&self) -> bool {
-        self.provider == "tcp" || self.provider.ends_with(";ofi_rxm")
+        self.provider == "tcp" || self.is_under_rxm()
+    }
+
+    /// RxM is the layer that gives a connected provider, such as `verbs`, its RDM endpoints.
+    pub(super) fn is_under_rxm(&self) -> bool {
+        self.provider.ends_with(";ofi_rxm")
     }
 
     /// Before 2.2, EFA leaves a closed endpoint's emulated writes on a list of its domain's, freed. Any other endpoint's

@@ -40,7 +40,9 @@ pub fn transfers(
     let pools: Arc<[Region]> = pools.into();
 
     let mut times = Vec::new();
-    for links in counts.iter().copied().take_while(|&links| links <= MAX_LINKS) {
+    // A pair of ranks has one NCCL communicator, where the other libraries have a worker for each stream.
+    let most_links = if transport.name() == "nccl" { 1 } else { MAX_LINKS };
+    for links in counts.iter().copied().take_while(|&links| links <= most_links) {
         let len = bytes.div_ceil(links as u64);
         let rounds = rounds(bytes);
         let ring = RingShape::new(1, 1, len.div_ceil(len.div_ceil(LARGEST_SLOT)));
