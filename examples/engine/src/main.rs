@@ -50,6 +50,9 @@ struct Args {
     serve_rank: bool,
 }
 
+/// Answers a prompt, and is told whether another turn follows it.
+type Engine<'a> = dyn FnMut(&[u32], bool) -> Result<Vec<Answer>> + 'a;
+
 fn main() -> Result<()> {
     let args = Args::parse();
     if args.serve_rank {
@@ -67,7 +70,7 @@ fn main() -> Result<()> {
         None => vec![Sampler::Greedy],
     };
 
-    let serve = |run: &mut dyn FnMut(&[u32], bool) -> Result<Vec<Answer>>| {
+    let serve = |run: &mut Engine| {
         let mut text = Vec::new();
         for (turn, prompt) in prompts.iter().enumerate() {
             if !args.conversation {
