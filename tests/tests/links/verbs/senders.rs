@@ -13,7 +13,7 @@ pub const PORT: u16 = 7000;
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Start(Box<Spec>),
-    Run(Command),
+    Run(Box<Command>),
     Freeze,
     Resume,
     Kill,
@@ -72,7 +72,7 @@ impl Sender {
     }
 
     pub fn run(&mut self, command: Command) -> View {
-        self.order(&Order::Run(command))
+        self.order(&Order::Run(Box::new(command)))
     }
 
     /// Opens a request, and offers `part` of it.
