@@ -58,7 +58,8 @@ plant "tokens beyond the prompt" session/tx_source.rs 'area.tokens.end == Area::
 apart=profile.dev.package.disagg-core.codegen-units=200
 program=$(cargo --config $apart test --locked --test schedules --no-run 2>&1 | tee build.log | sed -n 's/^ *Executable .*(\(.*\))$/\1/p') ||
     { cat build.log && exit 1; }
-export DISAGG_TEST_SCHEDULES=5000
+# The rarest bug, the link that is not fenced, shows in about one of 20,000.
+export DISAGG_TEST_SCHEDULES=40000
 "$program" --quiet no_schedule || { echo "the schedules fail without a bug" && exit 1; }
 status=0
 while read -r name; do
