@@ -299,7 +299,7 @@ impl TxMachine {
             let error = if !self.is_opened() {
                 error!(Missing, "the context side did not offer request {request} within {lease:?}")
             } else if self.is_shared
-                && let Some(failure) = self.last_failure()
+                && let Some(failure) = self.some_failure()
             {
                 failure
             } else if self.legs.have_all(Milestone::Claimed) {
@@ -465,11 +465,11 @@ impl TxMachine {
             return;
         }
         let is_kept = offer.after_delivery != AfterDelivery::Release && self.delivered.is_some();
-        if self.receivers.settled() < count {
+        if self.receivers.count(&[ReceiverState::Received, ReceiverState::Declined]) < count {
             self.status.delivered = None;
             if self.delivered.is_none()
-                && self.receivers.without_it() >= count
-                && let Some(failure) = self.last_failure()
+                && self.receivers.count(&[ReceiverState::Failed, ReceiverState::Declined]) >= count
+                && let Some(failure) = self.some_failure()
             {
                 self.status.fail(&failure);
             }
@@ -487,7 +487,7 @@ impl TxMachine {
     }
 
     /// What ended an attempt, other than a receiver's own wish.
-    fn last_failure(&self) -> Option<Error> {
+    fn some_failure(&self) -> Option<Error> {
         self.ended.values().rfind(|error| error.kind() != ErrorKind::Cancelled).cloned()
     }
 

@@ -94,18 +94,9 @@ impl Receivers {
         }
     }
 
-    /// How many want nothing more.
-    pub fn settled(&self) -> usize {
-        let is_settled =
-            |known: &&Receiver| matches!(known.state, ReceiverState::Received | ReceiverState::Declined);
-        self.list.iter().filter(is_settled).count()
-    }
-
-    /// How many have declined it, or have failed and not tried again.
-    pub fn without_it(&self) -> usize {
-        let has_none =
-            |known: &&Receiver| matches!(known.state, ReceiverState::Declined | ReceiverState::Failed);
-        self.list.iter().filter(has_none).count()
+    /// How many are in one of these states.
+    pub fn count(&self, states: &[ReceiverState]) -> usize {
+        self.list.iter().filter(|known| states.contains(&known.state)).count()
     }
 
     /// The sum of their attempts. Two context ranks have the same only once both have heard of every retry.
