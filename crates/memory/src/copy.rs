@@ -88,6 +88,11 @@ impl CopyJob {
         Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0), trigger: None })
     }
 
+    /// How many bytes it moves.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
     /// Says whose it is, and how urgent. Jobs without a ticket go in order, as those of one transfer.
     #[must_use]
     pub fn with_ticket(self, ticket: Ticket) -> Self {

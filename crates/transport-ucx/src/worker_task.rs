@@ -31,7 +31,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// A worker that cannot sleep on its events polls ever more slowly, between these intervals.
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
-/// How long it goes on polling after its last work.
+/// How long the poller goes on polling a card after its last work.
 const SPIN: Duration = Duration::from_micros(100);
 /// How long it polls before it naps, while a GPU or a card copies.
 const SPIN_FOR_HARDWARE: Duration = Duration::from_millis(10);
@@ -266,7 +266,8 @@ impl State {
             return Next::Again;
         }
         let quiet = self.last_work.elapsed();
-        if quiet < SPIN {
+        // Only the rank's poller spins, and a worker that copies never runs there.
+        if !self.copies && quiet < SPIN {
             return Next::Spin;
         }
         // Do not wait for the event of a GPU's copy: it would come late, from a thread that the driver starts for it
@@ -277,8 +278,16 @@ impl State {
             self.worker.forget_replaced_keys();
             return Next::Sleep(None);
         }
-        let spin_for = if self.copies { SHORTEST_NAP } else { SPIN_FOR_HARDWARE };
-        if !armed && quiet < spin_for { Next::Spin } else { nap(quiet) }
+        if armed {
+            nap(quiet)
+        } else if self.copies && quiet < SHORTEST_NAP {
+            // UCX refuses to arm a worker that has events to take.
+            Next::Again
+        } else if !self.copies && quiet < SPIN_FOR_HARDWARE {
+            Next::Spin
+        } else {
+            nap(quiet)
+        }
     }
 
     fn hardware_may_use_our_memory(&self) -> bool {

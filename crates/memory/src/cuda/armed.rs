@@ -44,7 +44,7 @@ impl Held {
     pub fn new(task: Arc<Task>) -> Self {
         // The armed stream overtakes long copies, as only a short or an urgent job may.
         let is_short = Traffic::of(&task.job) == Traffic::Short;
-        Self { may_be_armed: is_short && bytes_of(&task) <= Traffic::Short.room().bytes, task }
+        Self { may_be_armed: is_short && task.job.bytes() <= Traffic::Short.room().bytes, task }
     }
 
     pub fn has_fired(&self) -> bool {
@@ -129,17 +129,13 @@ fn take_one_launch(held: &mut Vec<Held>, event: &CudaEvent) -> Vec<Arc<Task>> {
     let chosen = held.iter().filter(|job| is_behind_it(job)).map(kind).max();
     let mut room = Traffic::Short.room().bytes;
     let fits = |job: &mut Held| {
-        let fits = is_behind_it(job) && Some(kind(job)) == chosen && bytes_of(&job.task) <= room;
+        let fits = is_behind_it(job) && Some(kind(job)) == chosen && job.task.job.bytes() <= room;
         if fits {
-            room -= bytes_of(&job.task);
+            room -= job.task.job.bytes();
         }
         fits
     };
     held.extract_if(.., fits).take(MAX_PIECES).map(|job| job.task).collect()
-}
-
-fn bytes_of(task: &Task) -> u64 {
-    task.job.range.end - task.job.range.start
 }
 
 /// Takes out the jobs that were halted while they were held.

@@ -179,10 +179,10 @@ impl Shared {
             let mut launchers = queue.launchers.lock();
             let mut is_paused = launchers.iter().all(Launcher::is_idle);
             for launcher in launchers.iter_mut() {
-                let most_bytes = if is_paused { queue.traffic.head_start() } else { u64::MAX };
+                let room = if is_paused { queue.traffic.first_room() } else { queue.traffic.room() };
                 launcher.advance(
                     &queue.waiting,
-                    most_bytes,
+                    room,
                     || vacancy.as_mut().is_some_and(Vacancy::is_vacant),
                     ended,
                 );

@@ -1,6 +1,6 @@
 // The kernels that copy, take checksums and bump a progress word. `scripts/ptx.py` compiles this to kernels.ptx.
 //
-// One launch walks a table of bands, which table.rs writes. A warp takes one piece of one cell (a span of a
+// One launch walks a table of bands, which table.rs writes. A warp takes one portion of one cell (a span of a
 // buffer). It finds its span by division and looks up two block ids, so fragments are never listed and their size
 // hardly matters.
 
@@ -8,7 +8,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 constexpr u32 WARP = 32;
-constexpr u32 PIECE_BYTES = 4096;
+constexpr u32 PORTION_BYTES = 4096;
 constexpr u32 LOADS_IN_FLIGHT = 4;
 constexpr u32 INLINE_WORDS = 320;
 
@@ -37,7 +37,7 @@ struct alignas(16) Band {
   u32 buffers;
   u32 token_bytes;  // in one buffer
   u32 unit_bytes;   // of a row, or of each of its parts
-  u32 pieces;      // per cell, enough for the longest span
+  u32 portions;      // per cell, enough for the longest span
   u32 word_bytes;  // divides every address and length
   u32 packed_end, token_axis;
   u32 has_parts;  // if not, the outermost axis has one step
@@ -100,8 +100,8 @@ __device__ __forceinline__ void copy_words(const Grid& grid, u32 begin, u32 end)
 }
 
 // The usual case needs no arithmetic, and leaves registers for all of its loads to be in flight.
-__device__ __forceinline__ void copy_whole_piece(u64 source, u64 target) {
-  constexpr u32 LOADS = PIECE_BYTES / sizeof(uint4) / WARP;
+__device__ __forceinline__ void copy_whole_portion(u64 source, u64 target) {
+  constexpr u32 LOADS = PORTION_BYTES / sizeof(uint4) / WARP;
   uint4 held[LOADS];
 #pragma unroll
   for (u32 k = 0; k < LOADS; k++) held[k] = __ldcs(reinterpret_cast<const uint4*>(source) + k * WARP + threadIdx.x % WARP);
@@ -110,7 +110,7 @@ __device__ __forceinline__ void copy_whole_piece(u64 source, u64 target) {
 }
 
 template <class Word>
-__device__ __forceinline__ void copy_piece(const Grid& grid, u32 begin, u32 end) {
+__device__ __forceinline__ void copy_portion(const Grid& grid, u32 begin, u32 end) {
   if (grid.columns == 1) copy_words<Word, true>(grid, begin, end);
   else copy_words<Word, false>(grid, begin, end);
 }
@@ -166,7 +166,7 @@ __device__ __forceinline__ void copy_box(const Box& box, u32 begin, u32 end) {
 
 // A transposition: each thread collects the elements of 16-byte words of the target, one word for each element of a `Load`.
 // Neighbouring threads step along the middle axis, where the source is densest. So this copies other bytes than those from
-// `begin` to `end` of the packed order, and every piece of the cell must take this path.
+// `begin` to `end` of the packed order, and every portion of the cell must take this path.
 template <class Element, class Load>
 __device__ __forceinline__ void transpose_box(const Box& box, u32 begin, u32 end) {
   constexpr u32 ELEMENTS = sizeof(uint4) / sizeof(Element), WORDS = sizeof(Load) / sizeof(Element);
@@ -280,14 +280,14 @@ __device__ __forceinline__ void copy_table(const u32* table, const TableShape& s
   for (u64 item = blockIdx.x * warps + threadIdx.x / WARP; item < shape.items; item += gridDim.x * warps) {
     const Band* band = find_band(reinterpret_cast<const Band*>(table + shape.headers_at), shape.bands, item);
     const u64 index = item - band->first_item + band->skipped_items;
-    const u64 cell = index / band->pieces, piece = index - cell * band->pieces;
+    const u64 cell = index / band->portions, portion = index - cell * band->portions;
     const u64 span_number = cell / band->buffers, buffer = cell - span_number * band->buffers;
     const Span span = find_span(table, band, span_number);
 
     const u32 row_bytes = band->unit_bytes, cell_bytes = span.tokens * band->token_bytes;
     const u64 cell_start = u64(span.tokens_before) * band->buffers * band->token_bytes + buffer * cell_bytes;
-    const u64 begin = max(cell_start + piece * PIECE_BYTES, band->range_start);
-    const u64 end = min(cell_start + min((piece + 1) * PIECE_BYTES, u64(cell_bytes)), band->range_end);
+    const u64 begin = max(cell_start + portion * PORTION_BYTES, band->range_start);
+    const u64 end = min(cell_start + min((portion + 1) * PORTION_BYTES, u64(cell_bytes)), band->range_end);
     if (begin >= end) continue;
 
     Grid grid;
@@ -316,17 +316,17 @@ __device__ __forceinline__ void copy_table(const u32* table, const TableShape& s
     }
 
     const u32 row = from / grid.run_bytes, within = from - row * grid.run_bytes;
-    if (band->word_bytes == 16 && grid.columns == 1 && to - from == PIECE_BYTES && within + PIECE_BYTES <= grid.run_bytes) {
-      copy_whole_piece(grid.origin[FROM] + row * grid.row_stride[FROM] + within,
+    if (band->word_bytes == 16 && grid.columns == 1 && to - from == PORTION_BYTES && within + PORTION_BYTES <= grid.run_bytes) {
+      copy_whole_portion(grid.origin[FROM] + row * grid.row_stride[FROM] + within,
                        grid.origin[TO] + row * grid.row_stride[TO] + within);
       continue;
     }
     switch (band->word_bytes) {
-      case 16: copy_piece<uint4>(grid, from, to); break;
-      case 8: copy_piece<uint2>(grid, from, to); break;
-      case 4: copy_piece<u32>(grid, from, to); break;
-      case 2: copy_piece<unsigned short>(grid, from, to); break;
-      default: copy_piece<unsigned char>(grid, from, to);
+      case 16: copy_portion<uint4>(grid, from, to); break;
+      case 8: copy_portion<uint2>(grid, from, to); break;
+      case 4: copy_portion<u32>(grid, from, to); break;
+      case 2: copy_portion<unsigned short>(grid, from, to); break;
+      default: copy_portion<unsigned char>(grid, from, to);
     }
   }
 }

@@ -8,7 +8,7 @@ use disagg_core::schedule::Schedule;
 use disagg_core::{Result, error};
 use parking_lot::Mutex;
 
-use super::batch::{Batch, Place};
+use super::batch::{Batch, Place, Room};
 use super::context::Kernel;
 use super::dma::DmaCopies;
 use super::driver::cu;
@@ -109,7 +109,7 @@ impl Launcher {
     pub fn advance(
         &mut self,
         waiting: &Mutex<Schedule<Arc<Task>>>,
-        most_bytes: u64,
+        room: Room,
         is_gpu_vacant: impl FnOnce() -> bool,
         ended: &mut Vec<EndedPiece>,
     ) {
@@ -119,8 +119,7 @@ impl Launcher {
         }
         let is_in_a_hurry = waiting.lock().peek().is_some_and(|piece| is_short_gather(&piece.item.job));
         let is_gpu_vacant = is_in_a_hurry && is_gpu_vacant();
-        let mut place = Place { is_gpu_vacant, ..self.place() };
-        place.room.bytes = place.room.bytes.min(most_bytes);
+        let mut place = Place { room, is_gpu_vacant, ..self.place() };
         let mut batch = Batch::take(waiting, &mut place);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
         if let Err(error) = self.launch(&mut batch, None) {

@@ -18,7 +18,7 @@ pub(super) const UPLOAD_WORDS: usize = 256 << 10;
 pub(super) const INLINE_WORDS: usize = 320;
 /// Up to this many ids of one end go into the table, which spares a short request an upload.
 const FEW_IDS: usize = 128;
-const PIECE_BYTES: u64 = 4096;
+const PORTION_BYTES: u64 = 4096;
 const WIDEST_WORD: u64 = 16;
 const HEADER_WORDS: usize = 60;
 const CUT_WORDS: usize = 3;
@@ -59,7 +59,7 @@ impl Table {
         self.items == 0
     }
 
-    /// One for each warp's piece.
+    /// One for each warp's portion.
     pub fn items(&self) -> u64 {
         self.items
     }
@@ -147,7 +147,7 @@ impl Table {
             self.words.extend([cut.start, cut.end, cut.tokens_before]);
         }
 
-        let pieces = ends.pieces_in_a_cell();
+        let portions = ends.portions_in_a_cell();
         let skipped_items = ends.item_of(&spans, spans.start, range.start);
         let items = ends.item_of(&spans, spans.end - 1, range.end - 1) + 1 - skipped_items;
         let wide = [self.items, skipped_items, part.start, part.end, ends.packed_origin.unwrap_or(0)];
@@ -172,7 +172,7 @@ impl Table {
             shape.bases().len() as u32,
             shape.heads * shape.row_bytes as u32,
             shape.unit_bytes as u32,
-            pieces as u32,
+            portions as u32,
             1 << low_bits.trailing_zeros(),
             packed_end,
             shape.token_axis as u32,
@@ -233,9 +233,9 @@ impl Ends<'_> {
     }
 
     /// Enough for the longest span.
-    fn pieces_in_a_cell(&self) -> u64 {
+    fn portions_in_a_cell(&self) -> u64 {
         let longest = self.shape.pattern().longest_span().min(self.shape.tokens().len() as u32);
-        self.cell_bytes(longest).div_ceil(PIECE_BYTES)
+        self.cell_bytes(longest).div_ceil(PORTION_BYTES)
     }
 
     /// The item that copies `byte` of the packed order, which lies in span `number`. They count from the first span.
@@ -244,7 +244,7 @@ impl Ends<'_> {
         let within = byte - self.shape.packed_start(&span);
         let cell_bytes = self.cell_bytes(span.tokens);
         let cell = u64::from(number - spans.start) * self.shape.bases().len() as u64 + within / cell_bytes;
-        cell * self.pieces_in_a_cell() + within % cell_bytes / PIECE_BYTES
+        cell * self.portions_in_a_cell() + within % cell_bytes / PORTION_BYTES
     }
 }
 

@@ -28,7 +28,7 @@ impl Traffic {
         // The short stream overtakes the long one, so a job's size may decide only among those of the usual priority.
         match job.ticket.priority {
             1.. => Self::Short,
-            0 if job.range.end - job.range.start <= SHORT_BYTES => Self::Short,
+            0 if job.bytes() <= SHORT_BYTES => Self::Short,
             _ => Self::Long,
         }
     }
@@ -58,10 +58,10 @@ impl Traffic {
         }
     }
 
-    /// The most that the first launch after a pause takes. A short launch needs no upload, so the GPU starts sooner, and
-    /// is busy for as long as the host needs to launch the rest on another stream.
-    pub fn head_start(self) -> u64 {
-        if self == Self::Long { 64 << 20 } else { u64::MAX }
+    /// The room of the first launch after a pause. A short launch needs no upload, so the GPU starts sooner, and is
+    /// busy for as long as the host needs to launch the rest on another stream.
+    pub fn first_room(self) -> Room {
+        if self == Self::Long { Room { bytes: 64 << 20, ..self.room() } } else { self.room() }
     }
 
     /// A kernel's own word comes sooner than an event's, but costs each of its blocks a fence.
