@@ -10,6 +10,7 @@ mod dlpack;
 mod doorbell;
 mod group;
 mod kv_cache_transceiver;
+mod log;
 mod model;
 mod request;
 mod session;
@@ -31,6 +32,7 @@ mod native {
         doorbell::Doorbell,
         group::TcpGroup,
         kv_cache_transceiver::{KvCacheTransceiver, Request, TransferStatus},
+        log::divert_log,
         model::{Buffer, Holding, Model},
         request::{Aux, Grant, KvSlice, RequestParams},
         session::{Received, Receiver, RxSession, Session, Status, TxSession},
@@ -45,9 +47,7 @@ mod native {
 
     #[pymodule_init]
     fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
-        let level = std::env::var("DISAGG_LOG").ok().and_then(|level| level.parse().ok());
-        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false);
-        let _ = log.with_max_level(level.unwrap_or(tracing::Level::WARN)).try_init();
+        crate::log::start();
         Ok(())
     }
 }

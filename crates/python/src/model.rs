@@ -14,7 +14,7 @@ use crate::convert::{self, List, Result, invalid, to_range};
 /// `role` is any name that both sides use, such as "key", "value" or "latent". `heads` counts the whole model's; a
 /// buffer of one head is whole on every TP rank. It keeps every token, or a `window` and its `sinks`, or the current
 /// `chunk` of that many tokens, or one entry for each `compress` tokens, or one slot `per_request`.
-/// A `one_sided` buffer, such as a draft layer's, never moves.
+/// A `one_sided` buffer never moves. An `optional` one, such as a draft layer's, moves if the peer has its layer too.
 #[pyclass(module = "disagg", frozen, eq, from_py_object)]
 #[derive(Clone, PartialEq)]
 pub struct Buffer(rust::Buffer);
@@ -22,7 +22,7 @@ pub struct Buffer(rust::Buffer);
 #[pymethods]
 impl Buffer {
     #[new]
-    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, chunk=None, compress=None, per_request=false, one_sided=false))]
+    #[pyo3(signature = (layer, role, dtype, values, *, heads=1, window=None, sinks=0, chunk=None, compress=None, per_request=false, one_sided=false, optional=false))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         layer: u32,
@@ -36,6 +36,7 @@ impl Buffer {
         compress: Option<u32>,
         per_request: bool,
         one_sided: bool,
+        optional: bool,
     ) -> Result<Self> {
         let life = match (window, sinks, chunk, compress, per_request) {
             (None, 0, None, None, false) => LifeCycle::Full,
@@ -49,9 +50,11 @@ impl Buffer {
                 ));
             }
         };
-        let buffer =
+        let mut buffer =
             rust::Buffer::new(layer, Role::new(role), dtype.parse()?, values).by_head(heads).life(life);
-        Ok(Self(if one_sided { buffer.one_sided() } else { buffer }))
+        buffer.one_sided = one_sided;
+        buffer.optional = optional;
+        Ok(Self(buffer))
     }
 
     /// Its layer's number in the whole model.

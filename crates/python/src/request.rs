@@ -88,6 +88,17 @@ impl RequestParams {
         Self(self.0.clone().for_receivers(count))
     }
 
+    /// A copy that describes a history of these `tokens`, as the answer of `send_history` will.
+    fn with_history(&self, tokens: List<u32, MAX_PROMPT_TOKENS>) -> Self {
+        Self(self.0.clone().with_history(&tokens.0))
+    }
+
+    /// How many tokens `prompt` is known to share with the history on offer. Unlike `Transceiver.reusable_tokens`, it
+    /// does not know whether the cache can serve a part of its history.
+    fn shared_prefix(&self, prompt: List<u32, MAX_PROMPT_TOKENS>) -> u32 {
+        self.0.history.as_ref().map_or(0, |history| history.shared_prefix(&prompt.0))
+    }
+
     /// How many tokens are on offer, if these are the answer of `send_history`.
     #[getter]
     fn history_tokens(&self) -> Option<u32> {

@@ -41,6 +41,17 @@ impl Settings {
         }
         Ok(Self(settings))
     }
+
+    /// Whether these settings or the `DISAGG_*` variables give a cluster secret.
+    #[getter]
+    fn has_secret(&self) -> Result<bool> {
+        Ok(self.0.clone().with_environment()?.has_secret())
+    }
+
+    /// Raises what a start would raise of these settings and the `DISAGG_*` variables.
+    fn check(&self) -> Result<()> {
+        Ok(self.0.clone().with_environment()?.check()?)
+    }
 }
 
 /// A transceiver that stops without holding the GIL.
@@ -192,6 +203,11 @@ impl Transceiver {
     /// How many sessions are open, and how many pages are pinned or in quarantine.
     fn census(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         Ok(plain(py, &self.0.get()?.census())?.unbind())
+    }
+
+    /// The names of the transports that this rank's links may use.
+    fn transports(&self) -> Result<Vec<String>> {
+        Ok(self.0.get()?.transports())
     }
 
     /// The census, the peers and their links, and what each request waits for. It is fit for JSON.

@@ -63,6 +63,14 @@ impl Transceiver {
         self.driver.step(|node| peers(node))
     }
 
+    /// The names of the transports that this rank's links may use.
+    pub fn transports(&self) -> Vec<String> {
+        let device = self.driver.device();
+        let transports = self.driver.transports();
+        let usable = transports.iter().filter(|transport| transport.probe(device).is_ok());
+        usable.map(|transport| transport.name().to_owned()).collect()
+    }
+
     /// The census, the peers and the open requests, all of one moment.
     pub fn snapshot(&self) -> Snapshot {
         let mut snapshot = self.driver.step(|node| Snapshot {

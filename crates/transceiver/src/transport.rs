@@ -123,6 +123,10 @@ impl Transport for PassedOver {
         &self.name
     }
 
+    fn probe(&self, _: Device) -> Result<String> {
+        Err(self.reason.clone())
+    }
+
     async fn outlet(&self, _: &LinkSetup, _: Relay) -> Result<Box<dyn Outlet>> {
         Err(self.reason.clone())
     }

@@ -150,12 +150,23 @@ pub struct Buffer {
     pub life: LifeCycle,
     /// Whether only this side has it, so that it never moves.
     pub one_sided: bool,
+    /// Whether the other side may lack its layer. It moves only between sides that both have it.
+    pub optional: bool,
 }
 
 impl Buffer {
     /// A replicated buffer that keeps `values` elements for every token.
     pub fn new(layer: u32, role: Role, dtype: DType, values: u32) -> Self {
-        Self { layer, role, dtype, values, heads: 1, life: LifeCycle::Full, one_sided: false }
+        Self {
+            layer,
+            role,
+            dtype,
+            values,
+            heads: 1,
+            life: LifeCycle::Full,
+            one_sided: false,
+            optional: false,
+        }
     }
 
     /// The keys and values of one attention layer.
@@ -179,6 +190,13 @@ impl Buffer {
     #[must_use]
     pub fn one_sided(self) -> Self {
         Self { one_sided: true, ..self }
+    }
+
+    /// Lets the other side's model end before this buffer's layer, as when only one side may run a draft model. It
+    /// moves if both have it. A receiver that alone has it gets none of its bytes.
+    #[must_use]
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
     }
 
     /// The bytes of one token of one head.

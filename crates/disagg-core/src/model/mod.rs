@@ -189,7 +189,7 @@ impl Model {
         let [we, they] = names;
         // Both ways round, since either side may have a buffer that the other lacks.
         for (model, peer, we, they) in [(self, other, we, they), (other, self, they, we)] {
-            for ours in model.shared() {
+            for ours in model.shared().filter(|ours| !ours.optional || peer.layers().contains(&ours.layer)) {
                 let theirs = peer.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
                 let theirs = theirs.ok_or_else(|| {
                     error!(Mismatch, "{we} transfers {ours}, {they} does not; declare it one-sided, or serve the same model")
@@ -322,8 +322,21 @@ mod tests {
             let error = small(DType::Bf16).check_same(&other, ["A", "B"]).unwrap_err();
             assert!(error.to_string().contains(expected), "{error}");
         }
-        let declared = small(DType::Bf16).with_buffers(draft.map(Buffer::one_sided)).unwrap();
-        assert_eq!(small(DType::Bf16).check_same(&declared, ["A", "B"]), Ok(()));
+        for declare in [Buffer::one_sided, Buffer::optional] {
+            let declared = small(DType::Bf16).with_buffers(draft.clone().map(declare)).unwrap();
+            assert_eq!(small(DType::Bf16).check_same(&declared, ["A", "B"]), Ok(()));
+        }
+    }
+
+    #[test]
+    fn an_optional_buffer_must_match_if_the_peer_has_its_layer() {
+        let with_draft = |heads| {
+            let draft = Buffer::attention(2, heads, 16, DType::Bf16).map(Buffer::optional);
+            small(DType::Bf16).with_buffers(draft).unwrap()
+        };
+        assert_eq!(with_draft(2).check_same(&with_draft(2), ["A", "B"]), Ok(()));
+        let error = with_draft(2).check_same(&with_draft(4), ["A", "B"]).unwrap_err();
+        assert!(error.to_string().contains("head count of layer 2 key is 2 on A and 4 on B"), "{error}");
     }
 
     #[test]

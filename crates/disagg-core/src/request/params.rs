@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::history::prompt_hash;
+use super::history::{History, prompt_hash};
 use super::json::Json;
 use super::{HistoryOutline, Nonce, NonceSource};
 use crate::{Result, ensure, error};
@@ -120,6 +120,13 @@ impl RequestParams {
     #[must_use]
     pub fn with_prompt(self, tokens: &[u32]) -> Self {
         Self { prompt_hash: Some(prompt_hash(tokens)), ..self }
+    }
+
+    /// Describes a history of these tokens, as the answer to its offer will. It is for a scheduler that answers before
+    /// its ranks have offered.
+    #[must_use]
+    pub fn with_history(self, tokens: &[u32]) -> Self {
+        Self { history: Some(History::new(tokens).outline()), ..self }
     }
 
     /// Offers the request to this many generation instances, or attention-DP groups, as for several samples or a hedge.

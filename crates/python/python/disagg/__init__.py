@@ -5,7 +5,7 @@ still be writing. Pages from a `KvCacheManager` return by themselves; reuse plai
 *released*.
 
 `Transceiver` has sessions to wait for or await, and `KvCacheTransceiver` has TensorRT-LLM's blocking calls. Every wait
-releases the GIL and answers Ctrl-C. Warnings go to stderr; `DISAGG_LOG=debug` adds more.
+releases the GIL and answers Ctrl-C. Warnings go to stderr, or where `log_to` says; `DISAGG_LOG=debug` adds more.
 """
 
 import atexit
@@ -27,6 +27,7 @@ from ._errors import (
     UnavailableError,
     UntrustedError,
 )
+from ._logging import log_to
 from ._native import (
     Aux,
     Buffer,
@@ -106,6 +107,7 @@ __all__ = [
     "UnavailableError",
     "UntrustedError",
     "__version__",
+    "log_to",
 ]
 
 atexit.register(_shut_all_down)

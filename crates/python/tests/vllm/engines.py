@@ -1,44 +1,71 @@
-"""vLLM's own scheduler, cache planning and allocation round the connector, with a made-up model for its workers.
-
-The model writes into each token's row a value that depends on all tokens up to it, and checks every row that
-attention would read. So any wrong byte that could reach an answer fails the test.
-"""
+"""vLLM's own scheduler, cache planning and allocation round the connector, with a made-up model for its workers."""
 
 from needs import require
 
 require("vllm", "DISAGG_REQUIRE_VLLM")
 
+import copy
 import itertools
+import json
 import pickle
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
+import made_up
+import numpy as np
 import torch
 from ranks import on_ranks
-from vllm.config import CacheConfig, DeviceConfig, KVTransferConfig, ParallelConfig, SchedulerConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    KVTransferConfig,
+    ModelConfig,
+    ParallelConfig,
+    SchedulerConfig,
+    VllmConfig,
+)
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning, kv_cache_utils
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput, LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from disagg.vllm._metrics import Stats
+from disagg.vllm._ranks import Ranks
+
 HEADS, HEAD_SIZE, VOCABULARY, MAX_TOKENS = 6, 8, 1000, 256
-DEADLINE_SECONDS = 30
+DEADLINE_SECONDS = 6
 WINDOW = 33
 DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 FULL, HYBRID = (None, None, None, None), (None, WINDOW, WINDOW, None, WINDOW, WINDOW)
+MODULE = {"kv_connector_module_path": "disagg.vllm.connector"}
 
 kv_cache_utils.init_none_hash(sha256)
+
+
+def model_config(folder, max_tokens=MAX_TOKENS):
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 48 * HEAD_SIZE,
+        "num_attention_heads": 48,
+        "num_key_value_heads": HEADS,
+        "num_hidden_layers": len(HYBRID),
+        "max_position_embeddings": max_tokens,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return ModelConfig(str(folder), skip_tokenizer_init=True, dtype="float32", max_model_len=max_tokens)
 
 
 def prompt(length, seed=0):
@@ -46,19 +73,12 @@ def prompt(length, seed=0):
     return [(seed * 131 + position * 7) % VOCABULARY for position in range(length)]
 
 
-def sequence(request, length):
-    """The request's tokens, with those that the model has sampled but the scheduler has yet to see."""
-    tokens = list(request.all_token_ids[:length])
+def continued(tokens, length):
+    """The tokens, and then those that the model samples."""
+    tokens = list(tokens[:length])
     while len(tokens) < length:
         tokens.append(sum(tokens) % VOCABULARY)
     return tokens
-
-
-def rows(tokens, layer, heads):
-    """What the model caches, as (head, token, value)."""
-    prefixes = torch.tensor(list(itertools.accumulate(tokens, lambda state, token: (state * 31 + token + 1) % 9973)))
-    places = (layer * HEADS + torch.tensor(heads))[:, None, None] * 2 * HEAD_SIZE + torch.arange(2 * HEAD_SIZE)
-    return (prefixes[None, :, None] * 1024 + places).float()
 
 
 def attention(window, ranks=1, block_size=16, **changes):
@@ -83,17 +103,29 @@ class Engine:
         layers=None,
         tp=1,
         pp=1,
+        dcp=1,
+        interleave=1,
         blocks=128,
         block_size=16,
+        step_tokens=64,
+        kernel_blocks=lambda plan: None,
         layout="LBNHC",
         policy="fail",
         overlap=False,
         prefixes=True,
-        module=None,
+        hybrid_manager=True,
+        module=lambda name: {},
+        conv_sections=None,
+        is_channels_first=False,
         loaded=None,
+        transfer=None,
         adjust=lambda config: None,
         **settings,
     ):
+        """`layers` is a list or a dictionary by name. `module` gives a layer's keys for `made_up.Attention`."""
+        # The lease is longer than any wait here, so that it cannot stand in for a message.
+        extra = {"kv_connector_extra_config": {"lease_ms": 600_000} | settings}
+        transfer = transfer or {"kv_connector": "DisaggConnector", "kv_role": role} | MODULE | extra
         self.config = config = VllmConfig(
             model_config=model,
             device_config=DeviceConfig("cpu"),
@@ -101,98 +133,149 @@ class Engine:
                 block_size=block_size, num_gpu_blocks_override=blocks, enable_prefix_caching=prefixes
             ),
             parallel_config=ParallelConfig(
-                tensor_parallel_size=tp, pipeline_parallel_size=pp, distributed_executor_backend="mp"
+                tensor_parallel_size=tp,
+                pipeline_parallel_size=pp,
+                # So both ways from a scheduler to a single worker are tried.
+                distributed_executor_backend="uni" if overlap and tp * pp == 1 else "mp",
             ),
             scheduler_config=SchedulerConfig(
-                max_model_len=MAX_TOKENS,
+                max_model_len=model.max_model_len,
                 is_encoder_decoder=False,
                 max_num_seqs=16,
-                max_num_batched_tokens=64,
+                max_num_batched_tokens=step_tokens,
                 async_scheduling=overlap,
             ),
-            kv_transfer_config=KVTransferConfig(
-                kv_connector="DisaggConnector",
-                kv_connector_module_path="disagg.vllm.connector",
-                kv_role=role,
-                kv_load_failure_policy=policy,
-                # Longer than any wait here, so that no lease can stand in for a message.
-                kv_connector_extra_config={"lease_ms": 600_000} | settings,
-            ),
+            kv_transfer_config=KVTransferConfig(kv_load_failure_policy=policy, **transfer),
         )
         # A platform would settle these, and without a GPU vLLM finds none.
         config.cache_config.kv_cache_layout = layout
-        config.scheduler_config.disable_hybrid_kv_cache_manager = False
-        self._windows, self._tp = windows, tp
-        self._loaded = loaded or torch.nn.Module()
+        config.scheduler_config.disable_hybrid_kv_cache_manager = not hybrid_manager
+        config.parallel_config.decode_context_parallel_size = dcp
+        config.parallel_config.cp_kv_cache_interleave_size = interleave
         layers = layers or [attention(window, tp, block_size) for window in windows]
-        keys = {"get_attn_backend": lambda: SimpleNamespace(get_name=lambda: "FLASH_ATTN")} | (module or {})
-        for layer in range(len(layers)):
-            config.compilation_config.static_forward_context[layer_name(layer)] = SimpleNamespace(**keys)
+        layers = layers if isinstance(layers, dict) else {layer_name(at): layer for at, layer in enumerate(layers)}
+        modules = {
+            name: made_up.Attention(layer.spec, **{"heads": HEADS} | module(name)) for name, layer in layers.items()
+        }
+        config.compilation_config.static_forward_context.update(modules)
+        self._loaded = loaded or torch.nn.Module()
+        self._loaded.attention = torch.nn.ModuleList(modules[name] for name in layers if not layers[name].is_draft)
+
         held = [
-            {layer_name(at): layer for at, layer in enumerate(layers) if at * pp // len(layers) == rank // tp}
+            {name: layers[name] for at, name in enumerate(layers) if at * pp // len(layers) == rank // tp}
             for rank in range(tp * pp)
         ]
         groups = kv_cache_planning.get_global_kv_cache_groups(config, held)
-        self._plans = kv_cache_planning.get_kv_cache_configs(config, held, [1 << 30] * len(held), groups)
-        plan = kv_cache_utils.generate_scheduler_kv_cache_config(self._plans)
+        plans = kv_cache_planning.get_kv_cache_configs(config, held, [1 << 40] * len(held), groups)
+        plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
         config.cache_config.num_gpu_blocks = plan.num_blocks
+        config.cache_config.block_size = min(
+            group.block_size for group in plan.kv_cache_groups if group.prefix_cacheable
+        )
         scheduler_block_size, plan.hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
         self._hasher = kv_cache_utils.get_request_block_hasher(plan.hash_block_size, sha256)
         adjust(config)
 
-        self.workers = [KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, of) for of in self._plans]
         order = config.cache_config.get_resolved_kv_cache_layout()
-        self._tensors = [allocate_kv_cache(of, torch.device("cpu"), order) for of in self._plans]
-        self._register()
+        self.ranks = [
+            made_up.Rank(
+                of,
+                allocate_kv_cache(of, torch.device("cpu"), order, kernel_blocks(of)),
+                modules,
+                rank % tp,
+                tp,
+                (rank % dcp, dcp, interleave),
+                conv_sections,
+                is_channels_first,
+            )
+            for rank, of in enumerate(plans)
+        ]
+        of_workers = copy.copy(config)
+        if any(layer.is_draft for layer in layers.values()):
+            of_workers.speculative_config = SimpleNamespace(draft_model_config=model)
+        self.workers = [KVConnectorFactory.create_connector(of_workers, KVConnectorRole.WORKER, of) for of in plans]
+        with mock.patch.object(mamba_utils, "is_conv_state_dim_first", lambda: is_channels_first):
+            self._register(tp, dcp)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
             vllm_config=config,
             kv_cache_config=plan,
             structured_output_manager=StructuredOutputManager(config),
             block_size=scheduler_block_size,
             hash_block_size=plan.hash_block_size,
+            collect_stats=True,
         )
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-            {divmod(rank, tp): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
-        )
+        self._introduce()
         self._aggregator = KVOutputAggregator.from_connector(self.scheduler.connector, len(self.workers))
         self._names, self._in_flight, self._overlap = itertools.count(), [], overlap
         self.computed = Counter()
         """For each request, the tokens of its prompt that went through the model."""
+        self.outputs = defaultdict(list)
+        """What each request's client got."""
         self.answers = {}
         """The `kv_transfer_params` of each finished request."""
+        self.stats = Stats()
+        self.after_layer = lambda name: None
 
     def get_model(self):
         """The connector asks this of the runner that registers the cache."""
         return self._loaded
 
-    def _register(self):
+    def _register(self, tp, dcp):
         place = threading.local()
 
         def register(group):
-            place.ranks = group, (group.rank % self._tp, self._tp)
-            self.workers[group.rank].register_kv_caches(self._tensors[group.rank])
+            place.ranks = Ranks(group, (group.rank % tp, tp), (group.rank % dcp, dcp))
+            self.workers[group.rank].register_kv_caches(self.ranks[group.rank].tensors)
 
-        with mock.patch("disagg.vllm._worker._ranks", lambda _: place.ranks):
+        with mock.patch.object(Ranks, "of_this_worker", lambda: place.ranks):
             on_ranks(len(self.workers), register)
 
-    def add(self, tokens, params=None, max_tokens=4, cache_salt=None, adapter=None, **sampling):
-        sampling = SamplingParams(
-            max_tokens=max_tokens, ignore_eos=True, extra_args={"kv_transfer_params": params}, **sampling
+    def _introduce(self):
+        tp = self.config.parallel_config.tensor_parallel_size
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+            {divmod(rank, tp): worker.get_handshake_metadata() for rank, worker in enumerate(self.workers)}
         )
-        name = f"request-{next(self._names)}"
-        request = Request(name, tokens, sampling, None, block_hasher=self._hasher, cache_salt=cache_salt)
+
+    def sleep_and_wake(self):
+        assert self.scheduler.reset_prefix_cache()
+        for worker, rank in zip(self.workers, self.ranks, strict=True):
+            worker.unregister_kv_caches()
+            for tensor in rank.tensors.values():
+                tensor.zero_()
+        on_ranks(len(self.workers), lambda group: self.workers[group.rank].restore_kv_caches())
+        self._introduce()
+
+    def add(self, tokens, params=None, max_tokens=4, cache_salt=None, adapter=None, name=None, embeds=None, **sampling):
+        sampling = {"ignore_eos": True, "extra_args": {"kv_transfer_params": copy.deepcopy(params)}} | sampling
+        request = Request(
+            f"{name or 'request'}-{0 if name else next(self._names):08}",
+            list(tokens),
+            SamplingParams(max_tokens=max_tokens, **sampling),
+            None,
+            prompt_embeds=embeds,
+            block_hasher=self._hasher,
+            cache_salt=cache_salt,
+        )
         request.lora_request = adapter
         self.scheduler.add_request(request)
         return request
 
-    def prefill(self, tokens, adapter=None, **keys):
-        """Returns the answer's parameters. The workers hear of the offer only with the next step."""
-        request = self.add(tokens, {"do_remote_decode": True} | keys, max_tokens=1, adapter=adapter)
+    def prefill(self, tokens, adapter=None, sampling=None, **keys):
+        """Returns the answer's parameters."""
+        request = self.add(tokens, {"do_remote_decode": True} | keys, max_tokens=1, adapter=adapter, **sampling or {})
         run(request.is_finished, self)
         return self.answers[request.request_id]
 
     def abort(self, request):
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+
+    def tokens_of(self, request):
+        return [token for output in self.outputs[request.request_id] for token in output.new_token_ids]
+
+    @property
+    def endpoint(self):
+        (connector,) = getattr(self.workers[0], "_connectors", self.workers[:1])
+        return connector.worker.transceiver.params().to_dict()["ctx_info_endpoint"]
 
     @property
     def held_blocks(self):
@@ -211,7 +294,15 @@ class Engine:
         # With overlap, the scheduler sees a step's output only after it has scheduled the next.
         if len(self._in_flight) > (scheduled and self._overlap):
             for client in self.scheduler.update_from_output(*self._in_flight.pop(0)).values():
-                self.answers |= {out.request_id: out.kv_transfer_params for out in client.outputs if out.finished}
+                self._take(client)
+
+    def _take(self, client):
+        for output in client.outputs:
+            self.outputs[output.request_id].append(output)
+            if output.finished:
+                self.answers[output.request_id] = json.loads(json.dumps(output.kv_transfer_params))
+        if client.scheduler_stats and (stats := client.scheduler_stats.kv_connector_stats):
+            self.stats = self.stats.aggregate(Stats(stats.get("DisaggConnector", stats)))
 
     def _execute(self, step):
         requests = [self.scheduler.requests[name] for name in step.num_scheduled_tokens]
@@ -222,14 +313,17 @@ class Engine:
         for request, span in zip(requests, spans, strict=True):
             self.computed[request.request_id] += len(range(span.start, min(span.stop, request.num_prompt_tokens)))
         sampled = [
-            sequence(request, span.stop + 1)[-1:] if span.stop >= request.num_tokens else []
+            continued(request.all_token_ids, span.stop + 1)[-1:] if span.stop >= request.num_tokens else []
             for request, span in zip(requests, spans, strict=True)
         ]
+        ids = np.array([tokens * 2 or [0, 0] for tokens in sampled], np.int32).reshape(-1, 2)
+        logprobs = LogprobsLists(ids, -ids.astype(np.float32) / 7, np.ones(len(ids), np.int32))
         outputs = []
-        for rank, worker in enumerate(self.workers):
+        for rank, worker in zip(self.ranks, self.workers, strict=True):
+            rank.prepare(step)
             worker.bind_connector_metadata(pickle.loads(pickle.dumps(step.kv_connector_metadata)))
-            for request, span in zip(requests, spans, strict=True):
-                self._forward(rank, request, span)
+            self._forward(rank, worker, requests, spans)
+            worker.wait_for_save()
             results = worker.get_transfer_results(step.finished_req_ids)
             news = KVConnectorOutput(
                 finished_sending=results.finished_sending,
@@ -238,24 +332,18 @@ class Engine:
                 kv_connector_worker_meta=worker.build_connector_worker_meta(),
             )
             worker.clear_connector_metadata()
-            outputs.append(ModelRunnerOutput(list(step.num_scheduled_tokens), sampled, kv_connector_output=news))
+            names = list(step.num_scheduled_tokens)
+            outputs.append(ModelRunnerOutput(names, sampled, logprobs=logprobs, kv_connector_output=news))
         return self._aggregator.aggregate(outputs)
 
-    def _forward(self, rank, request, span):
-        tables = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)
-        first_head = rank % self._tp * HEADS // self._tp
-        heads = range(first_head, first_head + max(1, HEADS // self._tp))
-        for group, table in zip(self._plans[rank].kv_cache_groups, tables, strict=True):
-            positions = torch.arange(span.stop)
-            blocks, slots = torch.tensor(table)[positions // group.block_size], positions % group.block_size
-            for name in group.layer_names:
-                layer = int(name.split(".")[2])
-                cache = self._tensors[rank][name]
-                expected = rows(sequence(request, span.stop), layer, heads).transpose(0, 1)
-                cache[blocks[span.start :], :, slots[span.start :]] = expected[span.start :]
-                oldest = max(0, span.start + 1 - (self._windows[layer] or MAX_TOKENS))
-                wrong = (cache[blocks, :, slots] != expected).flatten(1).any(1)[oldest:].nonzero() + oldest
-                assert wrong.numel() == 0, f"{request.request_id} reads wrong tokens {wrong.flatten()} in {name}"
+    def _forward(self, rank, worker, requests, spans):
+        for name, group in rank.layers() if requests else []:
+            for request, span in zip(requests, spans, strict=True):
+                table = self.scheduler.kv_cache_manager.get_block_ids(request.request_id)[group]
+                tokens = continued(request.all_token_ids, span.stop)
+                rank.run_layer(name, group, request.request_id, tokens, span, table)
+            worker.save_kv_layer(name, rank.tensors[name], None)
+            self.after_layer(name)
 
     def shutdown(self):
         for worker in self.workers:
@@ -276,3 +364,31 @@ def settle(*engines):
     """Runs the engines until they stop by themselves, and checks that they hold nothing then."""
     run(lambda: all(engine.is_idle() for engine in engines), *engines)
     assert [engine.held_blocks for engine in engines] == [0] * len(engines)
+    assert [engine.stats.data.get("held_blocks", 0) for engine in engines] == [0] * len(engines)
+
+
+def hand_over(context, generation, tokens, **keys):
+    """A stock router's two calls, in turn."""
+    request = generation.add(tokens, context.prefill(tokens), **keys)
+    settle(context, generation)
+    return request
+
+
+_ids = itertools.count(1)
+
+
+def call_at_once(context, generation, tokens, first_token=True, **keys):
+    """Returns the prefill's request and the decoder's."""
+    named = {"disagg_request_id": next(_ids), "ctx_info_endpoint": context.endpoint}
+    transfer = {"disagg": named, "at_once": True, "first_token": first_token}
+    prefill = context.add(tokens, {"do_remote_decode": True} | transfer, **keys | {"max_tokens": 1})
+    return prefill, generation.add(tokens, {"do_remote_prefill": True} | transfer, **keys)
+
+
+def outcome(engine, request):
+    """Its status, and how much of its prompt the engine computed. It checks the answer too."""
+    tokens = list(request.prompt_token_ids)
+    answer = engine.tokens_of(request)
+    assert answer == continued(tokens, len(tokens) + len(answer))[len(tokens) :]
+    assert request.status != DONE or len(answer) == request.max_tokens
+    return request.status, engine.computed[request.request_id]

@@ -1,120 +1,31 @@
-"""Real `vllm serve` processes and the proxy, on loopback."""
+"""Real `vllm serve` processes on the CPU."""
 
-import json
 import os
-import re
 import shutil
-import signal
-import subprocess
-import sys
-import time
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection
 from pathlib import Path
 
-from pair import free_address
+import fleet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
-SECONDS = 600
-
-ENVIRONMENT = {
-    **dict.fromkeys(["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "lo"),
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    # For /collective_rpc, which reloads weights.
-    "VLLM_SERVER_DEV_MODE": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-}
 
 
-def wait_for(condition, what, seconds=SECONDS):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"waited {seconds}s for {what}"
-        time.sleep(0.05)
-
-
-class Server:
-    def __init__(self, process, port, log):
-        self.process, self.port, self.log = process, port, log
-        self.url = f"http://127.0.0.1:{port}"
-
-    def send(self, path, body=None, **headers):
-        """Returns the connection. Closing it aborts the request."""
-        connection = HTTPConnection("127.0.0.1", self.port, timeout=SECONDS)
-        text = body if isinstance(body, bytes | None) else json.dumps(body)
-        connection.request(
-            "GET" if body is None else "POST", path, text, {"Content-Type": "application/json"} | headers
-        )
-        return connection
-
-    def call(self, path, body=None):
-        with closing(self.send(path, body)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metric(self, name, label=""):
-        lines = re.findall(rf"^vllm:{name}{{.*{label}.*}} (\S+)$", self.call("/metrics")[1], re.MULTILINE)
-        assert lines, f"there is no {name}"
-        return sum(map(float, lines))
-
-    def ready(self):
-        def listens():
-            assert self.process.poll() is None, self.log.read_text()[-4000:]
-            with suppress(ConnectionError):
-                return self.call("/v1/models")
-
-        wait_for(listens, f"{self.log.stem} to start")
-        return self
-
-
-@contextmanager
-def _process(log, arguments, environment):
-    port = int(free_address().split(":")[1])
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *arguments, "--port", str(port)],
-            env=os.environ | environment,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            cwd=log.parent,
-            start_new_session=True,
-        )
-    try:
-        yield Server(process, port, log)
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def proxy(folder, prefill, decode, *flags):
-    arguments = ["disagg.vllm.proxy", "--prefill", prefill, "--decode", decode, *flags]
-    return _process(folder / "proxy.log", arguments, {})
-
-
-def serve(folder, role, *flags, model=MODEL, **keys):
+def serve(folder, role, *flags, model=MODEL, transfer=None, **keys):
     """Without a role the server has no connector."""
     _install_platform(folder)
-    arguments = f"""vllm.entrypoints.cli.main serve {model} --host 127.0.0.1 --enforce-eager --dtype float32
-        --block-size {BLOCK_TOKENS} --max-model-len 1024 --kv-cache-memory-bytes {256 << 20}""".split()
-    transfer = {
-        "kv_connector": "DisaggConnector",
-        "kv_connector_module_path": "disagg.vllm.connector",
-        "kv_role": role,
-        # Longer than any wait here, so that no lease can stand in for a message.
-        "kv_connector_extra_config": {"lease_ms": 3_600_000} | keys,
-    }
-    if role:
-        arguments += ["--kv-transfer-config", json.dumps(transfer)]
+    usual = f"""--enforce-eager --dtype float32 --block-size {BLOCK_TOKENS} --max-model-len 1024
+        --kv-cache-memory-bytes {256 << 20}""".split()
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    return _process(folder / f"{role or 'alone'}.log", [*arguments, *flags], ENVIRONMENT | {"PYTHONPATH": path})
+    environment = {"PYTHONPATH": path, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    transfer = transfer or (role and fleet.connector(role, **keys))
+    return fleet.serve(folder / f"{role or 'alone'}.log", model, transfer, [*usual, *flags], environment)
+
+
+def router(folder, prefill, decode):
+    """vLLM's own, with only the flags that it needs."""
+    flags = f"""vllm_router.launch_router --vllm-pd-disaggregation --prefill {prefill.url} --decode {decode.url}
+        --prometheus-host 127.0.0.1 --prometheus-port {fleet.free_port()}"""
+    return fleet.process(folder / "router.log", flags.split())
 
 
 def copy_of_model(parent, file="model.safetensors", tuned=None):

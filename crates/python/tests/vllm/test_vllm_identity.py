@@ -11,8 +11,7 @@ import torch
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from disagg import InvalidError
-from disagg.vllm._layout import UnsupportedError
+from disagg.vllm._errors import UnsupportedError
 
 
 class Loaded(torch.nn.Module):
@@ -56,7 +55,7 @@ def test_other_weights_under_one_name_are_refused_and_leave_no_prefix(start, log
 
 def test_the_same_weights_pass_under_another_name_and_parallelism(start):
     context = start("kv_producer", loaded=Loaded(), tp=2, pp=2, adjust=model_config(served_model_name="blue"))
-    assert computed(context, start("kv_consumer", loaded=Loaded())) == (DONE, 1)
+    assert computed(context, start("kv_consumer", loaded=Loaded())) == (DONE, 0)
 
 
 def test_an_override_of_the_config_is_refused_by_its_key(start, log):
@@ -79,7 +78,7 @@ def test_an_explicit_identity_overrides_the_fingerprints(start, theirs, outcome)
 
 
 def test_an_identity_that_is_no_string_is_refused(start):
-    with pytest.raises(InvalidError, match="`model_identity` must be a string"):
+    with pytest.raises(ValueError, match="`model_identity` must be a string"):
         start("kv_both", model_identity=7)
 
 
@@ -96,7 +95,7 @@ def test_weights_that_change_later_stop_transfers_unless_the_operator_vouches(
     start, log, update, side, identity, outcome
 ):
     engines = [start(role, loaded=Loaded(), model_identity=identity) for role in ("kv_producer", "kv_consumer")]
-    assert computed(*engines) == (DONE, 1)
+    assert computed(*engines) == (DONE, 0)
     UPDATES[update](engines[side].get_model())
     assert computed(*engines, seed=1)[0] == outcome
     assert ("weights have changed since it started" in log.text) == (outcome == FAILED)
@@ -109,7 +108,7 @@ def test_quantised_weights_are_told_apart_by_their_checkpoint(start, log, tmp_pa
         return start(role, loaded=Loaded(), adjust=model_config(model=str(tmp_path / name), quantization="awq"))
 
     generation = serve("kv_consumer", "prod", 1)
-    assert computed(serve("kv_producer", "copy", 1), generation) == (DONE, 1)
+    assert computed(serve("kv_producer", "copy", 1), generation) == (DONE, 0)
     assert computed(serve("kv_producer", "prod", 2), generation, seed=1) == (FAILED, 0)
     assert "the checkpoint's layers.*.qweight is" in log.text
 
@@ -153,11 +152,11 @@ SEVEN = {"disagg": {"disagg_request_id": 7}}
 
 def test_a_client_may_repeat_its_id_after_a_request_and_beside_one(start):
     context, generation = start("kv_producer", tp=2), start("kv_consumer", tp=3)
-    assert computed(context, generation, prefill=SEVEN) == (DONE, 1)
+    assert computed(context, generation, prefill=SEVEN) == (DONE, 0)
     answers = {seed: context.prefill(prompt(40, seed), **SEVEN) for seed in (1, 2)}
     requests = [generation.add(prompt(40, seed), answer) for seed, answer in answers.items()]
     settle(context, generation)
-    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 1)] * 2
+    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 0)] * 2
 
 
 def test_an_old_answer_does_not_claim_a_later_prefill_with_its_id(start):
@@ -170,7 +169,7 @@ def test_an_old_answer_does_not_claim_a_later_prefill_with_its_id(start):
     run(stale.is_finished, context, generation)
     request = generation.add(prompt(40), new)
     settle(context, generation)
-    assert (stale.status, request.status, generation.computed[request.request_id]) == (FAILED, DONE, 1)
+    assert (stale.status, request.status, generation.computed[request.request_id]) == (FAILED, DONE, 0)
 
 
 def test_two_producers_may_use_one_id_at_one_decoder(start):
@@ -180,7 +179,7 @@ def test_two_producers_may_use_one_id_at_one_decoder(start):
         for seed, context in enumerate(contexts)
     ]
     settle(*contexts, generation)
-    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 1)] * 2
+    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 0)] * 2
 
 
 def as_doubles(keys):
@@ -194,4 +193,4 @@ def test_parameters_survive_a_hop_that_makes_doubles_of_their_numbers(start):
     context.add([0], {"withdraw": True} | largest, max_tokens=1)
     request = generation.add(prompt(40), as_doubles(context.prefill(prompt(40))))
     settle(context, generation)
-    assert (request.status, generation.computed[request.request_id]) == (DONE, 1)
+    assert (request.status, generation.computed[request.request_id]) == (DONE, 0)

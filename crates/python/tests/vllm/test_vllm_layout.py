@@ -13,12 +13,13 @@ require("torch", "DISAGG_REQUIRE_TORCH")
 import torch
 
 import disagg
-from disagg.vllm._layout import Layer, UnsupportedError, queued_work, register
+from disagg.vllm._layout import HeldLayer, Layout, Life, Table, as_pages, view_of_rows, view_of_whole_pages
+from disagg.vllm._streaming import Streaming, queued_work
 
 # Layer, block, head, token and content, from the outermost in memory.
 ORDERS = ["LBHNC", "LBNHC", "LHBNC", "BLHNC", "BLNHC", "BHLNC"]
 BLOCKS, TOKENS, MARKER, SECONDS = 24, 75, 0xA5, 60
-TORCH_TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32, "fp8": torch.uint8}
+TORCH_TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp8": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,22 @@ class Side:
     ranks: int = 1
 
 
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    group: int
+    window: int | None
+    role: str = "key_value"
+    dtype: str = "bf16"
+    heads: int = 4
+    values: int = 128
+    has_rows: bool = True
+
+
 def layers(windows=(None,), **changes):
     """Two layers in each group."""
-    keys = {"backend": "FLASH_ATTN", "dtype": "bfloat16", "heads": 4, "values": 128} | changes
     return [
-        Layer(f"model.layers.{9 + index}.attn", index % len(windows), window=windows[index % len(windows)], **keys)
+        Layer(f"model.layers.{9 + index}.attn", index % len(windows), windows[index % len(windows)], **changes)
         for index in range(2 * len(windows))
     ]
 
@@ -53,9 +65,20 @@ class Rank:
         self.memory = memory.permute([side.order.index(axis) for axis in "LBHNC"])
         groups = len(model) // 2
         self.tensors = {layer.name: self.memory[at // groups].view(dtype) for at, layer in enumerate(model)}
-        self.cache, _ = register("test", model, self.tensors, BLOCKS, (rank, side.ranks))
-        ids = torch.randperm(BLOCKS, generator=torch.Generator().manual_seed(side.block_tokens + side.ranks))
+        held = [self._held(layer) for layer in model]
+        self.layout = Layout(held, [layer.layer for layer in held], (rank, side.ranks))
+        self.cache = self.layout.register("test", {})
+        # vLLM gives no request the first block.
+        ids = 1 + torch.randperm(BLOCKS - 1, generator=torch.Generator().manual_seed(side.block_tokens + side.ranks))
         self.blocks = ids[: groups * math.ceil(TOKENS / side.block_tokens)].view(groups, -1).tolist()
+
+    def _held(self, layer):
+        pages = as_pages(self.tensors[layer.name], BLOCKS)
+        if layer.has_rows:
+            view = view_of_rows(pages, layer.role, layer.dtype, layer.heads, layer.values)
+        else:
+            view = view_of_whole_pages(pages, layer.role, layer.heads, self.side.ranks)
+        return HeldLayer(layer.name, Table(layer.group, Life(layer.window), self.side.block_tokens), pages, [view])
 
     def places(self, layer):
         """The tokens that the layer keeps, and the indices at which a kernel finds them."""
@@ -94,11 +117,14 @@ def transfer(senders, receivers):
         context, generation, sessions = start(senders), start(receivers), []
         params = context[0][1].params().with_id(1)
         for rank, transceiver in generation:
-            grant = disagg.Grant(disagg.Pages(TOKENS, rank.blocks), after=queued_work(rank.memory.device))
+            grant = disagg.Grant(rank.layout.pages(rank.blocks, TOKENS), after=queued_work(rank.memory.device))
             sessions.append(transceiver.receive(params, grant))
         for rank, transceiver in context:
-            sessions.append(transceiver.send(params, disagg.Pages(TOKENS, rank.blocks)))
-            sessions[-1].send(disagg.KvSlice(after=queued_work(rank.memory.device), last=True))
+            sessions.append(transceiver.send(params, disagg.Pages(TOKENS)))
+            streaming = Streaming(rank.layout, is_by_layer=True)
+            for chunk in range(40), range(40, TOKENS):
+                streaming.add(sessions[-1], chunk, rank.layout.pages(rank.blocks, TOKENS))
+                streaming.step_written()
             sessions[-1].finish()
         for session in sessions:
             session.wait(SECONDS)
@@ -127,8 +153,8 @@ CASES = {
     "block sizes": (layers(), Side(block_tokens=48), Side("LBNHC", block_tokens=32, ranks=2)),
     "kernel blocks": (layers(), Side(block_tokens=64, kernel_tokens=16), Side(block_tokens=96, kernel_tokens=32)),
     "groups": (layers(windows=(None, 20, 40)), Side("BLHNC", ranks=2), Side("LBNHC", block_tokens=32)),
-    "fp8": (layers(dtype="fp8", encoding="0.5,2", backend="FLASHINFER"), Side(ranks=2), Side("LBNHC")),
-    "latent": (layers(backend="FLASHMLA", heads=1, values=576), Side(block_tokens=64, ranks=2), Side(ranks=3)),
+    "fp8": (layers(dtype="fp8"), Side(ranks=2), Side("LBNHC")),
+    "latent": (layers(role="latent", heads=1, values=576), Side(block_tokens=64, ranks=2), Side(ranks=3)),
 }
 
 
@@ -137,9 +163,9 @@ def test_each_kind_of_cache_arrives_whole(device, case):
     check_transfer(*CASES[case], device)
 
 
-def test_the_cpus_pages_move_whole_since_their_tokens_are_not_in_rows():
-    model = layers(backend="CPU_ATTN", dtype="float32")
-    senders, (receiver,) = instance(model, Side(ranks=2)), instance(model, Side())
+def test_pages_whose_tokens_are_not_in_rows_move_whole(device):
+    model = layers(has_rows=False)
+    senders, (receiver,) = instance(model, Side(ranks=2), device), instance(model, Side(), device)
     for rank in senders:
         rank.memory.random_()
     transfer(senders, [receiver])
@@ -151,21 +177,14 @@ def test_the_cpus_pages_move_whole_since_their_tokens_are_not_in_rows():
 @pytest.mark.parametrize(
     ("ours", "theirs", "block_tokens", "named"),
     [
-        ({}, {"dtype": "float32"}, 16, "fp32"),
+        ({}, {"dtype": "fp32"}, 16, "fp32"),
         ({}, {"windows": (32,)}, 16, "window"),
-        ({}, {"backend": "CPU_ATTN"}, 16, "cpu_page|key_value"),
-        ({"dtype": "fp8", "encoding": "1,1"}, {"dtype": "fp8", "encoding": "1,2"}, 16, r"key_value\(1,[12]\)"),
-        ({"backend": "CPU_ATTN", "encoding": "vec"}, {"backend": "CPU_ATTN", "encoding": "amx"}, 16, "vec|amx"),
-        ({"backend": "CPU_ATTN"}, {"backend": "CPU_ATTN"}, 32, "block size"),
+        ({}, {"has_rows": False}, 16, "key_value"),
+        ({"role": "key_value(1,1)"}, {"role": "key_value(1,2)"}, 16, r"key_value\(1,[12]\)"),
+        ({"has_rows": False}, {"has_rows": False}, 32, "rows a page"),
     ],
 )
 def test_caches_that_would_be_misread_do_not_pair(ours, theirs, block_tokens, named):
     receivers = instance(layers(**theirs), Side(block_tokens=block_tokens))
     with pytest.raises(disagg.MismatchError, match=named):
         transfer(instance(layers(**ours), Side()), receivers)
-
-
-@pytest.mark.parametrize("change", [{"backend": "ROCM_ATTN"}, {"dtype": "fp8_inc"}])
-def test_an_unknown_back_end_or_type_is_refused_by_name(change):
-    with pytest.raises(UnsupportedError, match=next(iter(change.values()))):
-        register("test", layers(**change), {}, BLOCKS)

@@ -9,8 +9,8 @@ from http.client import IncompleteRead
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from fleet import proxy
 from needs import require
-from servers import proxy
 
 require("aiohttp", "DISAGG_REQUIRE_VLLM")
 
@@ -25,7 +25,7 @@ class Call(BaseHTTPRequestHandler):
     protocol_version, timeout = "HTTP/1.1", SECONDS
 
     def do_GET(self):
-        self.answer({})
+        self.answer({"path": self.path}, 200 if self.server.is_healthy else 500)
 
     def do_POST(self):
         self.body, self.over = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), threading.Event()
@@ -59,6 +59,7 @@ class Upstream(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Call)
         self.calls, self.url = queue.Queue(), f"http://127.0.0.1:{self.server_port}"
+        self.is_healthy = True
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def next(self):
@@ -165,13 +166,109 @@ def test_a_body_whose_numbers_became_doubles_is_still_one_sequence(fleet):
         assert decode.next().body["kv_transfer_params"] == OFFER
 
 
-@pytest.mark.parametrize("keys", [{"n": 2}, {"prompt": ["a", "b"]}, {"prompt": [[1], [2]]}, {"use_beam_search": True}])
-def test_a_request_of_several_sequences_goes_to_the_decoder_alone(fleet, keys):
+ADDRESSED = {"do_remote_prefill": True, "disagg": {"ctx_info_endpoint": "127.0.0.1:7400"}}
+
+
+def in_turn(fleet, body, offer=ADDRESSED, answer=None, path=PATH):
+    """Returns the prefill's parameters and the client's answer."""
+    front, prefill, decode = fleet
+    with closing(front.send(path, body)) as client:
+        first = prefill.next()
+        assert "at_once" not in first.body["kv_transfer_params"]
+        first.answer({"kv_transfer_params": offer})
+        second = decode.next()
+        assert second.body == body | {"kv_transfer_params": offer}
+        second.answer(answer or {})
+        return first.body["kv_transfer_params"], json.loads(client.getresponse().read())
+
+
+def test_once_the_prefills_address_is_known_both_calls_go_at_once(fleet):
+    front, prefill, decode = fleet
+    in_turn(fleet, {"prompt": "a"})
+    with closing(front.send(PATH, {"prompt": "b"})) as client:
+        first, second = prefill.next(), decode.next()
+        ours, theirs = (call.body["kv_transfer_params"] for call in (first, second))
+        assert ours.pop("do_remote_decode") and theirs.pop("do_remote_prefill") and ours == theirs
+        assert ours["at_once"] and ours["first_token"] and ours["disagg"]["ctx_info_endpoint"] == "127.0.0.1:7400"
+        second.answer({"text": "c"})
+        first.answer({"kv_transfer_params": ADDRESSED | {"at_once": True}})
+        assert json.loads(client.getresponse().read()) == {"text": "c"}
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_the_decoder_is_called_again_if_the_prefill_did_not_go_at_once(fleet, has_failed):
+    front, prefill, decode = fleet
+    in_turn(fleet, {"prompt": "a"})
+    with closing(front.send(PATH, {"prompt": "b"})) as client:
+        first, early = prefill.next(), decode.next()
+        if has_failed:
+            early.answer({}, 500)
+        first.answer({"kv_transfer_params": OFFER})
+        second = decode.next()
+        assert has_failed or early.was_aborted()
+        assert second.body["kv_transfer_params"] == OFFER
+        second.answer({})
+        assert client.getresponse().status == 200
+
+
+def test_a_prefill_that_fails_at_once_aborts_the_decoder(fleet):
+    front, prefill, decode = fleet
+    in_turn(fleet, {"prompt": "a"})
+    with closing(front.send(PATH, {"prompt": "b"})) as client:
+        first, early = prefill.next(), decode.next()
+        first.answer({}, 400)
+        assert client.getresponse().status == 400
+    assert early.was_aborted()
+    prefill.next().answer({})
+
+
+@pytest.mark.parametrize("keys", [{"n": 2}, {"prompt": ["a", "b"]}, {"prompt": [[1], [2]]}])
+def test_several_sequences_go_in_turn(fleet, keys):
+    in_turn(fleet, {"prompt": "a"})
+    in_turn(fleet, {"prompt": "a"} | keys)
+
+
+def test_data_parallel_prefills_are_called_in_turn(fleet):
+    for _ in range(2):
+        in_turn(fleet, {"prompt": "a"}, ADDRESSED | {"one_of_several_engines": True})
+
+
+def test_the_proxy_vouches_for_the_first_token_unless_it_hides_min_tokens(fleet):
+    assert in_turn(fleet, {"prompt": "a"}, OFFER)[0]["first_token"]
+    assert not in_turn(fleet, {"prompt": "a", "min_tokens": 3}, OFFER)[0]["first_token"]
+
+
+def test_a_decoders_history_goes_to_the_chats_next_prefill_and_not_to_the_client(fleet):
+    def chat(*texts, answer=None):
+        body = {"messages": [{"role": "user", "content": text} for text in texts]}
+        return in_turn(fleet, body, OFFER, answer, "/v1/chat/completions")
+
+    history = {"disagg_history": {"disagg_request_id": 5}}
+    assert chat("one", answer={"id": 1, "kv_transfer_params": history})[1] == {"id": 1, "kv_transfer_params": None}
+    assert "disagg_history" not in chat("another", "answer", "two")[0]
+    assert chat("one", "answer", "two")[0]["disagg_history"] == history["disagg_history"]
+    assert "disagg_history" not in chat("one", "answer", "again")[0]
+
+
+@pytest.mark.parametrize(("path", "body"), [(PATH, {"use_beam_search": True}), ("/v1/responses", {"input": "a"})])
+def test_what_is_not_divided_goes_to_the_decoder_alone(fleet, path, body):
     front, _, decode = fleet
-    with closing(front.send(PATH, {"prompt": "a"} | keys)):
-        assert decode.next().body == {"prompt": "a"} | keys
+    with closing(front.send(path, body)):
+        call = decode.next()
+        assert (call.path, call.body) == (path, body)
+    assert front.call("/metrics?name=x") == (200, json.dumps({"path": "/metrics?name=x"}))
 
 
+@pytest.mark.parametrize("sick", ["prefill", "decode"])
+def test_the_proxy_is_healthy_if_both_servers_are(fleet, sick):
+    front, prefill, decode = fleet
+    assert front.call("/health")[0] == 200
+    (prefill if sick == "prefill" else decode).is_healthy = False
+    status, text = front.call("/health")
+    assert (status, f"the {sick} server" in text) == (503, True)
+
+
+@pytest.mark.parametrize("path", [PATH, "/v1/responses"])
 @pytest.mark.parametrize(
     ("body", "status"),
     [
@@ -180,17 +277,19 @@ def test_a_request_of_several_sequences_goes_to_the_decoder_alone(fleet, keys):
         ([], 400),
         ({"kv_transfer_params": OFFER}, 400),
         ({"vllm_xargs": {"kv_transfer_params": "x"}}, 400),
+        ({"sampling_params": {"extra_args": {"kv_transfer_params": "x"}}}, 400),
+        (json.dumps({"kv_transfer_params": OFFER}).encode("utf-16"), 400),
         (b" " * ((64 << 20) + 1), 413),
     ],
-    ids=["cut short", "deep", "list", "parameters", "hidden parameters", "huge"],
+    ids=["cut short", "deep", "list", "parameters", "hidden parameters", "deeper parameters", "UTF-16", "huge"],
 )
-def test_a_bad_body_reaches_no_server(fleet, body, status):
-    assert fleet[0].call(PATH, body)[0] == status
+def test_a_bad_body_reaches_no_server(fleet, path, body, status):
+    assert fleet[0].call(path, body)[0] == status
 
 
 def test_requests_beyond_the_limit_are_turned_away(fleet):
     front, _, decode = fleet
-    with closing(front.send(PATH, {"n": 2})), closing(front.send(PATH, {"n": 2})):
+    with closing(front.send("/tokenize", {})), closing(front.send("/tokenize", {})):
         decode.next(), decode.next()
         status, text = front.call(PATH, {"n": 2})
     assert (status, "at most 2" in text) == (503, True)

@@ -4,55 +4,38 @@ import socket
 from types import SimpleNamespace
 
 import pytest
-from engines import (
-    DONE,
-    FAILED,
-    FULL,
-    HYBRID,
-    MAX_TOKENS,
-    WINDOW,
-    Engine,
-    attention,
-    layer_name,
-    prompt,
-    run,
-    settle,
-)
+from engines import DONE, FAILED, FULL, HYBRID, WINDOW, attention, call_at_once, hand_over, outcome, prompt, run, settle
 
 # isort: split
-import torch
-from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, FullAttentionManager, MambaManager
-from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.request import RequestStatus
 
-from disagg.vllm._layout import UnsupportedError
+from disagg import KvSlice
 
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 either_cache = pytest.mark.parametrize("windows", [FULL, HYBRID], ids=["full", "hybrid"])
 
 
-def hand_over(context, generation, tokens, **keys):
-    request = generation.add(tokens, context.prefill(tokens), **keys)
-    settle(context, generation)
-    return request
+def last_token(windows):
+    """A stock router does not vouch for the first token, so a decoder that could not step back gets none."""
+    return 0 if windows == FULL else 1
 
 
 def tokens_asked(generation):
     """Counts, from now on, the tokens that the engine's scheduler tells its workers to load."""
-    asked, side = [], generation.workers[0]._worker
+    asked, side = [], generation.workers[0].worker
     load = side._load
-    side._load = lambda order: (asked.append(order.tokens - order.cached_tokens), load(order))
+    side._load = lambda order: (asked.append(len(order.tokens)), load(order))
     return asked
 
 
 def test_an_offer_does_not_wait_for_the_steps_that_are_queued_behind_its_own(start, monkeypatch):
     context, generation = start("kv_producer"), start("kv_consumer")
-    context.workers[0]._worker._device = "the producer's"
-    waited_for = []
-    monkeypatch.setattr("disagg.vllm._worker.queued_work", waited_for.append)
-    request = hand_over(context, generation, prompt(40))
-    assert (request.status, generation.computed[request.request_id]) == (DONE, 1)
-    assert waited_for == [torch.device("cpu")]
+    monkeypatch.setattr("disagg.vllm._streaming.queued_work", pytest.fail)
+    monkeypatch.setattr("disagg.vllm._worker.queued_work", pytest.fail)
+    slices = []
+    monkeypatch.setattr("disagg.vllm._worker.KvSlice", lambda **keys: slices.append(keys) or KvSlice(**keys))
+    assert outcome(generation, hand_over(context, generation, prompt(40))) == (DONE, 0)
+    assert [keys["ready"] for keys in slices] == [True]
 
 
 @either_cache
@@ -69,14 +52,14 @@ def test_an_offer_does_not_wait_for_the_steps_that_are_queued_behind_its_own(sta
     ],
     ids=str,
 )
-def test_the_decoder_computes_only_the_last_token_of_each_prompt(start, windows, sender, receiver):
+def test_the_decoder_computes_at_most_the_last_token_of_each_prompt(start, windows, sender, receiver):
     context = start("kv_producer", windows=windows, **sender)
     generation = start("kv_consumer", windows=windows, **receiver)
     # With 48 tokens, the last one's window begins on the last token of a block.
     prompts = [prompt(length, seed=length) for length in (1, 2, 16, 17, 48, 49, 150)]
     requests = [generation.add(tokens, context.prefill(tokens)) for tokens in prompts]
     settle(context, generation)
-    assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 1)] * 7
+    assert [outcome(generation, request) for request in requests] == [(DONE, 1)] + [(DONE, last_token(windows))] * 6
 
 
 def test_a_hybrid_model_has_several_cache_groups(start):
@@ -85,22 +68,10 @@ def test_a_hybrid_model_has_several_cache_groups(start):
 
 
 def test_groups_may_differ_in_block_size_after_a_prefix_hit_too(start):
-    keys = {"windows": (None, WINDOW), "layers": [attention(None, block_size=32), attention(WINDOW, block_size=16)]}
+    keys = {"layers": [attention(None, block_size=32), attention(WINDOW, block_size=16)]}
     context, generation = start("kv_producer", **keys), start("kv_consumer", **keys)
     requests = [hand_over(context, generation, prompt(length)) for length in (65, 120)]
     assert [(request.status, generation.computed[request.request_id]) for request in requests] == [(DONE, 1)] * 2
-
-
-def test_a_latent_cache_reaches_every_tensor_parallel_rank(start, monkeypatch):
-    monkeypatch.setattr(Engine, "_forward", lambda *_: None)
-    spec = MLAAttentionSpec(block_size=16, num_kv_heads=1, max_tp_shards=1, head_size=24, dtype=torch.float32)
-    backend = {"get_attn_backend": lambda: SimpleNamespace(get_name=lambda: "FLASHMLA")}
-    keys = {"layers": [FullAttentionManager.layer_config(spec)], "module": backend}
-    context, generation = start("kv_producer", tp=2, **keys), start("kv_consumer", tp=3, **keys)
-    for tensors in context._tensors:
-        tensors[layer_name(0)].fill_(1)
-    assert hand_over(context, generation, prompt(33)).status == DONE
-    assert [tensors[layer_name(0)].sum() for tensors in generation._tensors] == [32 * 24] * 3
 
 
 def test_a_prefill_stops_at_its_first_token_whatever_the_router_asks(start):
@@ -116,9 +87,9 @@ def test_a_prefill_stops_at_its_first_token_whatever_the_router_asks(start):
 def test_the_model_notices_a_wrong_byte(start):
     context, generation = start("kv_producer"), start("kv_consumer")
     params = context.prefill(prompt(40))
-    next(iter(context._tensors[0].values()))[:, 5, 3, 7] += 1
+    next(iter(context.ranks[0].tensors.values()))[:, 5, 3, 7] *= -1
     generation.add(prompt(40), params)
-    with pytest.raises(AssertionError, match="reads wrong tokens"):
+    with pytest.raises(AssertionError, match="reads wrong bytes"):
         settle(context, generation)
 
 
@@ -127,17 +98,18 @@ def test_one_engine_can_send_and_receive(start):
     there = second.add(prompt(70, seed=1), first.prefill(prompt(70, seed=1)))
     back = first.add(prompt(90, seed=2), second.prefill(prompt(90, seed=2)))
     settle(first, second)
-    assert (second.computed[there.request_id], first.computed[back.request_id]) == (1, 1)
+    assert (second.computed[there.request_id], first.computed[back.request_id]) == (0, 0)
 
 
 @either_cache
-@pytest.mark.parametrize(("length", "loads"), [(120, [55]), (66, [1]), (65, [])])
-def test_only_what_follows_a_prefix_hit_is_loaded(start, windows, length, loads):
+@pytest.mark.parametrize("length", [120, 66, 65])
+def test_only_what_follows_a_prefix_hit_is_loaded(start, windows, length):
     context, generation = start("kv_producer", windows=windows, tp=2), start("kv_consumer", windows=windows, tp=3)
     hand_over(context, generation, prompt(65))
     asked = tokens_asked(generation)
     request = hand_over(context, generation, prompt(length))
-    assert (request.status, generation.computed[request.request_id], asked) == (DONE, 1, loads)
+    loaded = length - 64 - last_token(windows)
+    assert (outcome(generation, request), asked) == ((DONE, last_token(windows)), [loaded] if loaded else [])
 
 
 def test_a_block_that_the_window_cuts_through_serves_no_later_prompt(start):
@@ -151,11 +123,11 @@ def test_a_block_that_the_window_cuts_through_serves_no_later_prompt(start):
 
 def test_offered_blocks_stay_held_until_they_are_received(start):
     context, generation = start("kv_producer", blocks=20), start("kv_consumer")
-    params = context.prefill(prompt(65))
+    params = context.prefill(prompt(64))
     others = [context.add(prompt(200, seed=seed)) for seed in (1, 2)]
     run(lambda: all(other.is_finished() for other in others), context)
-    assert context.held_blocks == 4
-    request = generation.add(prompt(65), params)
+    assert context.held_blocks == context.stats.data["held_blocks"] == 4
+    request = generation.add(prompt(64), params)
     settle(context, generation)
     assert request.status == DONE
 
@@ -165,20 +137,21 @@ def test_an_offer_that_nobody_claims_ends_with_its_lease(start, log):
     context.prefill(prompt(65))
     settle(context)
     assert "lease" in log.text
+    assert (context.stats.data["expired_leases"], context.stats.data["failed_offers"]) == (1, 0)
 
 
 def test_a_request_that_queues_for_blocks_outlasts_the_lease(start):
     context, generation = start("kv_producer", lease_ms=1500), start("kv_consumer", blocks=18)
     running = generation.add(prompt(200, seed=1), max_tokens=50)
     run(lambda: running.num_output_tokens, generation)
-    queued = generation.add(prompt(161), context.prefill(prompt(161)))
+    queued = generation.add(prompt(160), context.prefill(prompt(160)))
     generation.step()
-    context.prefill(prompt(17, seed=2))
+    context.prefill(prompt(16, seed=2))
     assert (queued.status, context.held_blocks) == (RequestStatus.WAITING, 11)
     # The later offer, which nobody claims, shows when a lease has passed.
     run(lambda: context.held_blocks < 11, context)
     settle(context, generation)
-    assert (queued.status, generation.computed[queued.request_id]) == (DONE, 1)
+    assert (queued.status, generation.computed[queued.request_id]) == (DONE, 0)
 
 
 @either_cache
@@ -196,9 +169,11 @@ def test_an_abort_on_the_decoder_frees_both_sides(start, windows, when):
         case "while loading":
             run(lambda: request.status == LOADING, generation)
         case "once loaded":
+            run(lambda: request.status == LOADING, generation)
+            generation.scheduler.max_num_active_reqs = 0
             run(lambda: generation.scheduler.finished_recving_kv_req_ids, context, generation)
         case "while decoding":
-            run(lambda: request.num_output_tokens, context, generation)
+            run(lambda: request.num_output_tokens > 1, context, generation)
     generation.abort(request)
     settle(context, generation)
     assert request.status == RequestStatus.FINISHED_ABORTED
@@ -246,25 +221,25 @@ class Unfenced:
 
     def status(self):
         status = self.session.status()
-        return SimpleNamespace(error=status.error, released=status.released and self.fenced)
+        return SimpleNamespace(error=status.error, released=status.released and self.fenced, bytes=0, path=None)
 
 
 @pytest.mark.parametrize(
-    ("policy", "aborted", "outcome"),
+    ("policy", "aborted", "status"),
     [("fail", True, RequestStatus.FINISHED_ABORTED), ("fail", False, FAILED), ("recompute", False, DONE)],
 )
-def test_a_failed_load_ends_at_once_but_its_blocks_wait_for_every_workers_release(start, policy, aborted, outcome):
+def test_a_failed_load_ends_at_once_but_its_blocks_wait_for_every_workers_release(start, policy, aborted, status):
     context, generation = start("kv_producer"), start("kv_consumer", tp=2, policy=policy)
-    request = generation.add(prompt(65), context.prefill(prompt(65)))
+    # The prefill takes no step, so the load cannot end.
+    _, request = call_at_once(context, generation, prompt(64))
     run(lambda: request.status == LOADING, generation)
     (granted,) = generation.scheduler.kv_cache_manager.get_blocks(request.request_id).blocks
-    granted, loads = list(granted), generation.workers[1]._worker._loads
-    pin, session = loads[request.request_id]
-    loads[request.request_id] = pin, (session := Unfenced(session))
+    granted, loads = list(granted), generation.workers[1].worker._loads
+    loads[request.request_id].session = session = Unfenced(loads[request.request_id].session)
 
     generation.abort(request) if aborted else context.shutdown()
     run(lambda: not generation.scheduler.requests, generation)
-    assert (request.status, generation.held_blocks) == (outcome, 4)
+    assert (request.status, generation.held_blocks) == (status, 4)
     assert [block.ref_cnt for block in granted] == [1] * 4
     session.fenced = True
     settle(generation)
@@ -272,13 +247,13 @@ def test_a_failed_load_ends_at_once_but_its_blocks_wait_for_every_workers_releas
 
 def test_a_failed_offers_blocks_wait_for_every_workers_release(start):
     context, generation = start("kv_producer", tp=2), start("kv_consumer")
-    params, offers = context.prefill(prompt(65)), context.workers[1]._worker._offers
+    params, offers = context.prefill(prompt(64)), context.workers[1].worker._offers
     run(lambda: offers, context)
     (name,) = offers
-    offers[name] = session = Unfenced(offers[name])
+    offers[name].session = session = Unfenced(offers[name].session)
 
-    generation.abort(generation.add(prompt(65), params))
-    run(lambda: session.session.status().released and not context.workers[0]._worker._offers, context, generation)
+    generation.abort(generation.add(prompt(64), params))
+    run(lambda: session.session.status().released and not context.workers[0].worker._offers, context, generation)
     for _ in range(3):
         context.step()
     assert context.held_blocks == 4
@@ -294,7 +269,7 @@ def test_a_preempted_request_is_recomputed_and_not_loaded_again(start, windows):
     requests = [generation.add(tokens, context.prefill(tokens), max_tokens=150) for tokens in prompts]
     settle(context, generation)
     assert any(request.num_preemptions for request in requests)
-    assert ([request.status for request in requests], asked) == ([DONE] * 3, [59] * 3)
+    assert ([request.status for request in requests], asked) == ([DONE] * 3, [60 - last_token(windows)] * 3)
 
 
 @either_cache
@@ -306,31 +281,32 @@ def test_a_preempted_prefill_offers_the_blocks_that_it_ends_with(start, windows)
     run(prefill.is_finished, context)
     request = generation.add(prompt(200), context.answers[prefill.request_id])
     settle(context, generation)
-    assert (prefill.num_preemptions, request.status, generation.computed[request.request_id]) == (1, DONE, 1)
+    assert (prefill.num_preemptions, outcome(generation, request)) == (1, (DONE, last_token(windows)))
 
 
 @either_cache
-@pytest.mark.parametrize(("policy", "outcome", "computed"), [("fail", FAILED, 0), ("recompute", DONE, 100)])
+@pytest.mark.parametrize(("policy", "status", "computed"), [("fail", FAILED, 0), ("recompute", DONE, 100)])
 @pytest.mark.parametrize("fault", ["one sender dies", "another prompt", "another salt", "a longer prompt"])
-def test_a_failed_load_follows_the_policy(start, log, windows, policy, outcome, computed, fault):
+def test_a_failed_load_follows_the_policy(start, log, windows, policy, status, computed, fault):
     context = start("kv_producer", windows=windows, tp=2)
     generation = start("kv_consumer", windows=windows, tp=2, policy=policy)
     prefilled = {"another prompt": prompt(100, seed=1), "a longer prompt": prompt(101)}.get(fault, prompt(100))
     request = generation.add(prompt(100), context.prefill(prefilled), cache_salt=fault if "salt" in fault else None)
     if fault == "one sender dies":
-        context.workers[1].shutdown()
+        context.workers[1].worker.transceiver.shutdown()
     settle(context, generation)
-    assert (request.status, generation.computed[request.request_id]) == (outcome, computed)
+    assert (request.status, generation.computed[request.request_id]) == (status, computed)
     assert "was not loaded" in log.text
-    assert ("tag" in log.text) == (fault != "one sender dies")
+    assert ("the request's tag is" in log.text) == (fault != "one sender dies")
+    assert generation.stats.data["failed_loads"] == 1
 
 
-def test_a_prefill_is_claimed_once(start):
+def test_a_repeated_call_is_computed_by_the_decoder(start):
     context, generation = start("kv_producer"), start("kv_consumer", tp=2)
     params = context.prefill(prompt(100))
-    requests = [generation.add(prompt(100), params) for _ in range(2)]
+    requests = [generation.add(prompt(100), params, cache_salt=salt) for salt in (None, "no prefix hit")]
     settle(context, generation)
-    assert [request.status for request in requests] == [DONE, FAILED]
+    assert [outcome(generation, request) for request in requests] == [(DONE, 0), (DONE, 100)]
 
 
 def test_a_request_that_scores_its_prompt_computes_it_and_frees_the_prefill(start):
@@ -381,53 +357,3 @@ def test_a_request_that_asks_for_no_load_is_served_whole_whatever_its_parameters
     settle(engine)
     assert (engine.computed[request.request_id], engine.answers[request.request_id]) == (40, None)
     assert complaint in log.text
-
-
-def fp8(key_scale):
-    return {
-        "layers": [attention(None, dtype=torch.uint8, kv_quant_mode=KVQuantMode.FP8_PER_TENSOR)],
-        "module": {"kv_cache_dtype": "fp8", "_k_scale": torch.tensor(key_scale), "_v_scale": torch.tensor(1.0)},
-    }
-
-
-@pytest.mark.parametrize(("key_scale", "outcome"), [(0.5, DONE), (0.25, FAILED)])
-def test_fp8_caches_pair_only_with_equal_scales(start, monkeypatch, key_scale, outcome):
-    monkeypatch.setattr(Engine, "_forward", lambda *_: None)
-    request = hand_over(start("kv_producer", **fp8(0.5)), start("kv_consumer", **fp8(key_scale)), prompt(40))
-    assert request.status == outcome
-
-
-def setting(section, key, value):
-    return {"adjust": lambda config: setattr(getattr(config, section) if section else config, key, value)}
-
-
-MAMBA = MambaManager.layer_config(MambaSpec(block_size=MAX_TOKENS, shapes=((4, 4),), dtypes=(torch.float32,)))
-CHUNKED = ChunkedLocalAttentionManager.layer_config(attention(None).spec, attention_chunk_size=32)
-
-
-@pytest.mark.parametrize(
-    ("keys", "named"),
-    [
-        ({"layers": [MAMBA]}, "MambaManager"),
-        ({"layers": [CHUNKED]}, "ChunkedLocalAttentionManager"),
-        ({"layers": [attention(None, kv_quant_mode=KVQuantMode.NVFP4)]}, "NVFP4"),
-        ({"layers": [attention(None, tokens_per_state=4)]}, "compressed"),
-        ({"layers": [attention(None, num_head_slots=2)]}, "packed rows"),
-        ({"layers": [attention(None), attention(None, dtype=torch.float16)]}, "mixed precision"),
-        ({"layers": [attention(None, num_kv_heads=2)], "tp": 2}, "other KV heads"),
-        (fp8([1.0, 2.0]), "a scale for each head"),
-        (setting(None, "speculative_config", object()), "speculative decoding"),
-        (setting("parallel_config", "decode_context_parallel_size", 2), "context parallelism"),
-        (setting("parallel_config", "distributed_executor_backend", "external_launcher"), "external launcher"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_what_cannot_be_carried_is_refused_at_start(start, keys, named):
-    with pytest.raises(UnsupportedError, match=named):
-        start("kv_both", **keys)
-
-
-def test_another_release_of_vllm_is_refused(start, monkeypatch):
-    monkeypatch.setattr("vllm.__version__", "0.36.0")
-    with pytest.raises(UnsupportedError, match=r"0\.36\.0; install 0\.35\.0"):
-        start("kv_both")

@@ -1,15 +1,18 @@
-"""Real servers behind the proxy, against one server alone. They take minutes: scripts/check-vllm.sh runs them."""
+"""Real servers behind routers, against one server alone. They take minutes: scripts/check-vllm.sh runs them."""
 
 import hashlib
 import json
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
-from servers import BLOCK_TOKENS, MODEL, copy_of_model, proxy, serve, wait_for
+from fleet import connector, proxy, wait_for, wait_until_free
+from servers import BLOCK_TOKENS, MODEL, copy_of_model, router, serve
 
 if not os.environ.get("DISAGG_TEST_VLLM_KERNELS"):
     pytest.skip("DISAGG_TEST_VLLM_KERNELS names no CPU kernels; run scripts/check-vllm.sh", allow_module_level=True)
@@ -28,6 +31,10 @@ PROMPTS = [
 ]
 AFTER_A_HIT = "Once more. " + STORY + "On Sundays her brother brought"
 CHAT = {"messages": [{"role": "user", "content": STORY + "How many goats does Marta keep?"}]}
+SEVERAL = {"prompt": PROMPTS[1:4], "n": 2, "temperature": 0.8, "seed": 7, "max_tokens": 6}
+QUESTIONS = [STORY + "How many goats does Marta keep?", "Who is her brother?", "What does he bring?"]
+# On the CPU, 0.31 has only its older model runner, which cannot be handed a first token.
+LAST_TOKEN = int(version("vllm").startswith("0.31."))
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
 
@@ -50,35 +57,29 @@ def chat(server):
     return [event["choices"][0]["delta"].get("content") or "" for event in events]
 
 
-def prompt_tokens(server):
-    sources = {"computed": "local_compute", "hit": "local_cache_hit", "loaded": "external_kv_transfer"}
-    return {key: server.metric("prompt_tokens_by_source_total", source) for key, source in sources.items()}
+def choices(server, body):
+    return sorted((choice["index"], choice["text"]) for choice in server.ask("/v1/completions", body)["choices"])
 
 
-@contextmanager
-def counting(server):
-    """Fills a dictionary with where the server's own metrics say that it got prompt tokens from."""
-    before, counts = prompt_tokens(server), {}
-    yield counts
-    counts |= {key: count - before[key] for key, count in prompt_tokens(server).items()}
+def conversation(server, **keys):
+    messages = []
+    for question in QUESTIONS:
+        messages.append({"role": "user", "content": question})
+        answer = server.ask("/v1/chat/completions", {"messages": messages} | GREEDY | keys)
+        messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})
+    return messages
 
 
 def held(server):
     return server.metric("kv_cache_usage_perc")
 
 
-def wait_until_free(fleet):
-    def is_free(server):
-        return held(server) == server.metric("num_requests_running") == server.metric("num_requests_waiting") == 0
-
-    wait_for(lambda: is_free(fleet.prefill) and is_free(fleet.decode), "all blocks to be free", 120)
-
-
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("alone"), None, "--no-enable-prefix-caching") as server:
         server.ready()
-        return {prompt: complete(server, prompt).text for prompt in [*PROMPTS, AFTER_A_HIT]} | {"chat": chat(server)}
+        answers = {prompt: complete(server, prompt).text for prompt in [*PROMPTS, AFTER_A_HIT]}
+        return answers | {"chat": chat(server), "several": choices(server, SEVERAL), "turns": conversation(server)}
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,7 @@ def decode(tmp_path_factory):
 
 
 PREFILLS = {"tp1": [], "tp3": ["--tensor-parallel-size", "3"], "pp2": ["--pipeline-parallel-size", "2"]}
+once = pytest.mark.parametrize("fleet", ["tp1"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=PREFILLS)
@@ -98,7 +100,10 @@ def fleet(request, tmp_path_factory, decode):
         serve(folder, "kv_producer", *PREFILLS[request.param], model=copy_of_model(folder)) as prefill,
         proxy(folder, prefill.url, decode.url) as front,
     ):
-        yield SimpleNamespace(prefill=prefill.ready(), decode=decode.ready(), proxy=front.ready())
+        fleet = SimpleNamespace(prefill=prefill.ready(), decode=decode.ready(), proxy=front.ready())
+        # From this answer the proxy learns the prefill's address, and then calls both at once.
+        complete(front, "The first request")
+        yield fleet
 
 
 @pytest.fixture
@@ -108,35 +113,37 @@ def salt(request):
 
 
 def test_concurrent_prompts_give_the_same_text_and_the_decoder_does_not_prefill(alone, fleet, salt):
-    with counting(fleet.decode) as counts, ThreadPoolExecutor(len(PROMPTS)) as threads:
+    with fleet.decode.counting() as counts, ThreadPoolExecutor(len(PROMPTS)) as threads:
         answers = list(threads.map(lambda prompt: complete(fleet.proxy, prompt, **salt), PROMPTS))
     assert [answer.text for answer in answers] == [alone[prompt] for prompt in PROMPTS]
-    assert counts == {"computed": len(PROMPTS), "hit": 0, "loaded": sum(answer.tokens - 1 for answer in answers)}
-    wait_until_free(fleet)
+    # The first prompt has one token, which does not move.
+    computed = 1 + LAST_TOKEN * (len(PROMPTS) - 1)
+    assert counts == {"computed": computed, "hit": 0, "loaded": sum(answer.tokens for answer in answers) - computed}
+    wait_until_free(fleet.prefill, fleet.decode)
 
 
 def test_a_prefix_hit_gives_the_same_text(alone, fleet, salt):
     complete(fleet.proxy, "Once more. " + STORY, max_tokens=1, **salt)
-    with counting(fleet.decode) as counts:
+    with fleet.decode.counting() as counts:
         answer = complete(fleet.proxy, AFTER_A_HIT, **salt)
     assert answer.text == alone[AFTER_A_HIT]
-    assert counts == {"computed": 1, "hit": 2 * BLOCK_TOKENS, "loaded": answer.tokens - 2 * BLOCK_TOKENS - 1}
-    wait_until_free(fleet)
+    assert counts == {"computed": LAST_TOKEN, "hit": 64, "loaded": answer.tokens - 64 - LAST_TOKEN}
+    wait_until_free(fleet.prefill, fleet.decode)
 
 
-def test_a_hit_on_the_whole_prompt_loads_nothing_and_frees_the_prefill(fleet, salt):
+def test_a_hit_on_the_whole_prompt_loads_at_most_a_token_and_frees_the_prefill(fleet, salt):
     tokens = list(range(500, 501 + 2 * BLOCK_TOKENS))
     first = complete(fleet.proxy, tokens, **salt)
-    with counting(fleet.decode) as counts:
+    with fleet.decode.counting() as counts:
         assert complete(fleet.proxy, tokens, **salt).text == first.text
-    assert counts == {"computed": 1, "hit": 2 * BLOCK_TOKENS, "loaded": 0}
-    wait_until_free(fleet)
+    assert counts == {"computed": LAST_TOKEN, "hit": 2 * BLOCK_TOKENS, "loaded": 1 - LAST_TOKEN}
+    wait_until_free(fleet.prefill, fleet.decode)
 
 
 def test_a_chat_streams_the_same_text(alone, fleet):
-    with counting(fleet.decode) as counts:
+    with fleet.decode.counting() as counts:
         assert "".join(chat(fleet.proxy)) == "".join(alone["chat"])
-    assert counts["computed"] == 1
+    assert counts["computed"] == LAST_TOKEN
 
 
 def test_no_block_stays_held_after_aborts(fleet, salt):
@@ -149,13 +156,13 @@ def test_no_block_stays_held_after_aborts(fleet, salt):
         assert connection.getresponse().readline().startswith(b"data:")
         first_token = time.monotonic() - began
         wait_for(lambda: held(fleet.decode) > 0, "the decoder to hold blocks")
-    wait_until_free(fleet)
+    wait_until_free(fleet.prefill, fleet.decode)
     # Clients leave at every stage up to the first token, and a little after.
     for number in range(1, 25):
         with begin(number):
             time.sleep(first_token * number / 20)
     complete(fleet.proxy, STORY, **salt)
-    wait_until_free(fleet)
+    wait_until_free(fleet.prefill, fleet.decode)
 
 
 def test_a_prefill_is_held_until_a_decoder_takes_or_rejects_it(fleet, salt):
@@ -163,7 +170,7 @@ def test_a_prefill_is_held_until_a_decoder_takes_or_rejects_it(fleet, salt):
     wait_for(lambda: held(fleet.prefill) > 0, "the prefill to be held")
     too_long = {"prompt": STORY, "max_tokens": 5000, "kv_transfer_params": params}
     assert fleet.decode.call("/v1/completions", too_long)[0] == 400
-    wait_until_free(fleet)
+    wait_until_free(fleet.prefill, fleet.decode)
 
 
 def test_bad_parameters_fail_only_their_own_request(alone, fleet):
@@ -177,7 +184,99 @@ def test_bad_parameters_fail_only_their_own_request(alone, fleet):
         assert fleet.decode.call("/v1/completions", {"prompt": PROMPTS[1]} | keys)[0] == 500
     assert "the request's tag is" in fleet.decode.log.read_text()
     assert complete(fleet.proxy, PROMPTS[1]).text == alone[PROMPTS[1]]
-    wait_until_free(fleet)
+    wait_until_free(fleet.prefill, fleet.decode)
+
+
+@once
+def test_vllms_router_serves_several_samples_and_prompts_and_a_conversation(alone, fleet, tmp_path, salt):
+    with router(tmp_path, fleet.prefill, fleet.decode) as front, fleet.decode.counting() as counts:
+        assert choices(front.ready("/health"), SEVERAL | salt) == alone["several"]
+        wait_until_free(fleet.prefill, fleet.decode)
+        status, text = front.call("/v1/chat/completions", CHAT | {"n": 2, "max_tokens": 4, "stream": True} | salt)
+        assert (status, '"index":1' in text, '"error"' in text) == (200, True, False)
+        assert conversation(front, **salt) == alone["turns"]
+    assert counts["computed"] == LAST_TOKEN * (3 * 2 + 2 + len(QUESTIONS))
+    wait_until_free(fleet.prefill, fleet.decode)
+
+
+@once
+def test_the_calls_of_llm_ds_sidecar_work(alone, fleet, salt):
+    """It gives both calls one request id, and its JSON library knows only doubles."""
+    remote = dict.fromkeys(["remote_engine_id", "remote_block_ids", "remote_host", "remote_port"])
+    asked = {"kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False} | remote}
+    header = {"x-request-id": "5f0c2a6e-6f0b-4b7e-9d53-0c1f6f0e2a11"}
+    one_token = {"max_tokens": 1, "max_completion_tokens": 1, "stream": False}
+    _, text = fleet.prefill.call("/v1/completions", SEVERAL | salt | one_token | asked, **header)
+    offer = {"kv_transfer_params": json.loads(text, parse_int=float)["kv_transfer_params"]}
+    with fleet.decode.counting() as counts:
+        answer = fleet.decode.ask("/v1/completions", SEVERAL | salt | offer, **header)
+    assert sorted((choice["index"], choice["text"]) for choice in answer["choices"]) == alone["several"]
+    assert counts["computed"] == LAST_TOKEN * 3 * 2
+    wait_until_free(fleet.prefill, fleet.decode)
+
+
+@once
+def test_the_series_and_the_lines_are_in_vllms_own_metrics_and_log(fleet, salt):
+    before = fleet.decode.metric("disagg_bytes_total", "receive")
+    tokens = complete(fleet.proxy, list(range(500, 500 + BLOCK_TOKENS)), **salt).tokens
+    # 30 layers of 3 heads, with keys and values of 64 floats.
+    size = tokens * 30 * 3 * 2 * 64 * 4
+    wait_for(lambda: fleet.decode.metric("disagg_bytes_total", "receive") - before == size, "the load's bytes", 60)
+    assert fleet.prefill.metric("disagg_bytes_total", "send") >= size
+    assert fleet.prefill.metric("disagg_expired_leases_total") == 0
+    wait_for(lambda: re.search("KV Transfer metrics: .*receive MiB", fleet.decode.log.read_text()), "the line", 60)
+    assert re.search(r"INFO .* The transceiver is at 127.0.0.1:\d+, with the links local", fleet.decode.log.read_text())
+    assert fleet.proxy.call("/health")[0] == 200
+
+
+def test_bad_settings_end_a_server_before_it_loads_the_model(tmp_path):
+    with serve(tmp_path, "kv_both", lease=5) as server:
+        assert server.process.wait(120) != 0
+    assert '"lease"' in server.log.read_text() and "Loading" not in server.log.read_text()
+
+
+def test_dynamos_protocol_and_a_decoders_history_work_within_a_multi_connector(alone, tmp_path):
+    from dynamo.vllm.kv_connector_protocols import make_kv_connector_protocol
+    from vllm.config import KVTransferConfig
+
+    def transfer(role):
+        ours = connector(role, bidirectional_kv_xfer=True, kv_recompute_threshold=8, decoder_kv_blocks_ttl=5)
+        ours["kv_connector_extra_config"]["lease_ms"] = 20_000
+        connectors = {"connectors": [ours | {"kv_connector": "NixlConnector"}]}
+        return {"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": connectors}
+
+    with (
+        serve(tmp_path, "kv_producer", "--no-enable-prefix-caching", transfer=transfer("kv_producer")) as prefill,
+        serve(tmp_path, "kv_consumer", transfer=transfer("kv_consumer")) as decode,
+        proxy(tmp_path, prefill.url, decode.url) as front,
+    ):
+        config = SimpleNamespace(kv_transfer_config=KVTransferConfig(**transfer("kv_producer")))
+        protocol = make_kv_connector_protocol(config)
+        asked = protocol.prefill_request_kv_transfer_params()
+        # Dynamo asks its prefill for exactly one token.
+        prefilled = complete(prefill.ready(), PROMPTS[3], max_tokens=1, min_tokens=1, kv_transfer_params=asked)
+        offer = protocol.decode_request_kv_transfer_params(SimpleNamespace(kv_transfer_params=prefilled.params))
+        with decode.ready().counting() as counts:
+            assert complete(decode, PROMPTS[3], kv_transfer_params=offer).text == alone[PROMPTS[3]]
+        assert counts["computed"] == 1
+
+        with prefill.counting() as counts:
+            assert conversation(front.ready()) == alone["turns"]
+        # The story is computed for the first turn, and loaded for the other two.
+        assert counts["loaded"] > counts["computed"]
+        wait_until_free(prefill, decode)
+
+
+def test_data_parallel_engines_hand_over_among_themselves(alone, tmp_path):
+    with serve(tmp_path, "kv_both", "--data-parallel-size", "2") as server, server.ready().counting() as counts:
+        for sender, receiver in (0, 1), (1, 0):
+            body = {"prompt": PROMPTS[3], "cache_salt": f"from {sender}"} | GREEDY
+            asked = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+            offer = server.ask("/v1/completions", body | asked, **{"X-data-parallel-rank": str(sender)})
+            body["kv_transfer_params"] = offer["kv_transfer_params"]
+            answer = server.ask("/v1/completions", body, **{"X-data-parallel-rank": str(receiver)})
+            assert answer["choices"][0]["text"] == alone[PROMPTS[3]]
+    assert counts["loaded"] == 2 * (answer["usage"]["prompt_tokens"] - LAST_TOKEN)
 
 
 def test_a_fine_tune_under_the_same_name_is_refused_and_poisons_nothing(alone, decode, tmp_path, salt):
@@ -190,10 +289,10 @@ def test_a_fine_tune_under_the_same_name_is_refused_and_poisons_nothing(alone, d
         copy_of_model(tmp_path)
         assert front.ready().call("/v1/completions", {"prompt": PROMPTS[3]} | GREEDY | salt)[0] == 500
         assert "the loaded model.layers.*.self_attn.qkv_proj.weight is" in decode.log.read_text()
-        with counting(decode) as counts:
+        with decode.counting() as counts:
             assert complete(decode, PROMPTS[3], **salt).text == alone[PROMPTS[3]]
         assert counts["hit"] == 0
-        wait_until_free(SimpleNamespace(prefill=prefill, decode=decode))
+        wait_until_free(prefill, decode)
 
 
 def test_another_load_format_passes_until_its_weights_are_reloaded(alone, decode, tmp_path, salt):
@@ -202,9 +301,9 @@ def test_another_load_format_passes_until_its_weights_are_reloaded(alone, decode
         serve(tmp_path, "kv_producer", "--load-format", "pt", model=folder) as prefill,
         proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
     ):
-        with counting(decode) as counts:
+        with decode.counting() as counts:
             assert complete(front.ready(), PROMPTS[3], **salt).text == alone[PROMPTS[3]]
-        assert counts["computed"] == 1
+        assert counts["computed"] == LAST_TOKEN
         copy_of_model(tmp_path, file="model.pt", tuned="model.layers.3.self_attn.v_proj.weight")
         assert prefill.call("/collective_rpc", {"method": "reload_weights"})[0] == 200
         assert front.call("/v1/completions", {"prompt": PROMPTS[4]} | GREEDY | salt)[0] == 500
@@ -233,7 +332,7 @@ def test_a_model_with_several_cache_groups_gives_the_same_text(tmp_path):
         proxy(tmp_path, prefill.ready().url, decode.ready().url) as front,
     ):
         expected = [complete(decode, prompt, cache_salt="alone").text for prompt in prompts]
-        with counting(decode) as counts:
+        with decode.counting() as counts:
             assert [complete(front.ready(), prompt).text for prompt in prompts] == expected
-        assert counts["computed"] == len(prompts)
-        wait_until_free(SimpleNamespace(prefill=prefill, decode=decode))
+        assert counts["computed"] == LAST_TOKEN * len(prompts)
+        wait_until_free(prefill, decode)

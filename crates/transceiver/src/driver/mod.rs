@@ -171,8 +171,12 @@ impl Driver {
         asking.await.map_err(|_| error!(Shutdown, "the transceiver has shut down"))?
     }
 
-    fn transports(&self) -> Arc<[Arc<dyn Transport>]> {
+    pub fn transports(&self) -> Arc<[Arc<dyn Transport>]> {
         self.transports.upgrade().unwrap_or_default()
+    }
+
+    pub fn device(&self) -> disagg_memory::Device {
+        self.resources.engine.device()
     }
 
     fn open_socket(self: &Arc<Self>) -> OpenSocket {

@@ -233,7 +233,12 @@ impl Settings {
         Ok(self)
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    /// Makes the checks that a start would make, so that an engine can fail before it loads its model. Apply
+    /// [the variables](Self::with_environment) first.
+    ///
+    /// # Errors
+    /// Names the setting that is wrong, or the file that cannot be read.
+    pub fn check(&self) -> Result<()> {
         let bind = self.bind;
         self.secrets_on(bind)?;
         address::check_published(bind, self.advertise.as_deref())?;
@@ -268,6 +273,11 @@ impl Settings {
         // Meeting a peer with the same settings checks the ring's limits.
         self.ring().meet(self.ring())?;
         Ok(())
+    }
+
+    /// Whether a cluster secret is set, directly or as a file.
+    pub fn has_secret(&self) -> bool {
+        self.secrets_file.is_some() || !self.secrets.is_empty()
     }
 
     /// The secrets in force for a listener on `ip`.

@@ -1,1 +1,9 @@
-"""A KV connector for vLLM, in `connector`, and a proxy that divides requests between two servers, in `proxy`."""
+"""A KV connector for vLLM, in `connector`, and a proxy that divides requests between two servers, in `proxy`.
+
+vLLM makes one connector in its scheduler and one in each worker:
+
+- The scheduler's half, `_scheduler`, decides what moves. `_offers` is what it sends, and `_loads` what it receives.
+- A worker's half, `_worker`, runs the sessions. `_layers` reads vLLM's cache specs, and `_layout` registers the tensors.
+- `_messages` is what the halves tell each other, and `_routing` what the routers carry between two servers.
+- `_releases` has all that differs between vLLM's releases.
+"""

@@ -1,7 +1,7 @@
-"""What the scheduler and its workers tell one another with each step."""
+"""What the scheduler and its workers tell one another."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
@@ -9,30 +9,59 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-Blocks = list[list[int | None]]
-"""Block ids for each of vLLM's cache groups. `None` is a block that has left the window."""
+from ._layout import BlockTables
 
 
 @dataclass
-class Offer:
-    """Send a finished prefill to whoever claims it."""
+class FirstToken:
+    """The token that the prefill sampled."""
+
+    id: int
+    details: bytes
+    """How it was sampled, and its log-probabilities."""
+
+
+@dataclass
+class Open:
+    """Begin an offer of `tokens` tokens."""
 
     request: str
     params: str
     tokens: int
-    blocks: Blocks
+    history: list[int] | None = None
+    """The tokens themselves, if a receiver may take any prefix of them."""
 
 
 @dataclass
-class Withdraw:
-    """Cancel the offer with this id."""
+class Send:
+    """Add some tokens to an offer."""
 
-    id: int
+    request: str
+    tokens: range
+    tables: BlockTables
+    is_computed: bool
+    """If not, this very step computes them."""
+
+
+@dataclass
+class Finish:
+    """An offer is whole. Report it once its blocks are released."""
+
+    request: str
+    first_token: FirstToken | None = None
+    keep_seconds: float = 0
+
+
+@dataclass
+class CancelOffer:
+    """End an offer. Unless it was finished, vLLM has freed its blocks, and wants no report."""
+
+    request: str
 
 
 @dataclass
 class Claim:
-    """Keep the context side's lease alive while a request queues."""
+    """Keep the sender's lease alive while a request queues."""
 
     request: str
     params: str
@@ -44,19 +73,29 @@ class Load:
 
     request: str
     pin: int
-    tokens: int
-    cached_tokens: int
-    blocks: Blocks
+    tokens: range
+    """Those before it are in the prefix cache."""
+    tables: BlockTables
+    needs_zeroing: bool
+    is_optional: bool
+    """If so, vLLM is not told of a failure, and the scheduler's half has the tokens computed."""
 
 
 @dataclass
-class Cancel:
+class CancelLoad:
     """End a claim or a load, on both sides."""
 
     request: str
 
 
-Order = Offer | Withdraw | Claim | Load | Cancel
+@dataclass
+class Decline:
+    """Free an offer that will not be loaded."""
+
+    params: str
+
+
+Order = Open | Send | Finish | CancelOffer | Claim | Load | CancelLoad | Decline
 
 
 @dataclass
@@ -65,18 +104,43 @@ class Orders(KVConnectorMetadata):
 
 
 @dataclass
-class Releases(KVConnectorWorkerMetadata):
-    """For each load's pin, how many more workers say that nothing can reach its blocks."""
+class Ending:
+    """What became of one worker's part of an offer or a load."""
 
-    pins: Counter[int]
-
-    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Releases":
-        assert isinstance(other, Releases)
-        return Releases(self.pins + other.pins)
+    request: str
+    error: str | None
+    """The name of its class."""
+    bytes: int = 0
+    path: str | None = None
+    seconds: float = 0
+    first_token: FirstToken | None = None
 
 
 @dataclass
-class Address(KVConnectorHandshakeMetadata):
-    """The request parameters that name this instance, as JSON."""
+class Reports(KVConnectorWorkerMetadata):
+    offers: list[Ending] = field(default_factory=list)
+    loads: list[Ending] = field(default_factory=list)
+    released_pins: Counter[int] = field(default_factory=Counter)
+    """For each load's pin, how many more workers say that nothing can reach its blocks."""
+    fallbacks: int = 0
+
+    def aggregate(self, other: KVConnectorWorkerMetadata) -> "Reports":
+        assert isinstance(other, Reports)
+        return Reports(
+            self.offers + other.offers,
+            self.loads + other.loads,
+            self.released_pins + other.released_pins,
+            self.fallbacks + other.fallbacks,
+        )
+
+
+@dataclass
+class Introduction(KVConnectorHandshakeMetadata):
+    """What the workers have found out at start."""
 
     params: str
+    """The request parameters that name this instance, as JSON."""
+    keeps_every_token: bool
+    """Whether the cache of some tokens is also the cache of each of their prefixes."""
+    has_state: bool
+    """Whether some layer has one slot for a request, which each step overwrites."""

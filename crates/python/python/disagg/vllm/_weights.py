@@ -1,7 +1,5 @@
 """Fingerprints the model that a worker has loaded, and notices if its weights change later."""
 
-import inspect
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +11,13 @@ from huggingface_hub.errors import HFValidationError
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 
 from disagg import RankGroup, fingerprints
 
-from ._layout import UnsupportedError
+from . import _releases
+from ._errors import UnsupportedError
+from ._options import IDENTITY_KEY
 
-IDENTITY_KEY = "model_identity"
 ADVICE = f"set one `{IDENTITY_KEY}` in the kv_connector_extra_config of all servers that have the same weights"
 
 # The load formats that read the safetensors in the model's folder.
@@ -85,24 +83,10 @@ class Weights:
     def _of_checkpoint(self, config: VllmConfig, ranks: RankGroup) -> dict[str, str]:
         if config.load_config.load_format not in _FROM_FOLDER:
             return {}
-        began = getattr(get_bound_model_loader(self._model), "counter_before_loading_weights", None)
-        loaded_at = time.time() - (time.perf_counter() - began) if began else None
         model = config.model_config
         folder = folder_of(model.model, _CHECKPOINT_FILES, config.load_config.download_dir, model.revision)
         assert isinstance(model.dtype, torch.dtype)
-        return fingerprints.of_checkpoint(folder, model.dtype, ranks, loaded_at=loaded_at)
-
-
-def loaded_model() -> torch.nn.Module:
-    """vLLM hands a connector no model, but it is the model's runner that registers the cache."""
-    frame = inspect.currentframe()
-    while frame:
-        caller = frame.f_locals.get("self")
-        if caller is not None and hasattr(caller, "get_model"):
-            model: torch.nn.Module = caller.get_model()
-            return model
-        frame = frame.f_back
-    return torch.nn.Module()
+        return fingerprints.of_checkpoint(folder, model.dtype, ranks, loaded_at=_releases.time_of_load(self._model))
 
 
 def folder_of(source: str, files: Iterable[str], cache: str | None = None, revision: str | None = None) -> Path:

@@ -1,100 +1,106 @@
 """A worker's half: turns the scheduler's orders into sessions, and reports what becomes of them."""
 
-import json
-from collections import Counter
-from dataclasses import asdict
-from typing import Any
+import time
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
-from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-from vllm.distributed.parallel_state import get_tp_group, get_world_group
 from vllm.logger import init_logger
-from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from disagg import (
+    Aux,
     CancelledError,
     Error,
     Grant,
-    InvalidError,
     KvSlice,
-    MismatchError,
     Pages,
-    RankGroup,
     RequestParams,
     RxSession,
-    Settings,
+    Status,
     Transceiver,
     TxSession,
 )
-from disagg.torch import TorchGroup
 
-from ._layout import Layer, queued_work, register
-from ._messages import Address, Cancel, Claim, Load, Offer, Order, Releases, Withdraw
-from ._support import held_layers
-from ._weights import ADVICE, IDENTITY_KEY, Weights, loaded_model
+from ._messages import (
+    CancelLoad,
+    CancelOffer,
+    Claim,
+    Decline,
+    Ending,
+    Finish,
+    FirstToken,
+    Load,
+    Open,
+    Order,
+    Orders,
+    Reports,
+    Send,
+)
+from ._registration import Registration
+from ._streaming import Streaming, queued_work
 
 _log = init_logger("vllm.disagg")
 
-_GATHER_SECONDS = 120
+# A cancelled offer's copies end within moments. Until they do, the transceiver would refuse a load into its blocks.
+_CANCEL_SECONDS = 0.1
+
+
+@dataclass
+class _Offer:
+    session: TxSession | None
+    """`None` if it could not be opened."""
+    tokens: int
+    is_history: bool
+    is_finished: bool = False
+
+
+@dataclass
+class _Load:
+    order: Load
+    session: RxSession
+    began: float
 
 
 class WorkerSide:
-    def __init__(
-        self, transceiver: Transceiver, groups: list[int], device: torch.device, weights: Weights | None
-    ) -> None:
-        """There are no `weights` to watch if the operator vouches for them."""
-        self.transceiver = transceiver
-        self._groups = groups
-        self._device = device
-        self._weights = weights
-        self._offers: dict[str, TxSession] = {}
+    def __init__(self, registration: Registration) -> None:
+        self.registration = registration
+        self.streaming = Streaming(registration.layout, registration.streams_by_layer)
+        self._transceiver: Transceiver | None = registration.start()
+        self._postponed: list[Order] = []
+        self._offers: dict[str, _Offer] = {}
         self._claims: dict[str, RxSession] = {}
-        self._loads: dict[str, tuple[int, RxSession]] = {}
+        self._loads: dict[str, _Load] = {}
         self._quarantine: dict[int, RxSession] = {}
         self._results = KVConnectorTransferResults()
-        self._released: list[int] = []
+        self._reports = Reports()
+        self._fallbacks = 0
+        self._next_look_at_links = 0.0
 
-    @classmethod
-    def start(
-        cls, config: VllmConfig, cache_config: KVCacheConfig, tensors: dict[str, torch.Tensor], keys: dict[str, Any]
-    ) -> "WorkerSide":
-        """Every worker of the engine must call this, with the extra config's `keys`."""
-        settings = Settings(**{key: value for key, value in keys.items() if key != IDENTITY_KEY})
-        identity = keys.get(IDENTITY_KEY, "")
-        if not isinstance(identity, str):
-            raise InvalidError(f"`{IDENTITY_KEY}` must be a string, not {identity!r}")
-        ranks, tensor_parallel = _ranks(config)
-        held = held_layers(config, cache_config)
-        gathered = ranks.all_gather(json.dumps([asdict(layer) for layer in held]).encode(), _GATHER_SECONDS)
-        layers = {Layer(**layer) for of_rank in gathered for layer in json.loads(of_rank)}
-        weights = None if identity else Weights(loaded_model())
-        fingerprints = weights.fingerprints(config, ranks) if weights else {}
-        cache, groups = register(identity, layers, tensors, cache_config.num_blocks, tensor_parallel, fingerprints)
-        transceiver = Transceiver(cache, ranks, settings)
-        if ranks.rank == 0:
-            _log_start(transceiver.params().to_dict()["ctx_info_endpoint"], cache.model.identity)
-        return cls(transceiver, groups, tensors[held[0].name].device, weights)
+    @property
+    def transceiver(self) -> Transceiver:
+        assert self._transceiver, "the cache is asleep"
+        return self._transceiver
 
-    def address(self) -> Address:
-        return Address(self.transceiver.params().to_json())
+    def stop(self) -> None:
+        """Has every peer let go of the cache's memory."""
+        if self._transceiver:
+            self._transceiver.shutdown()
+            self._transceiver = None
 
-    def obey(self, order: Order) -> None:
-        match order:
-            case Offer():
-                self._offer(order)
-            case Withdraw():
-                for offer in self._offers.values():
-                    if offer.id == order.id:
-                        offer.cancel()
-            case Claim():
-                self._claim(order)
-            case Load():
-                self._load(order)
-            case Cancel() if order.request in self._claims:
-                self._claims.pop(order.request).cancel()
-            case Cancel() if order.request in self._loads:
-                self._loads[order.request][1].cancel()
+    def restart(self) -> None:
+        """Every worker of the engine must call this."""
+        if not self._transceiver:
+            self._transceiver = self.registration.start()
+            self._fallbacks = 0
+            self.obey(Orders([]))
+
+    def obey(self, orders: Orders) -> None:
+        self._postponed += orders.orders
+        if self._transceiver:
+            due, self._postponed = self._postponed, []
+            for order in due:
+                self._obey(order)
 
     def take_results(self) -> KVConnectorTransferResults:
         self._poll_offers()
@@ -102,26 +108,95 @@ class WorkerSide:
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
-    def take_releases(self) -> Releases | None:
-        released, self._released = self._released, []
-        return Releases(Counter(released)) if released else None
+    def take_reports(self) -> Reports | None:
+        if self._reports.offers or self._reports.loads:
+            self._count_fallbacks()
+        reports, self._reports = self._reports, Reports()
+        return None if reports == self._reports else reports
 
-    def _offer(self, order: Offer) -> None:
+    def take_successful_loads(self, seconds: float) -> Reports:
+        """For a scheduler on this thread. It waits that long for the oldest load, and leaves failures to the steps."""
+        if seconds and self._loads:
+            with suppress(TimeoutError):
+                next(iter(self._loads.values())).session.released().wait(seconds)
+        reports = Reports()
+        for name, load in list(self._loads.items()):
+            status = load.session.status()
+            if status.released and not status.error:
+                reports.loads.append(_ending_of_load(self._loads.pop(name), status))
+                reports.released_pins[load.order.pin] += 1
+        if reports.loads:
+            self._count_fallbacks()
+        return reports
+
+    def _obey(self, order: Order) -> None:
+        match order:
+            case Open():
+                self._open(order)
+            case Send():
+                self._send(order)
+            case Finish():
+                self._finish(order)
+            case CancelOffer() if order.request in self._offers:
+                self._cancel_offer(order.request)
+            case Claim():
+                self._claim(order)
+            case Load():
+                self._load(order)
+            case CancelLoad() if order.request in self._claims:
+                self._claims.pop(order.request).cancel()
+            case CancelLoad() if order.request in self._loads:
+                self._loads[order.request].session.cancel()
+            case Decline():
+                with suppress(Error):
+                    self.transceiver.decline(RequestParams.from_json(order.params))
+
+    def _open(self, order: Open) -> None:
+        offer = self._offers[order.request] = _Offer(None, order.tokens, order.history is not None)
+        params, pages = RequestParams.from_json(order.params), Pages(order.tokens)
         try:
-            session = self.transceiver.send(RequestParams.from_json(order.params), self._pages(order))
+            if order.history is None:
+                offer.session = self.transceiver.send(params, pages)
+            else:
+                offer.session = self.transceiver.send_history(params, pages, order.history)
         except Error as error:
             _log.error("Request %s cannot be offered: %s", order.request, error)
-            self._results.finished_sending.add(order.request)
+
+    def _send(self, order: Send) -> None:
+        offer = self._offers[order.request]
+        if offer.session is None:
             return
-        self._offers[order.request] = session
         try:
-            self._check_weights()
-            # The request's last step has given its token, so the cache is whole. An event would lie behind the next
-            # step, which asynchronous scheduling has queued by now.
-            session.send(KvSlice(ready=True, last=True))
-            session.finish()
+            self.registration.check_weights()
+            pages = self.registration.layout.pages(order.tables, offer.tokens)
+            if order.is_computed:
+                # Its last step has given its token. An event would lie behind the next step, which may be queued by now.
+                offer.session.send(KvSlice(pages=pages, ready=True))
+            else:
+                self.streaming.add(offer.session, order.tokens, pages)
         except Error as error:
-            session.abort(error)
+            offer.session.abort(error)
+
+    def _finish(self, order: Finish) -> None:
+        offer = self._offers[order.request]
+        offer.is_finished = True
+        token = order.first_token
+        if offer.session:
+            try:
+                offer.session.finish(Aux([token.id], user=token.details) if token else None)
+                offer.session.keep_for(order.keep_seconds)
+            except Error as error:
+                offer.session.abort(error)
+
+    def _cancel_offer(self, name: str) -> None:
+        offer = self._offers[name]
+        if offer.session:
+            offer.session.cancel()
+        if offer.session and not offer.is_finished:
+            with suppress(TimeoutError):
+                offer.session.released().wait(_CANCEL_SECONDS)
+        if not offer.is_finished:
+            del self._offers[name]
 
     def _claim(self, order: Claim) -> None:
         try:
@@ -132,69 +207,79 @@ class WorkerSide:
     def _load(self, order: Load) -> None:
         session = self._claims.pop(order.request, None)
         if session is None:
-            self._results.finished_recving.add(order.request)
-            self._results.failed_recving.add(order.request)
-            self._released.append(order.pin)
+            self._end_load(order, Ending(order.request, "InvalidError"))
+            self._reports.released_pins[order.pin] += 1
             return
-        self._loads[order.request] = order.pin, session
+        self._loads[order.request] = _Load(order, session, time.monotonic())
+        layout = self.registration.layout
         try:
-            self._check_weights()
-            session.grant(Grant(self._pages(order), cached_tokens=order.cached_tokens, after=queued_work(self._device)))
+            self.registration.check_weights()
+            if order.needs_zeroing:
+                layout.clear_unloaded(order.tables, order.tokens)
+            # Even an event that has nothing to wait for would need a turn on a GPU that is shared.
+            is_idle = layout.device.type != "cuda" or torch.cuda.current_stream(layout.device).query()
+            after = None if is_idle else queued_work(layout.device)
+            pages = layout.pages(order.tables, order.tokens.stop)
+            session.grant(Grant(pages, cached_tokens=order.tokens.start, after=after, ready=is_idle))
         except Error as error:
             session.abort(error)
 
-    def _check_weights(self) -> None:
-        if self._weights and self._weights.have_changed():
-            raise MismatchError(f"this server's weights have changed since it started; restart it, or {ADVICE}")
-
     def _poll_offers(self) -> None:
-        for request, session in list(self._offers.items()):
-            status = session.status()
-            if status.released:
-                _log_failure(request, "sent", status.error)
-                self._results.finished_sending.add(request)
-                del self._offers[request]
-            elif status.error:
+        for name, offer in list(self._offers.items()):
+            status = offer.session.status() if offer.session else None
+            if offer.is_finished and (status is None or status.released):
+                if status and not offer.is_history:
+                    _log_failure(name, "sent", status.error)
+                self._reports.offers.append(_ending(name, status) if status else Ending(name, "InvalidError"))
+                self._results.finished_sending.add(name)
+                del self._offers[name]
+            elif offer.session and status and status.error:
                 # vLLM never tries a load again, so do not keep the blocks for that.
-                session.cancel()
+                offer.session.cancel()
 
     def _poll_loads(self) -> None:
-        for request, (pin, session) in list(self._loads.items()):
-            status = session.status()
+        for name, load in list(self._loads.items()):
+            status = load.session.status()
             # A success waits for its release, as vLLM takes a running request's blocks to be shared if they are pinned.
             if status.error or status.released:
-                _log_failure(request, "loaded", status.error)
-                self._results.finished_recving.add(request)
-                if status.error:
-                    self._results.failed_recving.add(request)
-                self._quarantine[pin] = session
-                del self._loads[request]
+                _log_failure(name, "loaded", status.error, is_expected=load.order.is_optional)
+                self._end_load(load.order, _ending_of_load(load, status))
+                self._quarantine[load.order.pin] = load.session
+                del self._loads[name]
         for pin, session in list(self._quarantine.items()):
             if session.status().released:
-                self._released.append(pin)
+                self._reports.released_pins[pin] += 1
                 del self._quarantine[pin]
 
-    def _pages(self, order: Offer | Load) -> Pages:
-        return Pages(order.tokens, [order.blocks[group] for group in self._groups])
+    def _end_load(self, order: Load, ending: Ending) -> None:
+        self._reports.loads.append(ending)
+        self._results.finished_recving.add(order.request)
+        if ending.error and not order.is_optional:
+            self._results.failed_recving.add(order.request)
+
+    def _count_fallbacks(self) -> None:
+        # A snapshot lists every open request, so it is taken seldom.
+        if self._transceiver and time.monotonic() >= self._next_look_at_links:
+            self._next_look_at_links = time.monotonic() + 1
+            fallbacks = self._transceiver.snapshot()["fallbacks"]
+            self._reports.fallbacks += fallbacks - self._fallbacks
+            self._fallbacks = fallbacks
 
 
-def _ranks(config: VllmConfig) -> tuple[RankGroup, tuple[int, int]]:
-    """This engine's workers, and this one's place in tensor parallelism. The world may span several engines."""
-    tensor = get_tp_group()
-    engine = get_world_group() if config.parallel_config.pipeline_parallel_size > 1 else tensor
-    return TorchGroup(engine.cpu_group), (tensor.rank_in_group, tensor.world_size)
+def _ending(name: str, status: Status) -> Ending:
+    return Ending(name, type(status.error).__name__ if status.error else None, status.bytes, status.path)
 
 
-def _log_start(endpoint: str, identity: str) -> None:
-    _log.info("The transceiver is at %s, with model identity %s", endpoint, identity)
-    if endpoint.startswith(("127.", "[::1]", "localhost:")):
-        _log.warning(
-            "Only servers on this host can exchange caches with this one. Between hosts or pods, set `bind` and "
-            "`secrets_file` in its kv_connector_extra_config."
-        )
+def _ending_of_load(load: _Load, status: Status) -> Ending:
+    ending = _ending(load.order.request, status)
+    ending.seconds = time.monotonic() - load.began
+    aux = None if status.error else load.session.wait().aux
+    if aux and aux.first_tokens:
+        ending.first_token = FirstToken(aux.first_tokens[0], aux.user)
+    return ending
 
 
-def _log_failure(request: str, verb: str, error: Error | None) -> None:
+def _log_failure(request: str, verb: str, error: Error | None, is_expected: bool = False) -> None:
     if error:
-        log = _log.debug if isinstance(error, CancelledError) else _log.error
+        log = _log.debug if is_expected or isinstance(error, CancelledError) else _log.error
         log("Request %s was not %s: %s", request, verb, error)

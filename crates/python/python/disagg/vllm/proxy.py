@@ -1,35 +1,51 @@
-"""Serves vLLM's completion APIs, with each prompt prefilled on one server and decoded on another."""
+"""Serves vLLM's APIs, with each prompt prefilled on one server and decoded on another."""
 
 import argparse
 import asyncio
-import json
 import logging
+import re
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import ClientError, ClientResponse, ClientSession, ClientTimeout, TCPConnector, hdrs, web
 from aiohttp.typedefs import Handler
+
+from ._conversations import Conversations
 
 _log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 64 << 20
 _CONNECT_SECONDS = 10
+# A decoder that is called at once holds blocks until the prefill ends. Behind a queue that would win nothing.
+_MOST_PREFILLS_AHEAD = 4
 
 _ONE_TOKEN = {"max_tokens": 1, "stream": False}
 _DECODE_ONLY = ("max_completion_tokens", "min_tokens", "stream_options")
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+# These describe one connection, and not the request or its answer.
+_HOP_HEADERS = {"connection", "content-encoding", "content-length", "expect", "host", "keep-alive", "transfer-encoding"}
 
 _Body = dict[str, Any]
+"""A client's values stay raw, since parsing a long prompt and writing it twice would take a millisecond."""
 
 
 class _Proxy:
-    def __init__(self, prefill: str, decode: str, max_requests: int, timeout: float) -> None:
-        self._prefill, self._decode = prefill.rstrip("/"), decode.rstrip("/")
-        self._max_requests, self._timeout = max_requests, timeout
+    def __init__(self, prefill: str, decode: str, max_requests: int, timeout: float, calls_at_once: bool) -> None:
+        self._prefill = prefill.rstrip("/")
+        self._decode = decode.rstrip("/")
+        self._max_requests = max_requests
+        self._timeout = timeout
+        self._calls_at_once = calls_at_once
+        self._endpoint: str | None = None
+        """The prefill's transceiver, as of its last answer."""
         self._open = 0
+        self._prefills = 0
         self._withdrawals: set[asyncio.Task[None]] = set()
+        self._conversations = Conversations()
 
     def application(self) -> web.Application:
         """Run it with `handler_cancellation`, or it will not notice that a client has left."""
@@ -37,7 +53,8 @@ class _Proxy:
         application.cleanup_ctx.append(self._connections)
         application.router.add_post("/v1/completions", partial(self._admit, self._complete))
         application.router.add_post("/v1/chat/completions", partial(self._admit, self._complete))
-        application.router.add_get("/v1/models", partial(self._admit, self._models))
+        application.router.add_get("/health", self._health)
+        application.router.add_route("*", "/{path:.*}", partial(self._admit, self._pass_on))
         return application
 
     async def _connections(self, _: web.Application) -> AsyncIterator[None]:
@@ -58,86 +75,170 @@ class _Proxy:
         finally:
             self._open -= 1
 
-    async def _models(self, request: web.Request) -> web.StreamResponse:
-        async with self._client.get(self._decode + request.path, headers=_credentials(request)) as answer:
+    async def _health(self, _: web.Request) -> web.StreamResponse:
+        for name, server in ("prefill", self._prefill), ("decode", self._decode):
+            try:
+                async with self._client.get(server + "/health", timeout=ClientTimeout(_CONNECT_SECONDS)) as answer:
+                    answer.raise_for_status()
+            except (ClientError, TimeoutError) as error:
+                return _error(503, f"the {name} server is not healthy: {error}")
+        return web.Response()
+
+    async def _pass_on(self, request: web.Request) -> web.StreamResponse:
+        data = await request.read()
+        # vLLM's own reader takes more than strict JSON, such as UTF-16, so what we cannot read must not pass as JSON.
+        body = _object(data)
+        if body is None and data and "json" in request.headers.get(hdrs.CONTENT_TYPE, "json").lower():
+            return _error(400, "the body must be a JSON object")
+        if body and _has_transfer_params(body):
+            return _error(400, "kv_transfer_params are the proxy's to set")
+        url = self._decode + request.rel_url.raw_path_qs
+        call = self._client.request(request.method, url, data=data, headers=_headers(request), allow_redirects=False)
+        async with call as answer:
             return await _relay(request, answer)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = _object(await request.read())
         if body is None:
             return _error(400, "the body must be a JSON object")
-        extras = body.get("vllm_xargs")
-        if "kv_transfer_params" in body or (isinstance(extras, dict) and "kv_transfer_params" in extras):
+        if _has_transfer_params(body):
             return _error(400, "kv_transfer_params are the proxy's to set")
-        if not _is_one_sequence(body):
-            return await self._generate(request, body)
+        if _value(body, "use_beam_search"):
+            return await self._generate(request, body, self._post(self._decode, request, body))
 
         # The id is ours, so that we can withdraw a prefill whose answer never came.
-        transfer, decoded = {"disagg": {"disagg_request_id": secrets.randbits(53)}}, False
-        prefill = {key: value for key, value in body.items() if key not in _DECODE_ONLY} | _ONE_TOKEN
-        prefill["kv_transfer_params"] = {"do_remote_decode": True, **transfer}
+        named = {"disagg_request_id": secrets.randbits(53)}
+        is_decoded = False
         try:
-            async with self._post(self._prefill + request.path, request, prefill) as answer:
-                if answer.status != 200:
-                    return await _relay(request, answer)
-                offer = _object(await answer.read())
-            if offer is None:
-                return _error(502, "the prefill's answer is no JSON object")
-            response = await self._generate(request, body | {"kv_transfer_params": offer.get("kv_transfer_params")})
-            decoded = response.status == 200 and request.transport is not None and not request.transport.is_closing()
+            response = await self._divide(request, body, named)
+            is_decoded = response.status == 200 and request.transport is not None and not request.transport.is_closing()
             return response
         finally:
-            if not decoded:
-                withdrawal = asyncio.create_task(self._withdraw(request, transfer))
+            if not is_decoded:
+                withdrawal = asyncio.create_task(self._withdraw(request, named))
                 self._withdrawals.add(withdrawal)
                 withdrawal.add_done_callback(self._withdrawals.remove)
 
-    async def _generate(self, request: web.Request, body: _Body) -> web.StreamResponse:
-        async with self._post(self._decode + request.path, request, body) as answer:
-            return await _relay(request, answer)
+    async def _divide(self, request: web.Request, body: _Body, named: _Body) -> web.StreamResponse:
+        # The prefill is not told of `min_tokens`, so with that its token could be one that the decoder must not give.
+        transfer: _Body = {"disagg": named, "first_token": not _value(body, "min_tokens")}
+        is_at_once = self._endpoint and self._prefills < _MOST_PREFILLS_AHEAD and _is_one_sequence(body)
+        if is_at_once:
+            transfer |= {"disagg": named | {"ctx_info_endpoint": self._endpoint}, "at_once": True}
+        prefill_body = {key: value for key, value in body.items() if key not in _DECODE_ONLY} | _ONE_TOKEN
+        prefill_body["kv_transfer_params"] = {"do_remote_decode": True} | transfer | self._conversations.history(body)
 
-    async def _withdraw(self, request: web.Request, transfer: _Body) -> None:
-        """Closing a connection aborts its request, but misses blocks that are between the two servers."""
-        body = {"prompt": [0], "kv_transfer_params": {"withdraw": True, **transfer}} | _ONE_TOKEN
+        async with _started(self._run_prefill(request, prefill_body)) as prefill:
+            if is_at_once:
+                early_body = body | {"kv_transfer_params": {"do_remote_prefill": True} | transfer}
+                async with _started(self._post(self._decode, request, early_body)) as early:
+                    offer = await prefill
+                    if isinstance(offer, dict) and offer.get("at_once"):
+                        return await self._generate(request, body, early)
+            offer = await prefill
+        if isinstance(offer, web.Response):
+            return offer
+        return await self._generate(
+            request, body, self._post(self._decode, request, body | {"kv_transfer_params": offer})
+        )
+
+    async def _run_prefill(self, request: web.Request, body: _Body) -> object:
+        """Returns its answer's `kv_transfer_params`, or else the response that the client must get."""
+        self._prefills += 1
         try:
-            async with self._post(self._prefill + "/v1/completions", request, body) as answer:
+            async with await self._post(self._prefill, request, body) as answer:
+                text = await answer.read()
+        finally:
+            self._prefills -= 1
+        if answer.status != 200:
+            return web.Response(status=answer.status, body=text, content_type=answer.content_type)
+        found = _object(text)
+        if found is None:
+            return _error(502, "the prefill's answer is no JSON object")
+        offer = _value(found, "kv_transfer_params")
+        if self._calls_at_once and isinstance(offer, dict) and isinstance(offer.get("disagg"), dict):
+            self._endpoint = None if offer.get("one_of_several_engines") else offer["disagg"].get("ctx_info_endpoint")
+        return offer
+
+    async def _generate(self, request: web.Request, body: _Body, call: Any) -> web.StreamResponse:
+        async with await call as answer:
+            return await _relay(request, answer, partial(self._conversations.take_history_out, body))
+
+    async def _withdraw(self, request: web.Request, named: _Body) -> None:
+        """Closing a connection aborts its request, but misses blocks that are between the two servers."""
+        body = {"prompt": [0], "kv_transfer_params": {"withdraw": True, "disagg": named}} | _ONE_TOKEN
+        try:
+            async with await self._post(self._prefill, request, body, "/v1/completions") as answer:
                 answer.raise_for_status()
                 await answer.read()
         except (ClientError, TimeoutError) as error:
             _log.warning("A prefill could not be withdrawn, so it may keep its blocks for a lease: %s", error)
 
-    @asynccontextmanager
-    async def _post(self, url: str, request: web.Request, body: _Body) -> AsyncIterator[ClientResponse]:
-        async with self._client.post(url, json=body, headers=_credentials(request)) as answer:
-            yield answer
+    async def _post(self, server: str, request: web.Request, body: _Body, path: str = "") -> ClientResponse:
+        headers = [header for header in _headers(request) if header[0].lower() != "content-type"]
+        headers.append((hdrs.CONTENT_TYPE, "application/json"))
+        return await self._client.post(server + (path or request.path), data=msgspec.json.encode(body), headers=headers)
 
 
-def _object(text: bytes) -> _Body | None:
+@asynccontextmanager
+async def _started(call: Coroutine[Any, Any, Any]) -> AsyncIterator[asyncio.Task[Any]]:
+    """Runs a call beside the block, and hangs up at the block's end."""
+    task = asyncio.create_task(call)
     try:
-        value = json.loads(text)
+        yield task
+    finally:
+        if not task.cancel() and not task.cancelled() and not task.exception():
+            answer = task.result()
+            if isinstance(answer, ClientResponse):
+                answer.close()
+
+
+def _object(text: bytes | msgspec.Raw) -> _Body | None:
+    try:
+        return msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+
+
+def _value(body: _Body, key: str) -> Any:
+    try:
+        return msgspec.json.decode(body.get(key, b"null"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _has_transfer_params(body: _Body) -> bool:
+    """With them, a client could have a server dial any address."""
+    sampling = _object(body.get("sampling_params", b"")) or {}
+    extras = [_object(body.get("vllm_xargs", b"")), _object(sampling.get("extra_args", b""))]
+    return any("kv_transfer_params" in keys for keys in (body, *extras) if keys)
 
 
 def _is_one_sequence(body: _Body) -> bool:
-    """One prefill can be claimed once, and vLLM makes an engine request of each prompt, sample and beam."""
-    prompt = body.get("prompt")
-    several_prompts = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
-    return body.get("n") in (None, 1) and not (several_prompts or body.get("use_beam_search"))
+    """A prefill's answer says of only one sequence whether it has gone at once."""
+    has_several_prompts = _SEVERAL_PROMPTS.match(body.get("prompt", b"")) or "prompt_embeds" in body
+    return _value(body, "n") in (None, 1) and not has_several_prompts
 
 
-def _credentials(request: web.Request) -> list[tuple[str, str]]:
-    return [(hdrs.AUTHORIZATION, value) for value in request.headers.getall(hdrs.AUTHORIZATION, [])]
+def _headers(message: web.Request | ClientResponse) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in message.headers.items() if name.lower() not in _HOP_HEADERS]
 
 
-async def _relay(request: web.Request, answer: ClientResponse) -> web.StreamResponse:
-    response = web.StreamResponse(status=answer.status)
-    response.content_type = answer.content_type
+async def _relay(
+    request: web.Request, answer: ClientResponse, edit: Callable[[bytes], bytes] | None = None
+) -> web.StreamResponse:
+    """`edit` gets whole lines."""
+    response = web.StreamResponse(status=answer.status, headers=_headers(answer))
     try:
         await response.prepare(request)
+        unsent = bytearray()
         async for chunk in answer.content.iter_any():
-            await response.write(chunk)
+            unsent += chunk
+            if not edit or chunk.endswith(b"\n"):
+                await response.write(edit(bytes(unsent)) if edit else chunk)
+                unsent.clear()
+        if edit and unsent:
+            await response.write(edit(bytes(unsent)))
     except (ClientError, ConnectionError, TimeoutError):
         # The status has gone out, so only a broken connection can show that the answer is cut short.
         if request.transport:
@@ -159,8 +260,9 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=8000, help="the port to listen on")
     parser.add_argument("--max-requests", type=int, default=1024, help="how many requests may be open at once")
     parser.add_argument("--timeout", type=float, default=600, help="for how many seconds a server may be silent")
+    parser.add_argument("--in-turn", action="store_true", help="call the decoder only once the prefill has answered")
     flags = parser.parse_args()
-    proxy = _Proxy(flags.prefill, flags.decode, flags.max_requests, flags.timeout)
+    proxy = _Proxy(flags.prefill, flags.decode, flags.max_requests, flags.timeout, not flags.in_turn)
     web.run_app(proxy.application(), host=flags.host, port=flags.port, handler_cancellation=True)
 
 

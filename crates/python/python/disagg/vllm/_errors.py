@@ -1,0 +1,15 @@
+"""The connector's own refusal."""
+
+
+class UnsupportedError(ValueError):
+    """vLLM is set up in a way that the connector cannot carry."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"the disagg connector does not support {what}")
+
+
+def refuse(conditions: dict[str, object]) -> None:
+    """Raises for the first condition that holds."""
+    for what, holds in conditions.items():
+        if holds:
+            raise UnsupportedError(what)

@@ -1,0 +1,89 @@
+"""Refuses an untested release of vLLM, and hides what differs between the tested ones.
+
+Import it before any other part of vLLM, since on another release those imports fail less clearly.
+"""
+
+import importlib
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import vllm
+
+from ._errors import UnsupportedError
+
+# vLLM's connector interface is experimental, and the scheduler's half relies on more than it.
+RELEASES = ("0.31", "0.35", "0.36")
+RELEASE = ".".join(vllm.__version__.split(".")[:2])
+if RELEASE not in RELEASES:
+    raise UnsupportedError(f"vLLM {vllm.__version__}; install one of {', '.join(RELEASES)}")
+
+_IS_0_31 = RELEASE == "0.31"
+
+TELLS_CONNECTORS_OF_SLEEP = not _IS_0_31
+TRUSTS_A_LOADED_WINDOW = not _IS_0_31
+"""0.31 computes a bounded-replay window again after every load, and cuts the load short for that."""
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers that share a block table."""
+
+    specs: dict[str, Any]
+    block_tokens: int
+    manager: str
+    """The name of the class that allocates its blocks."""
+    policy: Any
+    """It has the manager's parameters, such as `sliding_window`."""
+    is_dealt: bool
+    """Whether context parallelism deals its tokens out among the ranks."""
+
+
+def cache_groups(cache_config: Any) -> list[CacheGroup]:
+    return [_group_of_0_31(group) if _IS_0_31 else _group(group) for group in cache_config.kv_cache_groups]
+
+
+def _group(group: Any) -> CacheGroup:
+    manager = group.manager_config
+    name = manager.manager_cls.__name__
+    return CacheGroup(group.kv_cache_specs, group.block_size, name, manager.params, group.dcp_sharded)
+
+
+def _group_of_0_31(group: Any) -> CacheGroup:
+    whole = group.kv_cache_spec
+    specs = getattr(whole, "kv_cache_specs", None) or dict.fromkeys(group.layer_names, whole)
+    first = next(iter(specs.values()), whole)
+    registry = importlib.import_module("vllm.v1.kv_cache_spec_registry").KVCacheSpecRegistry
+    manager = registry.get_manager_class(first).__name__ if specs else ""
+    return CacheGroup(specs, whole.block_size, manager, first, whole.dcp_sharded)
+
+
+def scores_its_prompt(request: Any) -> bool:
+    """Such a request must run all of its prompt through the model."""
+    return bool(request.skip_reading_prefix_cache if _IS_0_31 else request.skip_reading_external_kv)
+
+
+def rehash(request: Any) -> None:
+    """Brings the prefix cache's hashes up to date with a prompt that was cut short."""
+    request.block_hashes.clear()
+    request._prompt_embeds_per_block_hashes.clear()
+    request.update_block_hashes()
+
+
+def admits_requests_with_output(config: Any) -> bool:
+    """The older of 0.31's two model runners takes output tokens only with a request that it has seen before."""
+    return not _IS_0_31 or bool(config.use_v2_model_runner)
+
+
+def time_of_load(model: object) -> float | None:
+    """The `time.time()` at which vLLM began to read the weights, if it says."""
+    if _IS_0_31:
+        return None
+    loader = importlib.import_module("vllm.model_executor.model_loader.base_loader").get_bound_model_loader(model)
+    began: float | None = getattr(loader, "counter_before_loading_weights", None)
+    return time.time() - (time.perf_counter() - began) if began else None
+
+
+def cache_hit_source() -> Any:
+    """What vLLM's metrics call the tokens that we load."""
+    return None if _IS_0_31 else importlib.import_module("vllm.v1.metrics.cache_hit_source").CacheHitSource.P2P

@@ -1,0 +1,81 @@
+"""Sends the tokens that a step computes, layer by layer as the model gets to them."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+
+from disagg import Error, KvSlice, Pages, TxSession
+
+from ._layout import Layout
+
+# A slice costs the model's thread some tens of microseconds, which a smaller one would not win back.
+_LEAST_SLICE_BYTES = 16 << 20
+
+
+@dataclass
+class _Chunk:
+    session: TxSession
+    tokens: range
+    pages: Pages
+
+
+class Streaming:
+    def __init__(self, layout: Layout, is_by_layer: bool) -> None:
+        """Unless `is_by_layer`, a step's tokens all go at its end."""
+        self._layout = layout
+        self._is_by_layer = is_by_layer
+        self._token_bytes = {
+            name: layer.pages[0].numel() / layer.table.block_tokens for name, layer in layout.held.items()
+        }
+        self._chunks: list[_Chunk] = []
+        self._tokens = 0
+        self._unsent: set[str] = set()
+        self._written: set[str] = set()
+        self._written_bytes = 0.0
+
+    def add(self, session: TxSession, tokens: range, pages: Pages) -> None:
+        self._chunks.append(_Chunk(session, tokens, pages))
+        self._tokens += len(tokens)
+        self._unsent = set(self._layout.held)
+
+    def layer_written(self, name: str) -> None:
+        """vLLM says this only of attention layers, and not within a CUDA graph."""
+        if name not in self._unsent or name in self._written or not self._is_by_layer:
+            return
+        self._written.add(name)
+        self._written_bytes += self._tokens * self._token_bytes[name]
+        is_capturing = self._layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if self._written_bytes >= _LEAST_SLICE_BYTES and not is_capturing:
+            self._send(self._written)
+
+    def step_written(self) -> None:
+        if self._unsent:
+            self._send(self._unsent)
+        self._chunks.clear()
+        self._tokens = 0
+
+    def _send(self, names: set[str]) -> None:
+        written = queued_work(self._layout.device)
+        runs = _runs(sorted(self._layout.numbers[name] for name in names))
+        for chunk, layers in itertools.product(self._chunks, runs):
+            try:
+                chunk.session.send(KvSlice(tokens=chunk.tokens, layers=layers, pages=chunk.pages, after=written))
+            except Error as error:
+                chunk.session.abort(error)
+        self._unsent = self._unsent - names
+        self._written = set()
+        self._written_bytes = 0
+
+
+def queued_work(device: torch.device) -> torch.cuda.Event | None:
+    """Fires once the kernels so far have ended. On the host they have."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+def _runs(numbers: list[int]) -> list[range]:
+    runs: list[range] = []
+    for number in numbers:
+        start = runs.pop().start if runs and runs[-1].stop == number else number
+        runs.append(range(start, number + 1))
+    return runs
