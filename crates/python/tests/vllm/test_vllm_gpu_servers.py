@@ -35,11 +35,12 @@ def serve(tmp_path):
     with ExitStack() as stack:
 
         def serve(name, model, flags="", cache=512 << 20, keys=None, **environment):
-            flags = f"{USUAL} --kv-cache-memory-bytes {cache} {flags}".split()
+            flags = f"{USUAL} --kv-cache-memory-bytes {cache} {flags}"
             transfer = fleet.connector("kv_both", **keys or {})
-            environment["TRITON_F32_DEFAULT"] = "ieee"
+            # Tuning Mamba's kernels in full precision would take minutes.
+            environment |= {"TRITON_F32_DEFAULT": "ieee", "VLLM_TRITON_FORCE_FIRST_CONFIG": str(int(FP32 in flags))}
             return stack.enter_context(
-                fleet.serve(tmp_path / f"{name}.log", MODELS / model, transfer, flags, environment)
+                fleet.serve(tmp_path / f"{name}.log", MODELS / model, transfer, flags.split(), environment)
             )
 
         serve.proxy = lambda prefill, decode: stack.enter_context(

@@ -79,16 +79,16 @@ def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str
         return None
 
     request.record_event(EngineCoreEventType.SCHEDULED)
+    request.append_output_token_ids(token.id)
+    scheduler.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
     prefill_stats = request.take_prefill_stats()
     if prefill_stats is not None:
         prefill_stats.finalize(scheduler.kv_cache_manager.estimate_cached_tokens(request))
-    request.append_output_token_ids(token.id)
     waiting = request.status
     if check_stop(request, model.max_model_len):
         # `check_stop` has marked it finished, and `finish_requests` would pass over such a request.
         finished = request.status
         request.status = waiting
-        scheduler.kv_cache_manager.cache_blocks(request, request.num_computed_tokens)
         scheduler.finish_requests(request.request_id, finished)
     return EngineCoreOutput(
         request_id=request.request_id,

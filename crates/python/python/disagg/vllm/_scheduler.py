@@ -38,6 +38,8 @@ class SchedulerSide:
         self._offers = Offers(engine)
         self._loads = Loads(engine)
         self._first_tokens: list[tuple[int, EngineCoreOutput]] = []
+        self._core: Any = None
+        """The engine's process, unless the engine runs in its client's."""
         self._without_blocks: set[str] = set()
         self._reported_blocks = 0
 
@@ -48,6 +50,7 @@ class SchedulerSide:
             raise UnsupportedError("a scheduler that is not derived from vLLM's own")
         self._engine.manager = manager
         self._engine.scheduler = scheduler
+        self._core = caller_with("process_output_sockets")
         scheduler.schedule = self._before(scheduler.schedule)
         scheduler.update_from_output = self._after(scheduler.update_from_output)
 
@@ -149,6 +152,23 @@ class SchedulerSide:
             loaded = {ending.request for ending in reports.loads}
             engine.scheduler._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=loaded))
             self._first_tokens += self._loads.hand_over_first_tokens()
+            if self._core:
+                self._send_first_tokens()
+
+    def _send_first_tokens(self) -> None:
+        """With the step's outputs they would leave only once the request's next step has been launched."""
+        outputs = self._with_first_tokens({})
+        if hasattr(self._core, "_attach_weight_version"):
+            self._core._attach_weight_version(outputs)
+        for of_client in outputs.items():
+            self._core.output_queue.put_nowait(of_client)
+
+    def _with_first_tokens(self, outputs: dict[int, EngineCoreOutputs]) -> dict[int, EngineCoreOutputs]:
+        # They go in front, since the same step may have a request's second token.
+        for client, output in self._first_tokens:
+            outputs.setdefault(client, EngineCoreOutputs()).outputs.insert(0, output)
+        self._first_tokens.clear()
+        return outputs
 
     def _after(self, update: Callable[..., dict[int, EngineCoreOutputs]]) -> Callable[..., object]:
         def update_with_first_tokens(*arguments: Any, **named: Any) -> dict[int, EngineCoreOutputs]:
@@ -157,11 +177,7 @@ class SchedulerSide:
             if self._worker:
                 self._worker.obey(self._take_orders())
             self._first_tokens += self._loads.hand_over_first_tokens()
-            # The same step may have the request's second token.
-            for client, output in self._first_tokens:
-                outputs.setdefault(client, EngineCoreOutputs()).outputs.insert(0, output)
-            self._first_tokens.clear()
-            return outputs
+            return self._with_first_tokens(outputs)
 
         return update_with_first_tokens
 

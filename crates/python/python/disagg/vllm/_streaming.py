@@ -9,8 +9,9 @@ from disagg import Error, KvSlice, Pages, TxSession
 
 from ._layout import Layout
 
-# A slice costs the model's thread some tens of microseconds, which a smaller one would not win back.
+# A slice costs the model's thread about 0.1 ms, so it should be one that the link needs longer for.
 _LEAST_SLICE_BYTES = 16 << 20
+_LEAST_MAPPED_SLICE_BYTES = 256 << 20
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Streaming:
         """Unless `is_by_layer`, a step's tokens all go at its end."""
         self._layout = layout
         self._is_by_layer = is_by_layer
+        self.is_mapped = False
+        """Whether the last request was written straight into its receiver's memory."""
         self._token_bytes = {
             name: layer.pages[0].numel() / layer.table.block_tokens for name, layer in layout.held.items()
         }
@@ -45,8 +48,9 @@ class Streaming:
             return
         self._written.add(name)
         self._written_bytes += self._tokens * self._token_bytes[name]
-        is_capturing = self._layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if self._written_bytes >= _LEAST_SLICE_BYTES and not is_capturing:
+        if self._written_bytes < (_LEAST_MAPPED_SLICE_BYTES if self.is_mapped else _LEAST_SLICE_BYTES):
+            return
+        if not (self._layout.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             self._send(self._written)
 
     def step_written(self) -> None:

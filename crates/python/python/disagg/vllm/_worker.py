@@ -228,6 +228,8 @@ class WorkerSide:
         for name, offer in list(self._offers.items()):
             status = offer.session.status() if offer.session else None
             if offer.is_finished and (status is None or status.released):
+                if status and status.path:
+                    self.streaming.is_mapped = status.path == "mapped"
                 if status and not offer.is_history:
                     _log_failure(name, "sent", status.error)
                 self._reports.offers.append(_ending(name, status) if status else Ending(name, "InvalidError"))
