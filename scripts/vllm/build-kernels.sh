@@ -23,10 +23,10 @@ perl -0pi -e 's{(// Quantization\n)#if(?:.*\\\n)*.*}{$1#if 0} or die "no oneDNN 
 
 torch=$(echo "$venv"/lib/python3*/site-packages/torch)
 headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
-# An older release lacks some of these.
-printf '%s.cpp\n' cpu_attn torch_bindings sgl-kernels/fla cpu_fused_moe utils spec_decode_utils cpu_isa mamba_cpu \
-    sampling_kernels fp8_quant activation layernorm mla_decode pos_encoding dynamic_4bit_int_moe_cpu block_table \
-    input_batch | grep -Fxf <(find . -name '*.cpp' -printf '%P\n') |
+# Each release has only some of these.
+sources='cpu_attn|torch_bindings|fla|cpu_fused_moe|utils|spec_decode_utils|cpu_isa|mamba_cpu|sampling_kernels|fp8_quant'
+sources+='|activation|layernorm|mla_decode|pos_encoding|dynamic_4bit_int_moe_cpu|block_table|input_batch|.*topk_topp.*'
+find . ../moe -name '*.cpp' | grep -E "/($sources)\.cpp$" |
     xargs -n 1 -P "${JOBS:-$(nproc)}" g++ -c -w -std=c++20 -O1 -fPIC -fopenmp -mavx2 -mf16c -DVLLM_CPU_EXTENSION \
         -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C \
         -I.. -I. -I"$headers" -I"$torch/include" -I"$torch/include/torch/csrc/api/include"

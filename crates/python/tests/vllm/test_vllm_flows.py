@@ -1,6 +1,7 @@
 """Both calls at once, the first token, calls of several sequences, and a conversation's next turn."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 from engines import (
@@ -20,8 +21,12 @@ from engines import (
 )
 
 # isort: split
+import msgspec
 from made_up import STALE
 from vllm.v1.request import RequestStatus
+
+from disagg.vllm._first_token import first_token_of
+from disagg.vllm._prompts import Prompts
 
 LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 either_cache = pytest.mark.parametrize("windows", [FULL, HYBRID], ids=["full", "hybrid"])
@@ -209,6 +214,50 @@ def test_a_router_that_vouches_wrongly_gets_no_wrong_answer(start, ours, result)
     assert outcome(generation, request) == result
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda details: b"\x91" * 60_000,
+        lambda details: msgspec.msgpack.encode([details[0], [-5, 2**31 - 1], *details[2:]]),
+        lambda details: msgspec.msgpack.encode([*details[:2], 0.5, 1]),
+        lambda details: msgspec.msgpack.encode(details[:1]),
+    ],
+    ids=["deep", "no such words", "no list", "no log-probabilities"],
+)
+def test_a_token_whose_details_are_damaged_is_not_taken(start, monkeypatch, damage):
+    def damaged(*arguments):
+        token = first_token_of(*arguments)
+        token.details = damage(msgspec.msgpack.decode(token.details))
+        return token
+
+    monkeypatch.setattr("disagg.vllm._offers.first_token_of", damaged)
+    context, generation = pair(start)
+    _, request = call_at_once(context, generation, prompt(40), logprobs=1)
+    settle(context, generation)
+    assert outcome(generation, request) == (DONE, 1)
+
+
+def test_a_prefill_that_was_cut_short_does_not_end_its_answer_with_a_guess(start):
+    context = start("kv_producer", windows=HYBRID)
+    prefill = context.add(prompt(40), {"do_remote_decode": True}, stop_token_ids=continued(prompt(39), 40)[-1:])
+    run(prefill.is_finished, context)
+    assert prefill.status == RequestStatus.FINISHED_STOPPED
+    assert str(context.outputs[prefill.request_id][0].finish_reason) == "length"
+
+
+@pytest.mark.parametrize(("reader", "computed"), [(0, 2), (1, 1)], ids=["prefill", "decode"])
+def test_a_draft_that_reads_ahead_on_one_side_only_still_pairs(start, monkeypatch, reader, computed):
+    engines = []
+    for side, role in enumerate(["kv_producer", "kv_consumer"]):
+        with monkeypatch.context() as patch:
+            if side == reader:
+                patch.setattr(
+                    "disagg.vllm._engine.Prompts", lambda _: Prompts(SimpleNamespace(num_prefill_lookahead_tokens=3))
+                )
+            engines.append(start(role))
+    assert outcome(engines[1], hand_over(*engines, prompt(40))) == (DONE, computed)
+
+
 # Several samples and prompts
 
 
@@ -338,13 +387,14 @@ def test_another_salts_history_is_not_loaded(start):
     assert context.computed[prefill.request_id] == len(history) + 2
 
 
-def test_a_history_gives_way_to_a_request_that_needs_its_blocks(start):
+@pytest.mark.parametrize(("length", "answer"), [(240, 4), (20, 220)], ids=["a long prompt", "a long answer"])
+def test_a_history_gives_way_to_a_request_that_needs_its_blocks(start, length, answer):
     context, generation = start("kv_producer"), start("kv_consumer", blocks=18, **KEEPS)
     first_turn(context, generation)
     assert generation.held_blocks == 7
-    request = generation.add(prompt(240, seed=1))
+    request = generation.add(prompt(length, seed=1), max_tokens=answer)
     settle(generation)
-    assert request.status == DONE
+    assert (request.status, request.num_preemptions) == (DONE, 0)
 
 
 def test_no_history_is_kept_by_default(start):

@@ -1,10 +1,11 @@
 """Each kind of cache, through vLLM's real specs and scheduler."""
 
+import itertools
 from dataclasses import replace
 
 import made_up
 import pytest
-from engines import DONE, FAILED, MAX_TOKENS, attention, call_at_once, hand_over, outcome, prompt, settle
+from engines import DONE, FAILED, MAX_TOKENS, attention, call_at_once, hand_over, outcome, prompt, run, settle
 
 # isort: split
 import torch
@@ -18,6 +19,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 )
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
 
+from disagg import ProgressWord
 from disagg.vllm._errors import UnsupportedError
 
 full = FullAttentionManager.layer_config
@@ -172,6 +174,28 @@ def test_a_drafts_cache_moves_if_both_sides_have_one(start, ours, theirs):
     for rank in generation.ranks:
         rank.unchecked = set() if ours else {DRAFT}
     check_both_ways(context, generation)
+
+
+def test_with_a_draft_an_offer_waits_for_its_own_step_and_no_later_one(start, monkeypatch):
+    layers = {"model.layers.0.attn": attention(None), DRAFT: replace(attention(None), is_draft=True)}
+    context, word = start("kv_producer", layers=layers), ProgressWord("cpu")
+    generation = start("kv_consumer", layers=layers)
+    steps = itertools.count(1)
+    monkeypatch.setattr("disagg.vllm._streaming.queued_work", lambda _: word.reaches(next(steps)))
+    prefill = context.add(prompt(40), {"do_remote_decode": True}, max_tokens=1)
+    context.add(prompt(200, seed=1), {"do_remote_decode": True}, max_tokens=1)
+    run(prefill.is_finished, context)
+    request = generation.add(prompt(40), context.answers[prefill.request_id])
+    run(
+        lambda: context.workers[0].worker._offers.get(prefill.request_id) and request.num_computed_tokens,
+        context,
+        generation,
+    )
+    with pytest.raises(TimeoutError):
+        generation.workers[0].worker._loads[request.request_id].session.wait(0.2)
+    word.bump()
+    run(request.is_finished, context, generation)
+    assert outcome(generation, request) == (DONE, 0)
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,34 @@ def test_the_decoder_is_called_again_if_the_prefill_did_not_go_at_once(fleet, ha
         assert client.getresponse().status == 200
 
 
+def fail_in_the_stream(call):
+    call.begin()
+    call.write(b'data: {"error": {"message": "Internal server error", "code": 500}}\n\n')
+
+
+@pytest.mark.parametrize("fail", [lambda call: call.answer({}, 500), fail_in_the_stream])
+def test_after_a_load_that_fails_at_once_the_calls_are_a_stock_routers(fleet, fail):
+    front, prefill, decode = fleet
+    in_turn(fleet, {"prompt": "a"})
+    with closing(front.send(PATH, {"prompt": "b"})) as client:
+        prefill.next().answer({"kv_transfer_params": ADDRESSED | {"at_once": True}})
+        fail(decode.next())
+        again = prefill.next()
+        assert "at_once" not in again.body["kv_transfer_params"]
+        again.answer({"kv_transfer_params": ADDRESSED})
+        decode.next().answer({"text": "c"})
+        assert json.loads(client.getresponse().read()) == {"text": "c"}
+    assert not in_turn(fleet, {"prompt": "d"})[0]["first_token"]
+
+
+def test_an_adapter_is_loaded_on_both_servers(fleet):
+    front, *servers = fleet
+    with closing(front.send("/v1/load_lora_adapter", {"lora_name": "a"})) as client:
+        for server in servers:
+            server.next().answer({})
+        assert client.getresponse().status == 200
+
+
 def test_a_prefill_that_fails_at_once_aborts_the_decoder(fleet):
     front, prefill, decode = fleet
     in_turn(fleet, {"prompt": "a"})
@@ -250,7 +278,10 @@ def test_a_decoders_history_goes_to_the_chats_next_prefill_and_not_to_the_client
     assert "disagg_history" not in chat("one", "answer", "again")[0]
 
 
-@pytest.mark.parametrize(("path", "body"), [(PATH, {"use_beam_search": True}), ("/v1/responses", {"input": "a"})])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [(PATH, {"use_beam_search": True}), (PATH, {"truncate_prompt_tokens": -1}), ("/v1/responses", {"input": "a"})],
+)
 def test_what_is_not_divided_goes_to_the_decoder_alone(fleet, path, body):
     front, _, decode = fleet
     with closing(front.send(path, body)):
@@ -279,9 +310,20 @@ def test_the_proxy_is_healthy_if_both_servers_are(fleet, sick):
         ({"vllm_xargs": {"kv_transfer_params": "x"}}, 400),
         ({"sampling_params": {"extra_args": {"kv_transfer_params": "x"}}}, 400),
         (json.dumps({"kv_transfer_params": OFFER}).encode("utf-16"), 400),
+        (b'{"sampling_params": {"\xed\xa0\x80": 1, "extra_args": {"kv_transfer_params": 1}}}', 400),
         (b" " * ((64 << 20) + 1), 413),
     ],
-    ids=["cut short", "deep", "list", "parameters", "hidden parameters", "deeper parameters", "UTF-16", "huge"],
+    ids=[
+        "cut short",
+        "deep",
+        "list",
+        "parameters",
+        "hidden parameters",
+        "deeper parameters",
+        "UTF-16",
+        "half a character",
+        "huge",
+    ],
 )
 def test_a_bad_body_reaches_no_server(fleet, path, body, status):
     assert fleet[0].call(path, body)[0] == status

@@ -33,7 +33,7 @@ def test_an_offer_does_not_wait_for_the_steps_that_are_queued_behind_its_own(sta
     monkeypatch.setattr("disagg.vllm._streaming.queued_work", pytest.fail)
     monkeypatch.setattr("disagg.vllm._worker.queued_work", pytest.fail)
     slices = []
-    monkeypatch.setattr("disagg.vllm._worker.KvSlice", lambda **keys: slices.append(keys) or KvSlice(**keys))
+    monkeypatch.setattr("disagg.vllm._streaming.KvSlice", lambda **keys: slices.append(keys) or KvSlice(**keys))
     assert outcome(generation, hand_over(context, generation, prompt(40))) == (DONE, 0)
     assert [keys["ready"] for keys in slices] == [True]
 

@@ -31,16 +31,16 @@ class Engine:
     cache: Introduction
     address: RequestParams
 
-    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, role: KVTransferConfig) -> None:
+    def __init__(self, config: VllmConfig, cache_config: KVCacheConfig, transfer: KVTransferConfig) -> None:
         self.config = config
         self.cache_config = cache_config
-        self.role = role
-        self.options = Options.read(role.kv_connector_extra_config)
+        self.transfer = transfer
+        self.options = Options.read(transfer.kv_connector_extra_config)
         self.prompts = Prompts(config)
         self.stats = Stats()
         self.orders: list[Order] = []
         # vLLM makes each data-parallel engine of a dense model think that it is alone, but for its id.
-        self.is_one_of_several = bool(re.search(r"_dp\d+$", role.engine_id or ""))
+        self.is_one_of_several = bool(re.search(r"_dp\d+$", transfer.engine_id or ""))
         self._hands_over = can_hand_over(config) and not self.prompts.unfinished_tokens
 
     def sampling(self, request: Request) -> str | None:

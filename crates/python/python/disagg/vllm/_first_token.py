@@ -1,12 +1,20 @@
 """Hands the token that a prefill sampled to the decoder, which saves that a step before it can answer.
 
-Whether a token is taken must not depend on the token, or the answers' distribution would change.
+Whether a token is taken must not depend on the token, or the answers' distribution would change. So it is taken if
+both requests sample alike. A decoder that does not take it must step back and compute the prompt's last token, which only a
+cache that keeps every token allows. So the prefill computes all of the prompt, and sends its token, in these cases:
+
+| The router                                       | The cache keeps every token | It has windows or state |
+|--------------------------------------------------|-----------------------------|-------------------------|
+| says `first_token`: both calls will sample alike | Yes                         | Yes                     |
+| says nothing, and calls in turn                  | Yes                         | No                      |
+| says nothing, and calls at once                  | No                          | No                      |
 """
 
 import hashlib
-import json
 from typing import Any
 
+import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.utils import check_stop
@@ -30,6 +38,16 @@ _NO_BEARING_ON_THE_TOKEN = {
 }
 
 
+class _Details(msgspec.Struct, array_like=True):
+    """What comes with the token."""
+
+    sampling: str
+    likely_tokens: list[int] = []
+    """The token itself and then the likeliest ones, if the request asks for log-probabilities."""
+    logprobs: list[float] = []
+    rank: int = 0
+
+
 def can_hand_over(config: VllmConfig) -> bool:
     """These features keep state of their own from token to token, or add to each token's output."""
     model = config.model_config
@@ -50,16 +68,20 @@ def sampling_digest(config: VllmConfig, request: Request) -> str | None:
     return hashlib.sha256(ascii((chosen, extras, config.model_config.logprobs_mode)).encode()).hexdigest()[:32]
 
 
-def let_it_end_at_once(request: Request) -> None:
+def allow_an_end_token(request: Request) -> None:
     """Stock routers ask a prefill for at least one token, though they discard it. That would rule out an end token."""
     if request.sampling_params and request.sampling_params.min_tokens == 1:
         request.sampling_params.min_tokens = 0
 
 
-def first_token_of(output: EngineCoreOutput, sampling: str) -> FirstToken:
-    found = output.new_logprobs
-    logprobs = found and [found.logprob_token_ids[0].tolist(), found.logprobs[0].tolist(), int(found[2][0])]
-    return FirstToken(output.new_token_ids[0], json.dumps([sampling, logprobs]).encode())
+def first_token_of(request: Request, output: EngineCoreOutput, sampling: str) -> FirstToken:
+    details = _Details(sampling)
+    if found := output.new_logprobs:
+        # The step's arrays are as wide as its most demanding request asks.
+        details.likely_tokens = found.logprob_token_ids[0, : _logprobs_asked(request)].tolist()
+        details.logprobs = found.logprobs[0, : _logprobs_asked(request)].tolist()
+        details.rank = int(found.sampled_token_ranks[0])
+    return FirstToken(output.new_token_ids[0], msgspec.msgpack.encode(details))
 
 
 def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str | None) -> EngineCoreOutput | None:
@@ -69,14 +91,19 @@ def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str
     """
     model = scheduler.vllm_config.model_config
     try:
-        sampled_by, found = json.loads(token.details)
-        logprobs = found and LogprobsLists(
-            np.array([found[0]], np.int32), np.array([found[1]], np.float32), np.array([found[2]], np.int32)
-        )
-    except (ValueError, TypeError, LookupError, OverflowError):
+        details = msgspec.msgpack.decode(token.details, type=_Details)
+    except (ValueError, RecursionError):
         return None
-    if sampling is None or sampled_by != sampling or token.id >= model.get_vocab_size():
+    words = model.get_vocab_size()
+    is_whole = len(details.likely_tokens) == len(details.logprobs) == _logprobs_asked(request)
+    is_sound = all(0 <= id < words for id in (token.id, *details.likely_tokens)) and 0 <= details.rank <= words
+    if details.sampling != sampling or not is_whole or not is_sound:
         return None
+    logprobs = LogprobsLists(
+        np.array([details.likely_tokens], np.int32),
+        np.array([details.logprobs], np.float32),
+        np.array([details.rank], np.int32),
+    )
 
     request.record_event(EngineCoreEventType.SCHEDULED)
     request.append_output_token_ids(token.id)
@@ -93,10 +120,16 @@ def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str
     return EngineCoreOutput(
         request_id=request.request_id,
         new_token_ids=[token.id],
-        new_logprobs=logprobs,
+        new_logprobs=logprobs if details.logprobs else None,
         finish_reason=request.get_finished_reason(),
         stop_reason=request.stop_reason,
         events=request.take_events(),
         prefill_stats=prefill_stats,
         trace_headers=request.trace_headers,
     )
+
+
+def _logprobs_asked(request: Request) -> int:
+    """The sampled token's own counts too."""
+    others = request.sampling_params.num_logprobs if request.sampling_params else None
+    return 0 if others is None else 1 + others

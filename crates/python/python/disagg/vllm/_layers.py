@@ -129,7 +129,7 @@ class _Reader:
             return 1
         speculation = self._config.speculative_config
         model = speculation.draft_model_config if speculation and is_draft else self._config.model_config
-        owners = module, self._parents.get(id(module))
+        owners: list[Any] = [module, self._parents.get(id(module))]
         counts = [owner.total_num_kv_heads for owner in owners if hasattr(owner, "total_num_kv_heads")]
         if not counts and not self._has_unlike_heads(is_draft):
             counts = [model.get_total_num_kv_heads()]

@@ -67,7 +67,7 @@ class Loads:
         engine = self._engine
         name = request.request_id
         # Queued first, so that with bad parameters its load fails.
-        load = self._queued[name] = _Load(request, engine.prompts.movable_tokens(request, with_first_token=False))
+        load = self._queued[name] = _Load(request, engine.prompts.movable_tokens(request, False, held_back=1))
         answer = Answer.read(keys)
         if request.abort_immediately:
             # This stands for a whole call that the server has rejected.
@@ -81,10 +81,12 @@ class Loads:
             del self._queued[name]
             return
         can_take_token = answer.has_first_token and engine.sampling(request) is not None
-        # With both calls at once, the prefill comes to the same choice by itself.
+        # With both calls at once there is no answer to go by, and a prefill of the same settings chooses as we do.
         is_whole = can_take_token if answer.is_at_once else answer.has_first_token
-        load.tokens = engine.prompts.movable_tokens(request, is_whole)
+        held_back = engine.prompts.held_back if answer.is_at_once else answer.held_back
+        load.tokens = engine.prompts.movable_tokens(request, is_whole, held_back)
         if is_whole and not can_take_token and not engine.cache.keeps_every_token:
+            # The cache is of no use here. The claim is then cancelled, which frees the prefill.
             load.tokens = 0
         engine.orders.append(Claim(name, params.with_tag(engine.tag(request, load.tokens)).to_json()))
         remember(self._claimed, params.to_json(), None)

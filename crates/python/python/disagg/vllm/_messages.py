@@ -41,6 +41,8 @@ class Send:
     tables: BlockTables
     is_computed: bool
     """If not, this very step computes them."""
+    step: int | None = None
+    """The step that computed the last of them, if that is known."""
 
 
 @dataclass
@@ -101,6 +103,8 @@ Order = Open | Send | Finish | CancelOffer | Claim | Load | CancelLoad | Decline
 @dataclass
 class Orders(KVConnectorMetadata):
     orders: list[Order]
+    step: int | None = None
+    """This step's number, if a later `Send` may name it."""
 
 
 @dataclass

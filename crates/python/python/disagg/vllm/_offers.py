@@ -4,6 +4,7 @@ With the calls in turn, a prefill is offered when it ends. With both at once it 
 sends what it computes. Either way vLLM keeps a finished request's blocks until every worker reports their release.
 """
 
+import itertools
 import secrets
 import time
 from collections import OrderedDict
@@ -18,7 +19,7 @@ from vllm.v1.request import Request, RequestStatus
 from disagg import RequestParams
 
 from ._engine import Engine, remember
-from ._first_token import first_token_of, let_it_end_at_once
+from ._first_token import allow_an_end_token, first_token_of
 from ._layout import BlockTables
 from ._messages import CancelOffer, Ending, Finish, Open, Send
 from ._prompts import stop_after
@@ -42,6 +43,16 @@ class _Prefill:
     """Set if the first token is handed over."""
     arrival: float
     streamed_tokens: int = 0
+    last_step: int | None = None
+
+
+@dataclass
+class _Finished:
+    """A prefill that has ended in this step, whose outputs are yet to come."""
+
+    request: Request
+    order: Finish | None
+    sampling: str | None
 
 
 @dataclass
@@ -63,22 +74,23 @@ class Offers:
         self._offers: dict[str, _Offer] = {}
         self._histories: dict[str, None] = {}
         """Those of the offers that may still be withdrawn to make room, the oldest first."""
-        self._awaiting_token: dict[str, tuple[Finish, str]] = {}
+        self._withdrawn_history: str | None = None
+        self._just_finished: dict[str, _Finished] = {}
+        self._step_numbers = itertools.count()
         self.held_blocks = 0
 
     def begin_prefill(self, request: Request, keys: dict[str, Any]) -> None:
         engine = self._engine
         sequence = Sequence.of(request.request_id)
-        # Unless the router vouches that both calls sample alike, the decoder must be able to do without the token.
         is_vouched_for = bool(keys.get("first_token"))
-        is_on_trial = not is_vouched_for and not keys.get("at_once") and engine.cache.keeps_every_token
-        if is_on_trial:
-            let_it_end_at_once(request)
-        sampling = engine.sampling(request) if is_vouched_for or is_on_trial else None
+        may_be_ignored = not is_vouched_for and not keys.get("at_once") and engine.cache.keeps_every_token
+        if may_be_ignored:
+            allow_an_end_token(request)
+        sampling = engine.sampling(request) if is_vouched_for or may_be_ignored else None
         call = self._join_call(sequence, keys, has_first_token=sampling is not None)
         if call is None:
             return
-        tokens = engine.prompts.movable_tokens(request, call.has_first_token)
+        tokens = engine.prompts.movable_tokens(request, call.has_first_token, call.held_back)
         prefill = _Prefill(call, sequence.place, tokens, engine.tag(request, tokens), sampling, time.monotonic())
         self._prefills[request.request_id] = prefill
         if tokens:
@@ -93,28 +105,22 @@ class Offers:
             del self._prefills[name]
         self._engine.orders += [CancelOffer(name) for name, offer in self._offers.items() if offer.call_id == call_id]
 
-    def make_room(self) -> None:
-        """A history only saves time, so the oldest gives way to a request that needs its blocks."""
-        if self._histories:
-            oldest = next(iter(self._histories))
-            del self._histories[oldest]
-            self._engine.orders.append(CancelOffer(oldest))
+    def make_room(self) -> bool:
+        """A history only saves time, so the oldest gives way to a request. Returns whether blocks are about to be free."""
+        if self._histories and self._withdrawn_history not in self._offers:
+            self._withdrawn_history = next(iter(self._histories))
+            del self._histories[self._withdrawn_history]
+            self._engine.orders.append(CancelOffer(self._withdrawn_history))
+        return self._withdrawn_history in self._offers
 
-    def stream(self, step: SchedulerOutput) -> None:
-        """Has the workers send what this step computes."""
-        for name, prefill in list(self._streams.items()):
-            has_queued_too_long = time.monotonic() - prefill.arrival > _MOST_SECONDS_QUEUED
-            if name in (step.preempted_req_ids or ()):
-                self._fall_back_to_turns(name)
-            elif name in step.num_scheduled_tokens:
-                computed = self._engine.scheduler.requests[name].num_computed_tokens + step.num_scheduled_tokens[name]
-                tokens = range(prefill.streamed_tokens, min(computed, prefill.tokens))
-                if tokens:
-                    prefill.streamed_tokens = tokens.stop
-                    tables = self._engine.manager.get_block_ids(name)
-                    self._engine.orders.append(Send(name, tokens, tables, is_computed=False))
-            elif has_queued_too_long and not prefill.streamed_tokens:
-                self._fall_back_to_turns(name)
+    def add_step(self, step: SchedulerOutput) -> int | None:
+        """Returns a number for the step, if it has prefills."""
+        self._stream(step)
+        prefills = [self._prefills[name] for name in step.num_scheduled_tokens if name in self._prefills]
+        number = next(self._step_numbers) if prefills else None
+        for prefill in prefills:
+            prefill.last_step = number
+        return number
 
     def finish_prefill(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
         """Returns the call's answer."""
@@ -123,14 +129,14 @@ class Offers:
         if prefill is None or request.status not in _ENDED_WELL:
             self._end_stream(name)
             return None
-        if prefill.tokens:
+        finish = Finish(name) if prefill.tokens else None
+        if finish:
             if not self._streams.pop(name, None):
                 self._open(name, prefill)
-                self._engine.orders.append(Send(name, range(prefill.tokens), tables, is_computed=True))
-            finish = Finish(name)
+                tokens = range(prefill.tokens)
+                self._engine.orders.append(Send(name, tokens, tables, is_computed=True, step=prefill.last_step))
             self._hold(finish, prefill.call.params.id, tables)
-            if prefill.sampling:
-                self._awaiting_token[name] = finish, prefill.sampling
+        self._just_finished[name] = _Finished(request, finish, prefill.sampling)
         return prefill.call.write()
 
     def offer_history(self, request: Request, tables: BlockTables) -> dict[str, Any] | None:
@@ -138,7 +144,7 @@ class Offers:
         engine = self._engine
         name = request.request_id
         # The last token was sampled, but has not been through the model.
-        tokens = list(request.all_token_ids[: request.num_tokens - max(1, engine.prompts.unfinished_tokens)])
+        tokens = list(request.all_token_ids[: request.num_tokens - engine.prompts.held_back])
         # A step that is under way may have overwritten the state already.
         can_move = not engine.cache.has_state and request.prompt_embeds is None and request.status in _ENDED_WELL
         is_wanted = engine.options.history_seconds and len(tokens) >= max(1, engine.options.least_history_tokens)
@@ -156,18 +162,18 @@ class Offers:
     def holds(self, request: Request) -> bool:
         return request.request_id in self._offers
 
-    def add_first_tokens(self, outputs: Iterable[EngineCoreOutput]) -> None:
+    def complete_prefills(self, outputs: Iterable[EngineCoreOutput]) -> None:
         """A request's log-probabilities are only in the step's outputs, which come after its finish."""
-        if not self._awaiting_token:
+        if not self._just_finished:
             return
         for output in outputs:
-            if output.new_token_ids and output.request_id in self._awaiting_token:
-                finish, sampling = self._awaiting_token[output.request_id]
-                finish.first_token = first_token_of(output, sampling)
+            if finished := self._just_finished.get(output.request_id):
                 # Even after an end token the router must call the decoder, which gives the client its answer.
                 output.finish_reason = FinishReason.LENGTH
                 output.stop_reason = None
-        self._awaiting_token.clear()
+                if finished.order and finished.sampling:
+                    finished.order.first_token = first_token_of(finished.request, output, finished.sampling)
+        self._just_finished.clear()
 
     def note(self, endings: list[Ending], released: Iterable[str]) -> None:
         """Takes some workers' reports, and the requests of which all have reported."""
@@ -195,8 +201,25 @@ class Offers:
         # The answer leaves before the workers hear of the offer, so the nonce is drawn here.
         params = params_at_once(params) if is_at_once else params.with_nonce()
         call = Answer(params, {sequence.place}, has_first_token, engine.is_one_of_several, is_at_once)
+        call.held_back = engine.prompts.held_back
         remember(self._calls, sequence.call, call)
         return call
+
+    def _stream(self, step: SchedulerOutput) -> None:
+        """Has the workers send what this step computes."""
+        for name, prefill in list(self._streams.items()):
+            has_queued_too_long = time.monotonic() - prefill.arrival > _MOST_SECONDS_QUEUED
+            if name in (step.preempted_req_ids or ()):
+                self._fall_back_to_turns(name)
+            elif name in step.num_scheduled_tokens:
+                computed = self._engine.scheduler.requests[name].num_computed_tokens + step.num_scheduled_tokens[name]
+                tokens = range(prefill.streamed_tokens, min(computed, prefill.tokens))
+                if tokens:
+                    prefill.streamed_tokens = tokens.stop
+                    tables = self._engine.manager.get_block_ids(name)
+                    self._engine.orders.append(Send(name, tokens, tables, is_computed=False))
+            elif has_queued_too_long and not prefill.streamed_tokens:
+                self._fall_back_to_turns(name)
 
     def _open(self, name: str, prefill: _Prefill) -> None:
         params = prefill.place.params(prefill.call.params).with_tag(prefill.tag)

@@ -16,13 +16,12 @@ class Prompts:
         self._adapters = Adapters()
         # A draft of several modules reads ahead, so its cache of the last tokens is not final after prefill.
         self.unfinished_tokens = max(0, config.num_prefill_lookahead_tokens - 1)
+        self.held_back = max(1, self.unfinished_tokens)
+        """How many of a prompt's last tokens a prefill leaves to a decoder that must sample from them."""
 
-    def movable_tokens(self, request: Request, with_first_token: bool) -> int:
-        """Without the first token, the decoder must compute the prompt's last one, to sample from.
-
-        Nothing moves of a prompt that may grow, is scored, or ends in an image or the like.
-        """
-        short: int = request.num_prompt_tokens - max(1, self.unfinished_tokens)
+    def movable_tokens(self, request: Request, with_first_token: bool, held_back: int) -> int:
+        """Nothing moves of a prompt that may grow, is scored, or ends in an image or the like."""
+        short: int = request.num_prompt_tokens - held_back
         ends_in_media = any(item.mm_position.offset + item.mm_position.length > short for item in request.mm_features)
         if short <= 0 or ends_in_media or request.resumable or _releases.scores_its_prompt(request):
             return 0
@@ -33,7 +32,7 @@ class Prompts:
         digest = hashlib.sha256(self.history_tag(request, tokens).encode())
         digest.update(array("i", request.all_token_ids[:tokens]))
         if request.prompt_embeds is not None:
-            digest.update(request.prompt_embeds[:tokens].cpu().contiguous().view(torch.uint8).numpy())
+            digest.update(request.prompt_embeds[:tokens].cpu().contiguous().view(torch.uint8).numpy().tobytes())
             digest.update(bytes((request.prompt_is_token_ids or [])[:tokens]))
         return f"prompt {digest.hexdigest()}" + (f", sampling {sampling}" if sampling else "")
 

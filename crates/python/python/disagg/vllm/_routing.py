@@ -57,12 +57,17 @@ class Answer:
     is_one_of_several_engines: bool = False
     """If so, the call's other sequences may have gone to the others."""
     is_at_once: bool = False
+    held_back: int = 1
+    """Without the first token, how many of a prompt's last tokens it leaves to the decoder."""
 
     @classmethod
     def read(cls, keys: dict[str, Any]) -> "Answer":
         places = keys.get("sequences", [[0, 0]])
         if not isinstance(places, list) or not all(map(_is_place, places)):
             raise InvalidError('"sequences" must be a list of pairs of numbers')
+        held_back = keys.get("held_back", 1)
+        if not _is_count(held_back) or held_back < 1:
+            raise InvalidError('"held_back" must be a number of tokens')
         is_at_once = bool(keys.get("at_once"))
         params = params_in(keys)
         return cls(
@@ -71,6 +76,7 @@ class Answer:
             bool(keys.get("first_token")),
             bool(keys.get("one_of_several_engines")) or not ("sequences" in keys or is_at_once),
             is_at_once,
+            int(held_back),
         )
 
     def write(self) -> dict[str, Any]:
@@ -79,7 +85,13 @@ class Answer:
             "one_of_several_engines": self.is_one_of_several_engines,
             "at_once": self.is_at_once,
         }
-        keys = {"do_remote_prefill": True, "disagg": self.params.to_dict(), "sequences": sorted(map(list, self.places))}
+        keys: dict[str, object] = {
+            "do_remote_prefill": True,
+            "disagg": self.params.to_dict(),
+            "sequences": sorted(map(list, self.places)),
+        }
+        if self.held_back > 1:
+            keys["held_back"] = self.held_back
         return keys | {flag: True for flag, is_set in flags.items() if is_set}
 
     def offers(self, place: Place) -> bool:
@@ -101,6 +113,9 @@ def params_at_once(params: RequestParams) -> RequestParams:
 
 
 def _is_place(value: object) -> bool:
-    if not isinstance(value, list | tuple) or len(value) != 2:
-        return False
-    return all(isinstance(at, int | float) and 0 <= at < 1 << _SAMPLE_BITS for at in value)
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_count, value))
+
+
+def _is_count(value: object) -> bool:
+    """A router may have turned it into a double."""
+    return isinstance(value, int | float) and 0 <= value < 1 << _SAMPLE_BITS

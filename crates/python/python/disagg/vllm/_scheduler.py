@@ -80,16 +80,19 @@ class SchedulerSide:
         answer = self._offers.finish_prefill(request, tables)
         keys = request.kv_transfer_params or {}
         # A first token that is handed over can end a request outside a step, and vLLM then drops its answer.
-        if keys.get("do_remote_prefill") and self._engine.role.is_kv_consumer and request.num_output_tokens > 1:
+        if keys.get("do_remote_prefill") and self._engine.transfer.is_kv_consumer and request.num_output_tokens > 1:
             answer = self._offers.offer_history(request, tables)
         return self._offers.holds(request), answer
 
     def take_orders(self, step: SchedulerOutput) -> Orders:
-        if self._without_blocks or step.preempted_req_ids:
+        if self._without_blocks:
             self._offers.make_room()
             self._without_blocks.clear()
-        self._offers.stream(step)
-        return self._take_orders()
+        number = self._offers.add_step(step)
+        return self._take_orders(number)
+
+    def make_room(self) -> bool:
+        return self._offers.make_room()
 
     def note(self, output: KVConnectorOutput) -> None:
         meta = output.kv_connector_worker_meta
@@ -111,24 +114,24 @@ class SchedulerSide:
         return stats
 
     def _read(self, request: Request, keys: object) -> None:
-        role = self._engine.role
+        transfer = self._engine.transfer
         if not isinstance(keys, dict):
             # vLLM's own scheduler would die of them.
             request.kv_transfer_params = None
             raise InvalidError("they must be an object")
-        if keys.get("do_remote_prefill") and role.is_kv_consumer:
+        if keys.get("do_remote_prefill") and transfer.is_kv_consumer:
             self._loads.claim_prompt(request, keys)
-        elif keys.get("do_remote_decode") and role.is_kv_producer:
+        elif keys.get("do_remote_decode") and transfer.is_kv_producer:
             self._offers.begin_prefill(request, keys)
             if keys.get("disagg_history"):
                 self._loads.claim_history(request, keys)
-        elif keys.get("withdraw") and role.is_kv_producer:
+        elif keys.get("withdraw") and transfer.is_kv_producer:
             self._offers.withdraw(params_in(keys).id)
         elif keys:
-            _log.warning("Request %s: its kv_transfer_params ask nothing of a %s", request.request_id, role.kv_role)
+            _log.warning("Request %s: its kv_transfer_params ask nothing of a %s", request.request_id, transfer.kv_role)
 
-    def _take_orders(self) -> Orders:
-        orders = Orders(self._engine.orders)
+    def _take_orders(self, step: int | None = None) -> Orders:
+        orders = Orders(self._engine.orders, step)
         self._engine.orders = []
         return orders
 
@@ -173,7 +176,7 @@ class SchedulerSide:
     def _after(self, update: Callable[..., dict[int, EngineCoreOutputs]]) -> Callable[..., object]:
         def update_with_first_tokens(*arguments: Any, **named: Any) -> dict[int, EngineCoreOutputs]:
             outputs = update(*arguments, **named)
-            self._offers.add_first_tokens(_all_of(outputs.values()))
+            self._offers.complete_prefills(_all_of(outputs.values()))
             if self._worker:
                 self._worker.obey(self._take_orders())
             self._first_tokens += self._loads.hand_over_first_tokens()

@@ -1,6 +1,7 @@
 """Sends the tokens that a step computes, layer by layer as the model gets to them."""
 
 import itertools
+from collections import OrderedDict
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ from ._layout import Layout
 # A slice costs the model's thread about 0.1 ms, so it should be one that the link needs longer for.
 _LEAST_SLICE_BYTES = 16 << 20
 _LEAST_MAPPED_SLICE_BYTES = 256 << 20
+# Far more steps than an engine has under way.
+_MOST_STEPS_REMEMBERED = 64
 
 
 @dataclass
@@ -31,11 +34,23 @@ class Streaming:
         self._token_bytes = {
             name: layer.pages[0].numel() / layer.table.block_tokens for name, layer in layout.held.items()
         }
+        self._has_draft = any(layer.is_draft for layer in layout.held.values())
+        self.step: int | None = None
+        self._ends_of_steps: OrderedDict[int, torch.cuda.Event | None] = OrderedDict()
         self._chunks: list[_Chunk] = []
         self._tokens = 0
         self._unsent: set[str] = set()
         self._written: set[str] = set()
         self._written_bytes = 0.0
+
+    def send_computed(self, session: TxSession, pages: Pages, step: int | None) -> None:
+        """Sends all of a request whose last step has given its token, without waiting for the steps queued since."""
+        if not self._has_draft:
+            session.send(KvSlice(pages=pages, ready=True))
+            return
+        # A draft model writes its cache after the token has left.
+        end = None if step is None else self._ends_of_steps.get(step)
+        session.send(KvSlice(pages=pages, after=end or queued_work(self._layout.device)))
 
     def add(self, session: TxSession, tokens: range, pages: Pages) -> None:
         self._chunks.append(_Chunk(session, tokens, pages))
@@ -58,6 +73,10 @@ class Streaming:
             self._send(self._unsent)
         self._chunks.clear()
         self._tokens = 0
+        if self._has_draft and self.step is not None:
+            self._ends_of_steps[self.step] = queued_work(self._layout.device)
+            if len(self._ends_of_steps) > _MOST_STEPS_REMEMBERED:
+                self._ends_of_steps.popitem(last=False)
 
     def _send(self, names: set[str]) -> None:
         written = queued_work(self._layout.device)

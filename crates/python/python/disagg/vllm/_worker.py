@@ -13,7 +13,6 @@ from disagg import (
     CancelledError,
     Error,
     Grant,
-    KvSlice,
     Pages,
     RequestParams,
     RxSession,
@@ -47,7 +46,7 @@ _CANCEL_SECONDS = 0.1
 
 
 @dataclass
-class _Offer:
+class _Sending:
     session: TxSession | None
     """`None` if it could not be opened."""
     tokens: int
@@ -56,7 +55,7 @@ class _Offer:
 
 
 @dataclass
-class _Load:
+class _Receiving:
     order: Load
     session: RxSession
     began: float
@@ -68,9 +67,9 @@ class WorkerSide:
         self.streaming = Streaming(registration.layout, registration.streams_by_layer)
         self._transceiver: Transceiver | None = registration.start()
         self._postponed: list[Order] = []
-        self._offers: dict[str, _Offer] = {}
+        self._offers: dict[str, _Sending] = {}
         self._claims: dict[str, RxSession] = {}
-        self._loads: dict[str, _Load] = {}
+        self._loads: dict[str, _Receiving] = {}
         self._quarantine: dict[int, RxSession] = {}
         self._results = KVConnectorTransferResults()
         self._reports = Reports()
@@ -152,7 +151,7 @@ class WorkerSide:
                     self.transceiver.decline(RequestParams.from_json(order.params))
 
     def _open(self, order: Open) -> None:
-        offer = self._offers[order.request] = _Offer(None, order.tokens, order.history is not None)
+        offer = self._offers[order.request] = _Sending(None, order.tokens, order.history is not None)
         params, pages = RequestParams.from_json(order.params), Pages(order.tokens)
         try:
             if order.history is None:
@@ -170,8 +169,7 @@ class WorkerSide:
             self.registration.check_weights()
             pages = self.registration.layout.pages(order.tables, offer.tokens)
             if order.is_computed:
-                # Its last step has given its token. An event would lie behind the next step, which may be queued by now.
-                offer.session.send(KvSlice(pages=pages, ready=True))
+                self.streaming.send_computed(offer.session, pages, order.step)
             else:
                 self.streaming.add(offer.session, order.tokens, pages)
         except Error as error:
@@ -210,7 +208,7 @@ class WorkerSide:
             self._end_load(order, Ending(order.request, "InvalidError"))
             self._reports.released_pins[order.pin] += 1
             return
-        self._loads[order.request] = _Load(order, session, time.monotonic())
+        self._loads[order.request] = _Receiving(order, session, time.monotonic())
         layout = self.registration.layout
         try:
             self.registration.check_weights()
@@ -272,7 +270,7 @@ def _ending(name: str, status: Status) -> Ending:
     return Ending(name, type(status.error).__name__ if status.error else None, status.bytes, status.path)
 
 
-def _ending_of_load(load: _Load, status: Status) -> Ending:
+def _ending_of_load(load: _Receiving, status: Status) -> Ending:
     ending = _ending(load.order.request, status)
     ending.seconds = time.monotonic() - load.began
     aux = None if status.error else load.session.wait().aux

@@ -26,6 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from ._engine import Engine
+from ._errors import UnsupportedError
 from ._messages import Introduction, Orders, Reports
 from ._metrics import Series, Stats
 from ._options import Options, check_modes
@@ -84,7 +85,8 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         self, metadata: dict[tuple[int, int], KVConnectorHandshakeMetadata]
     ) -> None:
         introduction = metadata[0, 0]
-        assert isinstance(introduction, Introduction)
+        if not isinstance(introduction, Introduction):
+            raise UnsupportedError("a place after another connector that has a handshake; list it first")
         self.scheduler.introduce(introduction)
 
     def on_new_request(self, request: Request) -> None:
@@ -114,6 +116,10 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         self.scheduler.note(connector_output)
+
+    def has_pending_block_frees(self) -> bool:
+        """vLLM asks this before it preempts a request."""
+        return self.scheduler.make_room()
 
     def has_pending_push_work(self) -> bool:
         return self.scheduler.needs_steps()
@@ -161,6 +167,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         # This comes before the forward pass and `start_load_kv` after it, so from here transfers overlap the pass.
         super().bind_connector_metadata(connector_metadata)
         assert isinstance(connector_metadata, Orders)
+        self.worker.streaming.step = connector_metadata.step
         self.worker.obey(connector_metadata)
 
     def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: Any) -> None:

@@ -5,6 +5,7 @@ import asyncio
 import logging
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
@@ -23,9 +24,14 @@ _CONNECT_SECONDS = 10
 # A decoder that is called at once holds blocks until the prefill ends. Behind a queue that would win nothing.
 _MOST_PREFILLS_AHEAD = 4
 
+# Servers whose settings differ may disagree on what moves at once. After a failure they get a stock router's calls.
+_CAUTIOUS_SECONDS = 600
+
 _ONE_TOKEN = {"max_tokens": 1, "stream": False}
 _DECODE_ONLY = ("max_completion_tokens", "min_tokens", "stream_options")
 _SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_STREAMED_FAILURE = re.compile(rb'data: {"error":.*"code": ?500')
+_FOR_BOTH_SERVERS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 # These describe one connection, and not the request or its answer.
 _HOP_HEADERS = {"connection", "content-encoding", "content-length", "expect", "host", "keep-alive", "transfer-encoding"}
 
@@ -42,6 +48,7 @@ class _Proxy:
         self._calls_at_once = calls_at_once
         self._endpoint: str | None = None
         """The prefill's transceiver, as of its last answer."""
+        self._cautious_until = 0.0
         self._open = 0
         self._prefills = 0
         self._withdrawals: set[asyncio.Task[None]] = set()
@@ -92,6 +99,10 @@ class _Proxy:
             return _error(400, "the body must be a JSON object")
         if body and _has_transfer_params(body):
             return _error(400, "kv_transfer_params are the proxy's to set")
+        if body and request.path in _FOR_BOTH_SERVERS:
+            async with await self._post(self._prefill, request, body) as answer:
+                if answer.status != 200:
+                    return await _relay(request, answer)
         url = self._decode + request.rel_url.raw_path_qs
         call = self._client.request(request.method, url, data=data, headers=_headers(request), allow_redirects=False)
         async with call as answer:
@@ -103,8 +114,9 @@ class _Proxy:
             return _error(400, "the body must be a JSON object")
         if _has_transfer_params(body):
             return _error(400, "kv_transfer_params are the proxy's to set")
-        if _value(body, "use_beam_search"):
-            return await self._generate(request, body, self._post(self._decode, request, body))
+        # Truncating to the model's length would cut the prefill's prompt elsewhere, since that asks for one token.
+        if _value(body, "use_beam_search") or _value(body, "truncate_prompt_tokens") == -1:
+            return await self._generate(request, body, await self._post(self._decode, request, body))
 
         # The id is ours, so that we can withdraw a prefill whose answer never came.
         named = {"disagg_request_id": secrets.randbits(53)}
@@ -120,30 +132,42 @@ class _Proxy:
                 withdrawal.add_done_callback(self._withdrawals.remove)
 
     async def _divide(self, request: web.Request, body: _Body, named: _Body) -> web.StreamResponse:
+        is_cautious = time.monotonic() < self._cautious_until
         # The prefill is not told of `min_tokens`, so with that its token could be one that the decoder must not give.
-        transfer: _Body = {"disagg": named, "first_token": not _value(body, "min_tokens")}
-        is_at_once = self._endpoint and self._prefills < _MOST_PREFILLS_AHEAD and _is_one_sequence(body)
-        if is_at_once:
-            transfer |= {"disagg": named | {"ctx_info_endpoint": self._endpoint}, "at_once": True}
-        prefill_body = {key: value for key, value in body.items() if key not in _DECODE_ONLY} | _ONE_TOKEN
-        prefill_body["kv_transfer_params"] = {"do_remote_decode": True} | transfer | self._conversations.history(body)
+        transfer: _Body = {"disagg": named, "first_token": not is_cautious and not _value(body, "min_tokens")}
+        if is_cautious or not self._endpoint or self._prefills >= _MOST_PREFILLS_AHEAD or not _is_one_sequence(body):
+            return await self._decode_in_turn(request, body, await self._run_prefill(request, body, transfer))
 
-        async with _started(self._run_prefill(request, prefill_body)) as prefill:
-            if is_at_once:
-                early_body = body | {"kv_transfer_params": {"do_remote_prefill": True} | transfer}
-                async with _started(self._post(self._decode, request, early_body)) as early:
-                    offer = await prefill
-                    if isinstance(offer, dict) and offer.get("at_once"):
-                        return await self._generate(request, body, early)
+        transfer |= {"disagg": named | {"ctx_info_endpoint": self._endpoint}, "at_once": True}
+        early_body = body | {"kv_transfer_params": {"do_remote_prefill": True} | transfer}
+        async with (
+            _started(self._run_prefill(request, body, transfer)) as prefill,
+            _started(self._post(self._decode, request, early_body)) as early,
+        ):
             offer = await prefill
+            has_gone_at_once = isinstance(offer, dict) and offer.get("at_once")
+            if has_gone_at_once:
+                answer = await early
+                beginning = await answer.content.readany()
+                if answer.status != 500 and not _STREAMED_FAILURE.match(beginning):
+                    return await self._generate(request, body, answer, beginning)
+        if not has_gone_at_once:
+            return await self._decode_in_turn(request, body, offer)
+        _log.warning("A load failed with both calls at once, so they go in turn for %d s", _CAUTIOUS_SECONDS)
+        self._cautious_until = time.monotonic() + _CAUTIOUS_SECONDS
+        return await self._divide(request, body, named)
+
+    async def _decode_in_turn(self, request: web.Request, body: _Body, offer: object) -> web.StreamResponse:
         if isinstance(offer, web.Response):
             return offer
-        return await self._generate(
-            request, body, self._post(self._decode, request, body | {"kv_transfer_params": offer})
-        )
+        answer = await self._post(self._decode, request, body | {"kv_transfer_params": offer})
+        return await self._generate(request, body, answer)
 
-    async def _run_prefill(self, request: web.Request, body: _Body) -> object:
+    async def _run_prefill(self, request: web.Request, body: _Body, transfer: _Body) -> object:
         """Returns its answer's `kv_transfer_params`, or else the response that the client must get."""
+        transfer = {"do_remote_decode": True} | transfer | self._conversations.history(body)
+        body = {key: value for key, value in body.items() if key not in _DECODE_ONLY}
+        body |= _ONE_TOKEN | {"kv_transfer_params": transfer}
         self._prefills += 1
         try:
             async with await self._post(self._prefill, request, body) as answer:
@@ -160,9 +184,11 @@ class _Proxy:
             self._endpoint = None if offer.get("one_of_several_engines") else offer["disagg"].get("ctx_info_endpoint")
         return offer
 
-    async def _generate(self, request: web.Request, body: _Body, call: Any) -> web.StreamResponse:
-        async with await call as answer:
-            return await _relay(request, answer, partial(self._conversations.take_history_out, body))
+    async def _generate(
+        self, request: web.Request, body: _Body, answer: ClientResponse, beginning: bytes = b""
+    ) -> web.StreamResponse:
+        async with answer:
+            return await _relay(request, answer, partial(self._conversations.take_history_out, body), beginning)
 
     async def _withdraw(self, request: web.Request, named: _Body) -> None:
         """Closing a connection aborts its request, but misses blocks that are between the two servers."""
@@ -177,7 +203,9 @@ class _Proxy:
     async def _post(self, server: str, request: web.Request, body: _Body, path: str = "") -> ClientResponse:
         headers = [header for header in _headers(request) if header[0].lower() != "content-type"]
         headers.append((hdrs.CONTENT_TYPE, "application/json"))
-        return await self._client.post(server + (path or request.path), data=msgspec.json.encode(body), headers=headers)
+        return await self._client.post(
+            server + (path or request.rel_url.raw_path_qs), data=msgspec.json.encode(body), headers=headers
+        )
 
 
 @asynccontextmanager
@@ -207,11 +235,17 @@ def _value(body: _Body, key: str) -> Any:
         return None
 
 
-def _has_transfer_params(body: _Body) -> bool:
-    """With them, a client could have a server dial any address."""
-    sampling = _object(body.get("sampling_params", b"")) or {}
-    extras = [_object(body.get("vllm_xargs", b"")), _object(sampling.get("extra_args", b""))]
-    return any("kv_transfer_params" in keys for keys in (body, *extras) if keys)
+def _has_transfer_params(
+    body: _Body, within: tuple[str, ...] = ("vllm_xargs", "sampling_params", "extra_args")
+) -> bool:
+    """With them, a client could have a server dial any address. An object that we cannot read may have them."""
+    for key in within:
+        text = bytes(body.get(key, b""))
+        if text.startswith(b"{"):
+            inner = _object(text)
+            if inner is None or _has_transfer_params(inner, ("extra_args",) if key == "sampling_params" else ()):
+                return True
+    return "kv_transfer_params" in body
 
 
 def _is_one_sequence(body: _Body) -> bool:
@@ -225,18 +259,20 @@ def _headers(message: web.Request | ClientResponse) -> list[tuple[str, str]]:
 
 
 async def _relay(
-    request: web.Request, answer: ClientResponse, edit: Callable[[bytes], bytes] | None = None
+    request: web.Request, answer: ClientResponse, edit: Callable[[bytes], bytes] | None = None, beginning: bytes = b""
 ) -> web.StreamResponse:
-    """`edit` gets whole lines."""
+    """`edit` gets whole lines. `beginning` has been read of the answer already."""
     response = web.StreamResponse(status=answer.status, headers=_headers(answer))
     try:
         await response.prepare(request)
         unsent = bytearray()
-        async for chunk in answer.content.iter_any():
+        chunk = beginning or await answer.content.readany()
+        while chunk:
             unsent += chunk
             if not edit or chunk.endswith(b"\n"):
                 await response.write(edit(bytes(unsent)) if edit else chunk)
                 unsent.clear()
+            chunk = await answer.content.readany()
         if edit and unsent:
             await response.write(edit(bytes(unsent)))
     except (ClientError, ConnectionError, TimeoutError):
