@@ -26,7 +26,7 @@ headers=$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')
 # Each release has only some of these.
 sources='cpu_attn|torch_bindings|fla|cpu_fused_moe|utils|spec_decode_utils|cpu_isa|mamba_cpu|sampling_kernels|fp8_quant'
 sources+='|activation|layernorm|mla_decode|pos_encoding|dynamic_4bit_int_moe_cpu|block_table|input_batch|.*topk_topp.*'
-find . ../moe -name '*.cpp' | grep -E "/($sources)\.cpp$" |
+find . ../moe -name '*.cpp' ! -path '../moe/torch_bindings.cpp' | grep -E "/($sources)\.cpp$" |
     xargs -n 1 -P "${JOBS:-$(nproc)}" g++ -c -w -std=c++20 -O1 -fPIC -fopenmp -mavx2 -mf16c -DVLLM_CPU_EXTENSION \
         -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 -DPy_LIMITED_API=3 -DTORCH_EXTENSION_NAME=_C \
         -I.. -I. -I"$headers" -I"$torch/include" -I"$torch/include/torch/csrc/api/include"

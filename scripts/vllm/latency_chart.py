@@ -27,7 +27,7 @@ def main() -> None:
         for place, (name, colour) in enumerate(COLOURS.items()):
             later = [ours - alone for ours, alone in zip(medians[name], medians[BASELINE], strict=True)]
             places = [column + 0.28 * (place - 1) for column in range(len(lengths))]
-            axes.bar_label(axes.bar(places, later, 0.26, color=colour, label=name), fmt="%.0f")
+            axes.bar_label(axes.bar(places, later, 0.26, color=colour, label=name), fmt="%.1f")
         axes.set(title=("First", "Second")[token] + " token", xlabel="Tokens in the prompt")
         axes.set_xticks(range(len(lengths)), [f"{int(length):,}" for length in lengths])
         axes.spines[["top", "right"]].set_visible(False)

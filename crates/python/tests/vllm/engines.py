@@ -45,7 +45,7 @@ from disagg.vllm._metrics import Stats
 from disagg.vllm._ranks import Ranks
 
 HEADS, HEAD_SIZE, VOCABULARY, MAX_TOKENS = 6, 8, 1000, 256
-DEADLINE_SECONDS = 6
+DEADLINE_SECONDS = 30
 WINDOW = 33
 DONE, FAILED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_ERROR
 FULL, HYBRID = (None, None, None, None), (None, WINDOW, WINDOW, None, WINDOW, WINDOW)

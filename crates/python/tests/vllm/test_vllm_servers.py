@@ -33,8 +33,10 @@ AFTER_A_HIT = "Once more. " + STORY + "On Sundays her brother brought"
 CHAT = {"messages": [{"role": "user", "content": STORY + "How many goats does Marta keep?"}]}
 SEVERAL = {"prompt": PROMPTS[1:4], "n": 2, "temperature": 0.8, "seed": 7, "max_tokens": 6}
 QUESTIONS = [STORY + "How many goats does Marta keep?", "Who is her brother?", "What does he bring?"]
+IS_0_31 = version("vllm").startswith("0.31.")
 # On the CPU, 0.31 has only its older model runner, which cannot be handed a first token.
-LAST_TOKEN = int(version("vllm").startswith("0.31."))
+LAST_TOKEN = int(IS_0_31)
+LOGPROBS = [1, 3, None, 5, 2]
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
 
@@ -61,6 +63,12 @@ def choices(server, body):
     return sorted((choice["index"], choice["text"]) for choice in server.ask("/v1/completions", body)["choices"])
 
 
+def likeliest(server, prompt, count, **keys):
+    """For each token of the answer, the likeliest ones in order. `count` may be `None`, as for most requests."""
+    (choice,) = server.ask("/v1/completions", {"prompt": prompt, "logprobs": count} | GREEDY | keys)["choices"]
+    return choice["logprobs"] and [sorted(top, key=top.get) for top in choice["logprobs"]["top_logprobs"]]
+
+
 def conversation(server, **keys):
     messages = []
     for question in QUESTIONS:
@@ -79,6 +87,7 @@ def alone(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("alone"), None, "--no-enable-prefix-caching") as server:
         server.ready()
         answers = {prompt: complete(server, prompt).text for prompt in [*PROMPTS, AFTER_A_HIT]}
+        answers["likeliest"] = [likeliest(server, *asked) for asked in zip(PROMPTS, LOGPROBS, strict=True)]
         return answers | {"chat": chat(server), "several": choices(server, SEVERAL), "turns": conversation(server)}
 
 
@@ -120,6 +129,13 @@ def test_concurrent_prompts_give_the_same_text_and_the_decoder_does_not_prefill(
     computed = 1 + LAST_TOKEN * (len(PROMPTS) - 1)
     assert counts == {"computed": computed, "hit": 0, "loaded": sum(answer.tokens for answer in answers) - computed}
     wait_until_free(fleet.prefill, fleet.decode)
+
+
+@once
+def test_concurrent_prompts_each_get_their_own_log_probabilities(alone, fleet, salt):
+    with ThreadPoolExecutor(len(PROMPTS)) as threads:
+        answers = list(threads.map(lambda *asked: likeliest(fleet.proxy, *asked, **salt), PROMPTS, LOGPROBS))
+    assert answers == alone["likeliest"]
 
 
 def test_a_prefix_hit_gives_the_same_text(alone, fleet, salt):
@@ -232,7 +248,9 @@ def test_the_series_and_the_lines_are_in_vllms_own_metrics_and_log(fleet, salt):
 def test_bad_settings_end_a_server_before_it_loads_the_model(tmp_path):
     with serve(tmp_path, "kv_both", lease=5) as server:
         assert server.process.wait(120) != 0
-    assert '"lease"' in server.log.read_text() and "Loading" not in server.log.read_text()
+    assert "lease: there is no such setting" in server.log.read_text()
+    # Without CUDA graphs, 0.31 shows a connector its settings only after the load.
+    assert ("Loading" in server.log.read_text()) == IS_0_31
 
 
 def test_dynamos_protocol_and_a_decoders_history_work_within_a_multi_connector(alone, tmp_path):
@@ -258,7 +276,7 @@ def test_dynamos_protocol_and_a_decoders_history_work_within_a_multi_connector(a
         offer = protocol.decode_request_kv_transfer_params(SimpleNamespace(kv_transfer_params=prefilled.params))
         with decode.ready().counting() as counts:
             assert complete(decode, PROMPTS[3], kv_transfer_params=offer).text == alone[PROMPTS[3]]
-        assert counts["computed"] == 1
+        assert counts["computed"] == LAST_TOKEN
 
         with prefill.counting() as counts:
             assert conversation(front.ready()) == alone["turns"]
@@ -267,7 +285,9 @@ def test_dynamos_protocol_and_a_decoders_history_work_within_a_multi_connector(a
         wait_until_free(prefill, decode)
 
 
-def test_data_parallel_engines_hand_over_among_themselves(alone, tmp_path):
+def test_data_parallel_engines_hand_over_among_themselves(alone, tmp_path, monkeypatch):
+    # On the CPU, vLLM otherwise wants a NUMA node for each engine.
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
     with serve(tmp_path, "kv_both", "--data-parallel-size", "2") as server, server.ready().counting() as counts:
         for sender, receiver in (0, 1), (1, 0):
             body = {"prompt": PROMPTS[3], "cache_salt": f"from {sender}"} | GREEDY

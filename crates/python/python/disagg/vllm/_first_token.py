@@ -1,8 +1,8 @@
 """Hands the token that a prefill sampled to the decoder, which saves that a step before it can answer.
 
 Whether a token is taken must not depend on the token, or the answers' distribution would change. So it is taken if
-both requests sample alike. A decoder that does not take it must step back and compute the prompt's last token, which only a
-cache that keeps every token allows. So the prefill computes all of the prompt, and sends its token, in these cases:
+both requests sample alike. A decoder that does not take it must step back and compute the prompt's last token, which
+only a cache that keeps every token allows. So the prefill computes the whole prompt and sends its token in these cases:
 
 | The router                                       | The cache keeps every token | It has windows or state |
 |--------------------------------------------------|-----------------------------|-------------------------|
@@ -12,13 +12,14 @@ cache that keeps every token allows. So the prefill computes all of the prompt, 
 """
 
 import hashlib
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.utils import check_stop
-from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
 
@@ -48,6 +49,15 @@ class _Details(msgspec.Struct, array_like=True):
     rank: int = 0
 
 
+@dataclass(frozen=True)
+class HandedToken:
+    """What a client is to get for a token that came with its cache."""
+
+    client: int
+    output: EngineCoreOutput
+    logprobs: LogprobsLists | None
+
+
 def can_hand_over(config: VllmConfig) -> bool:
     """These features keep state of their own from token to token, or add to each token's output."""
     model = config.model_config
@@ -74,18 +84,20 @@ def allow_an_end_token(request: Request) -> None:
         request.sampling_params.min_tokens = 0
 
 
-def first_token_of(request: Request, output: EngineCoreOutput, sampling: str) -> FirstToken:
+def first_token_of(request: Request, client: EngineCoreOutputs, index: int, sampling: str) -> FirstToken:
+    """`index` is the place of the request's output among its client's."""
     details = _Details(sampling)
-    if found := output.new_logprobs:
+    if _logprobs_asked(request):
+        found = _releases.logprobs_of(client, index)
         # The step's arrays are as wide as its most demanding request asks.
         details.likely_tokens = found.logprob_token_ids[0, : _logprobs_asked(request)].tolist()
         details.logprobs = found.logprobs[0, : _logprobs_asked(request)].tolist()
         details.rank = int(found.sampled_token_ranks[0])
-    return FirstToken(output.new_token_ids[0], msgspec.msgpack.encode(details))
+    return FirstToken(client.outputs[index].new_token_ids[0], msgspec.msgpack.encode(details))
 
 
-def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str | None) -> EngineCoreOutput | None:
-    """Adds the token to a request whose load has just ended, as a step would have. Returns what the client gets.
+def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str | None) -> HandedToken | None:
+    """Adds the token to a request whose load has just ended, as a step would have.
 
     It does nothing if the token was drawn in another way than the request asks.
     """
@@ -117,16 +129,16 @@ def hand_over(scheduler: Any, request: Request, token: FirstToken, sampling: str
         finished = request.status
         request.status = waiting
         scheduler.finish_requests(request.request_id, finished)
-    return EngineCoreOutput(
+    output = EngineCoreOutput(
         request_id=request.request_id,
         new_token_ids=[token.id],
-        new_logprobs=logprobs if details.logprobs else None,
         finish_reason=request.get_finished_reason(),
         stop_reason=request.stop_reason,
         events=request.take_events(),
         prefill_stats=prefill_stats,
         trace_headers=request.trace_headers,
     )
+    return HandedToken(request.client_index, output, logprobs if details.logprobs else None)
 
 
 def _logprobs_asked(request: Request) -> int:

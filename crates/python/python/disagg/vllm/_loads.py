@@ -14,14 +14,13 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager, SlidingWindowManager
-from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request, RequestStatus
 
 from disagg import RequestParams
 
 from . import _releases
 from ._engine import Engine, remember
-from ._first_token import hand_over
+from ._first_token import HandedToken, hand_over
 from ._messages import CancelLoad, Claim, Decline, Ending, Load, Reports
 from ._routing import Answer, Sequence, params_in
 
@@ -154,22 +153,22 @@ class Loads:
             if load := self._loading.pop(name, None):
                 self._end(load)
 
-    def hand_over_first_tokens(self) -> list[tuple[int, EngineCoreOutput]]:
-        """Call it after vLLM has heard of the loads that ended. Returns each new output with its client's number."""
+    def hand_over_first_tokens(self) -> list[HandedToken]:
+        """Call it after vLLM has heard of the loads that ended."""
         engine = self._engine
-        outputs = []
+        handed = []
         for load in self._loaded:
             request, token = load.request, load.endings[0].first_token
             if request.is_finished() or load.tokens < request.num_prompt_tokens:
                 continue
-            output = token and hand_over(engine.scheduler, request, token, engine.sampling(request))
-            if output:
-                outputs.append((request.client_index, output))
+            taken = token and hand_over(engine.scheduler, request, token, engine.sampling(request))
+            if taken:
+                handed.append(taken)
                 engine.stats.count("first_tokens")
             elif not engine.cache.keeps_every_token:
                 self._compute_instead(request)
         self._loaded.clear()
-        return outputs
+        return handed
 
     def _reusable_tokens(self, request: Request, offer: RequestParams) -> int:
         if request.prompt_embeds is not None or _releases.scores_its_prompt(request):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from disagg import RequestParams
@@ -162,17 +162,20 @@ class Offers:
     def holds(self, request: Request) -> bool:
         return request.request_id in self._offers
 
-    def complete_prefills(self, outputs: Iterable[EngineCoreOutput]) -> None:
+    def complete_prefills(self, clients: Iterable[EngineCoreOutputs]) -> None:
         """A request's log-probabilities are only in the step's outputs, which come after its finish."""
         if not self._just_finished:
             return
-        for output in outputs:
-            if finished := self._just_finished.get(output.request_id):
+        for client in clients:
+            for index, output in enumerate(client.outputs):
+                finished = self._just_finished.get(output.request_id)
+                if finished is None:
+                    continue
                 # Even after an end token the router must call the decoder, which gives the client its answer.
                 output.finish_reason = FinishReason.LENGTH
                 output.stop_reason = None
                 if finished.order and finished.sampling:
-                    finished.order.first_token = first_token_of(finished.request, output, finished.sampling)
+                    finished.order.first_token = first_token_of(finished.request, client, index, finished.sampling)
         self._just_finished.clear()
 
     def note(self, endings: list[Ending], released: Iterable[str]) -> None:

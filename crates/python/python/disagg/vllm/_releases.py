@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import vllm
 
 from ._errors import UnsupportedError
@@ -19,6 +20,8 @@ if RELEASE not in RELEASES:
     raise UnsupportedError(f"vLLM {vllm.__version__}; install one of {', '.join(RELEASES)}")
 
 _IS_0_31 = RELEASE == "0.31"
+_PACKS_LOGPROBS = RELEASE == "0.36"
+"""Earlier releases give each output its own log-probabilities. This one has one table for a client's outputs."""
 
 TELLS_CONNECTORS_OF_SLEEP = not _IS_0_31
 TRUSTS_A_LOADED_WINDOW = not _IS_0_31
@@ -87,3 +90,35 @@ def time_of_load(model: object) -> float | None:
 def cache_hit_source() -> Any:
     """What vLLM's metrics call the tokens that we load."""
     return None if _IS_0_31 else importlib.import_module("vllm.v1.metrics.cache_hit_source").CacheHitSource.P2P
+
+
+def logprobs_of(client: Any, index: int) -> Any:
+    """The `LogprobsLists` of one of a client's outputs, which must be of a request that asks for them."""
+    return client.packed_logprobs.slice_request(index) if _PACKS_LOGPROBS else client.outputs[index].new_logprobs
+
+
+def put_first(client: Any, output: Any, logprobs: Any) -> None:
+    """Puts an output of one token in front of a client's others. `logprobs` is its `LogprobsLists` or `None`."""
+    client.outputs.insert(0, output)
+    if not _PACKS_LOGPROBS:
+        output.new_logprobs = logprobs
+        return
+    table = client.packed_logprobs
+    if logprobs is None:
+        if table is not None:
+            table.cu_num_generated_tokens.insert(0, 0)
+    elif table is None:
+        client.packed_logprobs = logprobs._replace(cu_num_generated_tokens=[0] + [1] * (len(client.outputs) - 1))
+    else:
+        client.packed_logprobs = type(table)(
+            _stacked(logprobs.logprob_token_ids, table.logprob_token_ids),
+            _stacked(logprobs.logprobs, table.logprobs),
+            np.concatenate([logprobs.sampled_token_ranks, table.sampled_token_ranks]),
+            [0] + [1 + row for row in table.cu_num_generated_tokens],
+        )
+
+
+def _stacked(*tables: Any) -> Any:
+    """Each request reads only the columns that it asked for, so none sees the padding."""
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate([np.pad(table, ((0, 0), (0, width - table.shape[1]))) for table in tables])

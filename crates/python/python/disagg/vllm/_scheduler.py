@@ -1,20 +1,22 @@
 """The scheduler's half: reads each request's `kv_transfer_params`, and takes part in every step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from disagg import Error, InvalidError, RequestParams
 
+from . import _releases
 from ._callers import caller_with
 from ._engine import Engine
 from ._errors import UnsupportedError
+from ._first_token import HandedToken
 from ._layout import BlockTables
 from ._loads import Loads
 from ._messages import Introduction, Orders, Reports
@@ -37,7 +39,7 @@ class SchedulerSide:
         self._worker = worker
         self._offers = Offers(engine)
         self._loads = Loads(engine)
-        self._first_tokens: list[tuple[int, EngineCoreOutput]] = []
+        self._first_tokens: list[HandedToken] = []
         self._core: Any = None
         """The engine's process, unless the engine runs in its client's."""
         self._without_blocks: set[str] = set()
@@ -168,22 +170,18 @@ class SchedulerSide:
 
     def _with_first_tokens(self, outputs: dict[int, EngineCoreOutputs]) -> dict[int, EngineCoreOutputs]:
         # They go in front, since the same step may have a request's second token.
-        for client, output in self._first_tokens:
-            outputs.setdefault(client, EngineCoreOutputs()).outputs.insert(0, output)
+        for token in self._first_tokens:
+            _releases.put_first(outputs.setdefault(token.client, EngineCoreOutputs()), token.output, token.logprobs)
         self._first_tokens.clear()
         return outputs
 
     def _after(self, update: Callable[..., dict[int, EngineCoreOutputs]]) -> Callable[..., object]:
         def update_with_first_tokens(*arguments: Any, **named: Any) -> dict[int, EngineCoreOutputs]:
             outputs = update(*arguments, **named)
-            self._offers.complete_prefills(_all_of(outputs.values()))
+            self._offers.complete_prefills(outputs.values())
             if self._worker:
                 self._worker.obey(self._take_orders())
             self._first_tokens += self._loads.hand_over_first_tokens()
             return self._with_first_tokens(outputs)
 
         return update_with_first_tokens
-
-
-def _all_of(clients: Iterable[EngineCoreOutputs]) -> Iterable[EngineCoreOutput]:
-    return (output for client in clients for output in client.outputs)
