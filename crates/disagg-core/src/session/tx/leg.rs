@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::coverage::intersect;
-use super::tx_legs::Milestone;
-use super::tx_source::Cursor;
-use super::waiting::Waiting;
-use super::{
-    Action, Awaited, ChecksumJob, Direction, DpGroup, Effects, Note, Offer, Pairing, PeerId, Source, Time,
-    Write,
-};
+use super::legs::Milestone;
+use super::source::Cursor;
 use crate::cache::Pages;
 use crate::planner::{Area, MAX_CELLS};
 use crate::schedule::Ticket;
+use crate::session::coverage::intersect;
+use crate::session::waiting::Waiting;
+use crate::session::{
+    Action, Awaited, ChecksumJob, Direction, DpGroup, Effects, Note, Offer, Pairing, PeerId, Source, Time,
+    Write,
+};
 use crate::wire::{Claim, Granted, Resumed, ToReceiver, TransferId};
 use crate::{Error, Halt, Latch, Result, ensure, error};
 

@@ -131,7 +131,7 @@ impl Offer {
 }
 
 /// Tells a bare claim that its id may be two prompts'.
-pub(super) fn ambiguous(request: RequestId, evidence: &str) -> Error {
+pub fn ambiguous(request: RequestId, evidence: &str) -> Error {
     error!(
         Duplicate,
         "request {request} {evidence}, so two prompts may have its id; give each request an id or a nonce of its own"

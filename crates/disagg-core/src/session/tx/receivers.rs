@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use super::tx_leg::Attempt;
-use super::{DpGroup, Pairing};
+use super::leg::Attempt;
 use crate::planner::Wanted;
+use crate::session::{DpGroup, Pairing};
 
 /// One generation instance, or one attention-DP group of it, as a context rank sees its latest attempt.
 #[derive(Clone, Debug, PartialEq, Eq)]

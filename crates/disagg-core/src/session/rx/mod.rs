@@ -1,20 +1,30 @@
 //! The receiving session: one attempt at one request on one generation rank.
 
+mod awaited;
+mod checksums;
+mod claims;
+mod leg;
+mod pages;
+mod probe;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::rx_leg::{Arrival, RxLeg, Told};
-use super::rx_pages::{GrantedPages, HeldGrant};
-use super::rx_probe::Probe;
+pub(crate) use leg::RxLeg;
+use leg::{Arrival, Told};
+use pages::GrantedPages;
+pub use pages::HeldGrant;
+use probe::Probe;
+
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
-    Action, Awaited, ChecksumJob, Direction, DpRank, Effects, Note, OpenRequest, Pairing, PeerId, Placing,
-    SessionId, SessionState, Status, Time, Wait,
+    Action, Awaited, ChecksumJob, Direction, DpRank, Effects, Note, Pairing, PeerId, Placing, SessionId,
+    SessionState, Status, Time, Wait,
 };
 use crate::request::{Aux, Grant, RequestParams};
 use crate::schedule::Ticket;
-use crate::wire::{Chunk, Claim, Granted, ToReceiver, ToSender, TransferId};
+use crate::wire::{Chunk, ToReceiver, TransferId};
 use crate::{Error, Halt, Result, ensure, error};
 
 /// It has no clock of its own: the senders enforce its deadline, and their silence ends their connections.
@@ -324,57 +334,6 @@ impl RxMachine {
         current.chain(broken.map(|(peer, pairing)| (*peer, &**pairing)))
     }
 
-    pub fn describe(&self, now: Time) -> OpenRequest {
-        let (awaits, leg) = self.awaits();
-        let peer = if awaits == Awaited::Connection {
-            self.params.ctx_info_endpoint.clone()
-        } else {
-            leg.and_then(|leg| Some(leg.pairing.as_ref()?.name.clone()))
-        };
-        let queued = match awaits {
-            Awaited::Grant | Awaited::Offer => true,
-            // The sender's deadline ends a first slice that does not arrive.
-            Awaited::Sender => self.status.bytes == 0,
-            _ => false,
-        };
-        OpenRequest {
-            id: self.id.request,
-            direction: Direction::Receive,
-            state: self.status.state,
-            awaits,
-            peer,
-            waited: now.saturating_sub(self.waiting.since),
-            queued,
-        }
-    }
-
-    /// What it waits for, and from which sender if that is known.
-    fn awaits(&self) -> (Awaited, Option<&RxLeg>) {
-        if self.status.state.is_final() && self.is_reachable() {
-            return match self.legs().find(|leg| leg.may_be_written()) {
-                Some(leg) => (Awaited::Fence, Some(leg)),
-                None => (Awaited::Copies, None),
-            };
-        }
-        let ours = || self.legs().filter(|leg| self.group.is_none_or(|group| group == leg.dp_rank));
-        if !self.is_routed() || ours().any(|leg| !leg.is_connected()) {
-            (Awaited::Connection, None)
-        } else if let Some(leg) = ours().find(|leg| leg.breaks.unfenced.is_some()) {
-            (Awaited::Fence, Some(leg))
-        } else if self.grant.is_none() {
-            (Awaited::Grant, None)
-        } else if !self.grant_is_ready {
-            (Awaited::Consumer, None)
-        } else if self.group.is_none() {
-            (Awaited::Offer, None)
-        } else if ours().any(|leg| leg.checksums.is_computing()) {
-            (Awaited::Checksum, None)
-        } else {
-            let incomplete = ours().find(|leg| !leg.is_complete());
-            (Awaited::Sender, incomplete.or_else(|| ours().find(|leg| leg.carries_aux())))
-        }
-    }
-
     fn is_reachable(&self) -> bool {
         self.chunks_being_placed > 0
             || self.legs().any(|leg| leg.may_be_written() || leg.checksums.is_computing())
@@ -425,67 +384,6 @@ impl RxMachine {
             SessionState::Init
         };
         self.status.reach(state);
-    }
-
-    /// Tells each sender the next thing that it should know. Gives whether a grant went out.
-    fn tell_senders(&mut self, effects: &mut Effects) -> bool {
-        // Only one attention-DP group may ever learn of the pages.
-        let may_grant = self.grant_is_ready && self.group.is_some();
-        let grant = if may_grant { self.grant.as_ref().zip(self.held.as_ref()) } else { None };
-        let timeout_ms = effects.limits.transfer_timeout.as_millis().try_into().unwrap_or(u64::MAX);
-        let claim = |leg: &RxLeg, grant: Option<Granted>| {
-            ToSender::Claim(Claim {
-                tag: self.params.tag.clone(),
-                prompt_hash: self.params.prompt_hash.clone(),
-                generation_first: self.params.is_generation_first(),
-                probe: self.group.is_none(),
-                priority: self.params.priority,
-                timeout_ms,
-                grant,
-                resumed: leg.resumed(),
-            })
-        };
-        let mut has_granted = false;
-        for (&peer, leg) in self.legs.iter_mut().flatten() {
-            if leg.told == Told::Everything || !leg.is_connected() {
-                continue;
-            }
-            let Some(pairing) = leg.pairing.clone() else { continue };
-            let is_of_another_group = self.group.is_some_and(|group| group != leg.dp_rank);
-            // Only a claim tells the sender which broken leg this one continues, so one precedes even the outcome.
-            let is_ending = is_of_another_group || self.status.state.is_final();
-            if is_ending && leg.told == Told::Nothing && !leg.breaks.peers.is_empty() {
-                effects.tell_sender(peer, self.transfer, claim(leg, None));
-            }
-            let (told, message) = if leg.dismissed || is_of_another_group {
-                (Told::Everything, ToSender::Withdraw)
-            } else if let Some(error) = &self.status.error {
-                (Told::Everything, ToSender::Abandon(error.clone()))
-            } else if self.status.state.is_final() {
-                (Told::Everything, ToSender::Received)
-            } else if leg.told < Told::Grant
-                && leg.breaks.unfenced.is_none()
-                && let Some((grant, held)) = grant
-            {
-                leg.on_granted(&pairing, grant.wanted);
-                has_granted = true;
-                let granted = Granted {
-                    wanted: grant.wanted,
-                    blocks: grant.pages.lists.clone(),
-                    whole_groups: held.whole_groups.clone(),
-                };
-                (Told::Grant, claim(leg, Some(granted)))
-            } else if leg.told == Told::Nothing {
-                (Told::Claim, claim(leg, None))
-            } else if leg.awaits_landed() {
-                (Told::Landed, ToSender::Landed)
-            } else {
-                continue;
-            };
-            leg.told = told;
-            effects.tell_sender(peer, self.transfer, message);
-        }
-        has_granted
     }
 
     /// While several groups are being asked, the request fails only with the last of them.

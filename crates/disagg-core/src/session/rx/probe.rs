@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use super::DpRank;
-use super::tx_offer::ambiguous;
 use crate::request::RequestId;
+use crate::session::DpRank;
+use crate::session::tx::ambiguous;
 use crate::{Error, Result};
 
 #[derive(Default)]

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::coverage::{ByteRanges, Coverage, intersect};
-use super::rx_checksums::Checksums;
-use super::{DpRank, Pairing, PeerId};
+use super::checksums::Checksums;
 use crate::planner::{Area, View, Wanted};
 use crate::request::Grant;
+use crate::session::coverage::{ByteRanges, Coverage, intersect};
+use crate::session::{DpRank, Pairing, PeerId};
 use crate::wire::{Chunk, PartialSlice, Resumed};
 use crate::{Error, Result, ensure, error};
 

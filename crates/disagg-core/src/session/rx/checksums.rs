@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::coverage::Coverage;
 use crate::planner::{Area, View};
+use crate::session::coverage::Coverage;
 use crate::{Result, ensure};
 
 /// A sender's slices end roughly in order, so its sums are never far from their bytes.

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Trigger;
-use super::coverage::{Coverage, join};
-use super::tx_pages::{SliceHold, SourcePages};
+use super::pages::{SliceHold, SourcePages};
 use crate::cache::{Occupancy, Pages};
 use crate::planner::{Area, Wanted};
 use crate::request::{Aux, History, HistoryOutline, KvSlice, RequestId};
+use crate::session::Trigger;
+use crate::session::coverage::{Coverage, join};
 use crate::{Latch, Result, ensure};
 
 const MAX_SLICES: usize = 1 << 20;

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::tx_leg::{Attempt, TxLeg};
-use super::{PeerId, Serial};
+use super::leg::{Attempt, TxLeg};
+use crate::session::{PeerId, Serial};
 use crate::topology::RankId;
 
 /// A connection, and the serial of the receiving session there.
