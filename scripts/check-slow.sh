@@ -68,8 +68,9 @@ outside() { scripts/check-outside.sh; }
 wheel() { scripts/check-wheel.sh; }
 
 vllm() { scripts/check-vllm.sh; }
+sglang() { scripts/check-sglang.sh; }
 
-all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm)
+all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm sglang)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -113,9 +113,11 @@ def wait_until_free(*servers: Server) -> None:
 
 
 @contextmanager
-def process(log: Path, arguments: Sequence[str], environment: dict[str, str] | None = None) -> Iterator[Server]:
+def process(
+    log: Path, arguments: Sequence[str], environment: dict[str, str] | None = None, port: int | None = None
+) -> Iterator[Server]:
     """Runs a module of Python's that takes `--host` and `--port`."""
-    port = free_port()
+    port = port or free_port()
     with log.open("w") as output:
         child = subprocess.Popen(
             [sys.executable, "-m", *arguments, "--host", "127.0.0.1", "--port", str(port)],

@@ -17,6 +17,9 @@ def serve(folder, role, *flags, model=MODEL, transfer=None, **keys):
         --kv-cache-memory-bytes {256 << 20}""".split()
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     environment = {"PYTHONPATH": path, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    if "--data-parallel-size" in flags:
+        # On the CPU, vLLM otherwise wants a NUMA node for each engine.
+        environment |= {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto"}
     transfer = transfer or (role and fleet.connector(role, **keys))
     return fleet.serve(folder / f"{role or 'alone'}.log", model, transfer, [*usual, *flags], environment)
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 
-from disagg.vllm._errors import UnsupportedError
+from disagg._plugins.errors import UnsupportedError
 
 
 class Loaded(torch.nn.Module):

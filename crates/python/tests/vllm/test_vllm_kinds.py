@@ -20,7 +20,7 @@ from vllm.v1.core.single_type_kv_cache_manager import (
 from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec, MLAAttentionSpec
 
 from disagg import ProgressWord
-from disagg.vllm._errors import UnsupportedError
+from disagg._plugins.errors import UnsupportedError
 
 full = FullAttentionManager.layer_config
 

@@ -13,7 +13,7 @@ from prometheus_client import REGISTRY, Counter, Gauge, Histogram
 from ranks import on_ranks
 from vllm.config import DeviceConfig, KVTransferConfig, VllmConfig
 
-from disagg.vllm._ranks import NestedGroup
+from disagg._plugins.groups import NestedGroup
 from disagg.vllm.connector import DisaggConnector
 
 SECRET = {"secrets": ["a secret that is long enough for a cluster"]}

@@ -285,9 +285,7 @@ def test_dynamos_protocol_and_a_decoders_history_work_within_a_multi_connector(a
         wait_until_free(prefill, decode)
 
 
-def test_data_parallel_engines_hand_over_among_themselves(alone, tmp_path, monkeypatch):
-    # On the CPU, vLLM otherwise wants a NUMA node for each engine.
-    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
+def test_data_parallel_engines_hand_over_among_themselves(alone, tmp_path):
     with serve(tmp_path, "kv_both", "--data-parallel-size", "2") as server, server.ready().counting() as counts:
         for sender, receiver in (0, 1), (1, 0):
             body = {"prompt": PROMPTS[3], "cache_salt": f"from {sender}"} | GREEDY

@@ -7,7 +7,7 @@ vLLM makes one connector in its scheduler and one in each worker:
 - `_messages` is what the halves tell each other, and `_routing` what the routers carry between two servers.
 - `_releases` has all that differs between vLLM's releases.
 
-It goes beyond vLLM's hooks in three ways, all in `_scheduler` and `_callers`. It finds vLLM's scheduler and model among its
-callers. It wraps the scheduler's two calls of each step, to hand over the first token. And where an engine's only worker
+It goes beyond vLLM's hooks in three ways. It finds vLLM's scheduler and model among its callers, by `caller_with`.
+It wraps the scheduler's two calls of each step, to hand over the first token. And where an engine's only worker
 shares the scheduler's thread, the halves call each other between the steps.
 """

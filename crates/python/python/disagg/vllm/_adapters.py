@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm.lora.request import LoRARequest
 
-from ._weights import folder_of
+from disagg._plugins.weights import folder_of
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _SCALING_KEYS = ("r", "lora_alpha", "use_rslora")

@@ -7,9 +7,9 @@ from vllm.config import VllmConfig
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVQuantMode, MambaSpec
 
 from disagg import DType
+from disagg._plugins.errors import UnsupportedError, refuse
 
 from . import _releases
-from ._errors import UnsupportedError, refuse
 from ._layout import Deal, HeldLayer, Life, Table, View, as_pages, view_of_ring, view_of_rows, view_of_whole_pages
 from ._probe import keeps_rows
 from ._ranks import Ranks

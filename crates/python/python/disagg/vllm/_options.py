@@ -7,9 +7,9 @@ from vllm.config import VllmConfig
 from vllm.utils.network_utils import get_ip
 
 from disagg import InvalidError, Settings
+from disagg._plugins.errors import refuse
 
 from . import _releases
-from ._errors import refuse
 
 IDENTITY_KEY = "model_identity"
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import msgspec
 from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
 
 from disagg import RankGroup
+from disagg._plugins.groups import NestedGroup
 from disagg.torch import TorchGroup
 
 
@@ -25,18 +25,3 @@ class Ranks:
             if outer.world_size > 1:
                 group = NestedGroup(group, TorchGroup(outer.cpu_group))
         return cls(group, (tensor.rank_in_group, tensor.world_size), (context.rank_in_group, context.world_size))
-
-
-class NestedGroup:
-    """All ranks of several `inner` groups, where `outer` joins the ranks that have the same place in each."""
-
-    def __init__(self, inner: RankGroup, outer: RankGroup) -> None:
-        self._inner = inner
-        self._outer = outer
-        self.rank = outer.rank * inner.size + inner.rank
-        self.size = outer.size * inner.size
-
-    def all_gather(self, value: bytes, timeout: float) -> list[bytes]:
-        ours = msgspec.msgpack.encode(self._inner.all_gather(value, timeout))
-        everyones = self._outer.all_gather(ours, timeout)
-        return [value for packed in everyones for value in msgspec.msgpack.decode(packed)]

@@ -6,15 +6,16 @@ from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from disagg import MismatchError, Transceiver, log_to
+from disagg import Transceiver, log_to
+from disagg._plugins.callers import caller_with
+from disagg._plugins.weights import Weights
 
-from ._callers import caller_with
 from ._layers import held_layers
 from ._layout import Layer, Layout, Life
 from ._messages import Introduction
 from ._options import Options
 from ._ranks import Ranks
-from ._weights import ADVICE, Weights
+from ._weights import watch
 
 _log = init_logger("vllm.disagg")
 
@@ -37,8 +38,10 @@ class Registration:
         layers = [layer for of_rank in gathered for layer in msgspec.json.decode(of_rank, type=list[Layer])]
         self.layout = Layout(held, layers, ranks.tensor)
         # There are no weights to watch if the operator vouches for them.
-        self._weights = None if options.identity else Weights(model)
-        self._fingerprints = self._weights.fingerprints(config, ranks.group) if self._weights else {}
+        self._weights: Weights | None = None
+        self._fingerprints: dict[str, str] = {}
+        if not options.identity:
+            self._weights, self._fingerprints = watch(model, config, ranks.group)
         # In these modes a layer is called before all of the step's tokens are in its cache.
         parallel = config.parallel_config
         self.streams_by_layer = not parallel.use_ubatching and parallel.prefill_context_parallel_size == 1
@@ -57,8 +60,8 @@ class Registration:
         return Introduction(transceiver.params().to_json(), lives == {Life()}, has_state)
 
     def check_weights(self) -> None:
-        if self._weights and self._weights.have_changed():
-            raise MismatchError(f"this server's weights have changed since it started; restart it, or {ADVICE}")
+        if self._weights:
+            self._weights.check()
 
     def _announce(self, transceiver: Transceiver, identity: str) -> None:
         endpoint = transceiver.params().to_dict()["ctx_info_endpoint"]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import vllm
 
-from ._errors import UnsupportedError
+from disagg._plugins.errors import UnsupportedError
 
 # vLLM's connector interface is experimental, and the scheduler's half relies on more than it.
 RELEASES = ("0.31", "0.35", "0.36")

@@ -11,11 +11,11 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from disagg import Error, InvalidError, RequestParams
+from disagg._plugins.callers import caller_with
+from disagg._plugins.errors import UnsupportedError
 
 from . import _releases
-from ._callers import caller_with
 from ._engine import Engine
-from ._errors import UnsupportedError
 from ._first_token import HandedToken
 from ._layout import BlockTables
 from ._loads import Loads

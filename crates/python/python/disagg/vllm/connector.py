@@ -25,8 +25,9 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
+from disagg._plugins.errors import UnsupportedError
+
 from ._engine import Engine
-from ._errors import UnsupportedError
 from ._messages import Introduction, Orders, Reports
 from ._metrics import Series, Stats
 from ._options import Options, check_modes

@@ -1,11 +1,11 @@
-"""The connector's own refusal."""
+"""A plug-in's own refusal."""
 
 
 class UnsupportedError(ValueError):
-    """vLLM is set up in a way that the connector cannot carry."""
+    """The engine is set up in a way that the plug-in cannot carry."""
 
     def __init__(self, what: str) -> None:
-        super().__init__(f"the disagg connector does not support {what}")
+        super().__init__(f"disagg does not support {what}")
 
 
 def refuse(conditions: dict[str, object]) -> None:

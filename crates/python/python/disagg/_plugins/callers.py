@@ -1,4 +1,4 @@
-"""Finds objects that vLLM does not hand to a connector, among the callers of one of its hooks."""
+"""Finds objects that an engine does not hand to a plug-in, among the callers of one of its hooks."""
 
 import inspect
 from typing import Any
