@@ -89,6 +89,7 @@ impl CopyJob {
     }
 
     /// How many bytes it moves.
+    #[cfg(feature = "cuda")]
     pub(crate) fn bytes(&self) -> u64 {
         self.range.end - self.range.start
     }
