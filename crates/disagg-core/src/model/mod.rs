@@ -189,7 +189,10 @@ impl Model {
         let [we, they] = names;
         // Both ways round, since either side may have a buffer that the other lacks.
         for (model, peer, we, they) in [(self, other, we, they), (other, self, they, we)] {
-            for ours in model.shared().filter(|ours| !ours.optional || peer.layers().contains(&ours.layer)) {
+            // A draft's layers lie beyond the model's own.
+            let peers_layers: BTreeSet<u32> =
+                peer.shared().map(|buffer| buffer.layer).chain(peer.layers()).collect();
+            for ours in model.shared().filter(|ours| !ours.optional || peers_layers.contains(&ours.layer)) {
                 let theirs = peer.buffer(ours.layer, &ours.role).filter(|buffer| !buffer.one_sided);
                 let theirs = theirs.ok_or_else(|| {
                     error!(Mismatch, "{we} transfers {ours}, {they} does not; declare it one-sided, or serve the same model")

@@ -123,7 +123,7 @@ mod tests {
             refusal::<Aux>([vec![0; over]]),
             refusal::<Aux>([&bytes]),
             refusal::<Roster>((0, vec![&member; over])),
-            refusal::<Model>(("", 1, vec![(0, "", "fp8", 1, 1, "full", false); over])),
+            refusal::<Model>(("", 1, vec![(0, "", "fp8", 1, 1, "full", false, false); over])),
             refusal::<PageTable>([vec![("full", 1, 1); over]]),
             refusal::<LinkOffer>([vec![""; over]]),
             refusal::<Ballot>(votes),
