@@ -151,6 +151,7 @@ pub struct Buffer {
     /// Whether only this side has it, so that it never moves.
     pub one_sided: bool,
     /// Whether the other side may lack its layer. It moves only between sides that both have it.
+    #[serde(default)]
     pub optional: bool,
 }
 
