@@ -24,9 +24,9 @@ def settings(port: int | None) -> Settings:
     return made
 
 
-def address_of(host: str, port: int | None = None) -> str:
+def address_of(host: str) -> str:
     """SGLang's own addresses are IPv4 where a host has both, so that comes first here too."""
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
