@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::schedule::{Piece, Schedule, Ticket};
 use crate::{Result, ensure};
 
+const MAX_DEPTH: u32 = 8;
+
 /// The size of a link's staging ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -39,7 +41,13 @@ impl RingShape {
     /// has, since at 400 Gb/s 32 MiB last only 0.7 ms.
     #[doc(hidden)]
     pub fn for_a_card(self) -> Self {
-        Self { depth: self.depth.max(16_u32.div_ceil(self.streams.max(1)).min(8)), ..self }
+        Self { depth: self.depth.max(16_u32.div_ceil(self.streams.max(1)).min(MAX_DEPTH)), ..self }
+    }
+
+    /// The same with twice the slots, as far as its streams allow.
+    #[doc(hidden)]
+    pub fn twice_as_deep(self) -> Self {
+        Self { depth: self.depth.saturating_mul(2).min(MAX_DEPTH), ..self }
     }
 
     /// The largest ring that both ends want.
@@ -52,7 +60,11 @@ impl RingShape {
         let depth = self.depth.min(other.depth);
         let slot_bytes = self.slot_bytes.min(other.slot_bytes);
         ensure!((1..=64).contains(&streams), Invalid, "a link has 1 to 64 streams, not {streams}");
-        ensure!((1..=8).contains(&depth), Invalid, "a stream has 1 to 8 chunks in flight, not {depth}");
+        ensure!(
+            (1..=MAX_DEPTH).contains(&depth),
+            Invalid,
+            "a stream has 1 to {MAX_DEPTH} chunks in flight, not {depth}"
+        );
         ensure!(
             (64..=256 << 20).contains(&slot_bytes),
             Invalid,

@@ -41,7 +41,7 @@ impl Transport for Tcp {
 
     async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
         let streams = connect::accept(setup, relay).await?;
-        let shape = setup.ring;
+        let shape = setup.ring_for_sockets();
         let device = setup.device;
         blocking(move || {
             let region = Region::allocate(Device::Host, Ring::bytes(shape))?;
@@ -53,7 +53,7 @@ impl Transport for Tcp {
 
     async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
         let streams = connect::dial(setup, relay).await?;
-        let shape = setup.ring;
+        let shape = setup.ring_for_sockets();
         let device = setup.device;
         Ok(Box::new(Link::new(blocking(move || Ring::on_host(shape, device)).await?, streams)))
     }

@@ -11,7 +11,7 @@ use super::context::Gpu;
 use super::dma::{self, DmaCopies};
 use super::resident::Resident;
 use super::table::Table;
-use super::traffic::is_short_gather;
+use super::traffic::is_gather_for_host;
 use crate::copy::{FROM, TO};
 use crate::task::Task;
 use crate::{CopyJob, Region};
@@ -125,7 +125,7 @@ impl Batch {
         let skipped = range.start - job.range.start;
         let Some(packed) = job.packed_on_host() else { return self.add_for_kernel(place, task, range) };
         let Place { gpu, room, bounce, .. } = *place;
-        let prefers_kernel = place.is_gpu_vacant && is_short_gather(job);
+        let prefers_kernel = place.is_gpu_vacant && is_gather_for_host(job);
         let most_runs =
             if prefers_kernel { dma::MAX_SINGLE_RUNS } else { dma::most_runs(gpu, range.end - range.start) };
         if let Some(copies) = list_runs(task, &range, packed, most_runs) {

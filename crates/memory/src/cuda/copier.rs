@@ -11,7 +11,7 @@ use super::armed::{self, ArmedStream, Held};
 use super::context::Gpu;
 use super::launcher::{EndedPiece, Launcher};
 use super::traffic::Traffic;
-use super::vacancy::Vacancy;
+use super::trial::TrialKernel;
 use crate::task::{Done, Task};
 use crate::{CopyJob, Device, Polled, Poller, Source, Turn};
 
@@ -25,9 +25,9 @@ struct Shared {
     queues: Vec<Queue>,
     /// Jobs with a trigger that the poller has not seen yet.
     early: Mutex<Vec<Held>>,
-    /// Only the poller takes these two locks. There is no vacancy to ask under a cap on SMs.
+    /// Only the poller takes these two locks. There is no trial under a cap on SMs.
     triggered: Mutex<Triggered>,
-    vacancy: Mutex<Option<Vacancy>>,
+    trial: Mutex<Option<TrialKernel>>,
     /// Jobs that have been submitted and have not reported.
     jobs: Arc<AtomicUsize>,
     is_warm_up_due: AtomicBool,
@@ -74,7 +74,7 @@ impl GpuCopier {
             queues,
             early: Mutex::default(),
             triggered: Mutex::new(Triggered { held: Vec::new(), stream }),
-            vacancy: Mutex::new(max_sms.is_none().then(|| Vacancy::new(ordinal)).transpose()?),
+            trial: Mutex::new(max_sms.is_none().then(|| TrialKernel::new(ordinal)).transpose()?),
             jobs: Arc::default(),
             is_warm_up_due: false.into(),
             is_dropped: false.into(),
@@ -141,10 +141,10 @@ impl Shared {
 
     fn warm_up_if_due(&self) {
         if self.is_warm_up_due.swap(false, Ordering::Relaxed)
-            && let Some(vacancy) = &mut *self.vacancy.lock()
+            && let Some(trial) = &mut *self.trial.lock()
             && let Ok(_current) = self.gpu.enter()
         {
-            vacancy.warm_up();
+            trial.warm_up();
         }
     }
 
@@ -173,7 +173,7 @@ impl Shared {
         for job in held.extract_if(.., |job| job.has_fired()) {
             self.queue(job.task);
         }
-        let mut vacancy = self.vacancy.lock();
+        let mut trial = self.trial.lock();
         let mut polled = Polled::Waiting;
         for queue in &self.queues {
             let mut launchers = queue.launchers.lock();
@@ -183,7 +183,7 @@ impl Shared {
                 launcher.advance(
                     &queue.waiting,
                     room,
-                    || vacancy.as_mut().is_some_and(Vacancy::is_vacant),
+                    || trial.as_mut().is_some_and(TrialKernel::finds_gpu_vacant),
                     ended,
                 );
                 is_paused &= launcher.is_idle();

@@ -15,7 +15,7 @@ use super::driver::cu;
 use super::gate::Gate;
 use super::resident::{ARENA_WORDS, Resident};
 use super::table::{INLINE_WORDS, Table, UPLOAD_WORDS};
-use super::traffic::{Traffic, is_short_gather};
+use super::traffic::{Traffic, is_gather_for_host};
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
@@ -117,8 +117,8 @@ impl Launcher {
         if self.free_host_tables.is_empty() || waiting.lock().is_empty() {
             return;
         }
-        let is_in_a_hurry = waiting.lock().peek().is_some_and(|piece| is_short_gather(&piece.item.job));
-        let is_gpu_vacant = is_in_a_hurry && is_gpu_vacant();
+        let is_gather = waiting.lock().peek().is_some_and(|piece| is_gather_for_host(&piece.item.job));
+        let is_gpu_vacant = is_gather && is_gpu_vacant();
         let mut place = Place { room, is_gpu_vacant, ..self.place() };
         let mut batch = Batch::take(waiting, &mut place);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));

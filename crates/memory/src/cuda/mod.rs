@@ -23,7 +23,7 @@ mod table;
 #[cfg(feature = "testing")]
 pub(crate) mod testing;
 mod traffic;
-mod vacancy;
+mod trial;
 
 pub(crate) use checksums::Checksummer;
 pub(crate) use context::{Current, device_count, enter, free_bytes};

@@ -1,9 +1,8 @@
 //! The kinds of stream that a GPU's copy engine has, and which job takes which.
 
-use disagg_core::planner::Side;
-
 use super::batch::Room;
 use crate::CopyJob;
+use crate::copy::TO;
 
 /// The longest job that overtakes others.
 const SHORT_BYTES: u64 = 32 << 20;
@@ -73,8 +72,8 @@ impl Traffic {
         if matches!(self, Self::Short | Self::Chunks) { -1 } else { 0 }
     }
 }
-/// Whether a job gathers a chunk for the host, of a slice that is short.
-pub(super) fn is_short_gather(job: &CopyJob) -> bool {
-    matches!(job.from.side(), Side::Pages(view) if view.len() <= SHORT_BYTES)
-        && job.packed_on_host().is_some()
+
+/// Whether a job gathers a chunk for the host.
+pub(super) fn is_gather_for_host(job: &CopyJob) -> bool {
+    job.packed_on_host() == Some(TO)
 }

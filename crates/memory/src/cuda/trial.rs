@@ -1,6 +1,7 @@
-//! Finds out whether a kernel of ours would start at once, or wait for the model's.
+//! Launches the copy kernel with nothing to copy. How soon that ends tells whether the GPU is vacant, and making the
+//! launch brings the driver's code into the core's caches.
 //!
-//! A short request leaves sooner through a gather kernel than by DMA alone, but only on a GPU that has room for it.
+//! Chunks leave sooner through a gather kernel than by DMA alone, but only on a GPU that has room for it.
 
 use std::time::{Duration, Instant};
 
@@ -11,26 +12,26 @@ use super::traffic::Traffic;
 
 /// An idle H100 answers within 10 µs.
 const PATIENCE: Duration = Duration::from_micros(40);
-/// About as long as a short request's chunks take to be submitted.
+/// Shorter than one of a model's large kernels, so that a GPU that becomes busy holds up only the chunks under way.
 const VALID_FOR: Duration = Duration::from_millis(1);
 /// A core's caches stay warm for at least this long.
 const WARM_FOR: Duration = Duration::from_millis(10);
 
 /// It has a stream of its own, so that a trial that does wait holds up nothing. The trial is of the real copy kernel,
 /// since a smaller one could slip in where that cannot.
-pub(super) struct Vacancy {
+pub(super) struct TrialKernel {
     launcher: Launcher,
     last_verdict: Option<(Instant, bool)>,
     last_warm_up: Option<Instant>,
 }
 
-impl Vacancy {
+impl TrialKernel {
     pub fn new(ordinal: u32) -> Result<Self> {
         Ok(Self { launcher: Launcher::new(ordinal, Traffic::Short)?, last_verdict: None, last_warm_up: None })
     }
 
     /// The GPU must be current.
-    pub fn is_vacant(&mut self) -> bool {
+    pub fn finds_gpu_vacant(&mut self) -> bool {
         if let Some((when, verdict)) = self.last_verdict
             && when.elapsed() < VALID_FOR
         {
@@ -41,7 +42,7 @@ impl Vacancy {
         verdict
     }
 
-    /// Launches the trial kernel only to bring the driver's code into this core's caches. The GPU must be current.
+    /// Makes the next real launch quicker. The GPU must be current.
     pub fn warm_up(&mut self) {
         if self.last_warm_up.is_none_or(|when| when.elapsed() > WARM_FOR) && self.launcher.has_announced_all()
         {
