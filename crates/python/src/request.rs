@@ -237,7 +237,7 @@ impl From<OrPages<KvSlice>> for rust::KvSlice {
     }
 }
 
-/// What prefill produced besides the cache: up to 4,096 tokens of each kind, two counts, and 64 KiB of `user` bytes.
+/// What prefill produced besides the cache: up to 4,096 tokens of each kind, two counts, and 1 MiB of `user` bytes.
 #[pyclass(module = "disagg", frozen, eq, from_py_object)]
 #[derive(Clone, PartialEq)]
 pub struct Aux(pub rust::Aux);

@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, ensure};
 
 const MAX_TOKENS: usize = 4096;
-const MAX_USER_BYTES: usize = 64 << 10;
+const MAX_USER_BYTES: usize = 1 << 20;
 
 /// What prefill produced besides the cache. Every generation rank receives it.
 ///
-/// The limits are 4,096 tokens of each kind and 64 KiB of user bytes.
+/// The limits are 4,096 tokens of each kind and 1 MiB of user bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

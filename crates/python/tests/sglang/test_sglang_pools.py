@@ -8,97 +8,39 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from ranks import on_ranks
-from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import MetadataBuffers
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang_pools import LAYERS, PROMPT, UNTOUCHED, WINDOW_TAIL, Pools, Server, Shape
 
-from disagg import MismatchError, Transceiver
+from disagg import MismatchError
 from disagg._plugins.errors import UnsupportedError
 from disagg._plugins.weights import Weights
 from disagg.sglang._aux import AuxRows
-from disagg.sglang._cache import Place, register
-from disagg.sglang._manager import Manager
-from disagg.sglang._rank import Rank
+from disagg.sglang._cache import Cache
 from disagg.sglang._receiver import Receiver
 from disagg.sglang._sender import Sender
 
-LAYERS, HEADS, SLOTS, ROOM = 4, 4, 256, 2**62 + 5
-PROMPT = list(range(100, 170))
-UNTOUCHED = 0xEE
-
-
-def new_pool(kind, page, dtype, heads, layers, **keys):
-    common = {"layer_num": len(layers), "start_layer": layers.start, "device": "cpu", "enable_memory_saver": False}
-    if kind == "mla":
-        return MLATokenToKVPool(SLOTS, page, dtype, 32, 8, **common)
-    return MHATokenToKVPool(SLOTS, page, dtype, heads, 16, v_head_dim=8, **common, **keys)
-
-
-class Server:
-    """Its ranks go by pipeline stage, then attention-DP group, then tensor rank."""
-
-    def __init__(self, kind="mha", page=16, dtype=torch.bfloat16, tp=1, dp=1, pp=1, scale=None, hidden=64):
-        def start(group):
-            stage, dp_rank, tp_rank = np.unravel_index(group.rank, (pp, dp, tp))
-            layers = range(stage * LAYERS // pp, (stage + 1) * LAYERS // pp)
-            heads = 1 if kind == "mla" else max(HEADS // tp, 1)
-            pool = new_pool(kind, page, dtype, heads, layers)
-            tensors = [pool.kv_buffer] if kind == "mla" else [pool.k_buffer, pool.v_buffer]
-            rows = {
-                (layer, role): tensor.view(torch.uint8)
-                for role, of_role in enumerate(tensors)
-                for layer, tensor in zip(layers, of_role, strict=True)
-            }
-            for tensor in rows.values():
-                tensor.fill_(UNTOUCHED)
-            attention = dict.fromkeys(layers, SimpleNamespace(k_scale_float=scale, v_scale_float=scale))
-            cache = register(pool, Place(LAYERS, HEADS, (tp_rank, tp), dp_rank), attention, "model", {})
-            metadata = MetadataBuffers(4, hidden, torch.float32, 16)
-            manager = Manager.__new__(Manager)
-            manager.prefill_info_table, manager.granted = {}, {}
-            manager.rank = Rank(Transceiver(cache, group), True, page, AuxRows(metadata), None)
-            first_head = 0 if kind == "mla" else tp_rank * HEADS // tp
-            heads = slice(first_head, first_head + heads)
-            return SimpleNamespace(manager=manager, rows=rows, heads=heads, metadata=metadata, dp_rank=dp_rank)
-
-        self.page = page
-        self.ranks = on_ranks(pp * dp * tp, start)
-        self.address = self.ranks[0].manager.rank.transceiver.params().to_dict()["ctx_info_endpoint"]
-        self.pages = 1 + np.random.default_rng(page + tp).permutation(SLOTS // page)[: -(-len(PROMPT) // page)]
-        self.slots = (self.pages[:, None] * page + np.arange(page)).flatten()[: len(PROMPT)]
-
-    def group(self, dp_rank):
-        return [rank for rank in self.ranks if rank.dp_rank == dp_rank]
-
-    def shutdown(self):
-        for rank in self.ranks:
-            rank.manager.rank.transceiver.shutdown()
+ROOM = 2**62 + 5
+# The window begins in the second.
+CHUNKS = range(64), range(64, 128), range(128, len(PROMPT))
+FP8 = torch.float8_e4m3fn
 
 
 @pytest.fixture
 def start():
     with ExitStack() as servers:
 
-        def start(**keys):
-            server = Server(**keys)
+        def start(device="cpu", **keys):
+            server = Server(Shape(**keys), device)
             servers.callback(server.shutdown)
             return server
 
         yield start
-
-
-def content(rank, place):
-    """The bytes that a prefill gives this rank's heads of one layer's keys or values."""
-    width = rank.rows[place].shape[-1]
-    whole = np.random.default_rng(place).integers(0, 200, (len(PROMPT), HEADS, width), np.uint8)
-    return torch.from_numpy(whole)[:, rank.heads]
 
 
 def until(state, transfers):
@@ -118,19 +60,24 @@ def open_both(prefill, decode, cached=0, dp_rank=0):
     for receiver in receivers:
         assert receiver.kv_mgr.try_ensure_parallel_info(prefill.address)
         receiver.init(0)
-        receiver.send_metadata(decode.pages[-(-cached // decode.page) :].astype(np.int32), 2, [], cached)
+        receiver.send_metadata(decode.pages[cached // decode.shape.page :], 2, decode.state_ids(cached), cached)
     return senders, receivers
 
 
-def run_prefill(prefill, senders, chunks=((0, 32), (32, 64), (64, 70)), dp_rank=0):
+def run_prefill(prefill, senders, chunks=CHUNKS, dp_rank=0):
+    page = prefill.shape.page
     for rank, sender in zip(prefill.group(dp_rank), senders, strict=True):
         sender.init(len(prefill.pages), 1)
         rank.metadata.output_ids[1, 0] = 42
+        rank.metadata.output_top_logprobs_val[1] = -0.5
         rank.metadata.output_hidden_states[1] = 0.5
-        for first, end in chunks:
-            for place, rows in rank.rows.items():
-                rows[prefill.slots[first:end]] = content(rank, place)[first:end]
-            sender.send(prefill.pages[first // prefill.page : -(-end // prefill.page)], None, end - first)
+        for chunk in chunks:
+            for rows in rank.rows:
+                prefill.write(rows, rows.memory, chunk)
+            if rank.rows[0].memory.is_cuda:
+                sender._next_send_wait_event = torch.cuda.current_stream().record_event()
+            state_ids = prefill.state_ids() if chunk.stop == len(PROMPT) else None
+            sender.send(prefill.pages[chunk.start // page : -(-chunk.stop // page)], state_ids, len(chunk))
 
 
 @pytest.mark.parametrize(
@@ -138,32 +85,54 @@ def run_prefill(prefill, senders, chunks=((0, 32), (32, 64), (64, 70)), dp_rank=
     [
         ({"page": 1}, {"page": 16}, 32),
         ({"page": 32}, {"page": 1}, 37),
-        ({"page": 16}, {"page": 1}, 70),
+        ({"page": 16}, {"page": 1}, 150),
         ({"tp": 8}, {"tp": 2}, 0),
         ({"pp": 2, "tp": 2}, {"tp": 4}, 0),
+        ({"tp": 2}, {"pp": 2}, 0),
         ({"dp": 2, "tp": 2}, {"dp": 2}, 16),
+        ({"dtype": FP8, "scale": 0.5}, {"dtype": FP8, "scale": 0.5, "tp": 2}, 0),
+        ({"top_logprobs": 100_000}, {"top_logprobs": 100_000}, 0),
         ({"kind": "mla", "tp": 4}, {"kind": "mla", "page": 1}, 0),
         ({"kind": "mla"}, {"kind": "mla", "tp": 2}, 16),
-        ({"dtype": torch.float8_e4m3fn, "scale": 0.5}, {"dtype": torch.float8_e4m3fn, "scale": 0.5, "tp": 2}, 0),
+        ({"kind": "window", "page": 1}, {"kind": "window", "page": 32, "tp": 4}, 64),
+        ({"kind": "window", "page": 64, "pp": 2}, {"kind": "window", "page": 1}, 120),
+        ({"kind": "mamba2", "tp": 4}, {"kind": "mamba2", "tp": 2, "page": 1}, 64),
+        ({"kind": "mamba2", "groups": 1, "pp": 2}, {"kind": "mamba2", "groups": 1, "tp": 2}, 0),
+        ({"kind": "delta_net", "tp": 2}, {"kind": "delta_net"}, 0),
+        ({"kind": "kda"}, {"kind": "kda", "tp": 4}, 0),
+        ({"kind": "unknown_state", "tp": 2}, {"kind": "unknown_state", "tp": 2}, 0),
+        ({"kind": "sparse", "page": 64, "pp": 2}, {"kind": "sparse", "page": 64, "tp": 2}, 64),
+        ({"kind": "sparse", "page": 64, "dtype": FP8, "tp": 2}, {"kind": "sparse", "page": 64, "dtype": FP8}, 0),
+        ({"has_draft": True, "pp": 2}, {"has_draft": True, "tp": 4, "page": 1}, 16),
+        ({"kind": "delta_net", "has_draft": True}, {"kind": "delta_net", "has_draft": True, "tp": 2}, 0),
+        ({"has_draft": True}, {}, 0),
+        ({}, {"has_draft": True}, 0),
     ],
     ids=str,
 )
-def test_every_byte_lands_in_its_slot_and_no_other_page_is_touched(start, theirs, ours, cached):
-    prefill, decode = start(**theirs), start(**ours)
-    last_group = theirs.get("dp", 1) - 1
+def test_every_byte_lands_in_its_slot_and_no_other_is_touched(start, device, theirs, ours, cached):
+    prefill, decode = start(device, **theirs), start(device, **ours)
+    last_group = prefill.shape.dp - 1
     senders, receivers = open_both(prefill, decode, cached, last_group)
     until(KVPoll.WaitingForInput, senders)
     run_prefill(prefill, senders, dp_rank=last_group)
     until(KVPoll.Success, senders + receivers)
+    end = len(PROMPT)
+    moved = {
+        "all": range(cached, end),
+        "window": range(max(cached, end - WINDOW_TAIL), end),
+        "state": range(end),
+        "draft": range(cached, end) if prefill.shape.has_draft else range(0),
+    }
+    hidden_state = 0.5 if prefill.shape.has_draft == decode.shape.has_draft else 0
     for rank in decode.group(0):
-        for place, rows in rank.rows.items():
-            assert torch.equal(rows[decode.slots[cached:]], content(rank, place)[cached:])
-            rows[: SLOTS + decode.page].unflatten(0, (-1, decode.page))[decode.pages[cached // decode.page :]] = (
-                UNTOUCHED
-            )
-            assert (rows == UNTOUCHED).all()
+        for rows in rank.rows:
+            expected = torch.full_like(rows.memory, UNTOUCHED)
+            decode.write(rows, expected, moved[rows.keeps])
+            assert torch.equal(rows.memory, expected), rows.keeps
         assert rank.metadata.output_ids[:, 0].tolist() == [0, 0, 42, 0]
-        assert (rank.metadata.output_hidden_states[2] == 0.5).all()
+        assert (rank.metadata.output_top_logprobs_val[2] == -0.5).all()
+        assert (rank.metadata.output_hidden_states[2] == hidden_state).all()
     for transfer in senders + receivers:
         transfer.clear()
     assert not any(rank.manager.granted for rank in decode.ranks)
@@ -187,7 +156,7 @@ def test_after_one_ranks_abort_every_rank_fails_and_is_released(start):
     prefill, decode = start(tp=2), start(tp=2)
     senders, receivers = open_both(prefill, decode)
     until(KVPoll.WaitingForInput, senders)
-    run_prefill(prefill, senders, chunks=[(0, 32)])
+    run_prefill(prefill, senders, chunks=CHUNKS[:1])
     assert not any(receiver.kv_mgr.is_abort_release_safe(ROOM, 0) for receiver in receivers)
     receivers[0].abort()
     for side in receivers, senders:
@@ -205,9 +174,10 @@ def test_after_one_ranks_abort_every_rank_fails_and_is_released(start):
 @pytest.mark.parametrize(
     ("theirs", "ours", "reason"),
     [
-        ({"dtype": torch.float8_e4m3fn, "scale": 0.5}, {"dtype": torch.float8_e4m3fn}, "scale"),
+        ({"dtype": FP8, "scale": 0.5}, {"dtype": FP8}, "scale"),
+        ({"kind": "unknown_state"}, {"kind": "unknown_state", "tp": 2}, "tp[12]"),
         ({"dtype": torch.float16}, {}, "fp16"),
-        ({"hidden": 16}, {}, "'output_hidden_states' has 64 bytes on the prefill, and 256 here"),
+        ({"top_logprobs": 16}, {}, "'output_top_logprobs_idx' has 64 bytes on the prefill, and 512 here"),
     ],
 )
 def test_servers_that_differ_fail_the_request_by_name(start, theirs, ours, reason):
@@ -254,7 +224,7 @@ def test_a_stage_that_is_cleared_while_it_sends_keeps_nothing_for_a_retry(start)
     prefill, decode = start(), start()
     (sender,), (receiver,) = open_both(prefill, decode)
     until(KVPoll.WaitingForInput, [sender])
-    run_prefill(prefill, [sender], chunks=[(0, 32)])
+    run_prefill(prefill, [sender], chunks=CHUNKS[:1])
     threading.Timer(0.2, receiver.fail, [MismatchError("its decoder has failed")]).start()
     began = time.monotonic()
     sender.clear()
@@ -264,11 +234,18 @@ def test_a_stage_that_is_cleared_while_it_sends_keeps_nothing_for_a_retry(start)
 
 
 def test_what_cannot_be_carried_is_refused_by_name():
-    pool = new_pool("mha", 16, torch.bfloat16, HEADS, range(LAYERS), kv_cache_layout="hnd")
-    with pytest.raises(UnsupportedError, match="the cache layout hnd"):
-        register(pool, Place(LAYERS, HEADS), {}, "model", {})
-    pool.__class__ = type("IndexedPool", (MHATokenToKVPool,), {})
-    with pytest.raises(UnsupportedError, match="SGLang's IndexedPool"):
-        register(pool, Place(LAYERS, HEADS), {}, "model", {})
+    def check(source, reason):
+        with pytest.raises(UnsupportedError, match=reason):
+            Cache(source, None, "model", {})
+
+    source = Pools(Shape(), "cpu", range(LAYERS), 0).source(0)
+    source.kv_args.state_data_ptrs.append([4096])
+    check(source, "1 of the tensors that SGLang moves")
+    source.runner.token_to_kv_pool.kv_cache_layout = "vectorized_5d"
+    check(source, "the cache layout vectorized_5d")
+    source.runner.token_to_kv_pool.__class__ = type("IndexedPool", (MHATokenToKVPool,), {})
+    check(source, "SGLang's IndexedPool")
+    source.kv_args.state_types.append(StateType.DRAFT_RING)
+    check(source, "the state `draft_ring`")
     with pytest.raises(UnsupportedError, match="bytes of metadata"):
-        AuxRows(MetadataBuffers(4, 1 << 14, torch.float32, 16))
+        AuxRows(MetadataBuffers(4, 1 << 18, torch.float32, 16))

@@ -13,7 +13,8 @@ require("torch", "DISAGG_REQUIRE_TORCH")
 import torch
 
 import disagg
-from disagg.vllm._layout import HeldLayer, Layout, Life, Table, as_pages, view_of_rows, view_of_whole_pages
+from disagg._plugins.parts import Life
+from disagg.vllm._layout import HeldLayer, Layout, Table, as_pages, view_of_rows, view_of_whole_pages
 from disagg.vllm._streaming import Streaming, queued_work
 
 # Layer, block, head, token and content, from the outermost in memory.

@@ -1,11 +1,23 @@
 """Joins an engine's groups of ranks into one."""
 
+from typing import Any
+
 import msgspec
 
 from disagg import RankGroup
+from disagg.torch import TorchGroup
 
 
-class NestedGroup:
+def group_of(tensor: Any, *outer: Any) -> RankGroup:
+    """The arguments are group coordinators, which both engines have, from the innermost on."""
+    group: RankGroup = TorchGroup(tensor.cpu_group)
+    for coordinator in outer:
+        if coordinator.world_size > 1:
+            group = _NestedGroup(group, TorchGroup(coordinator.cpu_group))
+    return group
+
+
+class _NestedGroup:
     """All ranks of several `inner` groups, where `outer` joins the ranks that have the same place in each."""
 
     def __init__(self, inner: RankGroup, outer: RankGroup) -> None:

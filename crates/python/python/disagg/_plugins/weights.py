@@ -76,6 +76,12 @@ class Weights:
         vars(self._model)["load_weights"] = watched
 
 
+def of_config(config: Any) -> dict[str, str]:
+    """The fingerprints of a `ModelConfig`, which both engines have."""
+    loading = {"dtype": str(config.dtype), "quantization": str(config.quantization)}
+    return fingerprints.of_config(config.hf_text_config.to_dict()) | loading
+
+
 def folder_of(source: str, files: Iterable[str], cache: str | None = None, revision: str | None = None) -> Path:
     """`source` is a folder, or an id on the hub of which one of `files` has been downloaded."""
     folder = Path(source).expanduser()

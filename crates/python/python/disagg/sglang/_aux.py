@@ -8,7 +8,9 @@ import torch
 from disagg import Aux, MismatchError
 from disagg._plugins.errors import refuse
 
-_MOST_BYTES = 64 << 10
+_MOST_BYTES = 1 << 20
+# Only a draft reads these, and the model checks all that a draft proposes. So one side may run without a draft.
+_FOR_THE_DRAFT = "output_hidden_states"
 
 
 class AuxRows:
@@ -30,6 +32,9 @@ class AuxRows:
             rows = msgspec.msgpack.decode(aux.user, type=dict[str, bytes])
         except msgspec.DecodeError as cause:
             raise MismatchError("the prefill's metadata is not SGLang's") from cause
+        draft_bytes = self._arrays[_FOR_THE_DRAFT].shape[1]
+        if len(rows.get(_FOR_THE_DRAFT, b"")) != draft_bytes:
+            rows[_FOR_THE_DRAFT] = bytes(draft_bytes)
         for name in sorted(rows.keys() | self._arrays.keys()):
             theirs = len(rows.get(name, b""))
             ours = self._arrays[name].shape[1] if name in self._arrays else 0

@@ -1,106 +1,151 @@
-"""Describes a pool of SGLang's to the library."""
+"""Describes a rank's pools to the library, and turns SGLang's lists of pages into the library's."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
+import msgspec
 import numpy as np
-import torch
-from sglang.srt.layers.quantization.fp4_kv_cache_quant_method import UnquantizedKVCacheMethod
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 
-from disagg import Buffer, BufferTensor, DType, Holding, KvCache, Model, Pages
-from disagg._plugins.errors import UnsupportedError, refuse
+from disagg import BufferTensor, Holding, KvCache, KvSlice, Model, Pages, RankGroup
+from disagg._plugins.errors import refuse
+from disagg._plugins.parts import Life, Part
 
-_DTYPES: dict[torch.dtype, DType] = {
-    torch.bfloat16: "bf16",
-    torch.float16: "fp16",
-    torch.float32: "fp32",
-    torch.float8_e4m3fn: "fp8",
-    torch.float8_e5m2: "fp8_e5m2",
-}
+from ._pools import Held, held_pages
+from ._state import held_state
+
+_GATHER_SECONDS = 600
+# An index lies in the pages that the latents do, so its own list of pages is not needed.
+_STATES = ("mamba", "swa", "dsa")
 
 
 @dataclass(frozen=True)
-class Place:
-    """A rank's part of the model."""
+class Source:
+    """What SGLang has on one rank."""
 
-    layers: int
-    """Of all pipeline stages."""
-    kv_heads: int
-    """Of all ranks."""
-    tensor: tuple[int, int] = (0, 1)
-    """Its rank in attention's tensor parallelism, and their number."""
-    dp_rank: int = 0
+    kv_args: Any
+    """What it would give one of its own back ends."""
+    runner: Any
+    draft_runner: Any | None
+    window_tail: int | None
+    tensor: tuple[int, int]
+    """The rank's place in attention's tensor parallelism, and their number."""
+    dp_rank: int
 
 
 @dataclass(frozen=True)
-class _Role:
-    name: str
-    heads: int
-    tensors: Sequence[torch.Tensor]
-    """For each of the rank's layers, with the axes token, head and value."""
-    scale: str
-    """The attribute of an attention layer that has its FP8 scale."""
+class _Entry:
+    """A buffer, in terms that are the same on every rank."""
+
+    is_draft: bool
+    layer: int
+    life: Life
+    part: Part
 
 
-def register(
-    pool: Any, place: Place, attention: dict[int, Any], identity: str, fingerprints: dict[str, str]
-) -> KvCache:
-    """`attention` has the model's attention layers, by their number."""
-    roles = list(_roles(pool, place))
-    refuse(
-        {
-            f"a cache of {pool.dtype}": pool.dtype not in _DTYPES,
-            # Only part of such a pool's addresses have memory behind them.
-            "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": pool.post_capture_active,
-        }
-    )
-    buffers = [
-        Buffer(layer, role.name, _DTYPES[pool.dtype], role.tensors[0].shape[-1], heads=role.heads)
-        for layer in range(place.layers)
-        for role in roles
-    ]
-    model = Model(place.layers, buffers)
-    model = model.with_identity(identity) if identity else model.with_fingerprints(fingerprints)
-    layers = range(pool.start_layer, pool.start_layer + pool.layer_num)
-    tensors = [
-        BufferTensor(layer, role.name, _paged(pool, tensor), "BNHD", scale=_scale(pool, attention.get(layer), role))
-        for role in roles
-        for layer, tensor in zip(layers, role.tensors, strict=True)
-    ]
-    return KvCache(model, tensors, Holding(layers, heads=place.tensor, dp_rank=place.dp_rank))
+@dataclass(frozen=True)
+class _Group:
+    """The buffers that share a list of pages."""
+
+    life: Life
+    pages: int
 
 
-def pages_from(first_token: int, ids: Any, page_tokens: int, prompt_tokens: int) -> Pages:
-    """SGLang names only the pages that move. The others are holes."""
-    table = np.full(-(-prompt_tokens // page_tokens), -1, np.int64)
-    first = first_token // page_tokens
+class Cache:
+    def __init__(self, source: Source, ranks: RankGroup, identity: str, fingerprints: dict[str, str]) -> None:
+        """Every rank of the server must make one."""
+        self._page_tokens: int = source.kv_args.page_size
+        self._states = [kind.value for kind in source.kv_args.state_types]
+        refuse({f"a cache with the state `{state}`": state not in _STATES for state in self._states})
+        held = _find(source)
+        entries = _gather(held, ranks)
+        # Drafts come last, so that the others have the same numbers on a server that has none.
+        first_draft = 1 + max(entry.layer for entry in entries if not entry.is_draft)
+
+        def number(of: Held | _Entry) -> int:
+            return of.layer + first_draft * of.is_draft
+
+        buffers = [entry.part.buffer(number(entry), entry.life, entry.is_draft) for entry in entries]
+        model = Model(1 + max(map(number, entries)), buffers)
+        model = model.with_identity(identity) if identity else model.with_fingerprints(fingerprints)
+        self._groups = list(dict.fromkeys(map(_group_of, held)))
+        tensors = [
+            BufferTensor(
+                number(one),
+                one.view.part.role,
+                one.view.tensor,
+                one.view.axes,
+                group=self._groups.index(_group_of(one)),
+                scale=one.scale,
+            )
+            for one in held
+        ]
+        holding = Holding({number(one) for one in held}, heads=source.tensor, dp_rank=source.dp_rank)
+        self.registered = KvCache(model, tensors, holding)
+        windowed = {number(one) for one in held if one.life.window}
+        self._window_layers = _runs([layer for layer in model.layers if layer in windowed])
+        self._other_layers = _runs([layer for layer in model.layers if layer not in windowed])
+
+    def pages(self, prompt_tokens: int, first_token: int, ids: Any, state_ids: Sequence[Any] | None) -> Pages:
+        """SGLang names only the pages that move, from `first_token` on. It names the states' with a prompt's end."""
+        states = dict(zip(self._states, state_ids or (), strict=False))
+        blocks = -(-prompt_tokens // self._page_tokens)
+        tables = []
+        for group in self._groups:
+            if group.life.per_request:
+                tables.append(np.array(states.get("mamba", ()), np.int64).flatten())
+            elif group.life.window:
+                tail = states.get("swa", ())
+                tables.append(_table(blocks, blocks - len(tail), tail))
+            else:
+                tables.append(_table(blocks, first_token // self._page_tokens, ids))
+        return Pages(prompt_tokens, tables)
+
+    def slices(self, tokens: range, pages: Pages, after: Any) -> Iterator[KvSlice]:
+        """A window may begin in an earlier chunk, but its pages are named only with the last."""
+        areas = [(tokens, layers) for layers in self._other_layers]
+        if tokens.stop == pages.tokens:
+            areas += [(range(tokens.stop), layers) for layers in self._window_layers]
+        for covered, layers in areas:
+            yield KvSlice(tokens=covered, layers=layers, pages=pages, after=after, ready=after is None)
+
+
+def _find(source: Source) -> list[Held]:
+    """They must be the very tensors that SGLang's own back ends would move."""
+    held = [*held_pages(source.runner, source.window_tail), *held_state(source.runner, source.tensor[1])]
+    if source.draft_runner:
+        has_other_pages = source.draft_runner.token_to_kv_pool.page_size != source.kv_args.page_size
+        refuse({"a draft with another page size": has_other_pages})
+        held += [replace(one, is_draft=True) for one in held_pages(source.draft_runner, None)]
+    lists = [source.kv_args.kv_data_ptrs, *source.kv_args.state_data_ptrs]
+    # An empty tensor has the address 0.
+    moved = {address for addresses in lists for address in addresses if address}
+    unknown = moved - {one.address for one in held}
+    pool = type(source.runner.token_to_kv_pool).__name__
+    refuse({f"{len(unknown)} of the tensors that SGLang moves with this model's {pool}": unknown})
+    return [one for one in held if one.address in moved]
+
+
+def _gather(held: list[Held], ranks: RankGroup) -> list[_Entry]:
+    """Those of all pipeline stages."""
+    ours = [_Entry(one.is_draft, one.layer, one.life, one.view.part) for one in held]
+    gathered = ranks.all_gather(msgspec.json.encode(ours), _GATHER_SECONDS)
+    entries = {entry for of_rank in gathered for entry in msgspec.json.decode(of_rank, type=list[_Entry])}
+    return sorted(entries, key=lambda entry: (entry.is_draft, entry.layer, entry.part.role))
+
+
+def _group_of(held: Held) -> _Group:
+    return _Group(held.life, len(held.view.tensor))
+
+
+def _table(blocks: int, first: int, ids: Any) -> Any:
+    """The other blocks are holes."""
+    table = np.full(blocks, -1, np.int64)
     table[first : first + len(ids)] = ids
-    return Pages(prompt_tokens, [table])
+    return table
 
 
-def _roles(pool: Any, place: Place) -> Iterator[_Role]:
-    # A subclass keeps more than these tensors, such as scales or an index.
-    if type(pool) is MHATokenToKVPool:
-        refuse(
-            {
-                f"the cache layout {pool.kv_cache_layout}": pool.kv_cache_layout != "nhd",
-                "a cache with block scales": not isinstance(pool.quant_method, UnquantizedKVCacheMethod),
-            }
-        )
-        yield _Role("key", place.kv_heads, pool.k_buffer, "k_scale_float")
-        yield _Role("value", place.kv_heads, pool.v_buffer, "v_scale_float")
-    elif type(pool) is MLATokenToKVPool and pool.kv_scale_buffer is None:
-        yield _Role("latent", 1, pool.kv_buffer, "k_scale_float")
-    else:
-        raise UnsupportedError(f"this model's kind of cache, SGLang's {type(pool).__name__}")
-
-
-def _paged(pool: Any, rows: torch.Tensor) -> torch.Tensor:
-    pages = len(rows) // pool.page_size
-    return rows[: pages * pool.page_size].view(pages, pool.page_size, *rows.shape[1:])
-
-
-def _scale(pool: Any, layer: Any, role: _Role) -> float | None:
-    return getattr(layer, role.scale, None) if pool.dtype.itemsize == 1 else None
+def _runs(numbers: list[int]) -> list[range]:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return [range(run[0], run[-1] + 1) for run in runs]

@@ -4,33 +4,32 @@ A prefill's first rank listens on the bootstrap port. So a decoder needs no othe
 """
 
 import logging
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 from sglang.srt.disaggregation.mode import DisaggregationMode
-from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_parallel
 from sglang.srt.utils.network import NetworkAddress
 
-from disagg import InvalidError, RankGroup, RequestParams, RxSession, Transceiver, log_to
+from disagg import InvalidError, RequestParams, RxSession, Transceiver, log_to
+from disagg._plugins.announcement import announce, endpoint_of
 from disagg._plugins.callers import caller_with
-from disagg._plugins.errors import refuse
-from disagg._plugins.groups import NestedGroup
-from disagg.torch import TorchGroup
+from disagg._plugins.groups import group_of
 
-from . import _cache, _options, _weights
+from . import _options, _weights
 from ._aux import AuxRows
+from ._cache import Cache, Source
+from ._metrics import Series
 from ._rank import Rank
 from ._receiver import Receiver
+from ._release import wait_for_release
 from ._sender import Sender
 
 _log = logging.getLogger("sglang.disagg")
 
-_GATHER_SECONDS = 600
 _MOST_PREFILLS = 4096
 
 
@@ -60,18 +59,15 @@ class Manager:
         self.granted: dict[int, list[RxSession]] = {}
         """The sessions that have been given pages, by their room."""
         _options.check_modes()
-        refuse({f"a cache with the state `{kind.value}`": True for kind in kv_args.state_types})
         queue = caller_with("_init_kv_manager")
         assert queue is not None
         is_prefill = mode == DisaggregationMode.PREFILL
-        self.rank = _start(queue, queue.bootstrap_port if is_prefill else None)
+        self.rank = _start(queue, kv_args, queue.bootstrap_port if is_prefill else None)
         if is_prefill:
             queue.create_sender = _opening_senders(queue.create_sender)
         else:
             queue._create_receiver_and_enqueue = _opening_receivers(queue._create_receiver_and_enqueue)
-            # SGLang would free a failed request's pages after 30 s, though a frozen sender can still write them.
-            queue.transfer_queue.enable_deferred_kv_release = True
-            queue.transfer_queue.deferred_kv_release_timeout = math.inf
+            wait_for_release(queue.scheduler, queue.transfer_queue)
 
     def has_parallel_info(self, _address: str) -> bool:
         return False
@@ -100,41 +96,43 @@ class Manager:
         """A receiver's own `clear` does that, since two requests may have been given one room."""
 
 
-def _start(queue: Any, port: int | None) -> Rank:
+def _start(queue: Any, kv_args: Any, port: int | None) -> Rank:
     """Every rank of the server must call this."""
     log_to(_log)
-    parallel, pool, config = get_parallel(), queue.token_to_kv_pool, queue.scheduler.model_config
-    ranks: RankGroup = TorchGroup(parallel.tp_group.cpu_group)
-    if parallel.pp_size > 1:
-        ranks = NestedGroup(ranks, TorchGroup(parallel.pp_group.cpu_group))
+    parallel, scheduler = get_parallel(), queue.scheduler
+    ranks = group_of(parallel.tp_group, parallel.pp_group)
     settings = _options.settings(port if ranks.rank == 0 else None)
 
-    model = queue.scheduler.tp_worker.model_runner.model
+    source = _source(scheduler, kv_args, has_draft=queue.draft_token_to_kv_pool is not None)
     identity = os.environ.get(_weights.IDENTITY_VARIABLE, "")
-    started_at = psutil.Process().create_time()
-    weights, fingerprints = (None, {}) if identity else _weights.watch(model, config, ranks, started_at)
-
-    ends = ranks.all_gather(str(pool.start_layer + pool.layer_num).encode(), _GATHER_SECONDS)
-    tensor = parallel.attn_tp_rank, parallel.attn_tp_size
-    place = _cache.Place(max(map(int, ends)), config.get_total_num_kv_heads(), tensor, parallel.attn_dp_rank)
-    attention = {layer.layer_id: layer for layer in model.modules() if isinstance(layer, RadixAttention)}
-    cache = _cache.register(pool, place, attention, identity, fingerprints)
+    weights, fingerprints = (None, {}) if identity else _weights.watch(source.runner, ranks)
+    cache = Cache(source, ranks, identity, fingerprints)
     aux = AuxRows(queue.metadata_buffers)
 
-    transceiver = Transceiver(cache, ranks, settings)
+    transceiver = Transceiver(cache.registered, ranks, settings)
     if ranks.rank == 0:
-        _announce(transceiver, cache.model.identity, port)
-    return Rank(transceiver, cache.device == "cpu", pool.page_size, aux, weights)
+        _check_port(endpoint_of(transceiver), port)
+        announce(_log, transceiver, cache.registered.model.identity, "set DISAGG_SECRETS_FILE")
+    series = Series(scheduler.metrics_collector.labels, transceiver) if scheduler.metrics_collector else None
+    return Rank(transceiver, cache, aux, weights, series)
 
 
-def _announce(transceiver: Transceiver, identity: str, port: int | None) -> None:
-    endpoint = transceiver.params().to_dict()["ctx_info_endpoint"]
+def _source(scheduler: Any, kv_args: Any, has_draft: bool) -> Source:
+    parallel = get_parallel()
+    storage = kv_storage_of(scheduler.req_to_token_pool, scheduler.token_to_kv_pool_allocator)
+    return Source(
+        kv_args,
+        runner=scheduler.tp_worker.model_runner,
+        draft_runner=scheduler.draft_worker._draft_model_runners()[0] if has_draft else None,
+        window_tail=max(storage.retained_window_lengths().values(), default=None),
+        tensor=(parallel.attn_tp_rank, parallel.attn_tp_size),
+        dp_rank=parallel.attn_dp_rank,
+    )
+
+
+def _check_port(endpoint: str, port: int | None) -> None:
     if port is not None and not endpoint.endswith(f":{port}"):
         raise InvalidError(f"a prefill must listen on its bootstrap port {port}, not at {endpoint}; unset DISAGG_PORTS")
-    links = ", ".join(transceiver.transports())
-    _log.info("The transceiver is at %s, with the links %s, and model identity %s", endpoint, links, identity)
-    if port is not None and endpoint.startswith(("127.", "[::1]")):
-        _log.warning("Only decoders on this host can reach it. Between hosts or pods, set DISAGG_SECRETS_FILE.")
 
 
 def _opening_senders(create: Callable[..., None]) -> Callable[..., None]:

@@ -5,7 +5,7 @@ import socket
 from typing import Any
 
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_parallel, get_serving, get_spec
+from sglang.srt.runtime_context import get_disagg, get_exec, get_lora, get_memory, get_parallel, get_serving
 from sglang.srt.utils.network import get_local_ip_auto
 
 from disagg import Settings
@@ -43,13 +43,8 @@ def check_modes() -> None:
         {
             "data parallelism, other than attention's": parallel.num_dp_ranks > parallel.attn_dp_size,
             "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
-            # Its stages would free a failed request's pages at different times, and then admit different requests.
-            "pipeline parallelism on a decoder": (
-                parallel.pp_size > 1 and disaggregation.disaggregation_mode == "decode"
-            ),
             # An image would stand for other token ids on each server, so the two prompts would never match.
             "SGLANG_MM_SKIP_COMPUTE_HASH": envs.SGLANG_MM_SKIP_COMPUTE_HASH.get(),
-            "speculative decoding": get_spec().speculative_algorithm,
             "LoRA adapters": get_lora().enable_lora,
             "--enable-unified-memory": get_memory().enable_unified_memory,
             "--enable-hisparse": get_memory().enable_hisparse,

@@ -7,16 +7,18 @@ from disagg import InvalidError, RequestParams, Transceiver
 from disagg._plugins.weights import Weights
 
 from ._aux import AuxRows
+from ._cache import Cache
+from ._metrics import Series
 
 
 @dataclass(frozen=True)
 class Rank:
     transceiver: Transceiver
-    is_on_host: bool
-    page_tokens: int
+    cache: Cache
     aux: AuxRows
     weights: Weights | None
     """There are none to watch if the operator vouches for them."""
+    series: Series | None
 
     def params(self, prefill: RequestParams, room: int | None, prompt: Sequence[int]) -> RequestParams:
         """The router calls both servers at once, and gives them one random number, the room."""

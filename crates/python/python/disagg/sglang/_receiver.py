@@ -7,7 +7,6 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 
 from disagg import CancelledError, Grant, RxSession
 
-from ._cache import pages_from
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
@@ -22,9 +21,8 @@ class Receiver(Transfer[RxSession]):
     bootstrap_infos = ()
 
     def __init__(self, mgr: "Manager", bootstrap_addr: str, bootstrap_room: int) -> None:
-        super().__init__(bootstrap_room)
+        super().__init__(mgr.rank, bootstrap_room)
         self.kv_mgr = mgr
-        self._rank = mgr.rank
         self._address = bootstrap_addr
         self._prompt: Sequence[int] = ()
         self._aux_row: int | None = None
@@ -41,13 +39,13 @@ class Receiver(Transfer[RxSession]):
             prefill = self.kv_mgr.prefill_params(self._address)
             self._session = self._rank.transceiver.claim(self._rank.params(prefill, self.bootstrap_room, self._prompt))
 
-    def send_metadata(self, kv_indices: Any, aux_index: int, _state_indices: object, decode_prefix_len: int) -> None:
+    def send_metadata(self, kv_indices: Any, aux_index: int, state_indices: Any, decode_prefix_len: int) -> None:
         self._aux_row = aux_index
         if not self._session:
             return
         self.kv_mgr.granted.setdefault(self.bootstrap_room, []).append(self._session)
         with self._failing_alone():
-            pages = pages_from(decode_prefix_len, kv_indices, self._rank.page_tokens, len(self._prompt))
+            pages = self._rank.cache.pages(len(self._prompt), decode_prefix_len, kv_indices, state_indices)
             # SGLang calls this only once no step can still write the pages.
             self._session.grant(Grant(pages, cached_tokens=decode_prefix_len, ready=True))
 
@@ -65,6 +63,12 @@ class Receiver(Transfer[RxSession]):
     def ensure_abort_notified(self, force_arm: bool = False) -> None:
         self.abort()
 
+    def give_up(self) -> bool:
+        """Fails the request here too, if it has not failed yet. Gives whether its pages are safe to reuse by now."""
+        if not self.error:
+            self.fail(CancelledError("it failed on another rank"))
+        return not self._session or self._session.status().released
+
     def failure_exception(self) -> None:
         if self.error and not isinstance(self.error, CancelledError):
             # The prefill's name may stand for another address by now.
@@ -74,6 +78,7 @@ class Receiver(Transfer[RxSession]):
     def clear(self) -> None:
         if not self._session:
             return
+        self._count()
         self._session.cancel()
         others = [other for other in self.kv_mgr.granted.pop(self.bootstrap_room, []) if other is not self._session]
         if others:

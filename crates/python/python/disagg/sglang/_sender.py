@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.disaggregation.base.conn import KVPoll, KVTransferMetric
 
-from disagg import CancelledError, Error, KvSlice, Pages, TxSession
+from disagg import CancelledError, Error, Pages, TxSession
 
-from ._cache import pages_from
 from ._transfer import Transfer
 
 if TYPE_CHECKING:
@@ -18,9 +17,8 @@ if TYPE_CHECKING:
 
 class Sender(Transfer[TxSession]):
     def __init__(self, mgr: "Manager", bootstrap_room: int, **_others: object) -> None:
-        super().__init__(bootstrap_room)
+        super().__init__(mgr.rank, bootstrap_room)
         self.kv_mgr = mgr
-        self._rank = mgr.rank
         self._prompt_tokens = 0
         self._sent_tokens = 0
         self._aux_row: int | None = None
@@ -42,7 +40,7 @@ class Sender(Transfer[TxSession]):
     def init(self, _pages: int, aux_index: int) -> None:
         self._aux_row = aux_index
 
-    def send(self, kv_indices: Any, _state_indices: object, num_kv_tokens: int) -> None:
+    def send(self, kv_indices: Any, state_indices: Any, num_kv_tokens: int) -> None:
         tokens = range(self._sent_tokens, self._sent_tokens + num_kv_tokens)
         self._sent_tokens = tokens.stop
         self._first_sent_at = self._first_sent_at or time.monotonic()
@@ -51,10 +49,10 @@ class Sender(Transfer[TxSession]):
             return
         with self._failing_alone():
             self._rank.check_weights()
-            if tokens:
-                pages = pages_from(tokens.start, kv_indices, self._rank.page_tokens, self._prompt_tokens)
-                after = None if self._rank.is_on_host else written
-                self._session.send(KvSlice(tokens=tokens, pages=pages, after=after, ready=after is None))
+            cache = self._rank.cache
+            pages = cache.pages(self._prompt_tokens, tokens.start, kv_indices, state_indices)
+            for piece in cache.slices(tokens, pages, None if cache.registered.device == "cpu" else written):
+                self._session.send(piece)
             if tokens.stop == self._prompt_tokens:
                 assert self._aux_row is not None
                 self._session.finish(self._rank.aux.read(self._aux_row))
@@ -89,6 +87,7 @@ class Sender(Transfer[TxSession]):
         if self._session:
             with suppress(Error):
                 self._session.outcome().wait()
+            self._count()
             # After a failure it would keep them for a retry.
             self._session.cancel()
             self._session.released().wait()

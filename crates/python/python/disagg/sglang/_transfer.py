@@ -9,12 +9,16 @@ from sglang.srt.disaggregation.utils import ABORT_REASON_REQUEST
 
 from disagg import CancelledError, Error, Session
 
+from ._rank import Rank
+
 _Session = TypeVar("_Session", bound=Session)
 
 
 class Transfer(Generic[_Session]):
-    def __init__(self, bootstrap_room: int) -> None:
+    def __init__(self, rank: Rank, bootstrap_room: int) -> None:
         self.bootstrap_room = bootstrap_room
+        self._rank = rank
+        self._is_counted = False
         self._session: _Session | None = None
         self._own_error: Error | None = None
 
@@ -35,9 +39,15 @@ class Transfer(Generic[_Session]):
     def failure_exception(self) -> None:
         """SGLang calls it on every rank, once one of them has reported a failure."""
         error = self.error
+        self._count()
         self.abort()
         reason = str(error) if error else "it failed on another rank"
         raise KVTransferError(self.bootstrap_room, reason, is_from_another_rank=error is None)
+
+    def _count(self) -> None:
+        if self._rank.series and not self._is_counted:
+            self._is_counted = True
+            self._rank.series.count(self._session and self._session.status(), self.error)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:

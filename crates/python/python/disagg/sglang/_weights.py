@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod, UnquantizedLinearMethod
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.runtime_context import get_exec, get_model
 
 from disagg import RankGroup, fingerprints
-from disagg._plugins.weights import CHECKPOINT_FILES, Weights, folder_of
+from disagg._plugins.weights import CHECKPOINT_FILES, Weights, folder_of, of_config
 
 IDENTITY_VARIABLE = "SGLANG_DISAGG_MODEL_IDENTITY"
 _ADVICE = f"set one {IDENTITY_VARIABLE} for all servers that have the same weights"
@@ -17,15 +18,16 @@ _ADVICE = f"set one {IDENTITY_VARIABLE} for all servers that have the same weigh
 _FROM_FOLDER = ("auto", "mistral", "safetensors", "fastsafetensors", "runai_streamer")
 
 
-def watch(model: Any, config: Any, ranks: RankGroup, started_at: float) -> tuple[Weights, dict[str, str]]:
+def watch(runner: Any, ranks: RankGroup) -> tuple[Weights, dict[str, str]]:
     """Returns the watched weights and the model's fingerprints. Every rank must call this."""
-    weights = Weights(model, (UnquantizedLinearMethod, UnquantizedEmbeddingMethod), _ADVICE)
+    config = runner.model_config
+    weights = Weights(runner.model, (UnquantizedLinearMethod, UnquantizedEmbeddingMethod), _ADVICE)
     _watch_updates(weights)
     loading, offload = get_model(), get_exec().offload
     stored = {}
     if loading.load_format in _FROM_FOLDER:
         folder = folder_of(config.model_path, CHECKPOINT_FILES, loading.download_dir, loading.revision)
-        stored = fingerprints.of_checkpoint(folder, config.dtype, ranks, loaded_at=started_at)
+        stored = fingerprints.of_checkpoint(folder, config.dtype, ranks, loaded_at=psutil.Process().create_time())
     of_weights = weights.fingerprints(
         stored,
         ranks,
@@ -33,8 +35,7 @@ def watch(model: Any, config: Any, ranks: RankGroup, started_at: float) -> tuple
         is_offloaded=offload.cpu_offload_gb > 0 or offload.offload_group_size > 0,
         is_dummy=loading.load_format == "dummy",
     )
-    of_config = fingerprints.of_config(config.hf_text_config.to_dict())
-    return weights, of_config | {"dtype": str(config.dtype), "quantization": str(config.quantization)} | of_weights
+    return weights, of_config(config) | of_weights
 
 
 def _watch_updates(weights: Weights) -> None:

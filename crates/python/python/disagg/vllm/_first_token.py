@@ -26,7 +26,7 @@ from vllm.v1.request import Request
 from . import _releases
 from ._messages import FirstToken
 
-# They must fit a transfer's 64 KiB of aux.
+# They travel in a transfer's aux, whose size is limited.
 _MOST_LOGPROBS = 1000
 
 # These say when an answer ends or how it is shown. Every other field counts, so that a new one is safe.

@@ -8,9 +8,10 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVQuantMode
 
 from disagg import DType
 from disagg._plugins.errors import UnsupportedError, refuse
+from disagg._plugins.parts import Life, View
 
 from . import _releases
-from ._layout import Deal, HeldLayer, Life, Table, View, as_pages, view_of_ring, view_of_rows, view_of_whole_pages
+from ._layout import Deal, HeldLayer, Table, as_pages, view_of_ring, view_of_rows, view_of_whole_pages
 from ._probe import keeps_rows
 from ._ranks import Ranks
 from ._releases import CacheGroup

@@ -3,38 +3,17 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import torch
 
-from disagg import Buffer, BufferTensor, DType, Holding, KvCache, Model, Pages
+from disagg import BufferTensor, DType, Holding, KvCache, Model, Pages
+from disagg._plugins.parts import Life, Part, View
 
 BlockTables = Sequence[Sequence[int]]
 """A request's block ids, for each of vLLM's cache groups."""
 
 _NULL_BLOCK = 0
-
-
-@dataclass(frozen=True)
-class Life:
-    """Which tokens a layer keeps, in `Buffer`'s terms."""
-
-    window: int | None = None
-    chunk: int | None = None
-    compress: int | None = None
-    per_request: bool = False
-
-
-@dataclass(frozen=True)
-class Part:
-    """One buffer of a layer."""
-
-    role: str
-    """It says all that both sides must share to read the bytes alike."""
-    dtype: DType
-    heads: int
-    """In the whole model."""
-    values: int
 
 
 @dataclass(frozen=True)
@@ -45,16 +24,6 @@ class Layer:
     life: Life
     parts: tuple[Part, ...]
     is_draft: bool = False
-
-
-@dataclass(frozen=True)
-class View:
-    """Where one part lies on this rank."""
-
-    part: Part
-    tensor: torch.Tensor
-    axes: str
-    opaque: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,9 +95,8 @@ class Layout:
 
     def register(self, identity: str, fingerprints: dict[str, str]) -> KvCache:
         buffers = [
-            Buffer(number, part.role, part.dtype, part.values, heads=part.heads, optional=layer.is_draft, **life)
+            part.buffer(number, layer.life, layer.is_draft)
             for number, layer in enumerate(self.layers)
-            for life in [asdict(layer.life)]
             for part in layer.parts
         ]
         model = Model(len(self.layers), buffers).with_identity(identity).with_fingerprints(fingerprints)
@@ -209,12 +177,6 @@ def view_of_ring(whole_pages: View) -> View:
     """A ring's one page moves whole, since which of its rows are live depends on the prompt's length."""
     part, slots = whole_pages.part, whole_pages.tensor.squeeze(1).flatten(2)
     return View(Part(part.role, "byte", part.heads, slots.shape[2]), slots, "BHD")
-
-
-def view_of_state(state: torch.Tensor, role: str, held_heads: int, heads: int) -> View:
-    """`state` is bytes, with the axes (block, run, channel). Each run has the channels of `held_heads` heads in turn."""
-    by_head = torch.unflatten(state, 2, (held_heads, -1))
-    return View(Part(role, "byte", heads, by_head.shape[1] * by_head.shape[3]), by_head, "BDHD")
 
 
 def _natural_order(name: str) -> str:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from vllm.distributed.parallel_state import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
 
 from disagg import RankGroup
-from disagg._plugins.groups import NestedGroup
-from disagg.torch import TorchGroup
+from disagg._plugins.groups import group_of
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,5 @@ class Ranks:
     @classmethod
     def of_this_worker(cls) -> "Ranks":
         tensor, context = get_tp_group(), get_dcp_group()
-        group: RankGroup = TorchGroup(tensor.cpu_group)
-        for outer in get_pcp_group(), get_pp_group():
-            if outer.world_size > 1:
-                group = NestedGroup(group, TorchGroup(outer.cpu_group))
+        group = group_of(tensor, get_pcp_group(), get_pp_group())
         return cls(group, (tensor.rank_in_group, tensor.world_size), (context.rank_in_group, context.world_size))

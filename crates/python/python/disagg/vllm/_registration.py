@@ -7,11 +7,13 @@ from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from disagg import Transceiver, log_to
+from disagg._plugins.announcement import announce
 from disagg._plugins.callers import caller_with
+from disagg._plugins.parts import Life
 from disagg._plugins.weights import Weights
 
 from ._layers import held_layers
-from ._layout import Layer, Layout, Life
+from ._layout import Layer, Layout
 from ._messages import Introduction
 from ._options import Options
 from ._ranks import Ranks
@@ -64,13 +66,9 @@ class Registration:
             self._weights.check()
 
     def _announce(self, transceiver: Transceiver, identity: str) -> None:
-        endpoint = transceiver.params().to_dict()["ctx_info_endpoint"]
-        links = ", ".join(transceiver.transports())
-        _log.info("The transceiver is at %s, with the links %s, and model identity %s", endpoint, links, identity)
-        if endpoint.startswith(("127.", "[::1]", "localhost:")):
-            _log.warning(
-                "Only servers on this host can exchange caches with this one. Between hosts or pods, set "
-                "`secrets_file` in its kv_connector_extra_config, and leave out `bind` or set it to its own address."
-            )
+        advice = (
+            "set `secrets_file` in its kv_connector_extra_config, and leave out `bind` or set it to its own address"
+        )
+        announce(_log, transceiver, identity, advice)
         if self._options.unused_keys:
             _log.info("These keys tune NixlConnector, and do nothing here: %s", ", ".join(self._options.unused_keys))

@@ -1,7 +1,6 @@
 """Cuts a recurrent layer's page into the parts that tensor parallelism splits by head."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,17 +8,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.utils.math_utils import round_up
 
-from ._layout import View, view_of_state
-
-
-@dataclass(frozen=True)
-class _Section:
-    """Some channels of a convolution's state on one rank."""
-
-    name: str
-    channels: int
-    held_heads: int
-    heads: int
+from disagg._plugins.parts import View
+from disagg._plugins.recurrent import Section, has_one_group, sections_of, view_of_state, views_of_convolution
 
 
 def views_of_state(config: VllmConfig, spec: Any, pages: torch.Tensor) -> list[View]:
@@ -36,13 +26,8 @@ def views_of_state(config: VllmConfig, spec: Any, pages: torch.Tensor) -> list[V
             for number, state in enumerate(states)
         ]
     convolution, recurrence = states
-    channels = sum(section.channels for section in sections)
     runs = torch.unflatten(convolution, 1, (1 if is_channels_first else spec.shapes[0][0], -1))
-    pieces = torch.split(runs, [section.channels * runs.shape[2] // channels for section in sections], dim=2)
-    views = [
-        view_of_state(piece, f"conv {section.name} ({types[0]}, {order})", section.held_heads, section.heads)
-        for section, piece in zip(sections, pieces, strict=True)
-    ]
+    views = views_of_convolution(runs, sections, f"{types[0]}, {order}")
     held_heads = spec.shapes[1][0]
     return [*views, view_of_state(recurrence[:, None], f"state ({types[1]})", held_heads, held_heads * ranks)]
 
@@ -56,23 +41,14 @@ def _split(spec: Any, pages: torch.Tensor) -> list[torch.Tensor]:
     return states
 
 
-def _sections(config: VllmConfig, spec: Any, ranks: int, is_channels_first: bool) -> list[_Section]:
+def _sections(config: VllmConfig, spec: Any, ranks: int, is_channels_first: bool) -> list[Section]:
     """There are none unless it is Mamba2, a gated delta net or KDA."""
     kind = spec.mamba_type.name
     if kind not in ("MAMBA2", "GDN_ATTN") or [len(shape) for shape in spec.shapes] != [2, 3]:
         return []
     channels = spec.shapes[0][0 if is_channels_first else 1]
-    held_heads, value_size, key_size = spec.shapes[1]
-    values = _Section("values", held_heads * value_size, held_heads, held_heads * ranks)
-    held_groups, rest = divmod(channels - values.channels, 2 * key_size)
-    if held_groups < 1 or rest:
-        return []
-    groups = 1 if kind == "MAMBA2" and _has_one_group(config) else held_groups * ranks
-    first, second = (_Section(name, held_groups * key_size, held_groups, groups) for name in ("keys 1", "keys 2"))
-    return [values, first, second] if kind == "MAMBA2" else [first, second, values]
-
-
-def _has_one_group(config: VllmConfig) -> bool:
-    """Mamba2 copies a single group to every rank, and splits any other number."""
-    text = config.model_config.hf_text_config
-    return any(getattr(text, key, None) == 1 for key in ("n_groups", "mamba_n_groups", "mamba_ngroups"))
+    is_mamba2 = kind == "MAMBA2"
+    shares_keys = is_mamba2 and has_one_group(config.model_config.hf_text_config)
+    sections = sections_of(channels, spec.shapes[1], ranks, shares_keys)
+    # The others have their values last.
+    return sections if is_mamba2 else sections[1:] + sections[:1]

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 
 from disagg import RankGroup, fingerprints
 from disagg._plugins.errors import UnsupportedError
-from disagg._plugins.weights import CHECKPOINT_FILES, Weights, folder_of
+from disagg._plugins.weights import CHECKPOINT_FILES, Weights, folder_of, of_config
 
 from . import _releases
 from ._options import IDENTITY_KEY
@@ -44,9 +44,8 @@ def _of_checkpoint(loaded: torch.nn.Module, config: VllmConfig, ranks: RankGroup
 
 def _of_config(config: VllmConfig) -> dict[str, str]:
     model = config.model_config
-    keys = model.hf_text_config.to_dict()
-    found = fingerprints.of_config(keys) | {"dtype": str(model.dtype), "quantization": str(model.quantization)}
-    rotary = keys.get("rope_parameters") or {}
+    found = of_config(model)
+    rotary = model.hf_text_config.to_dict().get("rope_parameters") or {}
     if rotary.get("rope_type") == "longrope":
         # vLLM takes the long or the short factors for all tokens, by the server's `max_model_len`.
         original = rotary.get("original_max_position_embeddings", 0)

@@ -20,6 +20,7 @@ from disagg import (
     Transceiver,
     TxSession,
 )
+from disagg._plugins.fallbacks import Fallbacks
 
 from ._messages import (
     CancelLoad,
@@ -73,8 +74,7 @@ class WorkerSide:
         self._quarantine: dict[int, RxSession] = {}
         self._results = KVConnectorTransferResults()
         self._reports = Reports()
-        self._fallbacks = 0
-        self._next_look_at_links = 0.0
+        self._fallbacks: Fallbacks | None = None
 
     @property
     def transceiver(self) -> Transceiver:
@@ -91,7 +91,7 @@ class WorkerSide:
         """Every worker of the engine must call this."""
         if not self._transceiver:
             self._transceiver = self.registration.start()
-            self._fallbacks = 0
+            self._fallbacks = Fallbacks(self._transceiver)
             self.obey(Orders([]))
 
     def obey(self, orders: Orders) -> None:
@@ -258,12 +258,8 @@ class WorkerSide:
             self._results.failed_recving.add(order.request)
 
     def _count_fallbacks(self) -> None:
-        # A snapshot lists every open request, so it is taken seldom.
-        if self._transceiver and time.monotonic() >= self._next_look_at_links:
-            self._next_look_at_links = time.monotonic() + 1
-            fallbacks = self._transceiver.snapshot()["fallbacks"]
-            self._reports.fallbacks += fallbacks - self._fallbacks
-            self._fallbacks = fallbacks
+        if self._transceiver and self._fallbacks:
+            self._reports.fallbacks += self._fallbacks.take_new()
 
 
 def _ending(name: str, status: Status) -> Ending:
