@@ -10,7 +10,7 @@ unset PYTHONDONTWRITEBYTECODE
 
 "$root/scripts/sglang/install.sh" "$venv"
 "$venv/bin/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "${DISAGG_WHEEL:-$root}"
-PYTHONPATH=$root/scripts/vllm:$root/crates/python/tests/sglang \
+PYTHONPATH=$root/scripts/serving:$root/crates/python/tests/sglang \
     "$venv/bin/python" -c 'import sglang_servers; sglang_servers.download()'
 
 # SGLang listens on every address for some of its ports, so it gets a network with only loopback.

@@ -9,7 +9,7 @@ shift
 mkdir -p "$out"
 unset PYTHONDONTWRITEBYTECODE
 export DISAGG_TEST_VLLM_MODELS=$out/models HF_HUB_OFFLINE=1
-[ -d "$out/models" ] || python3 scripts/vllm/tiny_models.py "$out/models" || exit
+[ -d "$out/models" ] || python3 scripts/serving/tiny_models.py "$out/models" || exit
 status=0
 
 # Most of a test is its servers' start, so several run at once.
@@ -20,7 +20,7 @@ tests() {
         status=1
 }
 
-latency() { python3 scripts/vllm/latency.py "$out/models/8b" "$out" || status=1; }
+latency() { python3 scripts/serving/vllm_latency.py "$out/models/8b" "$out" || status=1; }
 
 [ $# -gt 0 ] || set -- tests latency
 for part in "$@"; do

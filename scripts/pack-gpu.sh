@@ -23,7 +23,7 @@ program=$(cargo bench --locked --no-run -p disagg-benches --bench sessions 2>&1 
 strip -o "$pack/sessions" "$program"
 maturin build --release --locked --strip --quiet --out "$pack"
 
-git ls-files benches/python crates/python/tests examples/transformers pyproject.toml scripts/vllm scripts/workloads.sh | xargs cp --parents -t "$pack"
+git ls-files benches/python crates/python/tests examples/transformers pyproject.toml scripts/serving scripts/workloads.sh | xargs cp --parents -t "$pack"
 cp scripts/check-gpu.sh "$pack"
 tar -C dist -czf "$pack.tar.gz" disagg-gpu
 rm -r "$pack"

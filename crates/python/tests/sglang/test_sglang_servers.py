@@ -9,19 +9,16 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import psutil
 import pytest
-from fleet import wait_for
-from sglang_servers import metric, model_folder, ready, router, serve
+from processes import wait_for
+from prompts import STORY
+from sglang_fleet import addressed, ready, router, wait_until_free
+from sglang_servers import model_folder, serve
 
-STORY = (
-    "The keeper of the lighthouse, whose name was Marta, kept three goats and a green bicycle. Every morning she "
-    "climbed the ninety steps, wiped the lamp, and wrote the weather into a book with a red cover. On Sundays her "
-    "brother Tomas rowed over from the village with bread, letters and a can of paraffin. "
-)
 # The last one takes four chunks.
 PROMPTS = [
     "Hello",
@@ -54,27 +51,11 @@ def is_same(ours, theirs):
     return ours.text == theirs.text and ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-3)
 
 
-def addressed(prefill, host="127.0.0.1"):
-    """What a router adds to both calls."""
-    room = random.getrandbits(62) + 1
-    return {"bootstrap_host": host, "bootstrap_port": prefill.bootstrap_port, "bootstrap_room": room}
-
-
 def call_both(prefill, decode, prompt, decoders_prompt=None, **keys):
     """Gives the decoder's status and text."""
     keys = addressed(prefill) | keys
     with closing(prefill.send("/generate", body(prompt, **keys))):
         return decode.call("/generate", body(decoders_prompt or prompt, **keys))
-
-
-def used_tokens(server):
-    return sum(load["num_used_tokens"] for load in json.loads(server.call("/v1/loads")[1])["loads"])
-
-
-def wait_until_free(*servers):
-    """An idle SGLang also checks its pools, and ends itself if a page is missing."""
-    wait_for(lambda: not any(map(used_tokens, servers)), "all pages to be free", 60)
-    wait_for(lambda: all(server.call("/flush_cache", {})[0] == 200 for server in servers), "no request to be left", 60)
 
 
 @pytest.fixture(scope="module")
@@ -90,15 +71,19 @@ def alone(tmp_path_factory, decode):
         return {prompt: generate(server, prompt) for prompt in [*PROMPTS, AFTER_A_HIT]}
 
 
-PREFILLS = {"pages of 1": ["--page-size", "1"], "tp3": ["--tp-size", "3"], "pp2": ["--pp-size", "2"]}
+PREFILLS = {"pages of 1": ["--page-size", "1"], "tp3": ["--tp-size", "3"], "pp2": ["--pp-size", "2"], "to pp2": []}
 once = pytest.mark.parametrize("fleet", ["pages of 1"], indirect=True)
 
 
 @pytest.fixture(scope="module", params=PREFILLS)
 def fleet(request, tmp_path_factory, decode):
     folder = tmp_path_factory.mktemp("fleet")
-    with serve(folder, "prefill", *PREFILLS[request.param]) as prefill, router(folder, prefill, decode) as front:
-        yield SimpleNamespace(prefill=prefill, decode=decode, router=front)
+    with (
+        serve(folder, "prefill", *PREFILLS[request.param]) as prefill,
+        serve(folder, "decode", "--pp-size", "2") if request.param == "to pp2" else nullcontext(decode) as decoder,
+        router(folder, prefill, decoder) as front,
+    ):
+        yield SimpleNamespace(prefill=prefill, decode=decoder, router=front)
 
 
 def test_concurrent_and_chunked_prompts_give_one_servers_answers_and_the_decoder_does_not_prefill(fleet, alone):
@@ -107,27 +92,34 @@ def test_concurrent_and_chunked_prompts_give_one_servers_answers_and_the_decoder
     for prompt, answer in zip(PROMPTS, answers, strict=True):
         assert is_same(answer, alone[prompt]), prompt
     computed = 'mode="prefill_compute"'
-    assert metric(fleet.prefill, "realtime_tokens_total", computed) >= answers[-1].tokens
-    assert metric(fleet.decode, "realtime_tokens_total", computed) == 0
+    assert fleet.prefill.metric("realtime_tokens_total", computed) >= answers[-1].tokens
+    assert fleet.decode.metric("realtime_tokens_total", computed) == 0
     wait_until_free(fleet.prefill, fleet.decode)
 
 
 @once
 def test_after_a_prefix_hit_only_the_rest_moves(fleet, alone):
     generate(fleet.router, STORY)
-    before = metric(fleet.prefill, "kv_transfer_total_mb_sum")
+    before = fleet.prefill.metric("kv_transfer_total_mb_sum")
+    received = fleet.decode.metric("disagg_bytes_total")
     answer = generate(fleet.router, AFTER_A_HIT)
     assert is_same(answer, alone[AFTER_A_HIT])
-    moved_tokens = (metric(fleet.prefill, "kv_transfer_total_mb_sum") - before) * 2**20 / TOKEN_BYTES
+    moved_tokens = (fleet.prefill.metric("kv_transfer_total_mb_sum") - before) * 2**20 / TOKEN_BYTES
     assert answer.tokens - 64 <= moved_tokens <= 16
+    assert fleet.decode.metric("disagg_bytes_total") - received == moved_tokens * TOKEN_BYTES
     wait_until_free(fleet.prefill, fleet.decode)
 
 
-@once
-def test_concurrent_samples_of_one_prompt_share_its_pages(fleet, alone):
-    with ThreadPoolExecutor(4) as threads:
-        answers = list(threads.map(lambda _: generate(fleet.router, PROMPTS[2]), range(4)))
-    assert all(is_same(answer, alone[PROMPTS[2]]) for answer in answers)
+def test_several_samples_of_each_prompt_give_one_servers_answers(fleet, alone):
+    answers = fleet.router.ask("/generate", body(PROMPTS[2], sampling={"n": 2}))
+    assert [is_same(read(answer), alone[PROMPTS[2]]) for answer in answers] == [True, True]
+    answers = json.loads(call_both(fleet.prefill, fleet.decode, PROMPTS[1:3], sampling={"n": 3})[1])
+    expected = [alone[PROMPTS[1]]] * 3 + [alone[PROMPTS[2]]] * 3
+    assert all(is_same(read(answer), theirs) for answer, theirs in zip(answers, expected, strict=True))
+    chat = {"model": "model", "messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
+    choices = fleet.router.ask("/v1/chat/completions", chat | {"n": 4, "temperature": 2})["choices"]
+    assert len(choices) == 4
+    assert len({choice["message"]["content"] for choice in choices}) > 1
     wait_until_free(fleet.prefill, fleet.decode)
 
 
@@ -153,8 +145,10 @@ def test_no_token_stays_in_use_after_aborts(fleet, alone):
 @once
 def test_a_bad_request_fails_alone(fleet, alone):
     servers = fleet.prefill, fleet.decode
+    failures = fleet.decode.metric("disagg_failed_transfers_total")
     status, text = call_both(*servers, "The capital of Norway is", PROMPTS[1])
     assert status == 500 and "prompt" in text
+    assert fleet.decode.metric("disagg_failed_transfers_total") == failures + 1
     for room in 0, -1:
         status, text = call_both(*servers, PROMPTS[1], bootstrap_room=room)
         assert status >= 400 and "bootstrap_room" in text
@@ -172,7 +166,7 @@ def test_no_token_stays_in_use_after_either_side_dies_and_it_can_be_restarted(al
     def begin(prefill, decode):
         asked = body(PROMPTS[3] * 3, **addressed(prefill))
         calls = prefill.send("/generate", asked), decode.send("/generate", asked)
-        wait_for(lambda: used_tokens(decode) and used_tokens(prefill), "the prefill to begin")
+        wait_for(lambda: decode.used_tokens() and prefill.used_tokens(), "the prefill to begin")
         return calls
 
     with serve(tmp_path, "prefill") as prefill, serve(tmp_path, "decode") as decode:

@@ -4,7 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-import fleet
+import vllm_fleet as fleet
+from processes import free_port, process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TOKENS = 32
@@ -27,8 +28,8 @@ def serve(folder, role, *flags, model=MODEL, transfer=None, **keys):
 def router(folder, prefill, decode):
     """vLLM's own, with only the flags that it needs."""
     flags = f"""vllm_router.launch_router --vllm-pd-disaggregation --prefill {prefill.url} --decode {decode.url}
-        --prometheus-host 127.0.0.1 --prometheus-port {fleet.free_port()}"""
-    return fleet.process(folder / "router.log", flags.split())
+        --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"""
+    return process(folder / "router.log", flags.split())
 
 
 def copy_of_model(parent, file="model.safetensors", tuned=None):

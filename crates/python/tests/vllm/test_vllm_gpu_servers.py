@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import fleet
 import pytest
-from fleet import wait_for, wait_until_free
+import vllm_fleet as fleet
+from processes import wait_for
+from vllm_fleet import wait_until_free
 
 if not os.environ.get("DISAGG_TEST_VLLM_MODELS"):
     pytest.skip("DISAGG_TEST_VLLM_MODELS names no models; run scripts/check-vllm-gpu.sh", allow_module_level=True)

@@ -9,8 +9,8 @@ from http.client import IncompleteRead
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from fleet import proxy
 from needs import require
+from vllm_fleet import proxy
 
 require("aiohttp", "DISAGG_REQUIRE_VLLM")
 

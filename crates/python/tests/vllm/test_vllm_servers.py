@@ -11,17 +11,14 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
-from fleet import connector, proxy, wait_for, wait_until_free
+from processes import wait_for
+from prompts import STORY
 from servers import BLOCK_TOKENS, MODEL, copy_of_model, router, serve
+from vllm_fleet import connector, proxy, wait_until_free
 
 if not os.environ.get("DISAGG_TEST_VLLM_KERNELS"):
     pytest.skip("DISAGG_TEST_VLLM_KERNELS names no CPU kernels; run scripts/check-vllm.sh", allow_module_level=True)
 
-STORY = (
-    "The keeper of the lighthouse, whose name was Marta, kept three goats and a green bicycle. Every morning she "
-    "climbed the ninety steps, wiped the lamp, and wrote the weather into a book with a red cover. On Sundays her "
-    "brother Tomas rowed over from the village with bread, letters and a can of paraffin. "
-)
 PROMPTS = [
     "Hello",
     "The capital of France is",

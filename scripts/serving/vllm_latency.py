@@ -1,7 +1,7 @@
 """Times the first and second token of one vLLM server, and of a pair under disagg and under NixlConnector.
 
 All share one GPU. The rows take turns within each round, and every prompt is new. Unless a row says otherwise, this
-program is the router. It prints a table in Markdown, and writes the samples for `latency_chart.py`.
+program is the router. It prints a table in Markdown, and writes the samples for `vllm_latency_chart.py`.
 """
 
 import argparse
@@ -20,8 +20,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-import fleet
-from fleet import Server
+import vllm_fleet as fleet
+from processes import Server, free_port
 
 PATH = "/v1/completions"
 LENGTHS = (128, 2048, 8192)
@@ -159,7 +159,7 @@ def main() -> None:
             )
 
         def serve_nixl(role: str) -> Server:
-            port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(fleet.free_port())}
+            port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
             return serve(f"nixl-{role}", {"kv_connector": "NixlConnector", "kv_role": role}, **port | NIXL_AT_ITS_BEST)
 
         roles = "kv_producer", "kv_consumer"

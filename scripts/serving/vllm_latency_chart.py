@@ -1,6 +1,6 @@
-"""Draws how much later than one server's the first and second token come, from latency.py's samples.
+"""Draws how much later than one server's the first and second token come, from vllm_latency.py's samples.
 
-Usage: latency_chart.py latency.json chart.svg
+Usage: vllm_latency_chart.py latency.json chart.svg
 """
 
 import json

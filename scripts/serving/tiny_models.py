@@ -44,12 +44,12 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
         | {"n_groups": 2, "ssm_state_size": 128},
     ),
 }
-# Llama-3.1-8B's attention and cache, with a small MLP. It is served with vLLM's dummy weights.
+# Llama-3.1-8B's attention and cache, with a small MLP. It is served with the engine's dummy weights.
 LARGE = {"hidden_size": 4096, "intermediate_size": 2048, "num_hidden_layers": 32, "num_attention_heads": 32}
 
 
-def main() -> None:
-    root = Path(sys.argv[1])
+def write(root: Path, name: str) -> Path:
+    """`name` is one of `MODELS`, or `8b`. It gives the model's folder."""
     words = Tokenizer(models.WordLevel({f"t{number}": number for number in range(WORDS)}, unk_token="t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     library: Any = transformers
@@ -57,15 +57,18 @@ def main() -> None:
     library.logging.disable_progress_bar()
     tokenizer = library.PreTrainedTokenizerFast(tokenizer_object=words)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    for name, (kind, changes) in MODELS.items():
+    tokenizer.save_pretrained(root / name)
+    if name == "8b":
+        keys = SHARED | LARGE | {"num_key_value_heads": 8, "architectures": ["LlamaForCausalLM"]}
+        library.AutoConfig.for_model("llama", **keys).save_pretrained(root / name)
+    else:
+        kind, changes = MODELS[name]
         torch.manual_seed(0)
         config = library.AutoConfig.for_model(kind, **SHARED | changes)
         library.AutoModelForCausalLM.from_config(config).save_pretrained(root / name)
-    keys = SHARED | LARGE | {"num_key_value_heads": 8, "architectures": ["LlamaForCausalLM"]}
-    library.AutoConfig.for_model("llama", **keys).save_pretrained(root / "8b")
-    for name in (*MODELS, "8b"):
-        tokenizer.save_pretrained(root / name)
+    return root / name
 
 
 if __name__ == "__main__":
-    main()
+    for model in (*MODELS, "8b"):
+        write(Path(sys.argv[1]), model)
