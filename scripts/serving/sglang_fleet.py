@@ -13,7 +13,7 @@ from processes import Server, free_port, process, wait_for
 ON_CPU = "--device", "cpu", "--attention-backend", "torch_native"
 
 _FLAGS = "--grammar-backend none --watchdog-timeout 900 --enable-metrics --served-model-name model"
-_ARCHITECTURES = "llama", "llama_eagle", "gemma3_causal", "deepseek_v2", "nemotron_h", "qwen3_next"
+_ARCHITECTURES = "llama", "llama_eagle", "gemma3_causal", "deepseek_v2", "nemotron_h"
 _logs = itertools.count()
 
 

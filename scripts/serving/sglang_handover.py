@@ -33,7 +33,7 @@ MODEL = {
 ROWS = {
     "disagg": ("disagg", {}),
     "disagg, over TCP": ("disagg", {"DISAGG_TRANSPORTS": "tcp"}),
-    "NIXL": ("nixl", {}),
+    "NIXL": ("nixl", {"NIXL_UCX_SGL_ENABLE": "1", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}),
     "Mooncake, over TCP": ("mooncake", {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1"}),
 }
 
@@ -41,7 +41,7 @@ ROWS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the model and the logs")
-    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--requests", type=int, default=7)
     parser.add_argument("--gpu", metavar="FLAGS", help="run on the GPU, and give each server these flags")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)

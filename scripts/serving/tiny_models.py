@@ -36,7 +36,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "mla": (
         "deepseek_v3",
         {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 64}
-        | {"first_k_dense_replace": 4, "q_lora_rank": 256},
+        | {"first_k_dense_replace": 4, "q_lora_rank": 256, "moe_layer_freq": 1, "scoring_func": "sigmoid"},
     ),
     "mamba": (
         "nemotron_h",

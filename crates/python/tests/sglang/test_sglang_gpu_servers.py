@@ -1,12 +1,13 @@
-"""Real servers of small random models with each kind of cache, against one server alone.
+"""Real servers on one GPU, of small random models with each kind of cache, against one server alone.
 
-DISAGG_TEST_SGLANG_FLAGS gives the servers on a GPU more flags, such as for a host without SGLang's compiled kernels.
+DISAGG_TEST_SGLANG_FLAGS gives them more flags, such as for a host without SGLang's compiled kernels.
 """
 
 from needs import require
 
 require("sglang", "DISAGG_REQUIRE_SGLANG")
 
+import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +15,16 @@ from contextlib import closing
 
 import pytest
 import tiny_models
-from sglang_fleet import ON_CPU, addressed, ready, serve, wait_until_free
+import torch
+from safetensors.torch import load_file, save_file
+from sglang_fleet import addressed, ready, serve, wait_until_free
 
 FLAGS = """--skip-tokenizer-init --max-total-tokens 4096 --context-length 1024 --max-running-requests 4
     --chunked-prefill-size 256 --disaggregation-decode-retraction-backup cpu_tensor --num-reserved-decode-tokens 16"""
-DRAFT = """--speculative-algorithm STANDALONE --speculative-num-steps 2 --speculative-eagle-topk 1
+DRAFT = """--speculative-algorithm EAGLE --speculative-num-steps 2 --speculative-eagle-topk 1
     --speculative-num-draft-tokens 3 --speculative-draft-model-path"""
 # The window has 200 tokens, so in the longest prompt it begins a chunk before the last.
 PROMPTS = [random.Random(length).choices(range(3, tiny_models.WORDS), k=length) for length in (1, 77, 300, 600)]
-NEEDS_KERNELS = "mamba", "draft"
 
 
 def body(prompt):
@@ -30,19 +32,35 @@ def body(prompt):
     return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
 
 
+def eagle_for(model):
+    """A draft that is the model's only layer again. Most of what it proposes is right, unless its cache is wrong."""
+    weights = load_file(model / "model.safetensors")
+    # A draft does not normalise its input, so the embedding must be normal already.
+    embedding = weights["model.embed_tokens.weight"]
+    embedding /= embedding.square().mean(1, keepdim=True).sqrt().clamp_min(1e-3)
+    save_file(weights, model / "model.safetensors")
+    draft = model.with_name("eagle")
+    draft.mkdir()
+    config = json.loads((model / "config.json").read_text())
+    (draft / "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForCausalLMEagle"]}))
+    layer = {name.removeprefix("model."): weight for name, weight in weights.items() if ".layers." in name}
+    del layer["layers.0.input_layernorm.weight"]
+    only_the_token = torch.eye(config["hidden_size"], 2 * config["hidden_size"], dtype=embedding.dtype)
+    bias = torch.zeros(config["hidden_size"], dtype=embedding.dtype)
+    save_file(layer | {"fc.weight": only_the_token, "fc.bias": bias}, draft / "model.safetensors")
+    return draft
+
+
 @pytest.mark.parametrize("kind", ["dense", "window", "mla", "mamba", "draft"])
-def test_two_servers_with_unlike_pages_give_one_servers_answers(kind, device, tmp_path):
-    if device == "cpu" and kind in NEEDS_KERNELS:
-        pytest.skip("SGLang runs it only with compiled kernels")
-    model = tiny_models.write(tmp_path, "dense" if kind == "draft" else kind)
-    flags = FLAGS.split()
-    if device == "cpu":
-        flags += [*ON_CPU, "--sleep-on-idle"]
-    else:
-        flags += ["--max-mamba-cache-size", "32", *os.environ.get("DISAGG_TEST_SGLANG_FLAGS", "").split()]
+def test_two_gpu_servers_with_unlike_pages_give_one_servers_answers(kind, need, tmp_path):
+    need("gpu")
+    model = tiny_models.write(tmp_path, kind)
+    flags = FLAGS.split() + os.environ.get("DISAGG_TEST_SGLANG_FLAGS", "").split()
+    if kind == "mamba":
+        # SGLang reads this key where transformers writes `n_groups`.
+        flags += ["--max-mamba-cache-size", "32", "--json-model-override-args", '{"mamba_n_groups": 2}']
     if kind == "draft":
-        # The model is its own draft, so nearly all that it proposes is right, unless the draft's cache is wrong.
-        flags += [*DRAFT.split(), str(model)]
+        flags += [*DRAFT.split(), str(eagle_for(model))]
 
     def divided(prompt):
         asked = body(prompt) | addressed(prefill)
@@ -70,4 +88,8 @@ def test_two_servers_with_unlike_pages_give_one_servers_answers(kind, device, tm
         assert our_tokens == tokens
         assert our_logprobs == pytest.approx(logprobs, abs=0.02)
         assert ours.get("spec_verify_ct") == theirs.get("spec_verify_ct")
+    if kind == "draft":
+        steps = [about["spec_verify_ct"] for about in in_turn]
+        print(kind, "steps", steps)
+        assert max(steps[1:]) <= 5, "without a draft, the 7 tokens after the first take 7"
     assert [about["completion_tokens"] for about in at_once] == [8] * len(PROMPTS)
