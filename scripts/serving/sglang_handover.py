@@ -27,7 +27,7 @@ MODEL = {
     "hidden_size": 128,
     "intermediate_size": 128,
     "vocab_size": 1024,
-    "max_position_embeddings": 16384,
+    "max_position_embeddings": 131072,
     "dtype": "bfloat16",
 }
 ROWS = {
@@ -54,6 +54,8 @@ def main() -> None:
         try:
             cells = [f"{milliseconds:.1f}" for milliseconds in medians(arguments, *ROWS[row])]
         except AssertionError:
+            if ROWS[row][0] == "disagg":
+                raise
             cells = [f"It did not run. The logs are in {arguments.out}.", ""]
         print("|", " | ".join([row, *cells]), "|", flush=True)
 
@@ -62,7 +64,7 @@ def medians(arguments: argparse.Namespace, backend: str, variables: dict[str, st
     shuffle = arguments.out / "shuffle"
     room = 2 * arguments.tokens + 64
     flags = f"""--disaggregation-transfer-backend {backend} --load-format dummy --skip-tokenizer-init --page-size 1
-        --max-total-tokens {room} --context-length {room} --chunked-prefill-size -1 --max-running-requests 4
+        --max-total-tokens {room} --context-length {arguments.tokens + 64} --chunked-prefill-size -1 --max-running-requests 4
         --disaggregation-decode-retraction-backup cpu_tensor --num-reserved-decode-tokens 8""".split()
     flags += ON_CPU if arguments.gpu is None else arguments.gpu.split()
     variables = variables | {"SHUFFLE_IF": str(shuffle), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -84,9 +84,12 @@ def test_two_gpu_servers_with_unlike_pages_give_one_servers_answers(kind, need, 
         (our_logprobs, our_tokens, _), (logprobs, tokens, _) = (
             zip(*about["output_token_logprobs"], strict=True) for about in (ours, theirs)
         )
-        print(kind, "distance", max(abs(one - other) for one, other in zip(our_logprobs, logprobs, strict=True)))
+        print(kind, "distance", [f"{abs(one - other):.1g}" for one, other in zip(our_logprobs, logprobs, strict=True)])
         assert our_tokens == tokens
-        assert our_logprobs == pytest.approx(logprobs, abs=0.02)
+        # The first token is computed before anything moves. If that is one server's to the bit, so must the others be.
+        # If not, the prefill has rounded in another way, and a logit may be one step of bf16 away.
+        tolerance = 0 if our_logprobs[0] == logprobs[0] else 0.04
+        assert our_logprobs == pytest.approx(logprobs, abs=tolerance, rel=0)
         assert ours.get("spec_verify_ct") == theirs.get("spec_verify_ct")
     if kind == "draft":
         steps = [about["spec_verify_ct"] for about in in_turn]
