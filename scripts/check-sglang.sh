@@ -16,4 +16,4 @@ PYTHONPATH=$root/scripts/serving:$root/crates/python/tests/sglang \
 # SGLang listens on every address for some of its ports, so it gets a network with only loopback.
 export DISAGG_REQUIRE_SGLANG=1 SGLANG_USE_CPU_ENGINE=1 HF_HUB_OFFLINE=1
 unshare --net --map-root-user bash -c 'ip link set lo up && exec "$@"' - \
-    "$venv/bin/python" -m pytest "$root/crates/python/tests/sglang" "$@"
+    "$venv/bin/python" -m pytest "$root/crates/python/tests/sglang" -k "not gpu" "$@"

@@ -34,7 +34,10 @@ ROWS = {
     "disagg": ("disagg", {}),
     "disagg, over TCP": ("disagg", {"DISAGG_TRANSPORTS": "tcp"}),
     "NIXL": ("nixl", {"NIXL_UCX_SGL_ENABLE": "1", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}),
-    "Mooncake, over TCP": ("mooncake", {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1"}),
+    "Mooncake, over TCP": (
+        "mooncake",
+        {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1", "MC_TCP_BIND_ADDRESS": "127.0.0.1"},
+    ),
 }
 
 

@@ -22,6 +22,7 @@ from typing import Any
 
 import vllm_fleet as fleet
 from processes import Server, free_port
+from vllm_fleet import VllmServer
 
 PATH = "/v1/completions"
 LENGTHS = (128, 2048, 8192)
@@ -51,8 +52,8 @@ def body(prompt: bytes, keys: dict[str, Any], transfer: object = None) -> bytes:
 
 @dataclass
 class Pair:
-    prefill: Server
-    decode: Server
+    prefill: VllmServer
+    decode: VllmServer
 
     def __post_init__(self) -> None:
         self._endpoint = None
@@ -152,13 +153,13 @@ def main() -> None:
     arguments = parser.parse_args()
     with ExitStack() as stack:
 
-        def serve(name: str, transfer: dict[str, Any] | None, **environment: str) -> Server:
+        def serve(name: str, transfer: dict[str, Any] | None, **environment: str) -> VllmServer:
             flags = [*FLAGS.split(), "--kv-cache-memory-bytes", str(CACHE_BYTES)]
             return stack.enter_context(
                 fleet.serve(arguments.out / f"{name}.log", arguments.model, transfer, flags, environment)
             )
 
-        def serve_nixl(role: str) -> Server:
+        def serve_nixl(role: str) -> VllmServer:
             port = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
             return serve(f"nixl-{role}", {"kv_connector": "NixlConnector", "kv_role": role}, **port | NIXL_AT_ITS_BEST)
 

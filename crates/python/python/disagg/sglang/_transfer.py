@@ -47,7 +47,7 @@ class Transfer(Generic[_Session]):
     def _count(self) -> None:
         if self._rank.series and not self._is_counted:
             self._is_counted = True
-            self._rank.series.count(self._session and self._session.status(), self.error)
+            self._rank.series.count(self._session.status() if self._session else None, self.error)
 
     @contextmanager
     def _failing_alone(self) -> Iterator[None]:
