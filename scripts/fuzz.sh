@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes the wire protocol, the request parameters and the config reader, for SECONDS each (default 60).
+# Fuzzes the channel, the wire protocol, the request parameters and the config reader, for SECONDS each (default 60).
 # A panic, a large allocation or a slow input fails it, and leaves the input in fuzz/artifacts.
 # It needs a C++ compiler. DISAGG_TEST_MODELS may name a folder of real config.json files to start from.
 # Usage: scripts/fuzz.sh [SECONDS]
@@ -12,7 +12,7 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 if [ ! -x "$target/tools/bin/cargo-fuzz" ]; then
     cargo install cargo-fuzz --locked --debug --root "$target/tools"
 fi
-# The code has no `unsafe`, so it needs no sanitizer, and no nightly compiler. Overflow checks are on.
+# Our code here has no `unsafe`, so it needs no sanitizer, and no nightly compiler. Overflow checks are on.
 "$target/tools/bin/cargo-fuzz" build --sanitizer none --codegen-units 16 --target-dir "$target/fuzz"
 built=$target/fuzz/$(rustc --print host-tuple)/release
 
@@ -36,5 +36,6 @@ run() {
 run wire -timeout=60 corpus/floods/*
 briefly=(-timeout=5 -max_len=16384 -max_total_time="$seconds")
 run wire "${briefly[@]}" corpus/wire
+run channel "${briefly[@]}" corpus/channel
 run params "${briefly[@]}" -dict=corpus/words corpus/params
 run config "${briefly[@]}" -dict=corpus/words corpus/config

@@ -2,5 +2,6 @@
 
 pub mod greetings;
 pub mod heap;
+pub mod network;
 pub mod rank;
 pub mod script;

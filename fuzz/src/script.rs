@@ -3,9 +3,7 @@
 use disagg_core::agreement::{Ballot, agree};
 use disagg_core::session::Direction;
 use disagg_core::staging::RingShape;
-use disagg_core::wire::{
-    self, Challenge, Greeting, Hello, LinkOffer, LinkStep, Message, Preamble, Proof, Secrets, Transcript,
-};
+use disagg_core::wire::{self, Greeting, Hello, LinkOffer, LinkStep, Message};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -85,23 +83,12 @@ pub fn play(input: &[u8]) -> usize {
 }
 
 fn decode_as_each(body: &[u8]) {
-    if let Some(preamble) = body.first_chunk() {
-        let _ = Preamble::OURS.agree(*preamble);
-    }
-    let ours = Challenge { nonce: [0; 16] };
-    let transcript =
-        Transcript { dialler: round_trip(body).unwrap_or(ours), listener: ours, address: "peer:1" };
-    if let Some(proof) = round_trip::<Proof>(body) {
-        let secrets = Secrets::new([[7; 16]]).unwrap();
-        assert!(transcript.answer(&secrets, &proof).is_err() && transcript.close(&secrets, &proof).is_err());
-    }
     if let Some(ring) = round_trip::<LinkOffer>(body).and_then(|offer| RING.meet(offer.ring).ok()) {
         assert!(ring.stream_of(ring.slots() - 1) < 64);
     }
     if let Some(ballot) = round_trip::<Ballot>(body) {
         assert_eq!(agree(&[ballot.clone(), Ballot::new()], &ballot).len(), ballot.len());
     }
-    round_trip::<Result<Proof, disagg_core::Error>>(body);
     round_trip::<Hello>(body);
     round_trip::<Greeting>(body);
     round_trip::<LinkStep>(body);

@@ -21,6 +21,7 @@ mod proxy;
 mod router;
 mod scheduler;
 mod spec;
+mod tap;
 mod wait;
 mod worker;
 
@@ -33,9 +34,10 @@ pub use instance::Instance;
 pub use log::Log;
 pub use network::Network;
 pub use port::ClosedPort;
-pub use proxy::proxy;
+pub use proxy::{proxy, proxy_with};
 pub use router::{Slicing, Traffic, Workflow};
 pub use spec::{Memory, Spec};
+pub use tap::{Damage, Flow, Harm, Tap};
 pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};
 pub use worker::{Hosting, Worker, connections_of, serve_parent};
 

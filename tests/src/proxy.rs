@@ -1,39 +1,56 @@
-//! Stands between a generation rank and a context rank, and rewrites their frames.
+//! Stands between a generation rank and a context rank that have no secret, and rewrites their frames.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 
-use disagg_core::wire::Preamble;
-use disagg_transceiver::RequestParams;
+use disagg_core::wire::channel::{Capabilities, Channel, FrameReader, FrameWriter, Handshake, Party, Role};
+use disagg_transceiver::{RequestParams, Result, Secrets};
+use disagg_transport::handshake_randomness;
 use rmpv::Value;
 
+/// Is shown every MessagePack map of every frame, as its fields.
+type Rewrite = fn(&mut Vec<(Value, Value)>);
+
 /// The context rank's endpoint, and the proxy's, which replaces it in every frame.
+#[derive(Clone)]
 struct Alias {
     real: String,
     proxy: String,
 }
 
 /// Gives parameters that lead to the same context rank through a proxy, which serves its first `connections`.
-/// It shows `rewrite` every MessagePack map of every frame, as its fields.
-pub fn proxy(
+pub fn proxy(params: &RequestParams, connections: usize, rewrite: Rewrite) -> RequestParams {
+    proxy_with(Capabilities::OURS, params, connections, rewrite)
+}
+
+/// As [`proxy`], but each rank sees a peer that has only these `capabilities`.
+pub fn proxy_with(
+    capabilities: Capabilities,
     params: &RequestParams,
     connections: usize,
-    rewrite: fn(&mut Vec<(Value, Value)>),
+    rewrite: Rewrite,
 ) -> RequestParams {
     let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
     let real = params.ctx_info_endpoint.clone().expect("an endpoint");
-    let ours = listener.local_addr().expect("an address").to_string();
+    let alias = Alias { real, proxy: listener.local_addr().expect("an address").to_string() };
     let mut params = params.clone();
-    params.ctx_info_endpoint = Some(ours.clone());
+    params.ctx_info_endpoint = Some(alias.proxy.clone());
+    let party = move |role| Party { capabilities, ..Party::new(role, "", Secrets::default(), false) };
     thread::spawn(move || {
         for near in listener.incoming().flatten().take(connections) {
-            let far = TcpStream::connect(&real).expect("the context rank");
+            let far = TcpStream::connect(&alias.real).expect("the context rank");
+            let near_channel =
+                shake_hands(&near, party(Role::Listener)).expect("the generation rank's channel");
+            let far_channel = shake_hands(&far, party(Role::Dialler)).expect("the context rank's channel");
             let copy = |stream: &TcpStream| stream.try_clone().expect("a descriptor");
-            for (from, to) in [(copy(&near), copy(&far)), (far, near)] {
-                let alias = Alias { real: real.clone(), proxy: ours.clone() };
+            for (from, reader, to, writer) in [
+                (copy(&near), near_channel.reader, copy(&far), far_channel.writer),
+                (far, far_channel.reader, near, near_channel.writer),
+            ] {
+                let alias = alias.clone();
                 thread::spawn(move || {
-                    let _ = forward(&from, &to, &alias, rewrite);
+                    let _ = forward(&from, reader, &to, writer, |value| visit(value, &alias, rewrite));
                     to.shutdown(Shutdown::Write)
                 });
             }
@@ -42,28 +59,46 @@ pub fn proxy(
     params
 }
 
-fn forward(
-    mut from: &TcpStream,
-    mut to: &TcpStream,
-    alias: &Alias,
-    rewrite: fn(&mut Vec<(Value, Value)>),
-) -> io::Result<()> {
-    to.set_nodelay(true)?;
-    io::copy(&mut from.take(Preamble::BYTES as u64), &mut to)?;
+fn shake_hands(mut stream: &TcpStream, party: Party) -> Result<Channel> {
+    let mut handshake = Handshake::new(party, handshake_randomness()?);
+    stream.set_nodelay(true)?;
     loop {
-        let mut header = [0; 4];
-        let mut body = Vec::new();
-        from.read_exact(&mut header)?;
-        from.take(u32::from_le_bytes(header).into()).read_to_end(&mut body)?;
-        let mut value = rmpv::decode::read_value(&mut &body[..])?;
-        visit(&mut value, alias, rewrite);
-        body.clear();
-        rmpv::encode::write_value(&mut body, &value)?;
-        to.write_all(&[&(body.len() as u32).to_le_bytes()[..], &body].concat())?;
+        let mut out = Vec::new();
+        let opened = handshake.advance(&mut out)?;
+        stream.write_all(&out)?;
+        match opened {
+            Some(channel) => return Ok(channel),
+            None => read_some(stream, handshake.tail())?,
+        }
     }
 }
 
-fn visit(value: &mut Value, alias: &Alias, rewrite: fn(&mut Vec<(Value, Value)>)) {
+fn read_some(mut stream: &TcpStream, into: &mut Vec<u8>) -> io::Result<()> {
+    let mut buffer = [0; 4096];
+    let len = stream.read(&mut buffer)?;
+    into.extend(&buffer[..len]);
+    if len == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+}
+
+fn forward(
+    from: &TcpStream,
+    mut reader: FrameReader,
+    mut to: &TcpStream,
+    mut writer: FrameWriter,
+    change: impl Fn(&mut Value),
+) -> Result<()> {
+    loop {
+        while let Some(mut value) = reader.next_frame()? {
+            change(&mut value);
+            let mut frame = Vec::new();
+            writer.write(&value, &mut frame)?;
+            to.write_all(&frame)?;
+        }
+        read_some(from, reader.tail())?;
+    }
+}
+
+fn visit(value: &mut Value, alias: &Alias, rewrite: Rewrite) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| visit(item, alias, rewrite)),
         Value::Map(fields) => {

@@ -8,9 +8,8 @@ use disagg_core::agreement::{Subject, Vote};
 use disagg_core::cache::Blocks;
 use disagg_core::planner::{Area, Plan, Routing, Side, Wanted, checksum, walk};
 use disagg_core::topology::RankId;
-use disagg_core::wire::{
-    self, Challenge, Greeting, Hello, LinkOffer, LinkStep, Message, Preamble, Proof, ToSender, Transcript,
-};
+use disagg_core::wire::channel::{Capabilities, Handshake, Party, Preamble, Randomness, Role};
+use disagg_core::wire::{self, Greeting, Hello, LinkOffer, LinkStep, Message, ToSender};
 use disagg_testkit::golden::messages;
 use disagg_transceiver::{Error, ErrorKind, RequestId, RequestParams, Secrets, Settings};
 
@@ -71,15 +70,30 @@ fn every_setting_keeps_its_key_and_meaning() {
 #[test]
 fn a_connection_opens_as_before() {
     assert_eq!(Preamble::OURS.agree(*b"disagg\r\n\x02\x00\x02\x00"), Ok(2));
-    let [dialler, listener] = messages::<Challenge>(WIRE, "challenge")[..] else { panic!("two challenges") };
-    let [opening, answer] = &messages::<Proof>(WIRE, "proof")[..] else { panic!("two proofs") };
-    let transcript = Transcript { dialler, listener, address: "10.0.0.7:7400" };
-    let secrets = Secrets::new(["0123456789abcdef"]).unwrap();
-    transcript.answer(&secrets, opening).unwrap();
-    transcript.close(&secrets, answer).unwrap();
     messages::<Hello>(WIRE, "hello");
     messages::<LinkOffer>(WIRE, "link_offer");
     messages::<LinkStep>(WIRE, "link_step");
+}
+
+/// Each line has what one end sends in one turn. The last two end in a sealed frame.
+#[test]
+fn a_handshake_and_its_first_frames_are_as_before() {
+    let mut ends = [(Role::Dialler, 1), (Role::Listener, 2)].map(|(role, byte)| {
+        let party = Party::new(role, "10.0.0.7:7400", Secrets::new(["0123456789abcdef"]).unwrap(), true);
+        let party = Party { versions: Preamble(2..=2), capabilities: Capabilities::MAILBOX, ..party };
+        Handshake::new(party, Randomness { challenge: [byte; 32], ephemeral_keys: [[byte + 2; 32]; 2] })
+    });
+    let mut found = String::new();
+    for turn in [0, 1, 0, 1, 0] {
+        let mut sent = Vec::new();
+        if let Some(mut channel) = ends[turn].advance(&mut sent).unwrap() {
+            channel.writer.write(&Message::Credit(3), &mut sent).unwrap();
+        }
+        ends[1 - turn].tail().extend(&sent);
+        found.extend(sent.iter().map(|byte| format!("{byte:02x}")));
+        found.push('\n');
+    }
+    assert_eq!(found, include_str!("../golden/channel-v2.txt"));
 }
 
 #[test]

@@ -26,6 +26,7 @@ pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaEvent, CudaStream};
 pub use device::{Device, Entered};
+pub use host::stores;
 pub use mailbox::{MailReader, MailWriter, Mailbox};
 pub use poller::{Polled, Poller, Source, Turn};
 pub use progress::ProgressWord;

@@ -152,6 +152,20 @@ def test_an_aborted_attempt_can_be_retried_and_a_declined_request_is_released(ra
         context.transceiver.send(context.new_params(), context.prefill(1))
 
 
+@pytest.mark.parametrize(("encryption", "encrypted"), [("auto", False), ("always", True), ("off", False)])
+def test_tcp_is_encrypted_on_loopback_only_if_one_end_asks(encryption, encrypted):
+    context = Rank(transports=["tcp"], max_mbit_per_s=1000)
+    generation = Rank(transports=["tcp"], encryption=encryption)
+    tx = context.transceiver.send(context.new_params(), context.prefill(50))
+    tx.send()
+    tx.finish()
+    pages = generation.cache.allocate(50)
+    generation.transceiver.receive(tx.params, pages).wait(PATIENCE)
+    assert generation.wrong_tokens(pages) == []
+    snapshot = context.transceiver.snapshot()
+    assert snapshot["peers"][0]["link"]["encrypted"] == encrypted and snapshot["wire_bytes"] > 50 * 3 * 2 * 16 * 4
+
+
 def test_the_snapshot_says_what_a_stuck_request_waits_for():
     context, generation = Rank(stuck_after_ms=1), Rank()
     tx = context.transceiver.send(context.new_params(), context.prefill(5))

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::path::Path;
 
 use disagg_core::model::{DType, Model};
+use disagg_core::wire::channel::Secrets;
 use disagg_core::{Result, ensure, error};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -18,6 +19,18 @@ pub fn load_model(path: impl AsRef<Path>, dtype: DType) -> Result<Model> {
     read(&file)
         .and_then(|bytes| Model::from_config_json(&bytes, dtype))
         .map_err(|error| error.context(file.display()))
+}
+
+/// One secret on a line. Lines that start with `#` are comments.
+pub(crate) fn read_secrets(path: &Path) -> Result<Secrets> {
+    let parse = |bytes: Vec<u8>| {
+        let text = encoding_rs::UTF_8.decode(&bytes).0;
+        let lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let secrets = Secrets::new(lines)?;
+        ensure!(!secrets.is_empty(), Invalid, "it holds no secret");
+        Ok(secrets)
+    };
+    read(path).and_then(parse).map_err(|error| error.context(path.display()))
 }
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {

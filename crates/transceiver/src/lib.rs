@@ -57,7 +57,7 @@ pub use disagg_core::session::{
     Awaited, Direction, OpenRequest, Path, Receiver, ReceiverState, SessionState, Status,
 };
 pub use disagg_core::topology::{Holding, Rank, Split, Topology};
-pub use disagg_core::wire::Secrets;
+pub use disagg_core::wire::channel::Secrets;
 pub use disagg_core::{Census, Error, ErrorKind, Remedy, Result};
 #[doc(hidden)]
 pub use disagg_memory::process::OwningProcess;
@@ -68,7 +68,7 @@ pub use files::load_model;
 pub use group::{GroupListener, RankGroup, TcpGroup};
 pub use interrupt::{interruptible, wait};
 pub use session::{Received, RxSession, Session, TxSession};
-pub use settings::{AllowList, Settings};
+pub use settings::{AllowList, Encryption, Settings};
 pub use snapshot::{LinkInfo, PeerInfo, Snapshot};
 pub use traffic::{PairTraffic, traffic};
 pub use transceiver::Transceiver;

@@ -18,6 +18,8 @@ pub struct Snapshot {
     pub draining: bool,
     /// How many of the links that it has ever made were fallbacks.
     pub fallbacks: u64,
+    /// The bytes that it has ever put on its links and control connections, without the network's own headers.
+    pub wire_bytes: u64,
     /// The ranks that it is connected to.
     pub peers: Vec<PeerInfo>,
     /// The addresses of departed senders that hold pages in quarantine, for [`Transceiver::evict`].
@@ -34,6 +36,10 @@ pub struct PeerInfo {
     pub name: String,
     /// The address that it advertises.
     pub endpoint: String,
+    /// The version of the wire that the two have agreed on.
+    pub wire_version: u16,
+    /// Whether the control connection is encrypted.
+    pub encrypted: bool,
     /// `None` if the two share no data.
     pub link: Option<LinkInfo>,
 }
@@ -48,6 +54,9 @@ pub struct LinkInfo {
     pub lanes: String,
     /// Its fastest path.
     pub path: Path,
+    /// Whether the cache's bytes cross it encrypted.
+    #[serde(default)]
+    pub encrypted: bool,
     /// Why it is slower than it should be.
     pub fallback: Option<String>,
 }
@@ -77,6 +86,7 @@ impl Transceiver {
             census: node.census(),
             draining: node.is_draining(),
             fallbacks: self.driver.meters.fallbacks(),
+            wire_bytes: self.driver.egress.sent_bytes(),
             peers: peers(node),
             unfenced: node.unfenced().into_values().map(String::from).collect(),
             requests: node.open_requests().collect(),
@@ -104,13 +114,21 @@ impl Transceiver {
 fn peers(node: &Node) -> Vec<PeerInfo> {
     let describe = |pairing: &Arc<Pairing>| {
         let link = if pairing.needs_link() { pairing.link.clone().ok() } else { None };
-        let link = link.map(|LinkFacts { transport, direct, staged, lanes, fallback, .. }| LinkInfo {
-            transport,
-            lanes,
-            path: direct.unwrap_or(staged),
-            fallback,
-        });
-        PeerInfo { name: pairing.name.clone(), endpoint: pairing.endpoint.clone(), link }
+        let link =
+            link.map(|LinkFacts { transport, direct, staged, lanes, is_encrypted, fallback, .. }| LinkInfo {
+                transport,
+                lanes,
+                path: direct.unwrap_or(staged),
+                encrypted: is_encrypted,
+                fallback,
+            });
+        PeerInfo {
+            name: pairing.name.clone(),
+            endpoint: pairing.endpoint.clone(),
+            wire_version: pairing.terms.version,
+            encrypted: pairing.terms.is_encrypted,
+            link,
+        }
     };
     node.pairings().map(describe).collect()
 }

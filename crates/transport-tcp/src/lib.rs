@@ -2,11 +2,14 @@
 //!
 //! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
 //! and written where they lie; short ones, and GPU memory, pass through a host ring, from which `sendfile` sends
-//! them without a copy. The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
+//! them without a copy. An encrypted stream instead passes all bytes through one small buffer.
+//!
+//! The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod connect;
+mod sealed;
 #[allow(unsafe_code)]
 mod sendfile;
 #[allow(unsafe_code)]
@@ -14,6 +17,7 @@ mod vectored;
 
 use std::io;
 
+use disagg_core::wire::channel::Key;
 use disagg_core::{Error, Result, error};
 use disagg_memory::{Device, Region};
 use disagg_transport::{
@@ -22,7 +26,9 @@ use disagg_transport::{
 };
 use tokio::io::Interest;
 use tokio::net::TcpStream;
+use tokio::sync::Mutex;
 
+use sealed::Records;
 use sendfile::RingFile;
 
 /// For runs shorter than this, a gather with prefetching beats the kernel's walk over an `iovec`.
@@ -61,26 +67,36 @@ impl Transport for Tcp {
 
 struct Link {
     profile: Profile,
-    streams: Vec<TcpStream>,
+    streams: Vec<Stream>,
     ring_file: Option<RingFile>,
 }
 
+struct Stream {
+    socket: TcpStream,
+    /// `None` if it is not encrypted. Calls on one stream never overlap, so nobody waits for the lock.
+    records: Option<Mutex<Records>>,
+}
+
+impl Stream {
+    fn new(socket: TcpStream, key: Option<&Key>) -> Self {
+        Self { socket, records: key.map(|key| Mutex::new(Records::new(key))) }
+    }
+}
+
 impl Link {
-    fn new(ring: Ring, streams: Vec<TcpStream>) -> Self {
-        Self {
-            profile: Profile::staged(ring, Carriage::InPlace { from: IN_PLACE_FROM }),
-            streams,
-            ring_file: None,
-        }
+    fn new(ring: Ring, streams: Vec<Stream>) -> Self {
+        let mut profile = Profile::staged(ring, Carriage::InPlace { from: IN_PLACE_FROM });
+        profile.is_encrypted = streams.iter().all(|stream| stream.records.is_some());
+        Self { profile, streams, ring_file: None }
     }
 
-    fn stream(&self, slot: u32) -> &TcpStream {
+    fn stream(&self, slot: u32) -> &Stream {
         &self.streams[slot as usize % self.streams.len()]
     }
 
     /// Resolves once any stream is closed or reset, or its keepalive has gone unanswered.
     async fn first_break(&self) -> Error {
-        first_of(self.streams.iter().map(end_of)).await
+        first_of(self.streams.iter().map(|stream| end_of(&stream.socket))).await
     }
 }
 
@@ -91,7 +107,15 @@ impl Outlet for Link {
     }
 
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()> {
-        vectored::send(self.stream(slot), payload, self.ring_file.as_ref()).await.map_err(broken)
+        let Stream { socket, records } = self.stream(slot);
+        match records {
+            Some(records) => records.lock().await.send(socket, payload).await,
+            None => vectored::send(socket, payload, self.ring_file.as_ref()).await.map_err(broken),
+        }
+    }
+
+    fn wire_bytes(&self, len: u64) -> u64 {
+        if self.profile.is_encrypted { sealed::sealed_len(len) } else { len }
     }
 
     async fn broken(&self) -> Error {
@@ -106,7 +130,11 @@ impl Inlet for Link {
     }
 
     async fn receive(&self, slot: u32, payload: &Payload) -> Result<()> {
-        vectored::receive(self.stream(slot), payload).await.map_err(broken)
+        let Stream { socket, records } = self.stream(slot);
+        match records {
+            Some(records) => records.lock().await.receive(socket, payload).await,
+            None => vectored::receive(socket, payload).await.map_err(broken),
+        }
     }
 
     async fn broken(&self) -> Error {

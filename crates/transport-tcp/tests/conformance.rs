@@ -2,15 +2,43 @@
 
 use std::sync::Arc;
 
+use disagg_core::Result;
 use disagg_core::session::Path;
 use disagg_testkit::conformance::{self, Allocator};
 use disagg_testkit::gpu;
+use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 use disagg_transport_tcp::Tcp;
+
+/// `tcp`, as it is under an encrypted control connection.
+struct Encrypted;
+
+fn encrypting(setup: &LinkSetup) -> LinkSetup {
+    let mut setup = setup.clone();
+    setup.encrypts = true;
+    setup
+}
+
+#[async_trait]
+impl Transport for Encrypted {
+    fn name(&self) -> &str {
+        "tcp"
+    }
+
+    async fn outlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Outlet>> {
+        Tcp::default().outlet(&encrypting(setup), relay).await
+    }
+
+    async fn inlet(&self, setup: &LinkSetup, relay: Relay) -> Result<Box<dyn Inlet>> {
+        Tcp::default().inlet(&encrypting(setup), relay).await
+    }
+}
 
 fn conforms(allocator: Allocator, staged: Path) {
     if !allocator.device().is_gpu() || gpu().is_some() {
         let facts = conformance::run(Arc::new(Tcp::default()), allocator);
-        assert_eq!((facts.direct, facts.staged), (None, staged));
+        assert_eq!((facts.direct, facts.staged, facts.is_encrypted), (None, staged, false));
+        let facts = conformance::run(Arc::new(Encrypted), allocator);
+        assert_eq!((facts.direct, facts.staged, facts.is_encrypted), (None, staged, true));
     }
 }
 

@@ -9,7 +9,7 @@ use std::net::{self, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use disagg_core::wire::Preamble;
+use disagg_core::wire::channel::Preamble;
 use disagg_core::{Latch, Result, error};
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -43,6 +43,14 @@ pub struct Entrance {
     port: u16,
     /// By their tokens. The map's hashes are keyed, so the time of a look-up gives no token away.
     links: Mutex<HashMap<[u8; 16], mpsc::Sender<net::TcpStream>>>,
+}
+
+/// A connection that has been sent our preamble, and is no data connection.
+pub struct Greeted {
+    /// The connection.
+    pub stream: TcpStream,
+    /// Its first bytes, which nobody has checked yet.
+    pub their_preamble: [u8; Preamble::BYTES],
 }
 
 /// The data connections of one link. Dropping it makes their token void.
@@ -159,18 +167,17 @@ impl Entrance {
         Ok(Arrivals { entrance: self.clone(), token, streams })
     }
 
-    /// Greets a new connection. A data connection goes to its link, and a control connection is given back.
+    /// Greets a new connection. A data connection goes to its link, and any other is given back.
     ///
     /// # Errors
-    /// If it fails, speaks another protocol or version, or shows a token that no link waits for.
-    pub async fn sort(&self, mut stream: TcpStream) -> Result<Option<TcpStream>> {
+    /// If it fails, or shows a token that no link waits for.
+    pub async fn sort(&self, mut stream: TcpStream) -> Result<Option<Greeted>> {
         let mut opening = [0; Preamble::BYTES];
         stream.set_nodelay(true)?;
         stream.write_all(&Preamble::OURS.to_bytes()).await?;
         stream.read_exact(&mut opening).await?;
         if opening != DATA_MARK {
-            Preamble::OURS.agree(opening)?;
-            return Ok(Some(stream));
+            return Ok(Some(Greeted { stream, their_preamble: opening }));
         }
         let mut shown = [0; 16];
         stream.read_exact(&mut shown).await?;

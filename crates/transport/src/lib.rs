@@ -15,6 +15,7 @@ mod link;
 #[allow(unsafe_code)]
 pub mod native;
 pub mod onesided;
+#[allow(unsafe_code)]
 mod payload;
 pub mod pipeline;
 mod relay;
@@ -33,4 +34,4 @@ pub use payload::{Extent, Payload};
 pub use relay::Relay;
 pub use ring::Ring;
 pub use sockets::listen;
-pub use token::{Token, random_id};
+pub use token::{Token, handshake_randomness, random_bytes, random_id};

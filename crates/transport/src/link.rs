@@ -15,6 +15,10 @@ use disagg_memory::{Device, Region};
 use crate::entrance::Entrance;
 use crate::{Payload, Relay, Ring};
 
+/// Linux lets a socket have 4 MiB in flight, however long the link. At 2 Gbit/s with a round trip of 40 ms, two sockets
+/// fill 57% of it, and these 98%.
+const SOCKETS_FOR_A_LONG_LINK: u32 = 8;
+
 /// A way to carry bytes between ranks.
 ///
 /// For each pair of ranks the sender calls [`outlet`](Self::outlet) while the receiver calls
@@ -72,6 +76,12 @@ pub trait Outlet: Send + Sync + 'static {
     /// Any breaks the link, and its requests go on over a new one. So does a call that stands still for a quarter of the
     /// transfer timeout.
     async fn send(&self, slot: u32, payload: &Payload) -> Result<()>;
+
+    /// How many bytes a chunk of `len` puts on the link.
+    #[doc(hidden)]
+    fn wire_bytes(&self, len: u64) -> u64 {
+        len
+    }
 
     /// With [`Direct::Mapped`], the receiver's pools.
     fn mapping(&self) -> Option<Arc<[Region]>> {
@@ -143,6 +153,9 @@ pub struct LinkSetup {
     /// Whether both ends' settings name this transport. If not, it must pass over lanes that are slower than
     /// `tcp`, or that expose more than registered memory to the network.
     pub named: bool,
+    /// Whether the control connection is encrypted, and with it the [`Relay`]. A link that can encrypt its bytes then
+    /// should.
+    pub encrypts: bool,
     /// The ring that both ends have agreed on. A link may use fewer streams.
     pub ring: RingShape,
     /// This end of the control connection.
@@ -160,6 +173,9 @@ pub struct LinkSetup {
     /// Whether either rank has so many links that this one must be cheap: its ring is small, and it takes one worker.
     #[doc(hidden)]
     pub is_narrow: bool,
+    /// Whether both ends allow more sockets than the ring has streams.
+    #[doc(hidden)]
+    pub allows_more_sockets: bool,
     /// A deeper ring, which both ends have agreed on in case the link is over a network card.
     #[doc(hidden)]
     pub card_ring: Option<RingShape>,
@@ -178,6 +194,7 @@ impl LinkSetup {
             peer_on_gpu: device.is_gpu(),
             allow_direct: true,
             named: true,
+            encrypts: false,
             ring,
             local_ip: loopback,
             peer_ip: loopback,
@@ -185,6 +202,7 @@ impl LinkSetup {
             entrance: None,
             shared_directory: None,
             is_narrow: false,
+            allows_more_sockets: false,
             card_ring: None,
             card_turn: 0,
         }
@@ -202,7 +220,14 @@ impl LinkSetup {
     #[doc(hidden)]
     pub fn ring_for_sockets(&self) -> RingShape {
         let has_gpu = self.device.is_gpu() || self.peer_on_gpu;
-        if has_gpu && !self.is_narrow { self.ring.twice_as_deep() } else { self.ring }
+        let mut ring = self.ring;
+        if self.is_narrow {
+            return ring;
+        }
+        if self.allows_more_sockets {
+            ring.streams = ring.streams.max(SOCKETS_FOR_A_LONG_LINK);
+        }
+        if has_gpu { ring.twice_as_deep() } else { ring }
     }
 
     /// The agreed ring in host memory, for a link that keeps at most `streams` separate orders: 1 for one socket.
@@ -227,6 +252,8 @@ pub struct Profile {
     pub lanes: String,
     /// Why it is slower than it should be.
     pub fallback: Option<String>,
+    /// Whether the bytes cross it encrypted.
+    pub is_encrypted: bool,
     /// Memory that both ends share, for a [`Mailbox`](disagg_memory::Mailbox) to carry the control messages.
     #[doc(hidden)]
     pub mailbox: Option<Region>,
@@ -281,6 +308,7 @@ impl Profile {
             direct: Direct::Mapped,
             lanes: String::new(),
             fallback: None,
+            is_encrypted: false,
             mailbox: None,
             is_on_spare_card: false,
             is_heavy: false,
@@ -342,6 +370,7 @@ impl Profile {
         let mut facts = LinkFacts::new(transport, direct, staged);
         facts.arms = direct == Some(Path::Mapped) && setup.device.is_gpu();
         facts.is_heavy = self.is_heavy;
+        facts.is_encrypted = self.is_encrypted;
         facts.lanes = self.lanes.clone();
         facts.fallback = self.fallback.clone();
         facts

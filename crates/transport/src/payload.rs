@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 
 use disagg_core::planner::{Side, walk};
 use disagg_core::{Result, ensure};
-use disagg_memory::{End, Region};
+use disagg_memory::{End, Region, stores};
 use parking_lot::Mutex;
 
 /// The most that one `readv` or `writev` takes.
@@ -96,6 +96,56 @@ impl Payload {
             cursor.next += 1;
         }
         Ok(cursor.next == cursor.extents.len())
+    }
+
+    /// Fills `into` with the chunk's next bytes, and counts them as moved.
+    ///
+    /// # Errors
+    /// If the chunk has fewer left.
+    #[doc(hidden)]
+    pub fn copy_out(&self, into: &mut [u8]) -> io::Result<()> {
+        let to = into.as_mut_ptr().expose_provenance();
+        // SAFETY: the payload keeps the extent readable, and `into` has room for it at that offset.
+        self.for_each_extent(into.len(), |extent, offset| unsafe {
+            stores::copy_cached(extent.address as u64, (to + offset) as u64, extent.len);
+        })
+    }
+
+    /// Makes `from` the chunk's next bytes, and counts them as moved.
+    ///
+    /// # Errors
+    /// If the chunk has room for fewer.
+    #[doc(hidden)]
+    pub fn copy_in(&self, from: &[u8]) -> io::Result<()> {
+        let start = from.as_ptr().expose_provenance();
+        // A slot is read again at once, and pages are not.
+        let copy = if self.is_in_place() { stores::copy_streaming } else { stores::copy_cached };
+        // SAFETY: the payload keeps the extent writable, and `from` has its bytes at that offset.
+        self.for_each_extent(from.len(), |extent, offset| unsafe {
+            copy((start + offset) as u64, extent.address as u64, extent.len);
+        })
+    }
+
+    /// Shows `copy` the memory of the next `len` bytes piece by piece, each with its offset among those bytes.
+    fn for_each_extent(&self, len: usize, copy: impl Fn(Extent, usize)) -> io::Result<()> {
+        let mut done = 0;
+        while done < len {
+            self.advance(|extents| {
+                let before = done;
+                for extent in extents {
+                    let part = extent.len.min(len - done);
+                    if part == 0 {
+                        break;
+                    }
+                    copy(Extent { len: part, ..*extent }, done);
+                    done += part;
+                }
+                // The pages may be withdrawn once this returns, and no streaming store may land after that.
+                stores::fence();
+                Ok(done - before)
+            })?;
+        }
+        Ok(())
     }
 
     /// Checks that a chunk that lies in its pages was moved from or to there. A link that used the slot instead has

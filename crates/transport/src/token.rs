@@ -1,5 +1,6 @@
 //! Secrets and names that nobody can guess.
 
+use disagg_core::wire::channel::Randomness;
 use disagg_core::{Result, error};
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +14,7 @@ impl Token {
     /// # Errors
     /// If the system has no randomness.
     pub fn random() -> Result<Self> {
-        let mut bytes = [0; 16];
-        getrandom::fill(&mut bytes).map_err(|cause| error!(Device, "no random numbers: {cause}"))?;
-        Ok(Self(bytes))
+        random_bytes().map(Self)
     }
 
     /// The bytes that a connection shows to prove that it has the token.
@@ -40,5 +39,23 @@ impl std::fmt::Debug for Token {
 /// # Errors
 /// If the system has no randomness.
 pub fn random_id() -> Result<u64> {
-    Token::random().map(|token| u128::from_ne_bytes(token.0) as u64)
+    random_bytes().map(u64::from_ne_bytes)
+}
+
+/// Draws what one handshake needs.
+///
+/// # Errors
+/// If the system has no randomness.
+pub fn handshake_randomness() -> Result<Randomness> {
+    Ok(Randomness { challenge: random_bytes()?, ephemeral_keys: [random_bytes()?, random_bytes()?] })
+}
+
+/// Bytes that are fit for a key.
+///
+/// # Errors
+/// If the system has no randomness.
+pub fn random_bytes<const LEN: usize>() -> Result<[u8; LEN]> {
+    let mut bytes = [0; LEN];
+    getrandom::fill(&mut bytes).map_err(|cause| error!(Device, "no random numbers: {cause}"))?;
+    Ok(bytes)
 }

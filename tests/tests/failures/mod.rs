@@ -5,4 +5,5 @@ mod frozen;
 mod killed;
 mod refusals;
 mod strangers;
+mod tapped;
 mod trust;

@@ -1,12 +1,13 @@
 //! Peers that are not what they should be, each beside a good transfer.
 
-use std::net::TcpListener;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 
 use disagg_core::planner::Area;
 use disagg_testkit::gpu;
 use disagg_testkit::sim_transport::SimTransport;
-use disagg_tests::{Engine, Log, Memory, Spec, assert_error, aux, for_case, models, proxy, within};
+use disagg_tests::{Engine, Log, Memory, Spec, Tap, assert_error, aux, for_case, models, proxy, within};
 use disagg_transceiver::transport::{
     Inlet, LinkSetup, Outlet, Payload, Profile, Relay, Transport, async_trait,
 };
@@ -53,8 +54,6 @@ fn only_peers_that_share_a_secret_meet_and_no_secret_is_logged() {
     beside_a_good_transfer(&context, &old, || {
         assert_error(&failure(&wrong, tx.params()), ErrorKind::Untrusted, &["secrets differ"]);
         assert_error(&failure(&none, tx.params()), ErrorKind::Untrusted, &["only one side has"]);
-        let relayed = proxy(tx.params(), 1, |_| ());
-        assert_error(&failure(&new, &relayed), ErrorKind::Untrusted, &["was dialled as"]);
     });
     new.fetch(tx.params(), TOKENS);
     assert_error(
@@ -66,6 +65,65 @@ fn only_peers_that_share_a_secret_meet_and_no_secret_is_logged() {
     let shown = format!("{:?} {:?}", old.transceiver().settings(), context.transceiver().snapshot());
     assert!(log.count("secrets differ") > 0 && !shown.contains(OLD));
     assert_eq!([log.count(OLD), log.count(NEW)], [0, 0]);
+}
+
+#[test]
+fn secrets_rotate_from_their_file_and_a_bad_file_changes_nothing() {
+    let log = Log::capture();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("rotating");
+    std::fs::write(&file, OLD).unwrap();
+    let rotating = Engine::alone(&spec().set("secrets_file", file.display()), None);
+    // A new peer each time, since an open connection is not asked again.
+    let meets = |secret: &str| {
+        let peer = Engine::alone(&spec().set("secrets", secret), None);
+        let [dialled, dialling] = [[&peer, &rotating], [&rotating, &peer]].map(|[dialler, listener]| {
+            within(dialler.transceiver().connect(&listener.transceiver().params()))
+                .inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Untrusted))
+                .is_ok()
+        });
+        assert_eq!(dialled, dialling);
+        dialled
+    };
+    let connected = Engine::alone(&spec().set("secrets", OLD), None);
+    beside_a_good_transfer(&rotating, &connected, || {
+        assert_eq!([OLD, NEW].map(meets), [true, false]);
+        for (content, expected) in [
+            (format!("{NEW}\n{OLD}"), [true, true]),
+            (NEW.into(), [false, true]),
+            ("short".into(), [false, true]),
+            (String::new(), [false, true]),
+        ] {
+            std::fs::write(&file, &content).unwrap();
+            assert_eq!([OLD, NEW].map(meets), expected, "{content:?}");
+        }
+        std::fs::remove_file(&file).unwrap();
+        assert_eq!([OLD, NEW, ""].map(meets), [false, true, false]);
+    });
+    assert_eq!(log.count(&format!("stay in force: {}", file.display())), 3);
+}
+
+#[test]
+fn an_address_that_a_request_names_learns_nothing_of_it_and_nothing_to_replay() {
+    const TAG: &str = "the tag of a request";
+    let [context, generation] = [(); 2].map(|()| Engine::alone(&spec().set("secrets", NEW), None));
+    let tx = context.offer(1, TOKENS);
+    let real: SocketAddr = tx.params().ctx_info_endpoint.as_ref().unwrap().parse().unwrap();
+    // The best that it can do without the secret is to let the real rank answer.
+    let lure = Tap::new(([127, 0, 0, 1], 0).into(), real, None);
+    let mut params = tx.params().clone().with_tag(TAG);
+    params.ctx_info_endpoint = Some(lure.address.to_string());
+    assert_error(&failure(&generation, &params), ErrorKind::Untrusted, &["was dialled as"]);
+    for words in [TAG, "roster", "discover"] {
+        assert!(!lure.has_seen(words.as_bytes()), "{words}");
+    }
+
+    let (_, overheard) = lure.recorded().into_iter().find(|(flow, _)| flow.is_from_dialler).unwrap();
+    let mut stream = TcpStream::connect(real).unwrap();
+    let mut answer = Vec::new();
+    stream.write_all(&overheard).and_then(|()| stream.read_to_end(&mut answer)).unwrap();
+    assert!(String::from_utf8_lossy(&answer).contains("secrets differ"));
+    generation.fetch(tx.params(), TOKENS);
 }
 
 #[test]
@@ -98,7 +156,7 @@ fn a_peer_that_sends_unknown_fields_is_served() {
     let tx = context.offer(1, TOKENS);
     let params = proxy(tx.params(), 2, |fields| {
         // A map of one may be an enum's variant, which is no struct.
-        if fields.len() > 1 || fields.iter().any(|(name, _)| name.as_str() == Some("nonce")) {
+        if fields.len() > 1 {
             fields.insert(
                 1,
                 (

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use disagg_core::wire::Preamble;
+use disagg_core::wire::channel::Preamble;
 use disagg_testkit::present;
 use disagg_tests::Command::*;
 use disagg_tests::{

@@ -33,6 +33,12 @@ fn tcp_keeps_every_promise() {
 }
 
 #[test]
+fn encrypted_tcp_keeps_every_promise() {
+    let configure = &|spec: Spec| spec.over("tcp").set("encryption", "always");
+    Link { configure, transport: "tcp", lanes: "", path: Path::Staged, fence: Fence::CutsOff }.check();
+}
+
+#[test]
 fn tcp_replaces_a_link_whose_data_connections_fail() {
     on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.check_data_paths());
 }

@@ -18,6 +18,8 @@ pub struct Measured {
     pub latencies: Vec<Duration>,
     /// The timed waves' durations, added up.
     pub wall_time: Duration,
+    /// What all ranks have put on their links in those waves.
+    pub wire_bytes: u64,
     /// For each streamed request: from the end of the last layer to the last rank's success.
     pub tails: Vec<Duration>,
     /// One of each kind.
@@ -141,6 +143,7 @@ impl Measured {
             WaveKind::Timed => {
                 self.latencies.extend(requests.iter().map(|request| request.end - request.start));
                 self.wall_time += end - start;
+                self.wire_bytes += timings.iter().map(|timing| timing.wire_bytes).sum::<u64>();
                 self.path =
                     timings.iter().filter_map(|timing| timing.path).chain(self.path).reduce(Path::and);
             }

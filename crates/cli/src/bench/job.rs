@@ -103,6 +103,8 @@ pub struct Timing {
     /// On a context rank that streams: when its last layer was computed.
     pub prefill_end: Option<Duration>,
     pub path: Option<Path>,
+    /// What it has put on its links.
+    pub wire_bytes: u64,
     /// Its peak size over its idle one, in bytes.
     pub growth: Option<u64>,
     /// Its links, after the warm-up. That to context rank 0 comes first.

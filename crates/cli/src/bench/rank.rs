@@ -169,10 +169,12 @@ impl Rank {
     pub fn wave(&mut self, wave: &Wave, prefill: Option<&Prefill>) -> Result<()> {
         let requests = self.allocate(wave.requests.clone())?;
         let prefill = if wave.kind == WaveKind::Streamed { prefill } else { None };
+        let sent_before = self.blocking.transceiver().snapshot().wire_bytes;
         let (timing, growth) = self
             .growth
             .during(|| if self.is_context { self.send(&requests, prefill) } else { self.receive(&requests) });
-        let mut timing = Timing { growth, ..timing? };
+        let wire_bytes = self.blocking.transceiver().snapshot().wire_bytes - sent_before;
+        let mut timing = Timing { growth, wire_bytes, ..timing? };
         let shared = |moment| self.all_ranks.clock.to_shared(moment);
         for span in &mut timing.requests {
             *span = shared(span.start)..shared(span.end);

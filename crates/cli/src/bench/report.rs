@@ -13,6 +13,10 @@ use crate::output::{figure, size, table, time};
 #[derive(Serialize)]
 pub struct Report {
     bytes: u64,
+    /// What a request has put on the links, in both directions, with its control messages.
+    wire_bytes: u64,
+    /// Whether the data of every link was encrypted.
+    encrypted: bool,
     p50_ms: f64,
     p99_ms: f64,
     gb_per_s: f64,
@@ -45,6 +49,8 @@ impl Report {
         };
         Self {
             bytes,
+            wire_bytes: measured.wire_bytes / u64::from(job.requests.max(1)),
+            encrypted: !measured.links.is_empty() && measured.links.iter().all(|link| link.encrypted),
             p50_ms,
             p99_ms: percentile(&measured.latencies, 99),
             gb_per_s: bytes as f64 / ms_per_request / 1e6,
@@ -81,10 +87,11 @@ impl Report {
     pub fn to_text(&self, job: &Job) -> String {
         let Self { transport, lanes, memory, requests, concurrency, .. } = self;
         let lanes = if lanes.is_empty() { String::new() } else { format!(" on {lanes}") };
+        let encrypted = if self.encrypted { ", encrypted" } else { "" };
         let workflow =
             self.workflow.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
         let run = format!(
-            "run          {transport}{lanes}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
+            "run          {transport}{lanes}{encrypted}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
         );
         let [rate, limit, share, path, verified] = self.cells();
         let row =

@@ -50,6 +50,20 @@ fn settings_reach_the_ranks_and_the_path_is_the_one_taken() {
 }
 
 #[test]
+fn the_report_says_what_crossed_the_link_and_whether_it_was_encrypted() {
+    for (transport, encryption, encrypted) in
+        [("tcp", "auto", false), ("tcp", "always", true), ("local", "always", false)]
+    {
+        // `bytes` counts whole blocks, so these are full.
+        let mut bench = command(&format!("{SMALL} --ctx tp1 --block-tokens 25 --transport {transport}"));
+        let report = json(bench.env("DISAGG_ENCRYPTION", encryption));
+        assert!(report["verified"] == true && report["encrypted"] == encrypted, "{report}");
+        let [bytes, wire_bytes] = ["bytes", "wire_bytes"].map(|key| report[key].as_u64().unwrap());
+        assert!(bytes < wire_bytes && wire_bytes < bytes + bytes / 100, "{report}");
+    }
+}
+
+#[test]
 fn streaming_reports_what_remains_after_the_last_layer() {
     let report = json(&mut command(&format!("{SMALL} --ctx pp2 --workflow generation-first --layer-us 100")));
     assert!(report["verified"] == true && report["stream_tail_ms"].is_f64(), "{report}");

@@ -32,6 +32,22 @@ fn the_requests_and_the_limit_both_cross_between_the_hosts() {
 }
 
 #[test]
+fn between_hosts_requests_are_encrypted_unless_both_turn_that_off() {
+    let Some(network) = present("netns", Network::new()) else { return };
+    let line = format!("{SMALL} --ctx tp1 --json");
+    for (settings, encrypted) in [(["auto", "auto"], true), (["off", "auto"], true), (["off", "off"], false)]
+    {
+        let ranks = Ranks::start(TORCHRUN, 2, |rank| {
+            let mut bench = without_libraries(rank_on(&network, rank, &line, SECRET));
+            bench.env("DISAGG_ENCRYPTION", settings[rank]);
+            bench
+        });
+        let report = ranks.report();
+        assert!(report["verified"] == true && report["encrypted"] == encrypted, "{settings:?}: {report}");
+    }
+}
+
+#[test]
 fn a_sweep_between_hosts_finds_that_only_tcp_reaches() {
     let Some(network) = present("netns", Network::new()) else { return };
     let line = format!("{SMALL} --ctx tp1 --sweep --json");

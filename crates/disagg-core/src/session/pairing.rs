@@ -7,6 +7,7 @@ use crate::cache::Description;
 use crate::planner::{Plan, Routing};
 use crate::topology::RankId;
 use crate::wire::Greeting;
+use crate::wire::channel::Terms;
 use crate::{Result, error};
 
 /// This rank's part on one connection.
@@ -33,6 +34,8 @@ pub struct LinkFacts {
     pub arms: bool,
     /// Whether it holds so much memory that it should be closed soon after its last request.
     pub is_heavy: bool,
+    /// Whether the bytes cross it encrypted.
+    pub is_encrypted: bool,
     /// What the library under the transport really uses.
     pub lanes: String,
     /// Why it is slower than it should be.
@@ -49,6 +52,7 @@ impl LinkFacts {
             staged,
             arms: false,
             is_heavy: false,
+            is_encrypted: false,
             lanes: String::new(),
             fallback: None,
         }
@@ -75,12 +79,14 @@ pub struct Pairing {
     pub(crate) carries_aux: bool,
     pub(crate) checksums: bool,
     pub(crate) plan: Plan,
+    /// What their connection has agreed on.
+    pub terms: Terms,
     /// The link, or why the two ranks cannot work together. They still connect, to pass the reason on.
     pub link: Result<LinkFacts>,
 }
 
 impl Pairing {
-    /// Pairs `ours` with `theirs`. Unless they are refused, `link` is left for the driver to fill.
+    /// Pairs `ours` with `theirs`. `terms` is left for the driver to fill, and so is `link` unless they are refused.
     ///
     /// # Errors
     /// If the greeting contradicts itself, or the two have no business with each other.
@@ -115,6 +121,7 @@ impl Pairing {
             carries_aux: pair.aux,
             checksums: ours.checksums || theirs.checksums,
             plan,
+            terms: Terms::default(),
             link,
         })
     }

@@ -1,22 +1,20 @@
 //! What crosses a control connection.
 //!
-//! Each side first sends a [`Preamble`]. Then come frames: a 32-bit little-endian length and a MessagePack
-//! value with named fields, so that a reader skips those it does not know. The generation rank dials. Both
-//! prove the cluster secret; then the handshake ties the connection to both ranks and their incarnations, so
-//! later messages need not name them.
+//! The generation rank dials, and the two open a [`channel`]. That carries frames: a 32-bit little-endian length and a
+//! MessagePack value with named fields, so that a reader skips those it does not know. The greetings tie the connection
+//! to both ranks and their incarnations, so later messages need not name them.
 
 pub(crate) mod bounded;
-mod handshake;
+pub mod channel;
+mod greeting;
 mod message;
 pub(crate) mod range;
-mod secret;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use handshake::{Greeting, Hello, LinkFailure, LinkOffer, LinkStep, Preamble};
+pub use greeting::{Greeting, Hello, LinkFailure, LinkOffer, LinkStep};
 pub use message::{Chunk, Claim, Granted, Message, PartialSlice, Resumed, ToReceiver, ToSender, TransferId};
-pub use secret::{Challenge, MAX_STRANGERS_FRAME_BYTES, Proof, Secrets, Transcript};
 
 use crate::{Result, ensure, error};
 

@@ -5,7 +5,7 @@ mod copier;
 mod mapping;
 mod procfs;
 mod racing;
-mod stores;
+pub mod stores;
 
 pub(crate) use checksums::checksums;
 pub(crate) use copier::{HostCopier, copy_here};

@@ -4,10 +4,12 @@
 //! undefined. Assembly is opaque to the compiler, which must allow that it accesses each byte as a relaxed atomic, and
 //! that is what the processor does. So the C library's own routines are called from assembly, at their full speed.
 
+/// Copies through the cache.
+///
 /// # Safety
 /// `len` bytes must be readable at `from` and writable at `to`.
 #[inline]
-pub(crate) unsafe fn copy_cached(from: u64, to: u64, len: usize) {
+pub unsafe fn copy_cached(from: u64, to: u64, len: usize) {
     // SAFETY: the caller's promise.
     unsafe { bytes::copy(from, to, len) }
 }

@@ -1,6 +1,6 @@
 //! The two ways to copy a run on the host: through the cache, or past it.
 
-pub(super) use super::racing::copy_cached;
+pub use super::racing::copy_cached;
 
 pub(super) const CACHE_LINE: usize = 64;
 
@@ -85,6 +85,7 @@ mod wide {
         }
     }
 
+    /// Ends a series of streaming copies.
     #[inline]
     pub fn fence() {
         // SAFETY: every x86-64 has SSE.
@@ -100,7 +101,7 @@ mod wide {
 
 #[cfg(not(target_arch = "x86_64"))]
 mod wide {
-    pub(crate) use crate::host::racing::copy_cached as copy_streaming;
+    pub use crate::host::racing::copy_cached as copy_streaming;
 
     /// # Safety
     /// As for [`copy_streaming`].
@@ -109,9 +110,11 @@ mod wide {
         unsafe { copy_streaming(from, to, BYTES) }
     }
 
+    /// Ends a series of streaming copies.
     pub fn fence() {}
 
     pub fn prefetch(_: u64) {}
 }
 
-pub(super) use wide::{copy_small, copy_streaming, fence, prefetch};
+pub(super) use wide::{copy_small, prefetch};
+pub use wide::{copy_streaming, fence};

@@ -3,68 +3,55 @@
 use std::io;
 use std::net::IpAddr;
 
-use disagg_core::wire::{self, Challenge, Preamble};
+use disagg_core::wire::channel::{Channel, FrameReader, FrameWriter, Handshake, Terms};
 use disagg_core::{Error, Result, error};
-use disagg_memory::{Mailbox, Poller};
-use disagg_transport::Token;
+use disagg_memory::Mailbox;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use super::inbox::Inbox;
+use super::Driver;
 use super::outbox::Outbox;
 use super::reader::Incoming;
 
 pub(super) struct Connection {
     stream: TcpStream,
-    inbox: Inbox,
+    channel: Channel,
     unsent: Result<Vec<u8>>,
     pub local_ip: IpAddr,
     pub peer_ip: IpAddr,
 }
 
-/// The two ends' challenges.
-pub(super) struct Challenges {
-    pub ours: Challenge,
-    pub theirs: Challenge,
-}
-
 impl Connection {
-    /// Exchanges preambles on a stream that we have dialled, and then [opens](Self::open) it.
-    pub async fn open_dialled(mut stream: TcpStream) -> Result<(Self, Challenges)> {
-        let mut theirs = [0; Preamble::BYTES];
+    /// Runs `handshake` over `stream`.
+    pub async fn open(mut stream: TcpStream, mut handshake: Handshake) -> Result<Self> {
+        let local_ip = stream.local_addr().map_err(lost)?.ip();
+        let peer_ip = stream.peer_addr().map_err(lost)?.ip();
         stream.set_nodelay(true).map_err(lost)?;
-        stream.write_all(&Preamble::OURS.to_bytes()).await.map_err(lost)?;
-        stream.read_exact(&mut theirs).await.map_err(lost)?;
-        Preamble::OURS.agree(theirs)?;
-        Self::open(stream).await
+        loop {
+            let mut out = Vec::new();
+            let advanced = handshake.advance(&mut out);
+            let sent = stream.write_all(&out).await.map_err(lost);
+            let opened = advanced?;
+            sent?;
+            match opened {
+                Some(channel) => {
+                    return Ok(Self { stream, channel, unsent: Ok(Vec::new()), local_ip, peer_ip });
+                }
+                None => read_some(&mut stream, handshake.tail()).await?,
+            }
+        }
     }
 
-    /// Exchanges challenges on a stream that is past its preambles.
-    pub async fn open(stream: TcpStream) -> Result<(Self, Challenges)> {
-        let mut connection = Self {
-            local_ip: stream.local_addr().map_err(lost)?.ip(),
-            peer_ip: stream.peer_addr().map_err(lost)?.ip(),
-            stream,
-            inbox: Inbox::new(wire::MAX_STRANGERS_FRAME_BYTES),
-            unsent: Ok(Vec::new()),
-        };
-        let ours = Challenge { nonce: Token::random()?.bytes() };
-        connection.send(&ours);
-        let theirs = connection.receive().await?;
-        Ok((connection, Challenges { ours, theirs }))
-    }
-
-    /// Takes frames of full size from now on. The peer must have proved that it knows the secret.
-    pub fn trust(&mut self) {
-        self.inbox.frame_limit = wire::MAX_FRAME_BYTES;
+    pub fn terms(&self) -> Terms {
+        self.channel.terms
     }
 
     /// Writes as much of a frame as the socket takes at once. The next call that waits writes the rest.
     pub fn send(&mut self, value: &impl Serialize) {
         let Ok(bytes) = &mut self.unsent else { return };
-        if let Err(error) = wire::encode(value, bytes) {
+        if let Err(error) = self.channel.writer.write(value, bytes) {
             self.unsent = Err(error);
         } else if let Ok(written) = self.stream.try_write(bytes) {
             bytes.drain(..written);
@@ -82,7 +69,7 @@ impl Connection {
         let unsent = self.unsent.as_mut().map_err(|error| error.clone())?;
         let (mut reader, mut writer) = self.stream.split();
         loop {
-            if let Some(value) = self.inbox.next_frame()? {
+            if let Some(value) = self.channel.reader.next_frame()? {
                 return Ok(value);
             }
             tokio::select! {
@@ -92,11 +79,7 @@ impl Connection {
                     let written = written.unwrap_or(unsent.len());
                     unsent.drain(..written);
                 }
-                read = reader.read_buf(self.inbox.tail()) => {
-                    if read.map_err(lost)? == 0 {
-                        return Err(lost(io::ErrorKind::UnexpectedEof.into()));
-                    }
-                }
+                read = read_some(&mut reader, self.channel.reader.tail()) => read?,
             }
         }
     }
@@ -105,16 +88,28 @@ impl Connection {
     pub async fn into_open(
         mut self,
         mailbox: Option<Mailbox>,
-        poller: &Poller,
+        driver: &Driver,
     ) -> Result<(Incoming, Outbox)> {
         self.drain().await?;
-        let (writer, reader) = mailbox.map(|mailbox| (mailbox.writer, mailbox.reader)).unzip();
-        if reader.is_some() {
-            // Whatever has come since the last frame is wake-ups.
-            self.inbox.discard_unread();
-        }
         let socket = self.stream.into_std().map_err(lost)?;
-        Ok((Incoming { inbox: self.inbox, mail: reader }, Outbox::new(socket, writer, poller.clone())))
+        let Some(mailbox) = mailbox else {
+            let incoming = Incoming { frames: self.channel.reader, mail: None };
+            return Ok((incoming, Outbox::new(socket, self.channel.writer, None, driver)));
+        };
+        // Shared memory needs no encryption, and whatever the socket has brought since the last frame is wake-ups.
+        let incoming = Incoming { frames: FrameReader::default(), mail: Some(mailbox.reader) };
+        Ok((incoming, Outbox::new(socket, FrameWriter::default(), Some(mailbox.writer), driver)))
+    }
+}
+
+/// It is cancel-safe.
+async fn read_some(stream: &mut (impl AsyncRead + Unpin), into: &mut Vec<u8>) -> Result<()> {
+    match stream.read_buf(into).await.map_err(lost)? {
+        0 => Err(error!(
+            PeerLost,
+            "the connection closed; the rank has exited or shut down, or its log says why it refused us"
+        )),
+        _ => Ok(()),
     }
 }
 

@@ -1,18 +1,20 @@
-//! Opens a control connection: versions, the secret, greetings, and then a link.
+//! Opens a control connection: its channel, greetings, and then a link.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use disagg_core::session::{Direction, Pairing, RankIdentity};
 use disagg_core::topology::{Member, RankId};
-use disagg_core::wire::{Greeting, Hello, Proof, Transcript};
+use disagg_core::wire::channel::{Capabilities, Handshake, Party, Role};
+use disagg_core::wire::{Greeting, Hello};
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Mailbox;
-use disagg_transport::sockets;
+use disagg_transport::entrance::Greeted;
+use disagg_transport::{handshake_randomness, sockets};
 use tokio::net::TcpStream;
 
 use super::Driver;
-use super::connection::Connection;
+use super::connection::{Connection, lost};
 use super::negotiation::{Chosen, Negotiation, Wish};
 use super::outbox::Outbox;
 use super::reader::Incoming;
@@ -75,14 +77,12 @@ pub(super) async fn dial(
 /// Learns who has dialled; `None` if it only wanted our greeting, or is a data connection and has gone to its link.
 pub(super) async fn admit(driver: &Driver, stream: TcpStream) -> Result<Option<(Connection, Greeting)>> {
     within_deadline(driver, async {
-        let Some(stream) = driver.entrance.sort(stream).await? else { return Ok(None) };
-        let (mut connection, challenges) = Connection::open(stream).await?;
-        let address = &driver.greeting.member()?.endpoint;
-        let transcript = Transcript { dialler: challenges.theirs, listener: challenges.ours, address };
-        let answer = transcript.answer(&driver.secrets, &connection.receive().await?);
-        connection.send(&answer);
-        answer?;
-        connection.trust();
+        let Some(Greeted { stream, their_preamble }) = driver.entrance.sort(stream).await? else {
+            return Ok(None);
+        };
+        let party = party(driver, Role::Listener, &driver.greeting.member()?.endpoint, &stream).await?;
+        let handshake = Handshake::after_preambles(party, handshake_randomness()?, their_preamble);
+        let mut connection = Connection::open(stream, handshake).await?;
         let hello = connection.receive().await?;
         connection.send(&driver.greeting);
         match hello {
@@ -106,15 +106,18 @@ pub(super) async fn answer(
 
 async fn greet(driver: &Driver, endpoint: &str, hello: &Hello) -> Result<(Connection, Greeting)> {
     driver.settings.allowed_endpoints.check(endpoint)?;
-    let (mut connection, challenges) = Connection::open_dialled(connect(endpoint).await?).await?;
-    let transcript = Transcript { dialler: challenges.ours, listener: challenges.theirs, address: endpoint };
-    connection.send(&transcript.open(&driver.secrets));
-    let answer: Result<Proof> = connection.receive().await?;
-    transcript.close(&driver.secrets, &answer?)?;
-    connection.trust();
+    let stream = connect(endpoint).await?;
+    let party = party(driver, Role::Dialler, endpoint, &stream).await?;
+    let mut connection = Connection::open(stream, Handshake::new(party, handshake_randomness()?)).await?;
     connection.send(hello);
     let theirs = connection.receive().await?;
     Ok((connection, theirs))
+}
+
+/// What this rank brings to a handshake over `stream`, whose listener is known as `address`.
+async fn party(driver: &Driver, role: Role, address: &str, stream: &TcpStream) -> Result<Party> {
+    let wants_encryption = driver.settings.encryption.is_wanted_with(stream.peer_addr().map_err(lost)?.ip());
+    Ok(Party::new(role, address, driver.secrets.current(&driver.meters).await, wants_encryption))
 }
 
 /// Tries each address of `endpoint` in turn.
@@ -146,6 +149,7 @@ async fn pair(
     wish: Wish,
 ) -> Result<Established> {
     let mut pairing = Pairing::new(direction, &driver.greeting, theirs)?;
+    pairing.terms = connection.terms();
     let mut link = None;
     let mut mailbox = None;
     let mut is_upgrade = false;
@@ -161,7 +165,9 @@ async fn pair(
                 if let Some(reason) = &facts.fallback {
                     driver.meters.fallback(&pairing.name, &facts.transport, reason);
                 }
-                if let Some(region) = &chosen.made.end.profile().mailbox {
+                if let Some(region) = &chosen.made.end.profile().mailbox
+                    && pairing.terms.capabilities.has(Capabilities::MAILBOX)
+                {
                     mailbox = Some(Mailbox::new(region, direction == Direction::Send)?);
                 }
                 pairing.link = Ok(facts.clone());
@@ -179,7 +185,7 @@ async fn pair(
         Err(refusal) if is_upgrade => tracing::debug!("found no better link: {refusal}"),
         Err(refusal) => tracing::warn!("refused: {refusal}"),
     }
-    let (incoming, outbox) = connection.into_open(mailbox, &driver.poller).await?;
+    let (incoming, outbox) = connection.into_open(mailbox, driver).await?;
     Ok(Established { incoming, outbox, pairing, link, is_upgrade, is_worth_another_try, transfer_timeout })
 }
 

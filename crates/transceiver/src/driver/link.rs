@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use disagg_core::Error;
-use disagg_transport::pipeline::{Control, Position, Receiver, Resources, Sender};
+use disagg_transport::pipeline::{Control, Position, Receiver, Sender};
 use disagg_transport::{Inlet, Outlet, Profile};
+
+use super::Driver;
 
 /// Our end of a new link.
 pub(super) enum LinkEnd {
@@ -29,10 +31,13 @@ pub(super) enum Link {
 }
 
 impl Link {
-    pub fn new(end: Option<LinkEnd>, resources: Resources, control: Arc<dyn Control>) -> Self {
+    pub fn new(end: Option<LinkEnd>, driver: &Driver, control: Arc<dyn Control>) -> Self {
+        let resources = driver.resources.clone();
         match end {
             None => Self::None,
-            Some(LinkEnd::Out(outlet)) => Self::Out(Sender::new(outlet, resources, control)),
+            Some(LinkEnd::Out(outlet)) => {
+                Self::Out(Sender::new(driver.egress.meter(outlet), resources, control))
+            }
             Some(LinkEnd::In(inlet)) => Self::In(Receiver::new(inlet, resources, control)),
         }
     }

@@ -23,6 +23,7 @@ pub(crate) struct Meters {
     slow_links: Warnings,
     broken_links: Warnings,
     refusals: Warnings,
+    stale_secrets: Warnings,
 }
 
 /// Logs each reason once.
@@ -70,6 +71,7 @@ impl Meters {
             slow_links: Warnings::new(),
             broken_links: Warnings::new(),
             refusals: Warnings::new(),
+            stale_secrets: Warnings::new(),
         };
         counter!("disagg_expired_leases_total", "rank" => meters.rank.clone()).absolute(0);
         meters.census(Census::default());
@@ -131,6 +133,10 @@ impl Meters {
         }
     }
 
+    pub(super) fn wire_bytes(&self) -> Counter {
+        counter!("disagg_wire_bytes_total", "rank" => self.rank.clone())
+    }
+
     pub(super) fn lease_expired(&self) {
         counter!("disagg_expired_leases_total", "rank" => self.rank.clone()).increment(1);
     }
@@ -147,6 +153,11 @@ impl Meters {
             .increment(1);
         self.broken_links
             .once(format_args!("the {transport} link to {peer} has broken"), &reason.to_string());
+    }
+
+    pub(super) fn stale_secrets(&self, error: &Error) {
+        self.stale_secrets
+            .once(format_args!("the secrets that were last read stay in force"), &error.to_string());
     }
 
     pub fn fallbacks(&self) -> u64 {

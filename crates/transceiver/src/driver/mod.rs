@@ -13,10 +13,10 @@ mod backoff;
 mod checksums;
 mod connection;
 mod control;
+mod egress;
 mod failures;
 mod handshake;
 mod holding;
-mod inbox;
 mod link;
 mod listener;
 mod meters;
@@ -25,6 +25,7 @@ mod outbox;
 mod peer;
 mod reader;
 mod rings;
+mod secrets;
 mod shutdown;
 mod signals;
 mod status;
@@ -38,7 +39,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use disagg_core::cache::Occupancy;
-use disagg_core::wire::{Greeting, Secrets};
+use disagg_core::wire::Greeting;
 use disagg_core::{Latch, Node, Result, error};
 use disagg_memory::Poller;
 use disagg_memory::process::OwningProcess;
@@ -52,10 +53,12 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::Settings;
 use backoff::Backoff;
+use egress::Egress;
 use failures::Failures;
 use meters::Meters;
 pub(crate) use meters::Trace;
 use rings::Rings;
+use secrets::LiveSecrets;
 use signals::Signals;
 pub(crate) use status::SharedStatus;
 use step::State;
@@ -72,10 +75,11 @@ pub(crate) struct Driver {
     /// How long the poller spins after news of an open request.
     spin: Duration,
     pub meters: Meters,
+    pub egress: Arc<Egress>,
     /// In a forked child, any of our locks may be held for good.
     pub process: OwningProcess,
     occupancy: Arc<Occupancy>,
-    secrets: Secrets,
+    secrets: LiveSecrets,
     backoff: Backoff,
     failures: Failures,
     rings: Rings,
@@ -114,8 +118,9 @@ impl Driver {
         let listener = entrance::Listener::new(listener)?;
         let node = Node::new(greeting.clone(), settings.limits());
         let meters = Meters::new(&greeting.member()?.endpoint);
-        let secrets = settings.read_secrets()?;
+        let secrets = LiveSecrets::new(&settings)?;
         let driver = Arc::new_cyclic(|driver| Self {
+            egress: Egress::new(settings.max_mbit_per_s, meters.wire_bytes()),
             meters,
             greeting,
             poller,

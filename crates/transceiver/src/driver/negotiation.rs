@@ -80,6 +80,8 @@ impl<'a> Negotiation<'a> {
             direct: !settings.force_staging,
             ring: ring_share.shape,
             is_narrow: ring_share.is_narrow(),
+            allows_more_sockets: settings.streams.is_none()
+                && !connection.peer_ip.to_canonical().is_loopback(),
             timeout_ms: settings.transfer_timeout.as_millis().try_into().ok(),
             failures: Vec::new(),
             is_upgrade: false,
@@ -179,12 +181,14 @@ impl<'a> Negotiation<'a> {
         let mut setup = driver.settings.link_setup(&driver.resources);
         setup.ring = ours.ring.meet(theirs.ring)?;
         setup.is_narrow = ours.is_narrow || theirs.is_narrow;
+        setup.allows_more_sockets = ours.allows_more_sockets && theirs.allows_more_sockets;
         setup.card_ring = (!setup.is_narrow).then(|| setup.ring.for_a_card());
         setup.peer_on_gpu = theirs.on_gpu;
         setup.allow_direct = ours.direct && theirs.direct;
         setup.local_ip = connection.local_ip;
         setup.peer_ip = connection.peer_ip;
         setup.named = ours.named && theirs.named;
+        setup.encrypts = self.pairing.terms.is_encrypted;
         setup.entrance = Some(driver.entrance.clone());
         Ok(setup)
     }

@@ -2,15 +2,19 @@
 
 use std::io::{self, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use disagg_core::wire::channel::FrameWriter;
 use disagg_core::wire::{self, Message};
 use disagg_core::{Result, ensure};
 use disagg_memory::{MailWriter, Poller};
 use parking_lot::Mutex;
 
+use super::Driver;
 use super::connection::lost;
+use super::egress::Egress;
 
 /// A peer that lets this much pile up is not reading.
 const MAX_BACKLOG_BYTES: usize = 4 * wire::MAX_FRAME_BYTES;
@@ -26,18 +30,27 @@ pub(super) struct Outbox {
     /// Whether a flush has left bytes behind, or has failed. The poller then goes on with it.
     is_stuck: AtomicBool,
     poller: Poller,
+    egress: Arc<Egress>,
 }
 
 struct State {
+    frames: FrameWriter,
     unsent: Result<Vec<u8>>,
     /// If it is there, it takes the frames instead of the socket.
     mail: Option<MailWriter>,
 }
 
 impl Outbox {
-    pub fn new(socket: TcpStream, mail: Option<MailWriter>, poller: Poller) -> Self {
-        let state = Mutex::new(State { unsent: Ok(Vec::new()), mail });
-        Self { socket, queued: Mutex::default(), state, is_stuck: AtomicBool::new(false), poller }
+    pub fn new(socket: TcpStream, frames: FrameWriter, mail: Option<MailWriter>, driver: &Driver) -> Self {
+        let state = Mutex::new(State { frames, unsent: Ok(Vec::new()), mail });
+        Self {
+            socket,
+            queued: Mutex::default(),
+            state,
+            is_stuck: AtomicBool::new(false),
+            poller: driver.poller.clone(),
+            egress: driver.egress.clone(),
+        }
     }
 
     /// Queues a message. Returns whether the caller must flush: otherwise someone else is about to.
@@ -77,10 +90,10 @@ impl Outbox {
 
     /// Whether nothing is left.
     fn write_some(&self) -> Result<bool> {
-        let State { unsent, mail } = &mut *self.state.lock();
+        let State { frames, unsent, mail } = &mut *self.state.lock();
         let messages = std::mem::take(&mut *self.queued.lock());
         let is_done = match unsent {
-            Ok(bytes) => encode(&messages, bytes)
+            Ok(bytes) => encode(frames, &messages, bytes)
                 .and_then(|()| self.write_from(bytes, mail.as_mut()))
                 .map(|()| bytes.is_empty()),
             Err(error) => Err(error.clone()),
@@ -98,7 +111,7 @@ impl Outbox {
         }
         if let Some(mail) = mail {
             let written = mail.write(bytes)?;
-            bytes.drain(..written);
+            self.forget_written(bytes, written);
             if mail.must_wake() {
                 // If it cannot be written, the reader has wake-ups enough, or is gone.
                 let _ = (&self.socket).write(&[0]);
@@ -106,18 +119,23 @@ impl Outbox {
             return Ok(());
         }
         match (&self.socket).write(bytes) {
-            Ok(written) => drop(bytes.drain(..written)),
+            Ok(written) => self.forget_written(bytes, written),
             Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
             Err(cause) => return Err(lost(cause)),
         }
         Ok(())
     }
+
+    fn forget_written(&self, bytes: &mut Vec<u8>, written: usize) {
+        bytes.drain(..written);
+        self.egress.count(written as u64);
+    }
 }
 
-fn encode(messages: &[Message], bytes: &mut Vec<u8>) -> Result<()> {
+fn encode(frames: &mut FrameWriter, messages: &[Message], bytes: &mut Vec<u8>) -> Result<()> {
     for message in messages {
         ensure!(bytes.len() <= MAX_BACKLOG_BYTES, PeerLost, "it has stopped reading");
-        wire::encode(message, bytes)?;
+        frames.write(message, bytes)?;
     }
     Ok(())
 }

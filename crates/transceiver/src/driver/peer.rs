@@ -81,7 +81,7 @@ pub(super) async fn serve(driver: Arc<Driver>, id: PeerId, established: Establis
     };
     let peer = Arc::new(Peer {
         outbox,
-        link: Link::new(end, driver.resources.clone(), control.clone()),
+        link: Link::new(end, &driver, control.clone()),
         watchdog: Watchdog::new(transfer_timeout),
         closing: Latch::default(),
         meters,

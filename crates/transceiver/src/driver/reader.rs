@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use disagg_core::Result;
+use disagg_core::wire::channel::FrameReader;
 use disagg_core::wire::{Message, ToReceiver};
 use disagg_memory::{MailReader, Polled, Poller, Source, Turn};
 use disagg_transport::pipeline::Control;
@@ -12,7 +13,6 @@ use parking_lot::Mutex;
 
 use super::connection::lost;
 use super::control::PeerControl;
-use super::inbox::Inbox;
 use super::link::Link;
 use super::peer::Peer;
 
@@ -21,7 +21,7 @@ const READ_BYTES: usize = 64 << 10;
 
 /// The reading half of a connection whose handshake has ended.
 pub(super) struct Incoming {
-    pub inbox: Inbox,
+    pub frames: FrameReader,
     /// If it is there, the frames come through it. The socket then brings only wake-ups, and the news of a close.
     pub mail: Option<MailReader>,
 }
@@ -119,7 +119,7 @@ impl Reader {
         let from_socket = if may_read || caught_up.is_err() { self.read_socket() } else { Ok(false) };
         let mut has_news = from_socket == Ok(true) || std::mem::take(&mut self.is_first_turn);
         if let Some(mail) = self.incoming.mail.as_mut().filter(|mail| mail.has_unread()) {
-            has_news |= mail.read(self.incoming.inbox.tail())?;
+            has_news |= mail.read(self.incoming.frames.tail())?;
         }
         if has_news {
             self.deliver()?;
@@ -143,7 +143,7 @@ impl Reader {
             Ok(0) => Err(lost(io::ErrorKind::UnexpectedEof.into())),
             Ok(_) if self.incoming.mail.is_some() => Ok(false),
             Ok(len) => {
-                self.incoming.inbox.tail().extend(&self.buffer[..len]);
+                self.incoming.frames.tail().extend(&self.buffer[..len]);
                 Ok(true)
             }
             Err(cause) if matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
@@ -164,7 +164,7 @@ impl Reader {
     }
 
     fn sort_messages(&mut self, for_node: &mut Vec<Message>) -> Result<()> {
-        while let Some(message) = self.incoming.inbox.next_frame()? {
+        while let Some(message) = self.incoming.frames.next_frame()? {
             self.peer.watchdog.hear();
             match (message, &self.peer.link) {
                 (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk)?,

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use disagg_core::session::{Action, Note, PeerId, SessionId, Status, Time};
+use disagg_core::session::{Action, Note, Path, PeerId, SessionId, Status, Time};
 use disagg_core::{Node, Result, error};
 use parking_lot::MutexGuard;
 
+use super::egress::Egress;
 use super::meters::{Meters, Trace};
 use super::peer::{self, Peer};
 use super::{Driver, SharedStatus};
@@ -75,7 +76,7 @@ impl Driver {
         let sessions_before = state.sessions.len();
         state.node.at(self.epoch.elapsed());
         let output = input(&mut state);
-        let deferred = state.take_actions(&self.meters);
+        let deferred = state.take_actions(&self.meters, &self.egress);
         let sessions = state.sessions.len();
         let is_draining = state.node.is_draining();
         let has_become_idle = !was_idle && state.node.is_idle();
@@ -178,7 +179,7 @@ impl State {
     }
 
     /// Messages and reports are recorded under the lock, which keeps each in the order that the node chose.
-    fn take_actions(&mut self, meters: &Meters) -> Deferred {
+    fn take_actions(&mut self, meters: &Meters, egress: &Egress) -> Deferred {
         let mut deferred = Deferred::default();
         while let Some(action) = self.node.next_action() {
             match action {
@@ -189,7 +190,7 @@ impl State {
                     }
                 }
                 Action::Report(id, status) => deferred.wake_ups.extend(self.record(id, status, meters)),
-                Action::Note(note) => self.measure(note, meters),
+                Action::Note(note) => self.measure(note, meters, egress),
                 Action::Write(id, _) => deferred.actions.push((action, self.peers.get(&id).cloned())),
                 Action::Close(id) => deferred.actions.push((action, self.peers.remove(&id))),
                 _ => deferred.actions.push((action, None)),
@@ -213,12 +214,16 @@ impl State {
         Some(wake_up)
     }
 
-    fn measure(&self, note: Note, meters: &Meters) {
+    fn measure(&self, note: Note, meters: &Meters, egress: &Egress) {
         match note {
             Note::LeaseExpired => meters.lease_expired(),
             Note::Moved(id, bytes, path) => {
                 if let Some(peer) = self.peers.get(&id) {
                     peer.meters.moved(bytes, path);
+                    // A copy into a mapping is the one path that does not go through the outlet.
+                    if path == Path::Mapped && peer.link.sender().is_some() {
+                        egress.count(bytes);
+                    }
                 }
             }
             Note::Waited(id, awaited, time) => {

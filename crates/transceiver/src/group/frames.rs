@@ -1,10 +1,12 @@
-//! Frames on a blocking socket, each within a deadline.
+//! A channel on a blocking socket, with each call within a deadline.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use disagg_core::{Error, Result, error, wire};
+use disagg_core::wire::channel::{Channel, Handshake, Party};
+use disagg_core::{Error, Result, error};
+use disagg_transport::handshake_randomness;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -14,69 +16,79 @@ use crate::interrupt;
 const SHORTEST_TIMEOUT: Duration = Duration::from_micros(1);
 /// The most that one read waits. One that returns later by as much again shows that this process was paused.
 const LONGEST_READ: Duration = Duration::from_millis(250);
+const READ_BYTES: usize = 16 << 10;
 
-pub(super) fn send(
-    stream: &mut TcpStream,
-    rank: u32,
-    value: &impl Serialize,
-    deadline: Instant,
-) -> Result<()> {
-    let mut frame = Vec::new();
-    wire::encode(value, &mut frame)?;
-    stream.set_write_timeout(Some(left(deadline))).map_err(lost(rank))?;
-    stream.write_all(&frame).map_err(lost(rank))
+/// A connection between rank 0 and another rank, which has proved the secret.
+#[derive(Debug)]
+pub(super) struct Connection {
+    stream: TcpStream,
+    channel: Channel,
 }
 
-pub(super) fn receive<T: DeserializeOwned>(
-    stream: &mut TcpStream,
-    rank: u32,
-    deadline: &mut Instant,
-) -> Result<T> {
-    receive_at_most(wire::MAX_FRAME_BYTES, stream, rank, deadline)
-}
-
-/// Receives from a peer that has not proved the secret yet, and so may send only a small frame.
-pub(super) fn receive_small<T: DeserializeOwned>(stream: &mut TcpStream, mut deadline: Instant) -> Result<T> {
-    receive_at_most(wire::MAX_STRANGERS_FRAME_BYTES, stream, 0, &mut deadline)
-}
-
-fn receive_at_most<T: DeserializeOwned>(
-    limit: usize,
-    stream: &mut TcpStream,
-    rank: u32,
-    deadline: &mut Instant,
-) -> Result<T> {
-    let mut reader = Timed { stream, deadline };
-    let mut header = [0; wire::HEADER_BYTES];
-    let mut body = Vec::new();
-    reader.read_exact(&mut header).map_err(lost(rank))?;
-    reader.take(wire::frame_len(header, limit)? as u64).read_to_end(&mut body).map_err(lost(rank))?;
-    wire::decode(&body)
-}
-
-/// Reads against one deadline, however the bytes trickle in. A pause of this process moves the deadline, since the
-/// other ranks were probably paused too.
-pub(super) struct Timed<'a> {
-    pub stream: &'a mut TcpStream,
-    pub deadline: &'a mut Instant,
-}
-
-impl Read for Timed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+impl Connection {
+    pub fn open(mut stream: TcpStream, party: Party, mut deadline: Instant) -> Result<Self> {
+        let mut handshake = Handshake::new(party, handshake_randomness()?);
+        stream.set_nodelay(true).map_err(lost(0))?;
         loop {
-            let until_check = interrupt::check().map_err(io::Error::other)?;
-            let wait = until_check.min(left(*self.deadline)).clamp(SHORTEST_TIMEOUT, LONGEST_READ);
-            self.stream.set_read_timeout(Some(wait))?;
-            let start = Instant::now();
-            let result = self.stream.read(buffer);
-            if start.elapsed() > wait + LONGEST_READ {
-                *self.deadline += start.elapsed();
+            let mut out = Vec::new();
+            let advanced = handshake.advance(&mut out);
+            let sent = write(&mut stream, &out, deadline).map_err(lost(0));
+            let opened = advanced?;
+            sent?;
+            match opened {
+                Some(channel) => return Ok(Self { stream, channel }),
+                None => read_some(&mut stream, handshake.tail(), &mut deadline).map_err(lost(0))?,
             }
-            match result {
-                Err(cause)
-                    if cause.kind() == io::ErrorKind::WouldBlock && Instant::now() < *self.deadline => {}
-                result => return result,
+        }
+    }
+
+    /// `rank` is the other end's, for the errors.
+    pub fn send(&mut self, rank: u32, value: &impl Serialize, deadline: Instant) -> Result<()> {
+        let mut frame = Vec::new();
+        self.channel.writer.write(value, &mut frame)?;
+        write(&mut self.stream, &frame, deadline).map_err(lost(rank))
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self, rank: u32, deadline: &mut Instant) -> Result<T> {
+        let reader = &mut self.channel.reader;
+        loop {
+            let frame =
+                reader.next_frame().map_err(|error| error.context(format_args!("rank {rank} of the group")));
+            if let Some(value) = frame? {
+                return Ok(value);
             }
+            read_some(&mut self.stream, reader.tail(), deadline).map_err(lost(rank))?;
+        }
+    }
+}
+
+fn write(stream: &mut TcpStream, bytes: &[u8], deadline: Instant) -> io::Result<()> {
+    stream.set_write_timeout(Some(left(deadline)))?;
+    stream.write_all(bytes)
+}
+
+/// Appends at least one byte to `into`. A pause of this process moves the deadline, since the other ranks were probably
+/// paused too.
+fn read_some(stream: &mut TcpStream, into: &mut Vec<u8>, deadline: &mut Instant) -> io::Result<()> {
+    let mut buffer = [0; READ_BYTES];
+    loop {
+        let until_check = interrupt::check().map_err(io::Error::other)?;
+        let wait = until_check.min(left(*deadline)).clamp(SHORTEST_TIMEOUT, LONGEST_READ);
+        stream.set_read_timeout(Some(wait))?;
+        let start = Instant::now();
+        let result = stream.read(&mut buffer);
+        if start.elapsed() > wait + LONGEST_READ {
+            *deadline += start.elapsed();
+        }
+        match result {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(len) => {
+                into.extend(&buffer[..len]);
+                return Ok(());
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock && Instant::now() < *deadline => {}
+            Err(cause) => return Err(cause),
         }
     }
 }
@@ -89,7 +101,7 @@ pub(super) fn left(deadline: Instant) -> Duration {
     deadline.saturating_duration_since(Instant::now()).max(SHORTEST_TIMEOUT)
 }
 
-/// Turns a socket's error into ours. An interruption, which [`Timed`] has wrapped, comes out unchanged.
+/// Turns a socket's error into ours. An interruption, which [`read_some`] has wrapped, comes out unchanged.
 pub(super) fn lost(rank: u32) -> impl Fn(io::Error) -> Error {
     move |cause| {
         if let Some(interruption) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {

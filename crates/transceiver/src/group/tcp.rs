@@ -7,7 +7,6 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use disagg_core::topology::MAX_RANKS;
-use disagg_core::wire::Secrets;
 use disagg_core::{ErrorKind, Result, ensure, error};
 use disagg_memory::process::OwningProcess;
 use disagg_transport::sockets::{connect_blocking, kept_from_children};
@@ -15,8 +14,8 @@ use serde::Serialize;
 use serde_bytes::ByteBuf;
 
 use super::RankGroup;
-use super::frames::{after, left, lost, receive, send};
-use super::handshake::{self, Introduction};
+use super::frames::{Connection, after, left, lost};
+use super::handshake::{Arrival, Trust};
 use crate::settings::address::check_destination;
 use crate::{Settings, interrupt};
 
@@ -28,8 +27,8 @@ const MAX_STRANGERS: usize = 64;
 /// Only rank 0 knows which rank is late, so the others wait this much longer than it does, to hear its error.
 const VERDICT_GRACE: Duration = Duration::from_secs(1);
 
-/// A [`RankGroup`] over TCP. Of the [`Settings`] it obeys the group timeout, and the cluster secret, without which
-/// it listens only on loopback.
+/// A [`RankGroup`] over TCP. Of the [`Settings`] it obeys the group timeout, the encryption, and the cluster secret,
+/// without which it listens only on loopback.
 ///
 /// After one failed collective all later ones fail too, since the ranks would be out of step. The values
 /// of one collective may take 64 MiB together. Dropping it fails the other ranks' next collective.
@@ -59,7 +58,7 @@ pub struct TcpGroup {
     rank: u32,
     size: u32,
     /// On rank 0, the streams of ranks 1 and up; elsewhere, the one to rank 0.
-    streams: Result<Vec<TcpStream>>,
+    streams: Result<Vec<Connection>>,
     process: OwningProcess,
 }
 
@@ -105,8 +104,8 @@ impl TcpGroup {
         }
         let settings = settings.clone().with_environment()?;
         let deadline = after(settings.group_timeout);
-        let secrets = settings.read_secrets()?;
-        let mut stream = loop {
+        let trust = Trust { secrets: settings.read_secrets()?, encryption: settings.encryption };
+        let stream = loop {
             interrupt::check()?;
             match connect_blocking(address, left(deadline).min(CONNECT_TIMEOUT)) {
                 Ok(stream) => break stream,
@@ -118,8 +117,8 @@ impl TcpGroup {
                 Err(_) => std::thread::sleep(RETRY_INTERVAL),
             }
         };
-        handshake::introduce_self(&mut stream, &secrets, rank, size, deadline)?;
-        receive::<Result<()>>(&mut stream, 0, &mut (deadline + VERDICT_GRACE))??;
+        let mut stream = trust.introduce_self(stream, rank, size, deadline)?;
+        stream.receive::<Result<()>>(0, &mut (deadline + VERDICT_GRACE))??;
         Ok(Self { rank, size, streams: Ok(vec![stream]), process: OwningProcess::current() })
     }
 
@@ -134,18 +133,18 @@ impl TcpGroup {
 
     fn exchange(
         rank: u32,
-        streams: &mut [TcpStream],
+        streams: &mut [Connection],
         value: &[u8],
         mut deadline: Instant,
     ) -> Result<Vec<ByteBuf>> {
         if rank > 0 {
             // If rank 0 has given up, its reason is waiting to be read.
-            let sent = send(&mut streams[0], 0, &serde_bytes::Bytes::new(value), deadline);
-            let values = receive::<Result<_>>(&mut streams[0], 0, &mut (deadline + VERDICT_GRACE))??;
+            let sent = streams[0].send(0, &serde_bytes::Bytes::new(value), deadline);
+            let values = streams[0].receive::<Result<_>>(0, &mut (deadline + VERDICT_GRACE))??;
             sent?;
             return Ok(values);
         }
-        let others = (1..).zip(streams.iter_mut()).map(|(rank, stream)| receive(stream, rank, &mut deadline));
+        let others = (1..).zip(streams.iter_mut()).map(|(rank, stream)| stream.receive(rank, &mut deadline));
         let values = std::iter::once(Ok(ByteBuf::from(value))).chain(others).collect();
         announce(streams.iter_mut(), &values).and(values)
     }
@@ -174,11 +173,9 @@ impl GroupListener {
         ensure!((1..=MAX_RANKS).contains(&size), Invalid, "a group has 1 to {MAX_RANKS} ranks, not {size}");
         let settings = settings.clone().with_environment()?;
         let mut streams: Vec<_> = (1..size).map(|_| None).collect();
-        let formed = self.admit_all(
-            &mut streams,
-            &settings.secrets_on(self.address.ip())?,
-            after(settings.group_timeout),
-        );
+        let trust =
+            Trust { secrets: settings.secrets_on(self.address.ip())?, encryption: settings.encryption };
+        let formed = self.admit_all(&mut streams, &trust, after(settings.group_timeout));
         announce(streams.iter_mut().flatten(), &formed).and(formed)?;
         Ok(TcpGroup {
             rank: 0,
@@ -188,12 +185,7 @@ impl GroupListener {
         })
     }
 
-    fn admit_all(
-        &self,
-        streams: &mut [Option<TcpStream>],
-        secrets: &Secrets,
-        deadline: Instant,
-    ) -> Result<()> {
+    fn admit_all(&self, streams: &mut [Option<Connection>], trust: &Trust, deadline: Instant) -> Result<()> {
         let size = streams.len() + 1;
         let (introduced, arrivals) = mpsc::channel();
         // The oldest stranger makes way for the newest, so that they cannot keep a rank out.
@@ -211,9 +203,9 @@ impl GroupListener {
             let accepted = kept_from_children(|| Ok(self.listener.accept()?.0)).and_then(|stream| {
                 let handle = kept_from_children(|| stream.try_clone())?;
                 let introduced = introduced.clone();
-                let secrets = secrets.clone();
+                let trust = trust.clone();
                 let thread =
-                    std::thread::Builder::new().spawn(move || introduce(stream, &secrets, &introduced))?;
+                    std::thread::Builder::new().spawn(move || introduce(stream, &trust, &introduced))?;
                 strangers.push_back(Stranger { stream: handle, thread });
                 Ok(())
             });
@@ -223,18 +215,17 @@ impl GroupListener {
                 let _ = oldest.stream.shutdown(Shutdown::Both);
             }
             let pause = if accepted.is_ok() { Duration::ZERO } else { RETRY_INTERVAL };
-            let Ok((mut stream, Introduction { rank, size: their_size })) = arrivals.recv_timeout(pause)
-            else {
+            let Ok(Arrival { mut connection, rank, size: their_size }) = arrivals.recv_timeout(pause) else {
                 continue;
             };
             match streams.get_mut(rank.wrapping_sub(1)) {
-                Some(place @ None) if their_size == size => *place = Some(stream),
+                Some(place @ None) if their_size == size => *place = Some(connection),
                 _ => {
                     let refusal = Err(error!(
                         Invalid,
                         "rank {rank} of {their_size} joined twice, or a group of {size}"
                     ));
-                    return announce([&mut stream].into_iter(), &refusal).and(refusal);
+                    return announce([&mut connection].into_iter(), &refusal).and(refusal);
                 }
             }
         }
@@ -266,9 +257,9 @@ impl RankGroup for TcpGroup {
 }
 
 /// Runs rank 0's half of the handshake, and passes the connection on if that succeeds.
-fn introduce(mut stream: TcpStream, secrets: &Secrets, introduced: &mpsc::Sender<(TcpStream, Introduction)>) {
-    match handshake::hear_introduction(&mut stream, secrets) {
-        Ok(introduction) => _ = introduced.send((stream, introduction)),
+fn introduce(stream: TcpStream, trust: &Trust, introduced: &mpsc::Sender<Arrival>) {
+    match trust.hear_introduction(stream) {
+        Ok(arrival) => _ = introduced.send(arrival),
         Err(error) if error.kind() == ErrorKind::Untrusted => {
             tracing::warn!("refused a rank of the group: {error}")
         }
@@ -279,12 +270,12 @@ fn introduce(mut stream: TcpStream, secrets: &Secrets, introduced: &mpsc::Sender
 /// Sends `verdict` to every rank, even if one cannot be reached. A failure to send is returned only if the verdict is
 /// a success, since otherwise the verdict is the better error.
 fn announce<'a, T: Serialize>(
-    streams: impl Iterator<Item = &'a mut TcpStream>,
+    streams: impl Iterator<Item = &'a mut Connection>,
     verdict: &Result<T>,
 ) -> Result<()> {
     let deadline = after(10 * VERDICT_GRACE);
     let sent: Vec<_> =
-        (1..).zip(streams).map(|(rank, stream)| send(stream, rank, verdict, deadline)).collect();
+        (1..).zip(streams).map(|(rank, stream)| stream.send(rank, verdict, deadline)).collect();
     if verdict.is_ok() { sent.into_iter().collect() } else { Ok(()) }
 }
 
@@ -301,6 +292,7 @@ mod tests {
     use std::thread;
 
     use super::*;
+    use crate::Secrets;
 
     const LONG: Duration = Duration::from_secs(30);
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod address;
 mod allow_list;
+mod encryption;
 mod values;
 mod variables;
 
@@ -12,13 +13,14 @@ use std::time::Duration;
 
 use disagg_core::session::Limits;
 use disagg_core::staging::RingShape;
-use disagg_core::wire::Secrets;
+use disagg_core::wire::channel::Secrets;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::LinkSetup;
 use disagg_transport::pipeline::Resources;
 
 pub use allow_list::AllowList;
+pub use encryption::Encryption;
 use values::{Value, as_text};
 use variables::Variable;
 
@@ -26,6 +28,8 @@ const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Covers a router's hop, or a slow layer of prefill. On an H200's host it saved 50 µs after a 30 ms layer.
 const GPU_SPIN: Duration = Duration::from_millis(100);
+/// At this rate, the chunks of eight busy links all get a turn before a link counts as standing still.
+const LEAST_MBIT_PER_S: u64 = 100;
 const MAX_THREADS: usize = 256;
 /// Gather, wire and scatter each have a chunk to work on, given the socket's own buffer.
 const CHUNKS_PER_STREAM: u32 = 2;
@@ -88,10 +92,12 @@ settings! {
     ports: RangeInclusive<u16> = 0..=0, "ports";
     /// The cluster secret, or two while it is being rotated, with a comma between. Listening beyond loopback needs one.
     secrets: Secrets = Secrets::default(), "secrets";
-    /// A file with one secret on a line. Lines that start with `#` are comments. It is read at start.
+    /// A file with one secret on a line. Lines that start with `#` are comments. It is read again for each new connection.
     secrets_file: Option<PathBuf> = None, "secrets_file";
     /// Allows listening beyond loopback without a secret. Whoever can reach the port can then read requests.
     allow_unauthenticated: bool = false, "allow_unauthenticated";
+    /// When to ask for encryption: `auto`, `always` or `off`. The default, `auto`, asks unless the peer is on loopback.
+    encryption: Encryption = Encryption::Auto, "encryption";
     /// The endpoints that request parameters may name. The default allows all.
     allowed_endpoints: AllowList = AllowList::default(), "allowed_endpoints";
     /// Checks every block end to end, if either side says so.
@@ -146,9 +152,12 @@ settings! {
     /// whose cores do the copying.
     spin: Option<Duration> = None, "spin_ms";
     /// Streams of chunks to each peer, and threads that serve them. The default is one for each core, up to 8.
+    /// Beyond loopback, `tcp` then has 8 streams however few the cores are.
     streams: Option<u32> = None, "streams";
     /// The size of a staged chunk. The default is 2 MiB.
     chunk_bytes: u64 = 2 << 20, "chunk_bytes";
+    /// The most Mbit/s of cache that the rank sends over the network, to all its peers together. By default there is no cap.
+    max_mbit_per_s: Option<u64> = None, "max_mbit_per_s";
 }
 
 impl Settings {
@@ -257,6 +266,11 @@ impl Settings {
             Invalid,
             "copy_threads must be 1 to {MAX_THREADS}"
         );
+        ensure!(
+            self.max_mbit_per_s.is_none_or(|cap| cap >= LEAST_MBIT_PER_S),
+            Invalid,
+            "max_mbit_per_s must be at least {LEAST_MBIT_PER_S}"
+        );
         let Self { lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout, .. } = *self;
         let deadlines = [
             lease,
@@ -294,15 +308,7 @@ impl Settings {
     pub(crate) fn read_secrets(&self) -> Result<Secrets> {
         let Some(path) = &self.secrets_file else { return Ok(self.secrets.clone()) };
         ensure!(self.secrets.is_empty(), Invalid, "set secrets or secrets_file, not both");
-        let read = || {
-            let text = encoding_rs::UTF_8.decode(&crate::files::read(path)?).0.into_owned();
-            let secrets = Secrets::new(
-                text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#')),
-            )?;
-            ensure!(!secrets.is_empty(), Invalid, "it holds no secret");
-            Ok(secrets)
-        };
-        read().map_err(|error| error.context(path.display()))
+        crate::files::read_secrets(path)
     }
 
     pub(crate) fn limits(&self) -> Limits {
@@ -382,8 +388,10 @@ mod tests {
             ("allowed_endpoints = ['10.0.0.0/40']", "is no address, network"),
             ("bind = '0.0.0.0'\nallow_unauthenticated = true", "set advertise"),
             ("shared_directory = '/nonesuch'", "shared_directory: cannot make a socket in /nonesuch"),
+            ("encryption = false", "is not auto, always or off"),
             ("peer_timeout_ms = 0", "cannot be 0"),
             ("lease_ms = 9223372036854775807", "30 days"),
+            ("max_mbit_per_s = 0", "at least 100"),
             ("streams = 0", "1 to 64 streams"),
         ] {
             let error = Settings::from_toml(file).and_then(|settings| settings.check()).unwrap_err();

@@ -5,10 +5,10 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use disagg_core::wire::Secrets;
+use disagg_core::wire::channel::Secrets;
 use disagg_core::{Result, error};
 
-use super::AllowList;
+use super::{AllowList, Encryption};
 
 /// A TOML value as a variable would spell it, so that both go through one parser.
 pub(super) fn as_text(value: &toml::Value) -> String {
@@ -48,6 +48,12 @@ values! {
     bool, "true or false", |text| match text.to_ascii_lowercase().as_str() {
         "true" | "1" => Some(true),
         "false" | "0" => Some(false),
+        _ => None,
+    };
+    Encryption, "auto, always or off", |text| match text.to_ascii_lowercase().as_str() {
+        "auto" => Some(Encryption::Auto),
+        "always" => Some(Encryption::Always),
+        "off" => Some(Encryption::Off),
         _ => None,
     };
     RangeInclusive<u16>, "a port, or a range such as \"7400-7499\"", |text| {

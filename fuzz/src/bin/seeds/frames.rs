@@ -3,9 +3,7 @@
 use disagg_core::agreement::{Ballot, Subject, Vote};
 use disagg_core::error;
 use disagg_core::request::RequestParams;
-use disagg_core::wire::{
-    self, Challenge, Hello, LinkFailure, LinkOffer, LinkStep, Message, Secrets, Transcript,
-};
+use disagg_core::wire::{self, Hello, LinkFailure, LinkOffer, LinkStep, Message};
 use disagg_fuzz::greetings::greeting;
 use disagg_fuzz::script::{RING, SEPARATOR, Step, play, start};
 use serde::Serialize;
@@ -37,9 +35,7 @@ fn step(step: Step, frame: &impl Serialize) -> Vec<u8> {
 }
 
 fn lone_frames() -> Vec<Vec<u8>> {
-    let challenge = Challenge { nonce: [1; 16] };
     let error = error!(Timeout, "late");
-    let transcript = Transcript { dialler: challenge, listener: challenge, address: "peer:1" };
     let transports = vec!["local".into(), "tcp".into()];
     let offer = LinkOffer {
         transports,
@@ -50,14 +46,13 @@ fn lone_frames() -> Vec<Vec<u8>> {
         ring: RING,
         timeout_ms: Some(60_000),
         is_narrow: false,
+        allows_more_sockets: true,
         failures: vec![LinkFailure { transport: "ucx".into(), reason: error.clone(), card_turn: 1 }],
         is_upgrade: false,
     };
     let vote = Vote { error: Some(error.clone()), delivered: Some(1), ..Vote::default() };
     let subject = |id: u64| Subject::sent(&RequestParams::default().with_id(id)).unwrap();
     vec![
-        step(Step::Decode, &challenge),
-        step(Step::Decode, &transcript.open(&Secrets::new([[1; 16]]).unwrap())),
         step(Step::Decode, &Hello::Discover),
         step(Step::Decode, &Hello::Pair(greeting("tp2", 4, true))),
         step(Step::Decode, &offer),

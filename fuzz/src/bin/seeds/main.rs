@@ -2,6 +2,7 @@
 
 mod floods;
 mod frames;
+mod handshakes;
 mod json;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ fn main() -> io::Result<()> {
     let corpus = PathBuf::from(env::args_os().nth(1).expect("the corpus folder"));
     for (name, seeds) in [
         ("wire", frames::seeds()),
+        ("channel", handshakes::seeds()),
         ("floods", floods::seeds()),
         ("params", json::params()),
         ("config", json::configs()),
