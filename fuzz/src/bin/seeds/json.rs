@@ -4,7 +4,7 @@ use disagg_core::request::RequestParams;
 
 // The crate does not export these tables, so they are cut out of its source.
 const BUILT_IN: &str = include_str!("../../../../crates/disagg-core/src/model/config/named.rs");
-const FAMILIES: &str = include_str!("../../../../crates/disagg-core/src/model/config/family.rs");
+const FAMILIES: &str = include_str!("../../../../crates/disagg-core/src/model/config/table.rs");
 
 pub fn params() -> Vec<Vec<u8>> {
     let mut full = RequestParams::default().with_id(u64::MAX).with_tag("lora-7").generation_first();
