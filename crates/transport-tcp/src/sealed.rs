@@ -67,3 +67,35 @@ fn record_lengths(payload: &Payload) -> impl Iterator<Item = usize> + use<> {
     let len = payload.slot().len() as usize;
     (0..len).step_by(RECORD_BYTES).map(move |start| RECORD_BYTES.min(len - start))
 }
+
+#[cfg(test)]
+mod tests {
+    use disagg_memory::Region;
+    use tokio::io::AsyncReadExt;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// A peer of another release cuts its chunks at the same places.
+    #[tokio::test]
+    async fn a_chunk_crosses_as_records_of_256_kib_and_a_shorter_last_one() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let sender = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (mut receiver, _) = listener.accept().await.unwrap();
+        let key = Key([1; 32]);
+        let chunk = Vec::from_iter((0..(256 << 10) + 5).map(|at| (at % 251) as u8));
+        let slot = Region::allocate_private(chunk.len() as u64).unwrap();
+        slot.write(0, &chunk).unwrap();
+        let send = async {
+            Records::new(&key).send(&sender, &Payload::in_slot(slot)).await.unwrap();
+            drop(sender);
+        };
+        let mut crossed = Vec::new();
+        tokio::join!(send, receiver.read_to_end(&mut crossed)).1.unwrap();
+
+        assert_eq!(crossed.len() as u64, sealed_len(chunk.len() as u64));
+        let (first, last) = crossed.split_at_mut((256 << 10) + TAG_BYTES);
+        let mut cipher = Cipher::new(&key);
+        assert!([cipher.open(first).unwrap(), cipher.open(last).unwrap()].concat() == chunk);
+    }
+}
