@@ -95,4 +95,7 @@ def test_two_gpu_servers_with_unlike_pages_give_one_servers_answers(kind, need, 
         steps = [about["spec_verify_ct"] for about in in_turn]
         print(kind, "steps", steps)
         assert max(steps[1:]) <= 5, "without a draft, the 7 tokens after the first take 7"
-    assert [about["completion_tokens"] for about in at_once] == [8] * len(PROMPTS)
+    # A batch rounds in its own way, which can change a later token. The second is the first to need the moved cache.
+    for ours, theirs in zip(at_once, expected, strict=True):
+        second_logprobs = [about["output_token_logprobs"][1][0] for about in (ours, theirs)]
+        assert second_logprobs[0] == pytest.approx(second_logprobs[1], abs=0.1)

@@ -8,18 +8,23 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
+from processes import wait_for
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import MetadataBuffers
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
+from sglang.srt.runtime_context import get_context
 from sglang_pools import LAYERS, PROMPT, UNTOUCHED, WINDOW_TAIL, Pools, Server, Shape
 
 from disagg import MismatchError
 from disagg._plugins.errors import UnsupportedError
 from disagg._plugins.weights import Weights
+from disagg.sglang import _options, _release, _samples
 from disagg.sglang._aux import AuxRows
 from disagg.sglang._cache import Cache
 from disagg.sglang._receiver import Receiver
@@ -233,6 +238,30 @@ def test_a_stage_that_is_cleared_while_it_sends_keeps_nothing_for_a_retry(start)
     assert prefill.ranks[0].manager.rank.transceiver.census()["pinned_pages"] == 0
 
 
+def test_a_decoders_stage_reports_a_failure_only_once_its_pages_are_released(start, monkeypatch):
+    prefill, decode = start(), start()
+    senders, (receiver,) = open_both(prefill, decode)
+    until(KVPoll.WaitingForInput, senders)
+    entry = SimpleNamespace(req=SimpleNamespace(rid="ours"), kv_receiver=receiver)
+    queue = SimpleNamespace(queue=SimpleNamespace(items=lambda: [entry]), gloo_group=None)
+    # An earlier stage has failed it, and this stage's other rank is still exposed.
+    scheduler = SimpleNamespace(_pp_pd_get_decode_transferred_ids=lambda: {"ours": True, "another": False})
+    other_rank = SimpleNamespace(is_released=False)
+    monkeypatch.setattr(_release, "all_reduce_flags", lambda flags, *_: [f and other_rank.is_released for f in flags])
+    _release.wait_for_release(scheduler, queue)
+    assert scheduler._pp_pd_get_decode_transferred_ids() == {"another": False}
+    assert receiver.poll() == KVPoll.Failed
+    other_rank.is_released = True
+    wait_for(lambda: scheduler._pp_pd_get_decode_transferred_ids().get("ours"), "the failure", 30)
+    assert receiver.kv_mgr.is_abort_release_safe(ROOM, 0)
+
+
+def test_samples_get_rooms_of_their_own_in_their_prompts_group():
+    rooms = list(islice(_samples._rooms_after(ROOM), 100))
+    assert len({ROOM, *rooms}) == 101 and all(0 < room < 2**63 for room in rooms)
+    assert all(room % groups == ROOM % groups for room in rooms for groups in (2, 3, 8, 64, 72))
+
+
 def test_what_cannot_be_carried_is_refused_by_name():
     def check(source, reason):
         with pytest.raises(UnsupportedError, match=reason):
@@ -247,5 +276,10 @@ def test_what_cannot_be_carried_is_refused_by_name():
     check(source, "SGLang's IndexedPool")
     source.kv_args.state_types.append(StateType.DRAFT_RING)
     check(source, "the state `draft_ring`")
+    decoder = {"disaggregation_mode": "decode", "disaggregation_decode_enable_radix_cache": True}
+    with get_context().override_server_args(**decoder):
+        _options.check_window(page_tokens=16)
+        with pytest.raises(UnsupportedError, match="pages of one token"):
+            _options.check_window(page_tokens=1)
     with pytest.raises(UnsupportedError, match="bytes of metadata"):
         AuxRows(MetadataBuffers(4, 1 << 18, torch.float32, 16))

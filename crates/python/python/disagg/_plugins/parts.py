@@ -29,7 +29,7 @@ class Part:
     values: int
 
     def buffer(self, layer: int, life: Life, is_draft: bool) -> Buffer:
-        """Only one side may run a draft."""
+        """A draft may run on one side alone."""
         return Buffer(layer, self.role, self.dtype, self.values, heads=self.heads, optional=is_draft, **asdict(life))
 
 

@@ -104,6 +104,8 @@ def _start(queue: Any, kv_args: Any, port: int | None) -> Rank:
     settings = _options.settings(port if ranks.rank == 0 else None)
 
     source = _source(scheduler, kv_args, has_draft=queue.draft_token_to_kv_pool is not None)
+    if source.window_tail is not None:
+        _options.check_window(kv_args.page_size)
     identity = os.environ.get(_weights.IDENTITY_VARIABLE, "")
     weights, fingerprints = (None, {}) if identity else _weights.watch(source.runner, ranks)
     cache = Cache(source, ranks, identity, fingerprints)

@@ -56,3 +56,12 @@ def check_modes() -> None:
             ),
         }
     )
+
+
+def check_window(page_tokens: int) -> None:
+    """For a server with a pool for sliding windows."""
+    disaggregation = get_disagg()
+    has_radix_cache = disaggregation.disaggregation_decode_enable_radix_cache
+    # SGLang would then keep a window's slots for the whole prompt, and reuse some that it has never asked to be sent.
+    reuses_unsent = disaggregation.disaggregation_mode == "decode" and has_radix_cache and page_tokens == 1
+    refuse({"sliding windows in a decoder's radix cache with pages of one token; set --page-size": reuses_unsent})

@@ -9,6 +9,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from itertools import count
 from typing import Any
 
+# A prefill picks the attention-DP group by the room's remainder, and the samples must follow their cached prompt. Every
+# usual number of groups divides this one.
+_GROUP_COUNTS = 720720 * 16
+
 
 def allow(manager: Any, request: Any) -> None:
     """`manager` is SGLang's tokenizer manager."""
@@ -25,7 +29,8 @@ def _rooms_after(room: int) -> Iterator[int]:
     """SGLang itself counts up from a room for a batch's prompts, so these must lie elsewhere."""
     for number in count():
         digest = hashlib.sha256(f"{room} {number}".encode()).digest()
-        yield 1 + int.from_bytes(digest[:8], "little") % (2**63 - 1)
+        multiple = 1 + int.from_bytes(digest[:8], "little") % (2**63 // _GROUP_COUNTS - 1)
+        yield multiple * _GROUP_COUNTS + room % _GROUP_COUNTS
 
 
 def _giving_rooms(manager: Any, send: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awaitable[None]]:

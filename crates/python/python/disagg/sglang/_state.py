@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from disagg._plugins.errors import refuse
 from disagg._plugins.parts import Life, View
 from disagg._plugins.recurrent import Section, has_one_group, sections_of, view_of_state, views_of_convolution
 
@@ -20,6 +21,7 @@ def held_state(runner: Any, ranks: int) -> Iterator[Held]:
     sections = _sections(pool, runner, ranks)
     seen: Counter[tuple[int, str]] = Counter()
     for field, slots, split_axis, layer in pool._iter_transfer_state_entries():
+        refuse({f"the recurrent state `{field}`": field not in ("conv", "temporal")})
         name = f"{field} {seen[layer, field]}"
         seen[layer, field] += 1
         for view in _views(field, name, slots, split_axis, sections, ranks):
@@ -27,12 +29,10 @@ def held_state(runner: Any, ranks: int) -> Iterator[Held]:
 
 
 def _views(
-    field: str, name: str, slots: torch.Tensor, split_axis: int | None, sections: list[Section], ranks: int
+    field: str, name: str, slots: torch.Tensor, split_axis: int, sections: list[Section], ranks: int
 ) -> list[View]:
     form = str(slots.dtype).removeprefix("torch.")
-    runs = slots.view(len(slots), math.prod(slots.shape[1 : 1 + (split_axis or 0)]), -1).view(torch.uint8)
-    if split_axis is None:
-        return [view_of_state(runs, f"{name} ({form})", 1, 1)]
+    runs = slots.view(len(slots), math.prod(slots.shape[1 : 1 + split_axis]), -1).view(torch.uint8)
     if sections and field == "conv":
         return views_of_convolution(runs, sections, f"{form}, {'by token' if split_axis else 'by channel'}")
     if sections and field == "temporal":
