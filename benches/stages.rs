@@ -1,4 +1,4 @@
-//! The stages of a request, each alone: planning, and the host's copy engine.
+//! The stages of a request, each alone: planning, the host's copy engine, and compression.
 
 use std::sync::{Arc, mpsc};
 
@@ -7,6 +7,7 @@ use disagg_core::Halt;
 use disagg_core::cache::Blocks;
 use disagg_core::planner::{Area, Plan, Routing, View, Wanted};
 use disagg_core::topology::RankId;
+use disagg_core::wire::compression::{COMPRESSED_GROUP_BYTES, compress, expand};
 use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
 use disagg_transceiver::{DType, Device, KvCacheManager, Layout, Model, Pages, Rank, Result};
 
@@ -89,9 +90,26 @@ fn planning_and_copying(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
+/// One thread, on a chunk that is in the processor's cache, as it is between its gather and its socket.
+fn compressing(criterion: &mut Criterion) {
+    let values = (0_u32..1 << 20).map(|at| (at.wrapping_mul(40_503) & 0x83FF | 0x3C00) as u16);
+    let mut chunk = Vec::from_iter(values.flat_map(u16::to_le_bytes));
+    let mut group = criterion.benchmark_group("compression");
+    group.throughput(Throughput::BytesDecimal(chunk.len() as u64));
+    let groups = chunk.as_chunks_mut().0;
+    let mut compressed = vec![[0; COMPRESSED_GROUP_BYTES]; groups.len()];
+    let mut compress_all =
+        || assert!(groups.iter().zip(&mut compressed).all(|(from, to)| compress(from, to)));
+    group.bench_function("compress", |bencher| bencher.iter(&mut compress_all));
+    group.bench_function("expand", |bencher| {
+        bencher.iter(|| compressed.iter().zip(&mut *groups).try_for_each(|(from, to)| expand(from, to)));
+    });
+}
+
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
     planning_and_copying(&mut criterion)?;
+    compressing(&mut criterion);
     criterion.final_summary();
     Ok(())
 }

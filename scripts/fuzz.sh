@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Fuzzes the channel, the wire protocol, the request parameters and the config reader, for SECONDS each (default 60).
+# Fuzzes the channel, the wire protocol, the compression, the request parameters and the config reader, for SECONDS each (default 60).
 # A panic, a large allocation or a slow input fails it, and leaves the input in fuzz/artifacts.
 # It needs a C++ compiler. DISAGG_TEST_MODELS may name a folder of real config.json files to start from.
 # Usage: scripts/fuzz.sh [SECONDS]
@@ -37,5 +37,6 @@ run wire -timeout=60 corpus/floods/*
 briefly=(-timeout=5 -max_len=16384 -max_total_time="$seconds")
 run wire "${briefly[@]}" corpus/wire
 run channel "${briefly[@]}" corpus/channel
+run compression "${briefly[@]}" -max_len=2048
 run params "${briefly[@]}" -dict=corpus/words corpus/params
 run config "${briefly[@]}" -dict=corpus/words corpus/config

@@ -215,7 +215,7 @@ impl Rank {
                     offset,
                     len,
                     slot: 0,
-                    direct_bytes: 0,
+                    direct_bytes: 0, is_compressed: false
                 })
             };
             self.outbox.extend([0, len].map(half));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::TcpListener;
 use std::sync::{Arc, Weak};
 
+use disagg_core::model::DType;
 use disagg_core::model::Model;
 use disagg_core::planner::Routing;
 use disagg_core::topology::{InstanceId, Member, RankId, Roster};
@@ -11,7 +12,7 @@ use disagg_core::wire::Greeting;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::process::{self, Activity, Threads, no_thread};
 use disagg_memory::{CopyEngine, EngineOptions, Poller};
-use disagg_transport::pipeline::Resources;
+use disagg_transport::pipeline::{Compression, Judge, Resources};
 use disagg_transport::{Transport, random_id};
 use serde::{Deserialize, Serialize};
 
@@ -155,7 +156,10 @@ impl TransceiverBuilder {
             model: self.cache.description().model().clone(),
             incarnation: InstanceId(random_id()?),
         };
-        let resources = Resources { pools: self.cache.regions.clone(), engine, runtime };
+        let has_bf16 = introduction.model.buffers().iter().any(|buffer| buffer.dtype == DType::Bf16);
+        let compression = if has_bf16 { settings.compression } else { Compression::Off };
+        let judge = Judge::new(compression, settings.ring().streams);
+        let resources = Resources { pools: self.cache.regions.clone(), engine, runtime, judge };
         let setup = settings.link_setup(&resources);
         for transport in transports.upgrade().unwrap_or_default().iter() {
             if let Err(error) = threads.adopt(|| transport.prepare(&setup)) {

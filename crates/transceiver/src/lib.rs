@@ -64,6 +64,7 @@ pub use disagg_memory::process::OwningProcess;
 #[cfg(feature = "cuda")]
 pub use disagg_memory::{CudaEvent, CudaStream};
 pub use disagg_memory::{Device, ProgressWord, Region};
+pub use disagg_transport::pipeline::Compression;
 pub use files::load_model;
 pub use group::{GroupListener, RankGroup, TcpGroup};
 pub use interrupt::{interruptible, wait};

@@ -170,6 +170,24 @@ fn control_messages_leave_the_socket_for_a_mailbox_only_if_both_ends_have_that_c
 }
 
 #[test]
+fn compression_is_asked_for_only_if_both_ends_have_that_capability() {
+    static WAS_ASKED_FOR: AtomicBool = AtomicBool::new(false);
+    let spec = spec("off").over("tcp").set("secrets", "").set("compression", "always");
+    for capabilities in [Capabilities::MAILBOX, Capabilities::OURS] {
+        let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, None));
+        let tx = context.offer(1, TOKENS);
+        let params = proxy_with(capabilities, tx.params(), 2, |fields| {
+            if fields.iter().any(|(name, _)| name.as_str() == Some("wants_compression")) {
+                WAS_ASKED_FOR.store(true, Ordering::Relaxed);
+            }
+        });
+        generation.fetch(&params, TOKENS);
+        within(&tx).unwrap();
+        assert_eq!(WAS_ASKED_FOR.load(Ordering::Relaxed), capabilities == Capabilities::OURS);
+    }
+}
+
+#[test]
 fn a_rank_counts_the_bytes_that_really_cross() {
     let scene = Scene::alike(&spec("always").set("chunk_bytes", 1000), None);
     scene.transfer().outcome.unwrap();

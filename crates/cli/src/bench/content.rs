@@ -9,6 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use disagg_transceiver::{Buffer, KvCache, LifeCycle, Pages, Placement, Region, Result, RowParts};
 
+use super::values::{Content, mix};
 use crate::failed;
 
 /// What every byte that no transfer may touch holds.
@@ -17,8 +18,6 @@ pub const MARKER: u8 = 0xA5;
 const HOST_WINDOW_BYTES: u64 = 1 << 20;
 const GPU_WINDOW_BYTES: u64 = 8 << 20;
 const MAX_THREADS: usize = 4;
-/// 2^64 divided by the golden ratio, which scatters bits well as a multiplier.
-const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
 
 /// Each thread's buffer. They are taken once, so that they do not count as the rank's growth.
 static WINDOWS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
@@ -26,6 +25,7 @@ static WINDOWS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 /// A request, and the pages that this rank has for it.
 pub struct Allocation {
     pub id: u64,
+    pub content: Content,
     pub pages: Pages,
 }
 
@@ -128,6 +128,7 @@ struct PromptToken {
 #[derive(Clone, Copy)]
 struct Owner {
     request: u64,
+    content: Content,
     prompt_tokens: u32,
     group: usize,
     ordinal: u32,
@@ -186,15 +187,20 @@ impl<'a> Pool<'a> {
             .collect();
         let slot_bytes = buffers.first().map_or(region.len(), |held| held.placement.strides.block);
         let mut owners = vec![None; (region.len() / slot_bytes) as usize];
-        for Allocation { id: request, pages } in requests {
+        for Allocation { id: request, content, pages } in requests {
             for (group, list) in pages.blocks().iter().enumerate() {
                 if !buffers.iter().any(|held| held.placement.group == group) {
                     continue;
                 }
                 for (ordinal, block) in (0..).zip(list) {
                     let Some(block) = *block else { continue };
-                    owners[block as usize] =
-                        Some(Owner { request: *request, prompt_tokens: pages.tokens(), group, ordinal });
+                    owners[block as usize] = Some(Owner {
+                        request: *request,
+                        content: *content,
+                        prompt_tokens: pages.tokens(),
+                        group,
+                        ordinal,
+                    });
                 }
             }
         }
@@ -208,7 +214,8 @@ impl<'a> Pool<'a> {
         keep: impl Fn(&HeldBuffer, PromptToken) -> bool,
         mut visit: impl FnMut(Row),
     ) {
-        let Some(Owner { request, prompt_tokens, group, ordinal }) = self.owners[slot as usize] else {
+        let Some(Owner { request, content, prompt_tokens, group, ordinal }) = self.owners[slot as usize]
+        else {
             return;
         };
         for held in self.buffers.iter().filter(|held| held.placement.group == group) {
@@ -220,7 +227,7 @@ impl<'a> Pool<'a> {
                 .map(u64::from)
                 .chain([request, buffer.layer.into()])
                 .fold(1, mix);
-            let mut content = vec![0; buffer.row_bytes() as usize];
+            let mut values = vec![0; buffer.row_bytes() as usize];
             let rows = buffer.life.rows_after(prompt_tokens);
             let tokens = (ordinal * block_tokens..rows).zip(0..u64::from(*block_tokens));
             for (token, position) in tokens {
@@ -231,9 +238,13 @@ impl<'a> Pool<'a> {
                     let start = (placement.offset
                         + local * placement.strides.head
                         + position * placement.strides.token) as usize;
-                    generate(mix(seed, u64::from(head) << 32 | u64::from(token)), &mut content);
+                    content.generate(
+                        mix(seed, u64::from(head) << 32 | u64::from(token)),
+                        buffer.dtype,
+                        &mut values,
+                    );
                     let parts = placement.strides.parts_of(buffer.row_bytes());
-                    visit(Row { request, buffer, head, token, content: &content, start, parts });
+                    visit(Row { request, buffer, head, token, content: &values, start, parts });
                 }
             }
         }
@@ -277,21 +288,6 @@ fn for_each_window(
     })
 }
 
-fn mix(seed: u64, value: u64) -> u64 {
-    let product = (seed ^ value).wrapping_mul(ODD);
-    (product ^ product >> 32).wrapping_mul(ODD).rotate_left(29)
-}
-
-fn generate(seed: u64, row: &mut [u8]) {
-    let (words, tail) = row.as_chunks_mut();
-    let mut value = seed;
-    for word in words {
-        *word = value.to_le_bytes();
-        value = value.wrapping_add(ODD);
-    }
-    tail.copy_from_slice(&value.to_le_bytes()[..tail.len()]);
-}
-
 #[cfg(test)]
 mod tests {
     use disagg_transceiver::{DType, KvCacheManager, Model, Role};
@@ -308,12 +304,17 @@ mod tests {
         let cache = KvCacheManager::builder(&model).block_tokens(4).capacity_prompts(2, 10).build().unwrap();
         let pages = cache.allocate(10).unwrap();
         let free = cache.allocate(10).unwrap();
-        fill(&cache, &[Allocation { id: 7, pages: pages.clone() }]).unwrap();
+        fill(&cache, &[Allocation { id: 7, content: Content::Normal, pages: pages.clone() }]).unwrap();
         for (layer, role) in [0, 1].into_iter().flat_map(|layer| [(layer, Role::KEY), (layer, Role::VALUE)]) {
             cache.write(&free, layer, &role, 0, &[MARKER; 12 * 20]).unwrap();
         }
         spoil(&cache, &free);
-        check_and_wipe(&cache, &[Allocation { id: checked_as, pages }], cached_tokens).unwrap()
+        check_and_wipe(
+            &cache,
+            &[Allocation { id: checked_as, content: Content::Normal, pages }],
+            cached_tokens,
+        )
+        .unwrap()
     }
 
     #[test]

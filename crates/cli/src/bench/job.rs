@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use disagg_transceiver::{LinkInfo, Path, Result};
 use serde::{Deserialize, Serialize};
 
+use super::values::Content;
 use crate::links;
 use crate::shape::Shape;
 
@@ -19,6 +20,7 @@ pub struct Job {
     pub links: links::Flags,
     pub on_gpu: bool,
     pub workflow: Workflow,
+    pub content: Content,
     pub requests: u32,
     pub concurrency: u32,
     pub streaming: Option<Streaming>,

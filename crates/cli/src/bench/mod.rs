@@ -24,6 +24,7 @@ mod report;
 mod supervisors;
 mod sweep;
 mod token_listener;
+mod values;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -39,6 +40,7 @@ use conductor::Progress;
 use job::{Job, Streaming, Workflow};
 use report::Report;
 use supervisors::Supervisors;
+use values::Content;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -49,6 +51,9 @@ pub struct Arguments {
     /// Which side is called first, and whether the generation side blocks
     #[arg(long, value_enum, default_value = "context-first")]
     workflow: Workflow,
+    /// What the cache holds
+    #[arg(long, value_enum, default_value_t)]
+    content: Content,
     /// Timed requests, after one warm-up
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=10_000_000))]
     requests: u32,
@@ -110,8 +115,19 @@ fn run_with(supervisors: &mut Supervisors, arguments: &Arguments) -> Result<()> 
 
 /// Settings may differ from host to host, but not the steps.
 fn check_same(supervisors: &mut Supervisors, job: &Job, sweep: bool) -> Result<()> {
-    let Job { shape, links, on_gpu, workflow, requests, concurrency, streaming, is_busy, .. } = job;
-    let steps = (shape, &links.transport, on_gpu, workflow, requests, concurrency, streaming, is_busy, sweep);
+    let Job { shape, links, on_gpu, workflow, content, requests, concurrency, streaming, is_busy, .. } = job;
+    let steps = (
+        shape,
+        &links.transport,
+        on_gpu,
+        workflow,
+        content,
+        requests,
+        concurrency,
+        streaming,
+        is_busy,
+        sweep,
+    );
     let ours = serde_json::to_string(&steps).map_err(failed)?;
     let is_same = supervisors.group.share(supervisors.leads().then(|| ours.clone()))? == ours;
     let verdict = if is_same {
@@ -129,6 +145,7 @@ pub fn trial(links: &links::Flags, variables: Vec<(String, String)>, verbose: bo
         links: links.clone(),
         on_gpu: links.on_gpu()?,
         workflow: Workflow::ContextFirst,
+        content: Content::Random,
         requests: 0,
         concurrency: 1,
         streaming: None,
@@ -168,6 +185,7 @@ impl Arguments {
             links: self.links.clone(),
             on_gpu: self.links.on_gpu()?,
             workflow: self.workflow,
+            content: self.content,
             requests: self.requests,
             concurrency: self.concurrency.min(self.requests),
             streaming: self.layer_us.map(|micros| Streaming {

@@ -202,7 +202,15 @@ impl Rank {
         if self.cache.description().holding().dp_rank() != 0 {
             return Ok(Vec::new());
         }
-        requests.map(|id| Ok(Allocation { id, pages: self.cache.allocate(self.job.shape.tokens)? })).collect()
+        requests
+            .map(|id| {
+                Ok(Allocation {
+                    id,
+                    content: self.job.content,
+                    pages: self.cache.allocate(self.job.shape.tokens)?,
+                })
+            })
+            .collect()
     }
 
     fn send(&mut self, requests: &[Allocation], prefill: Option<&Prefill>) -> Result<Timing> {
@@ -218,7 +226,7 @@ impl Rank {
     }
 
     fn offer(&mut self, requests: &[Allocation], prefill: Option<&Prefill>) -> Result<Timing> {
-        let open = |Allocation { id, pages }: &Allocation| {
+        let open = |Allocation { id, pages, .. }: &Allocation| {
             self.blocking.transceiver().send(&self.params.clone().with_id(*id), pages)
         };
         let sessions = requests.iter().map(open).collect::<Result<Vec<_>>>()?;
@@ -253,7 +261,7 @@ impl Rank {
     fn receive(&mut self, requests: &[Allocation]) -> Result<Timing> {
         // The arguments are made before the clock starts.
         let mut calls = Vec::new();
-        for Allocation { id, pages } in requests {
+        for Allocation { id, pages, .. } in requests {
             let params = self.params.clone().with_id(*id);
             let grant = Grant::new(pages.clone()).cached_tokens(self.job.shape.cached_tokens).ready();
             calls.push((params, grant));

@@ -64,6 +64,31 @@ fn the_report_says_what_crossed_the_link_and_whether_it_was_encrypted() {
 }
 
 #[test]
+fn values_like_a_real_caches_are_compressed_where_the_link_is_slow_or_both_ends_insist() {
+    for (flags, variables, is_compressed) in [
+        ("--content normal", &[("DISAGG_COMPRESSION", "always")][..], true),
+        (
+            "--content normal --gen tp4 --layout layers-nhd",
+            &[("DISAGG_COMPRESSION", "always"), ("DISAGG_ENCRYPTION", "always")],
+            true,
+        ),
+        ("--content random", &[("DISAGG_COMPRESSION", "always")], false),
+        ("--content normal", &[("DISAGG_MAX_MBIT_PER_S", "1000")], true),
+        ("--content normal", &[("DISAGG_MAX_MBIT_PER_S", "1000"), ("DISAGG_COMPRESSION", "off")], false),
+    ] {
+        // The warm-up request has 64 MiB, which is enough for both ends to learn the link's rate.
+        let shape = "--model llama-3.1-8b --tokens 512 --ctx tp1 --requests 1 --memory host --transport tcp";
+        let report = json(command(&format!("bench {shape} {flags}")).envs(variables.iter().copied()));
+        let [bytes, wire_bytes] = ["bytes", "wire_bytes"].map(|key| report[key].as_f64().unwrap());
+        let expected = if is_compressed { 1.30..1.31 } else { 0.99..1.0 };
+        assert!(
+            report["verified"] == true && expected.contains(&(bytes / wire_bytes)),
+            "{flags} {variables:?}: {report}"
+        );
+    }
+}
+
+#[test]
 fn streaming_reports_what_remains_after_the_last_layer() {
     let report = json(&mut command(&format!("{SMALL} --ctx pp2 --workflow generation-first --layer-us 100")));
     assert!(report["verified"] == true && report["stream_tail_ms"].is_f64(), "{report}");

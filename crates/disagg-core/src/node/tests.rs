@@ -136,7 +136,15 @@ fn open_slices_may_not_overlap() {
         let area = Area { tokens, ..Area::ALL };
         node.place(
             PeerId(1),
-            &Chunk { transfer: TRANSFER, area, offset: 0, len: 1, slot: 0, direct_bytes: 0 },
+            &Chunk {
+                transfer: TRANSFER,
+                area,
+                offset: 0,
+                len: 1,
+                slot: 0,
+                direct_bytes: 0,
+                is_compressed: false,
+            },
         )
         .is_some()
     };

@@ -43,6 +43,8 @@ pub enum Message {
     Chunk(Chunk),
     /// That slot is free again.
     Credit(u32),
+    /// Whether the receiver wants compressed chunks from now on. Until it says so, it does not.
+    WantsCompression(bool),
     /// Something that one end of the link tells the other.
     Relay(#[serde(with = "serde_bytes")] Vec<u8>),
     /// The link has failed, though this connection works. The receiver says so to ask for the sender's, after which the
@@ -217,4 +219,14 @@ pub struct Chunk {
     pub slot: u32,
     /// How much of the slice comes in no chunk, since it was written into the pages before the first one left.
     pub direct_bytes: u64,
+    /// Whether it crosses in its [compressed](super::compression) form. `len` is its size before that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_compressed: bool,
+}
+
+impl Chunk {
+    /// How many of its bytes cross the link.
+    pub fn wire_len(&self) -> u64 {
+        if self.is_compressed { super::compression::compressed_len(self.len) } else { self.len }
+    }
 }

@@ -6,6 +6,7 @@
 
 pub(crate) mod bounded;
 pub mod channel;
+pub mod compression;
 mod greeting;
 mod message;
 pub(crate) mod range;

@@ -133,6 +133,7 @@ impl World {
             len: piece.bytes(),
             slot,
             direct_bytes: piece.item.direct_bytes,
+            is_compressed: false,
         });
         let times = self.arrivals(sender, &mut message);
         let Ok(Message::Chunk(chunk)) = wire::to_body(&message).and_then(|body| wire::decode(&body)) else {

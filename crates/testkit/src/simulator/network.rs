@@ -346,7 +346,9 @@ fn label(to: Rank, message: &Message) -> Label {
         Message::Broken(_) => return Label::on(to, Step::Message("broken")),
         Message::Relinking => return Label::on(to, Step::Message("relinking")),
         Message::Closing(_) => return Label::on(to, Step::Hangup),
-        Message::Chunk(_) | Message::Credit(_) => return Label::on(to, Step::Message("staging")),
+        Message::Chunk(_) | Message::Credit(_) | Message::WantsCompression(_) => {
+            return Label::on(to, Step::Message("staging"));
+        }
     };
     Label::on(to, Step::Message(name)).about(transfer.request)
 }

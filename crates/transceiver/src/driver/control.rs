@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use disagg_core::session::{Direction, Pairing, PeerId, Placing};
+use disagg_core::wire::channel::Capabilities;
 use disagg_core::wire::{Chunk, Message};
 use disagg_core::{Error, Node};
 use disagg_transport::pipeline::{Control, Stage};
@@ -69,6 +70,12 @@ impl Control for PeerControl {
 
     fn fail(&self, error: Error) {
         self.step(|node| node.on_link_broken(self.id, &error));
+    }
+
+    fn ask_for_compression(&self, is_wanted: bool) {
+        if self.pairing.terms.capabilities.has(Capabilities::COMPRESSION) {
+            self.send(Message::WantsCompression(is_wanted));
+        }
     }
 
     fn spent(&self, stage: Stage, time: Duration) {

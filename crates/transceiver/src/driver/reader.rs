@@ -169,6 +169,9 @@ impl Reader {
             match (message, &self.peer.link) {
                 (Message::Chunk(chunk), Link::In(receiver)) => receiver.on_chunk(chunk)?,
                 (Message::Credit(slot), Link::Out(sender)) => sender.on_credit(slot)?,
+                (Message::WantsCompression(is_wanted), Link::Out(sender)) => {
+                    sender.on_compression_wanted(is_wanted)
+                }
                 (Message::Relay(bytes), _) => {
                     // An end that has failed listens no more. That is no fault of the connection.
                     if let Err(error) = (self.forward)(bytes) {

@@ -17,7 +17,7 @@ use disagg_core::wire::channel::Secrets;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::LinkSetup;
-use disagg_transport::pipeline::Resources;
+use disagg_transport::pipeline::{Compression, Resources};
 
 pub use allow_list::AllowList;
 pub use encryption::Encryption;
@@ -98,6 +98,9 @@ settings! {
     allow_unauthenticated: bool = false, "allow_unauthenticated";
     /// When to ask for encryption: `auto`, `always` or `off`. The default, `auto`, asks unless the peer is on loopback.
     encryption: Encryption = Encryption::Auto, "encryption";
+    /// When to compress a bf16 cache on `tcp`, without loss: `auto`, `always` or `off`. Both ends must be for it. The
+    /// default, `auto`, is while the rank's links are slow enough to gain.
+    compression: Compression = Compression::Auto, "compression";
     /// The endpoints that request parameters may name. The default allows all.
     allowed_endpoints: AllowList = AllowList::default(), "allowed_endpoints";
     /// Checks every block end to end, if either side says so.

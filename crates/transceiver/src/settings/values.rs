@@ -8,6 +8,8 @@ use std::time::Duration;
 use disagg_core::wire::channel::Secrets;
 use disagg_core::{Result, error};
 
+use disagg_transport::pipeline::Compression;
+
 use super::{AllowList, Encryption};
 
 /// A TOML value as a variable would spell it, so that both go through one parser.
@@ -54,6 +56,12 @@ values! {
         "auto" => Some(Encryption::Auto),
         "always" => Some(Encryption::Always),
         "off" => Some(Encryption::Off),
+        _ => None,
+    };
+    Compression, "auto, always or off", |text| match text.to_ascii_lowercase().as_str() {
+        "auto" => Some(Compression::Auto),
+        "always" => Some(Compression::Always),
+        "off" => Some(Compression::Off),
         _ => None,
     };
     RangeInclusive<u16>, "a port, or a range such as \"7400-7499\"", |text| {

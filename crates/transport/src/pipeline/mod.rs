@@ -3,6 +3,7 @@
 //!
 //! Chunk notices and credits travel on the control connection, so every back end shares this one mechanism.
 
+mod compression;
 mod direct;
 mod operations;
 mod paths;
@@ -20,6 +21,7 @@ use disagg_core::wire::{Chunk, Message};
 use disagg_memory::{CopyEngine, Region};
 use tokio::runtime::Handle;
 
+pub use compression::{Compression, Judge};
 pub use operations::Position;
 pub use receiver::Receiver;
 pub use sender::Sender;
@@ -31,6 +33,9 @@ pub trait Control: Send + Sync + 'static {
 
     /// The link is broken.
     fn fail(&self, error: Error);
+
+    /// Tells the sender whether to compress, if it is able to.
+    fn ask_for_compression(&self, _is_wanted: bool) {}
 
     /// A chunk, or a slice that goes directly, has spent this long in one stage.
     fn spent(&self, _stage: Stage, _time: Duration) {}
@@ -71,4 +76,6 @@ pub struct Resources {
     pub engine: Arc<CopyEngine>,
     /// Where chunks are moved. Host copies and socket calls keep its threads busy for a while each.
     pub runtime: Handle,
+    /// Whether chunks are worth compressing.
+    pub judge: Arc<Judge>,
 }

@@ -11,6 +11,7 @@ use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
+use super::compression::{self, Passage};
 use super::operations::Operations;
 use super::{Control, Position, Resources, Stage, timed};
 use crate::{Carriage, Direct, Inlet, Payload};
@@ -19,7 +20,14 @@ use crate::{Carriage, Direct, Inlet, Payload};
 pub struct Receiver {
     shared: Arc<Shared>,
     /// The credits bound these queues.
-    streams: Vec<mpsc::UnboundedSender<(Chunk, Region)>>,
+    streams: Vec<mpsc::UnboundedSender<Announced>>,
+}
+
+/// A chunk that has its slot.
+struct Announced {
+    chunk: Chunk,
+    buffer: Region,
+    passage: Option<Passage>,
 }
 
 struct Shared {
@@ -28,6 +36,8 @@ struct Shared {
     control: Arc<dyn Control>,
     credits: Mutex<Credits>,
     operations: Operations,
+    /// What the sender was last told. It is locked while it is told, so that it hears the changes in their order.
+    wants_compression: Mutex<bool>,
     closed: Latch,
 }
 
@@ -42,8 +52,10 @@ impl Receiver {
             control,
             credits,
             operations: Operations::default(),
+            wants_compression: Mutex::new(false),
             closed: Latch::default(),
         });
+        shared.reconsider_compression();
         let stream = |_| {
             let (queue, chunks) = mpsc::unbounded_channel();
             shared.resources.runtime.spawn(shared.clone().read_stream(chunks));
@@ -58,16 +70,19 @@ impl Receiver {
     /// If it does not fit its slot, or the slot is not free.
     pub fn on_chunk(&self, chunk: Chunk) -> Result<()> {
         ensure!(chunk.len > 0, Protocol, "it sent an empty chunk");
-        let Some((ring, _)) = &self.shared.inlet.profile().staging else {
+        let Some((ring, carriage)) = &self.shared.inlet.profile().staging else {
             return Err(error!(Protocol, "it sent a chunk on a link without a ring"));
         };
+        let is_allowed = !chunk.is_compressed || carriage.can_compress();
+        ensure!(is_allowed, Protocol, "it sent a compressed chunk on a link that has none");
         if chunk.direct_bytes > 0 {
             self.on_written()?;
         }
         let buffer = ring.slot(chunk.slot, chunk.len)?;
         self.shared.credits.lock().spend(chunk.slot)?;
+        let passage = self.shared.resources.judge.time(&chunk, *carriage);
         // The stream has stopped only if the link has failed, which is reported already.
-        let _ = self.streams[ring.shape().stream_of(chunk.slot)].send((chunk, buffer));
+        let _ = self.streams[ring.shape().stream_of(chunk.slot)].send(Announced { chunk, buffer, passage });
         Ok(())
     }
 
@@ -112,37 +127,50 @@ impl Drop for Receiver {
 }
 
 impl Shared {
-    async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<(Chunk, Region)>) {
-        while let Some((chunk, buffer)) = chunks.recv().await
+    async fn read_stream(self: Arc<Self>, mut chunks: mpsc::UnboundedReceiver<Announced>) {
+        while let Some(Announced { chunk, buffer, passage }) = chunks.recv().await
             && !self.closed.is_set()
         {
             let mut placing = self.control.place(&chunk);
-            let payload = Arc::new(self.payload(&chunk, buffer, placing.as_ref()));
+            let payload = match self.payload(&chunk, &buffer, placing.as_ref()) {
+                Ok(payload) => Arc::new(payload),
+                Err(error) => return self.finish(&chunk, placing.is_some(), Err(error)),
+            };
             let received = self.receive(&chunk, &payload, &mut placing).await;
+            if let Some(passage) = passage.filter(|_| received == Ok(true)) {
+                passage.arrive();
+                self.reconsider_compression();
+            }
             match (received, placing) {
                 (Ok(true), Some(placing)) if !payload.is_in_place() => {
-                    self.resources.runtime.spawn(self.clone().scatter(
-                        chunk,
-                        payload.slot().clone(),
-                        placing,
-                    ));
+                    self.resources.runtime.spawn(self.clone().scatter(chunk, buffer, placing));
                 }
                 (received, placing) => self.finish(&chunk, placing.is_some(), received),
             }
         }
     }
 
-    fn payload(&self, chunk: &Chunk, buffer: Region, placing: Option<&Placing>) -> Payload {
-        let in_place = match (&self.inlet.profile().staging, placing) {
-            (Some((_, Carriage::InPlace { from })), Some(placing)) => Payload::in_place(
-                &buffer,
-                &self.pages(placing),
-                chunk.offset..chunk.offset + chunk.len,
-                *from,
-            ),
-            _ => None,
-        };
-        in_place.unwrap_or_else(|| Payload::in_slot(buffer))
+    fn reconsider_compression(&self) {
+        let staging = &self.inlet.profile().staging;
+        let can_compress = staging.as_ref().is_some_and(|(_, carriage)| carriage.can_compress());
+        let mut told = self.wants_compression.lock();
+        let is_wanted = can_compress && self.resources.judge.wants_compression();
+        if *told != is_wanted {
+            *told = is_wanted;
+            self.control.ask_for_compression(is_wanted);
+        }
+    }
+
+    fn payload(&self, chunk: &Chunk, buffer: &Region, placing: Option<&Placing>) -> Result<Payload> {
+        let range = chunk.offset..chunk.offset.saturating_add(chunk.len);
+        if let (Some((_, Carriage::InPlace { from })), Some(placing)) =
+            (&self.inlet.profile().staging, placing)
+            && !chunk.is_compressed
+            && let Some(in_place) = Payload::in_place(buffer, &self.pages(placing), range, *from)
+        {
+            return Ok(in_place);
+        }
+        buffer.slice(0..chunk.wire_len()).map(Payload::in_slot)
     }
 
     /// Whether the chunk arrived. If its request ends meanwhile, the pages are given up at once.
@@ -174,7 +202,11 @@ impl Shared {
     }
 
     async fn scatter(self: Arc<Self>, chunk: Chunk, buffer: Region, placing: Placing) {
-        let flushed = buffer.device().flush_remote_writes();
+        let readied = if chunk.is_compressed {
+            compression::slot::expand(&buffer)
+        } else {
+            buffer.device().flush_remote_writes()
+        };
         let job = CopyJob::new(
             End::Packed(buffer),
             self.pages(&placing),
@@ -182,7 +214,7 @@ impl Shared {
             placing.halt,
         );
         let copying =
-            async { self.resources.engine.copy_chunk(flushed.and(job)?.with_ticket(placing.ticket)).await };
+            async { self.resources.engine.copy_chunk(readied.and(job)?.with_ticket(placing.ticket)).await };
         let copied = timed(&*self.control, Stage::Scatter, copying).await;
         self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
     }

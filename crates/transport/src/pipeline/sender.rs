@@ -79,6 +79,13 @@ impl Sender {
             .on_credit(slot)
     }
 
+    /// The receiver has changed its mind about compressed chunks.
+    pub fn on_compression_wanted(&self, is_wanted: bool) {
+        if let Some(staged) = &self.staged {
+            staged.on_compression_wanted(is_wanted);
+        }
+    }
+
     /// How far the oldest send or write has come.
     pub fn position(&self) -> Option<Position> {
         self.operations.oldest()

@@ -15,6 +15,7 @@ use disagg_core::{Error, ErrorKind, Halt, Latch, Result};
 use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 
+use super::compression::{self, Passage};
 use super::operations::Operations;
 use super::paths::bytes_in;
 use super::slice::{Done, Slice};
@@ -48,6 +49,25 @@ struct State {
     ring: SendingRing<Arc<Slice>>,
     /// Since when chunks have waited for a slot.
     starved: Option<Instant>,
+    /// For each slot that waits for its credit.
+    passages: Vec<Option<Passage>>,
+    receiver_wants_compression: bool,
+}
+
+impl State {
+    fn announce(&mut self, slot: u32, passage: Option<Passage>) -> Result<()> {
+        self.ring.announce(slot)?;
+        self.passages[slot as usize] = passage;
+        Ok(())
+    }
+
+    fn on_credit(&mut self, slot: u32) -> Result<()> {
+        self.ring.on_credit(slot)?;
+        if let Some(passage) = self.passages[slot as usize].take() {
+            passage.arrive();
+        }
+        Ok(())
+    }
 }
 
 impl Staged {
@@ -60,7 +80,12 @@ impl Staged {
         operations: Arc<Operations>,
     ) -> Arc<Self> {
         let shape = ring.shape();
-        let state = State { ring: SendingRing::new(shape), starved: None };
+        let state = State {
+            ring: SendingRing::new(shape),
+            starved: None,
+            passages: (0..shape.slots()).map(|_| None).collect(),
+            receiver_wants_compression: false,
+        };
         let streams = (0..shape.streams).map(|_| Default::default()).collect();
         Arc::new(Self {
             outlet,
@@ -104,9 +129,13 @@ impl Staged {
     }
 
     pub fn on_credit(self: &Arc<Self>, slot: u32) -> Result<()> {
-        self.state.lock().ring.on_credit(slot)?;
+        self.state.lock().on_credit(slot)?;
         self.fill_slots();
         Ok(())
+    }
+
+    pub fn on_compression_wanted(&self, is_wanted: bool) {
+        self.state.lock().receiver_wants_compression = is_wanted && self.carriage.can_compress();
     }
 
     pub fn probe(self: &Arc<Self>) {
@@ -150,7 +179,15 @@ impl Staged {
     }
 
     async fn send_probe(&self, slot: u32) -> Result<()> {
-        let chunk = Chunk { transfer: PROBE, area: Area::ALL, offset: 0, len: 1, slot, direct_bytes: 0 };
+        let chunk = Chunk {
+            transfer: PROBE,
+            area: Area::ALL,
+            offset: 0,
+            len: 1,
+            slot,
+            direct_bytes: 0,
+            is_compressed: false,
+        };
         self.send(chunk, &Payload::in_slot(self.ring.slot(slot, 1)?), &Halt::default()).await
     }
 
@@ -161,22 +198,28 @@ impl Staged {
             _ => 0,
         };
         let len = range.end - range.start;
-        let chunk = Chunk { transfer, area, offset: range.start, len, slot, direct_bytes };
+        let chunk =
+            Chunk { transfer, area, offset: range.start, len, slot, direct_bytes, is_compressed: false };
         let buffer = self.ring.slot(slot, len)?;
         let pages = End::Pages(self.resources.pools.clone(), source);
+        let compresses =
+            self.state.lock().receiver_wants_compression && self.resources.judge.wants_compression();
         let in_place = match self.carriage {
-            Carriage::InPlace { from } => Payload::in_place(&buffer, &pages, range.clone(), from),
+            Carriage::InPlace { from } if !compresses => {
+                Payload::in_place(&buffer, &pages, range.clone(), from)
+            }
             _ => None,
         };
         let Some(payload) = in_place else {
             let gathered = self.gather(pages, &buffer, range, ticket, halt.clone()).await;
             slice.note(gathered.clone().map(|copied| if copied == Copied::All { len } else { 0 }));
             drop(slice);
-            return if gathered? == Copied::All {
-                self.send(chunk, &Payload::in_slot(buffer), &halt).await
-            } else {
-                Ok(())
-            };
+            if gathered? != Copied::All {
+                return Ok(());
+            }
+            let compressed = if compresses { compression::slot::compress(&buffer)? } else { None };
+            let chunk = Chunk { is_compressed: compressed.is_some(), ..chunk };
+            return self.send(chunk, &Payload::in_slot(compressed.unwrap_or(buffer)), &halt).await;
         };
         let mut sending = pin!(self.send(chunk, &payload, &halt));
         tokio::select! {
@@ -214,8 +257,9 @@ impl Staged {
             if halt.is_set() {
                 return Ok(());
             }
+            let passage = self.resources.judge.time(&chunk, self.carriage);
             // The slot is spent even if the send fails, or the rest of the slice would be gathered through it in vain.
-            self.state.lock().ring.announce(slot)?;
+            self.state.lock().announce(slot, passage)?;
             if let Some(tear) = &stream.tear {
                 return Err(tear.clone());
             }

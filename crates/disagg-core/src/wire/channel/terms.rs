@@ -13,8 +13,10 @@ pub struct Capabilities(pub u64);
 impl Capabilities {
     /// Where a link offers shared memory, the control messages go through that instead of the socket.
     pub const MAILBOX: Self = Self(1);
+    /// A receiver may ask for [compressed](crate::wire::compression) chunks.
+    pub const COMPRESSION: Self = Self(2);
     /// All that this build has.
-    pub const OURS: Self = Self::MAILBOX;
+    pub const OURS: Self = Self(Self::MAILBOX.0 | Self::COMPRESSION.0);
 
     /// Whether all of `features` are in the set.
     pub fn has(self, features: Self) -> bool {
