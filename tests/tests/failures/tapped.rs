@@ -15,7 +15,7 @@ use disagg_tests::{
     models, proxy_with, within,
 };
 use disagg_transceiver::transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
-use disagg_transceiver::{Aux, Encryption, ErrorKind, KvSlice, RankGroup, Result, Settings, TcpGroup};
+use disagg_transceiver::{Aux, DType, Encryption, ErrorKind, KvSlice, RankGroup, Result, Settings, TcpGroup};
 use disagg_transport_tcp::Tcp;
 
 const TOKENS: u32 = 200;
@@ -172,7 +172,7 @@ fn control_messages_leave_the_socket_for_a_mailbox_only_if_both_ends_have_that_c
 #[test]
 fn compression_is_asked_for_only_if_both_ends_have_that_capability() {
     static WAS_ASKED_FOR: AtomicBool = AtomicBool::new(false);
-    let spec = spec("off").over("tcp").set("secrets", "").set("compression", "always");
+    let spec = Spec::new(&models::typed(4, DType::Bf16), "tp1").over("tcp").set("compression", "always");
     for capabilities in [Capabilities::MAILBOX, Capabilities::OURS] {
         let [context, generation] = [(); 2].map(|()| Engine::alone(&spec, None));
         let tx = context.offer(1, TOKENS);
