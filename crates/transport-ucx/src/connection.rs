@@ -63,8 +63,20 @@ impl Connection {
     }
 
     /// Whether `memory` is sent by active messages instead of puts, as host memory is over tcp.
-    pub fn takes_messages(&self, memory: &Registration) -> bool {
+    fn takes_messages(&self, memory: &Registration) -> bool {
         !memory.region.device().is_gpu() && Lanes::of_messages(&self.description).any(Lane::is_tcp)
+    }
+
+    /// How the link's writes are carried out, if a trial from `ring` has gone over `data`.
+    pub fn verb(&self, ring: &Registration, data: &Lanes) -> Verb {
+        let is_by_hardware = ring.region.device().is_gpu() || data.any(Lane::is_card);
+        if self.takes_messages(ring) {
+            Verb::ActiveMessage
+        } else if !is_by_hardware && Lanes::of_messages(&self.description).any(Lane::is_queue) {
+            Verb::EmulatedPut
+        } else {
+            Verb::Put
+        }
     }
 
     /// Moves the first bytes between `ours` and `theirs`, and reports how they went.

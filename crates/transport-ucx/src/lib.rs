@@ -16,6 +16,7 @@ mod connection;
 #[allow(unsafe_code)]
 mod context;
 mod domain;
+mod emulation;
 mod handshake;
 mod inlet;
 mod lanes;

@@ -94,14 +94,14 @@ impl UcxOutlet {
         let mut workers = handshake::workers(setup, &data);
         workers.keep(1 + addresses.len());
         addresses.truncate(workers.count() - 1);
-        let verb = if first.takes_messages(&rings.ours) { Verb::ActiveMessage } else { Verb::Put };
+        let verb = first.verb(&rings.ours, &data);
         let mut tasks = vec![first.into_task(&domain, &ring).await?];
         for address in addresses {
             let Some(worker) = domain.worker_if_room(Arc::default()).await? else { break };
             let mut next = Connection::new(&domain, worker, address, &release_guard).await?;
             // The receiver has chosen its fence by the first endpoint's lanes, so the others must be alike.
             let alike = Lanes::of_endpoint(&next.description).0.iter().all(|lane| lanes.has(&lane.transport))
-                && next.takes_messages(&rings.ours) == (verb == Verb::ActiveMessage);
+                && next.verb(&rings.ours, &data) == verb;
             ensure!(alike, Mismatch, "UCX chose different lanes for two endpoints of one link");
             next.trial(Verb::TrialPut, &rings.ours, &rings.theirs).await?;
             tasks.push(next.into_task(&domain, &ring).await?);

@@ -11,6 +11,7 @@ use disagg_transport::native::{Choice, choose_cards, pci_device};
 
 use crate::active_message::SEGMENT_BYTES;
 use crate::context::Setting;
+use crate::emulation;
 use crate::lanes::{Lane, Lanes};
 use crate::sys::Api;
 
@@ -122,9 +123,9 @@ impl Scope {
             // Without this, peer-error mode passes over shared memory.
             set("MM_ERROR_HANDLING", "y");
             // Large fragments double the default's 5 GB/s. Their length has 16 bits: at 64k, bytes are lost.
-            set("MM_SEG_SIZE", "60k");
+            set("MM_SEG_SIZE", &emulation::SEGMENT_BYTES.to_string());
             // Each worker then takes 2.4 MiB for a transport, and not 30.
-            set("MM_FIFO_SIZE", "32");
+            set("MM_FIFO_SIZE", &emulation::QUEUE_LEN.to_string());
             set("MM_RX_BUFS_GROW", "40");
         }
         let is_network = |lane: &Lane| lane.is_tcp() || lane.is_card();

@@ -30,6 +30,8 @@ const MESSAGE_ID: u32 = 0;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Put,
+    /// A put that the receiver's worker carries out, and [answers](crate::emulation).
+    EmulatedPut,
     Get,
     ActiveMessage,
     TrialPut,

@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::domain::Domain;
+use crate::emulation;
 use crate::memory::{Operation, Registration};
 use crate::requests::Request;
 use crate::worker::{Verb, Worker};
@@ -38,7 +40,7 @@ const SPIN_FOR_HARDWARE: Duration = Duration::from_millis(10);
 
 /// A handle on the task. Dropping it closes the worker.
 pub struct WorkerTask {
-    /// Bounded by the ring's slots and by two batches for each open slice.
+    /// Bounded by the bytes of the ring, and of two writes for each open slice.
     batches: mpsc::UnboundedSender<Batch>,
     progress: Progress,
     shared: Arc<Shared>,
@@ -118,10 +120,29 @@ impl WorkerTask {
         verb: Verb,
         operations: Vec<Operation>,
     ) -> impl Future<Output = Result<String>> + use<> {
+        let mut operations = VecDeque::from(operations);
+        // Batches end in their order, so the last one's end is that of all.
+        let outcome = loop {
+            let batch = if verb == Verb::EmulatedPut {
+                emulation::take_batch(&mut operations)
+            } else {
+                take(&mut operations)
+            };
+            let outcome = self.queue(verb, batch);
+            if operations.is_empty() {
+                break outcome;
+            }
+        };
+        self.progress.wake();
+        let reason = self.shared.reason.clone();
+        async move { outcome.await.map_err(|_| reason.get().cloned().unwrap_or_else(closed)) }
+    }
+
+    fn queue(&self, verb: Verb, operations: VecDeque<Operation>) -> oneshot::Receiver<String> {
         let (done, outcome) = oneshot::channel();
         let mut read_back = VecDeque::new();
         if verb == Verb::Put
-            && let Some(last) = operations.last()
+            && let Some(last) = operations.back()
             && let Some(scratch) = &self.scratch
         {
             read_back.push_back(last.read_back(scratch));
@@ -129,16 +150,14 @@ impl WorkerTask {
         // If the task has ended, this drops `done`, and the future gives the reason.
         let _ = self.batches.send(Batch {
             verb,
-            waiting: operations.into(),
+            waiting: operations,
             started: VecDeque::new(),
             flushed: false,
             read_back,
             description: String::new(),
             done,
         });
-        self.progress.wake();
-        let reason = self.shared.reason.clone();
-        async move { outcome.await.map_err(|_| reason.get().cloned().unwrap_or_else(closed)) }
+        outcome
     }
 
     /// Keeps `value` for as long as the worker.
@@ -222,13 +241,18 @@ impl State {
         }
         while let Some(batch) = self.batches.pop_front_if(|batch| batch.is_done()) {
             let _ = batch.done.send(batch.description);
+            // The next may have waited for it.
+            worked = true;
         }
         Ok(worked)
     }
 
     fn start_operations(&mut self) -> Result<bool> {
         let mut starts = 0;
-        for batch in &mut self.batches {
+        for (earlier, batch) in self.batches.iter_mut().enumerate() {
+            if batch.verb == Verb::EmulatedPut && earlier >= emulation::BATCHES_UNDER_WAY {
+                break;
+            }
             while !batch.flushed {
                 if starts == STARTS_PER_STEP || !self.worker.has_room(batch.verb) {
                     return Ok(starts > 0);

@@ -1,5 +1,6 @@
 //! Makes the values of one token and head from a seed, in the same way on every host.
 
+use std::iter::successors;
 use std::sync::LazyLock;
 
 use clap::ValueEnum;
@@ -46,7 +47,8 @@ pub fn mix(seed: u64, value: u64) -> u64 {
 
 /// The sum of twelve uniform numbers is all but normal, and needs no function that two hosts might round differently.
 fn draw_normal(index: u64) -> [u8; 2] {
-    let sum: i64 = (0..12).map(|draw| i64::from(mix(mix(1, index), draw) as i32)).sum();
+    let draws = successors(Some(index), |&last| Some(mix(last, ODD))).skip(2).take(12);
+    let sum: i64 = draws.map(|draw| i64::from(draw as i32)).sum();
     let value = sum as f32 / (1_u64 << 32) as f32;
     ((value.to_bits() >> 16) as u16).to_le_bytes()
 }

@@ -73,6 +73,26 @@ fn a_receiver_survives_the_bytes_of_a_sender_that_has_reset_its_sockets() {
     rig.wait(inlet.fence());
 }
 
+/// An answer that had to wait would be freed by a field that UCX has not set. Here the allocator fills that with
+/// what makes UCX follow a wild pointer.
+#[test]
+fn a_receiver_survives_its_fence_during_a_write_over_shared_memory() {
+    alone(&[("MALLOC_PERTURB_", "165"), ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")], || {
+        let Some(rig) = Rig::new("posix") else { return };
+        for turn in 0..40 {
+            rig.pool().write(0, &[0]).unwrap();
+            let (outlet, inlet) = rig.connect().unwrap();
+            let write = write_in_flight(&rig, &outlet);
+            let further = turn << 20;
+            rig.until(|| byte_at(rig.pool().as_ptr().addr() + further) == Some(SENT));
+            rig.wait(inlet.fence());
+            rig.relaying.send_replace(true);
+            let _ = rig.wait(write).unwrap();
+            rig.pool().fill(REUSED).unwrap();
+        }
+    });
+}
+
 /// The write begins the endpoint's wire-up, in which UCX 1.13 aborts. That is a race, so it is repeated.
 #[test]
 fn a_receiver_survives_senders_that_leave_as_their_first_write_begins() {
