@@ -91,8 +91,9 @@ def main() -> None:
                 times.append(time.perf_counter() - start)
                 assert received.aux.user == digest(), "the bytes differ"
         link = transceiver.snapshot()["peers"][0]["link"]
-    limit = pools.nbytes / plain_seconds(group, addresses[0], pools.nbytes) / 1e9
+        seconds = plain_seconds(group, addresses[0], pools.nbytes)
     if rank == 1:
+        limit = pools.nbytes / seconds / 1e9
         rate = pools.nbytes / statistics.median(times[1:]) / 1e9
         print(
             f"{rate:.3f} GB/s, {rate / limit:.0%} of {limit:.3f}, over {link['transport']}, encrypted: {link['encrypted']}"
