@@ -215,7 +215,9 @@ impl Rank {
                     offset,
                     len,
                     slot: 0,
-                    direct_bytes: 0, is_compressed: false
+                    direct_bytes: 0,
+                    is_compressed: false,
+                    held_back_us: 0,
                 })
             };
             self.outbox.extend([0, len].map(half));

@@ -12,7 +12,7 @@ use disagg_core::wire::Greeting;
 use disagg_core::{Result, ensure, error};
 use disagg_memory::process::{self, Activity, Threads, no_thread};
 use disagg_memory::{CopyEngine, EngineOptions, Poller};
-use disagg_transport::pipeline::{Compression, Judge, Resources};
+use disagg_transport::pipeline::{Cap, Compression, Judge, Resources};
 use disagg_transport::{Transport, random_id};
 use serde::{Deserialize, Serialize};
 
@@ -158,8 +158,10 @@ impl TransceiverBuilder {
         };
         let has_bf16 = introduction.model.buffers().iter().any(|buffer| buffer.dtype == DType::Bf16);
         let compression = if has_bf16 { settings.compression } else { Compression::Off };
-        let judge = Judge::new(compression, settings.ring().streams);
-        let resources = Resources { pools: self.cache.regions.clone(), engine, runtime, judge };
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let judge = Judge::new(compression, cores.min(settings.ring().streams as usize));
+        let cap = Arc::new(Cap::new(settings.max_mbit_per_s));
+        let resources = Resources { pools: self.cache.regions.clone(), engine, runtime, judge, cap };
         let setup = settings.link_setup(&resources);
         for transport in transports.upgrade().unwrap_or_default().iter() {
             if let Err(error) = threads.adopt(|| transport.prepare(&setup)) {

@@ -144,6 +144,7 @@ fn open_slices_may_not_overlap() {
                 slot: 0,
                 direct_bytes: 0,
                 is_compressed: false,
+                held_back_us: 0,
             },
         )
         .is_some()

@@ -222,6 +222,13 @@ pub struct Chunk {
     /// Whether it crosses in its [compressed](super::compression) form. `len` is its size before that.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_compressed: bool,
+    /// For how many microseconds the sender's cap on its rate has held it back. To the receiver, that is the link's time.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub held_back_us: u32,
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 impl Chunk {

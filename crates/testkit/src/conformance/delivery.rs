@@ -125,6 +125,7 @@ pub(super) fn bad_notices_and_credits_are_errors(rig: &Rig) {
                 slot,
                 direct_bytes: 0,
                 is_compressed: false,
+                held_back_us: 0,
             };
             link.receiver().on_chunk(chunk).map_err(|error| error.kind())
         };

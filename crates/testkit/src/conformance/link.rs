@@ -9,7 +9,7 @@ use disagg_core::staging::RingShape;
 use disagg_core::wire::{Chunk, TransferId};
 use disagg_core::{Halt, Result};
 use disagg_memory::Region;
-use disagg_transport::pipeline::{Compression, Control, Judge, Receiver, Resources, Sender};
+use disagg_transport::pipeline::{Cap, Compression, Control, Judge, Receiver, Resources, Sender};
 use disagg_transport::{Carriage, Direct, LinkSetup, Outlet, Payload, Profile, async_trait};
 use tokio::sync::{mpsc, watch};
 
@@ -78,6 +78,7 @@ impl<'a> Link<'a> {
             engine: rig.engine.clone(),
             runtime: rig.runtime.handle().clone(),
             judge: Judge::new(Compression::Off, 1),
+            cap: Arc::new(Cap::new(None)),
         };
         let outlet = Box::new(Gated { outlet, gate: operations.clone() });
         let sender = Some(Arc::new(Sender::new(outlet, resources(from), wire.clone())));

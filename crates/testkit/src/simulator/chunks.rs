@@ -134,6 +134,7 @@ impl World {
             slot,
             direct_bytes: piece.item.direct_bytes,
             is_compressed: false,
+            held_back_us: 0,
         });
         let times = self.arrivals(sender, &mut message);
         let Ok(Message::Chunk(chunk)) = wire::to_body(&message).and_then(|body| wire::decode(&body)) else {

@@ -120,7 +120,7 @@ impl Driver {
         let meters = Meters::new(&greeting.member()?.endpoint);
         let secrets = LiveSecrets::new(&settings)?;
         let driver = Arc::new_cyclic(|driver| Self {
-            egress: Egress::new(settings.max_mbit_per_s, meters.wire_bytes()),
+            egress: Egress::new(meters.wire_bytes()),
             meters,
             greeting,
             poller,

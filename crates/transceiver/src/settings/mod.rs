@@ -28,7 +28,7 @@ const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Covers a router's hop, or a slow layer of prefill. On an H200's host it saved 50 µs after a 30 ms layer.
 const GPU_SPIN: Duration = Duration::from_millis(100);
-/// At this rate, the chunks of eight busy links all get a turn before a link counts as standing still.
+/// At this rate, the chunks or writes of eight busy links all get a turn within the default `transfer_timeout`.
 const LEAST_MBIT_PER_S: u64 = 100;
 const MAX_THREADS: usize = 256;
 /// Gather, wire and scatter each have a chunk to work on, given the socket's own buffer.

@@ -7,8 +7,8 @@ use disagg_core::schedule::{Piece, Schedule};
 use disagg_core::session::{Delivery, Write};
 use disagg_core::{Latch, Result};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
+use super::Resources;
 use super::operations::Operations;
 use super::paths::for_each_run;
 use super::slice::{Done, Slice};
@@ -22,7 +22,7 @@ const BYTES_IN_FLIGHT: u64 = 4 * BATCH_BYTES;
 pub(super) struct DirectWriter {
     outlet: Arc<Box<dyn Outlet>>,
     operations: Arc<Operations>,
-    runtime: Handle,
+    resources: Resources,
     state: Mutex<State>,
     closed: Latch,
 }
@@ -34,8 +34,8 @@ struct State {
 }
 
 impl DirectWriter {
-    pub fn new(outlet: Arc<Box<dyn Outlet>>, operations: Arc<Operations>, runtime: Handle) -> Arc<Self> {
-        Arc::new(Self { outlet, operations, runtime, state: Mutex::default(), closed: Latch::default() })
+    pub fn new(outlet: Arc<Box<dyn Outlet>>, operations: Arc<Operations>, resources: Resources) -> Arc<Self> {
+        Arc::new(Self { outlet, operations, resources, state: Mutex::default(), closed: Latch::default() })
     }
 
     pub fn close(&self) {
@@ -53,7 +53,7 @@ impl DirectWriter {
         drop(slice);
         self.start_batches();
         let writer = self.clone();
-        self.runtime.spawn(async move {
+        self.resources.runtime.spawn(async move {
             if is_given_up.await {
                 let pieces = writer.state.lock().waiting.remove(ticket);
                 drop(pieces);
@@ -71,7 +71,7 @@ impl DirectWriter {
             state.bytes_in_flight += batch.bytes();
             drop(state);
             let writer = self.clone();
-            self.runtime.spawn(async move {
+            self.resources.runtime.spawn(async move {
                 batch.item.note(writer.write_batch(&batch).await);
                 writer.state.lock().bytes_in_flight -= batch.bytes();
                 writer.start_batches();
@@ -83,7 +83,8 @@ impl DirectWriter {
     async fn write_batch(&self, batch: &Piece<Arc<Slice>>) -> Result<u64> {
         let Write { source, destination, halt, .. } = &batch.item.write;
         let Some(destination) = destination else { return Ok(0) };
-        if halt.is_set() || batch.item.has_failed() {
+        let turn = self.resources.cap.wait_for_turn(&**self.outlet, batch.bytes(), halt, &self.closed).await;
+        if turn.is_none() || halt.is_set() || batch.item.has_failed() {
             return Ok(0);
         }
         let mut runs = Vec::new();

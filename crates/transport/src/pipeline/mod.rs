@@ -3,6 +3,7 @@
 //!
 //! Chunk notices and credits travel on the control connection, so every back end shares this one mechanism.
 
+mod cap;
 mod compression;
 mod direct;
 mod operations;
@@ -21,6 +22,7 @@ use disagg_core::wire::{Chunk, Message};
 use disagg_memory::{CopyEngine, Region};
 use tokio::runtime::Handle;
 
+pub use cap::Cap;
 pub use compression::{Compression, Judge};
 pub use operations::Position;
 pub use receiver::Receiver;
@@ -78,4 +80,6 @@ pub struct Resources {
     pub runtime: Handle,
     /// Whether chunks are worth compressing.
     pub judge: Arc<Judge>,
+    /// The most that the rank may send.
+    pub cap: Arc<Cap>,
 }

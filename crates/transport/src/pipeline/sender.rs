@@ -44,7 +44,7 @@ impl Sender {
                 operations.clone(),
             )
         });
-        let direct = DirectWriter::new(outlet.clone(), operations.clone(), resources.runtime.clone());
+        let direct = DirectWriter::new(outlet.clone(), operations.clone(), resources.clone());
         Self { outlet, resources, control, operations, direct, staged }
     }
 

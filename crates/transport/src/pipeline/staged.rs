@@ -187,6 +187,7 @@ impl Staged {
             slot,
             direct_bytes: 0,
             is_compressed: false,
+            held_back_us: 0,
         };
         self.send(chunk, &Payload::in_slot(self.ring.slot(slot, 1)?), &Halt::default()).await
     }
@@ -198,8 +199,16 @@ impl Staged {
             _ => 0,
         };
         let len = range.end - range.start;
-        let chunk =
-            Chunk { transfer, area, offset: range.start, len, slot, direct_bytes, is_compressed: false };
+        let chunk = Chunk {
+            transfer,
+            area,
+            offset: range.start,
+            len,
+            slot,
+            direct_bytes,
+            is_compressed: false,
+            held_back_us: 0,
+        };
         let buffer = self.ring.slot(slot, len)?;
         let pages = End::Pages(self.resources.pools.clone(), source);
         let compresses =
@@ -254,9 +263,10 @@ impl Staged {
         let slot = chunk.slot;
         let in_turn = async {
             let mut stream = self.streams[self.ring.shape().stream_of(slot)].lock().await;
-            if halt.is_set() {
-                return Ok(());
-            }
+            let wire_bytes = self.outlet.wire_bytes(chunk.wire_len());
+            let turn = self.resources.cap.wait_for_turn(&**self.outlet, wire_bytes, halt, &self.closed).await;
+            let Some(waited) = turn.filter(|_| !halt.is_set()) else { return Ok(()) };
+            let chunk = Chunk { held_back_us: waited.as_micros().try_into().unwrap_or(u32::MAX), ..chunk };
             let passage = self.resources.judge.time(&chunk, self.carriage);
             // The slot is spent even if the send fails, or the rest of the slice would be gathered through it in vain.
             self.state.lock().announce(slot, passage)?;

@@ -7,7 +7,7 @@ mod gauge;
 pub(super) mod slot;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use disagg_core::wire::Chunk;
 use parking_lot::Mutex;
@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 use crate::Carriage;
 use gauge::Gauge;
 
-/// With all else that it does for a chunk, one thread compresses or expands at about twice this many bytes a second.
+/// In bytes a second, for each thread that has a chunk to work on. On an EPYC, one that also encrypts moves about 2 GB/s
+/// while it compresses, and on a slower host half of that.
 const SLOW_FOR_A_THREAD: f64 = 0.4e9;
 /// A shorter chunk's time is mostly the link's delay, and says nothing of its rate.
 const LEAST_TIMED_BYTES: u64 = 64 << 10;
@@ -36,8 +37,6 @@ pub enum Compression {
 /// Says whether a rank wants compression. All its links share one, since they share its threads.
 pub struct Judge {
     setting: Compression,
-    /// In bytes a second.
-    slow_rate: f64,
     gauge: Mutex<Gauge>,
 }
 
@@ -45,19 +44,21 @@ pub struct Judge {
 pub(super) struct Passage {
     judge: Arc<Judge>,
     wire_bytes: u64,
+    held_back: Duration,
     has_arrived: bool,
 }
 
 impl Judge {
-    /// For a rank that moves chunks on `threads` threads.
-    pub fn new(setting: Compression, threads: u32) -> Arc<Self> {
-        let slow_rate = SLOW_FOR_A_THREAD * f64::from(threads);
-        Arc::new(Self { setting, slow_rate, gauge: Mutex::default() })
+    /// For a rank that can work on this many chunks at once.
+    pub fn new(setting: Compression, threads: usize) -> Arc<Self> {
+        Arc::new(Self { setting, gauge: Mutex::new(Gauge::new(threads)) })
     }
 
     pub(super) fn wants_compression(&self) -> bool {
         match self.setting {
-            Compression::Auto => self.gauge.lock().rate().is_some_and(|rate| rate < self.slow_rate),
+            Compression::Auto => {
+                self.gauge.lock().rate_of_a_thread().is_some_and(|rate| rate < SLOW_FOR_A_THREAD)
+            }
             Compression::Always => true,
             Compression::Off => false,
         }
@@ -70,7 +71,8 @@ impl Judge {
             return None;
         }
         self.gauge.lock().begin(Instant::now());
-        Some(Passage { judge: self.clone(), wire_bytes, has_arrived: false })
+        let held_back = Duration::from_micros(chunk.held_back_us.into());
+        Some(Passage { judge: self.clone(), wire_bytes, held_back, has_arrived: false })
     }
 }
 
@@ -89,6 +91,37 @@ impl Passage {
 
 impl Drop for Passage {
     fn drop(&mut self) {
-        self.judge.gauge.lock().end(Instant::now(), if self.has_arrived { self.wire_bytes } else { 0 });
+        let arrived_bytes = if self.has_arrived { self.wire_bytes } else { 0 };
+        self.judge.gauge.lock().end(Instant::now(), arrived_bytes, self.held_back);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_wants_compression_only_where_the_link_leaves_its_threads_time() {
+        // The link's GB/s, the chunks under way at once, and the microseconds for which a cap holds each back.
+        for (rate, at_once, held_back_us, expected) in [
+            (0.24, 16, 0, true),
+            (0.24, 1, 0, true),
+            (2.9, 16, 0, true),
+            (11.6, 16, 0, false),
+            (1.4, 1, 0, false),
+            (1.4, 1, 15_000, true),
+        ] {
+            let judge = Judge::new(Compression::Auto, 8);
+            assert!(!judge.wants_compression());
+            let mut now = Instant::now();
+            let mut gauge = judge.gauge.lock();
+            for _ in 0..32 {
+                (0..at_once).for_each(|_| gauge.begin(now));
+                now += Duration::from_secs_f64(f64::from(at_once << 21) / rate / 1e9);
+                (0..at_once).for_each(|_| gauge.end(now, 1 << 21, Duration::from_micros(held_back_us)));
+            }
+            drop(gauge);
+            assert_eq!(judge.wants_compression(), expected, "{at_once} at once at {rate} GB/s");
+        }
     }
 }
