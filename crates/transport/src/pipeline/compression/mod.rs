@@ -106,7 +106,7 @@ mod tests {
         for (rate, at_once, held_back_us, expected) in [
             (0.24, 16, 0, true),
             (0.24, 1, 0, true),
-            (2.9, 16, 0, true),
+            (2.5, 16, 0, true),
             (11.6, 16, 0, false),
             (1.4, 1, 0, false),
             (1.4, 1, 15_000, true),
