@@ -191,7 +191,7 @@ def test_servers_that_differ_fail_the_request_by_name(start, theirs, ours, reaso
     run_prefill(prefill, senders)
     until(KVPoll.Failed, receivers)
     with pytest.raises(KVTransferError, match=reason):
-        receivers[0].failure_exception()
+        next(receiver for receiver in receivers if receiver.error).failure_exception()
     assert not decode.ranks[0].metadata.output_ids.any()
 
 
