@@ -13,11 +13,11 @@ def group_of(tensor: Any, *outer: Any) -> RankGroup:
     group: RankGroup = TorchGroup(tensor.cpu_group)
     for coordinator in outer:
         if coordinator.world_size > 1:
-            group = _NestedGroup(group, TorchGroup(coordinator.cpu_group))
+            group = NestedGroup(group, TorchGroup(coordinator.cpu_group))
     return group
 
 
-class _NestedGroup:
+class NestedGroup:
     """All ranks of several `inner` groups, where `outer` joins the ranks that have the same place in each."""
 
     def __init__(self, inner: RankGroup, outer: RankGroup) -> None:
