@@ -74,7 +74,7 @@ class WorkerSide:
         self._quarantine: dict[int, RxSession] = {}
         self._results = KVConnectorTransferResults()
         self._reports = Reports()
-        self._fallbacks: Fallbacks | None = None
+        self._fallbacks = Fallbacks(self.transceiver)
 
     @property
     def transceiver(self) -> Transceiver:
@@ -258,7 +258,7 @@ class WorkerSide:
             self._results.failed_recving.add(order.request)
 
     def _count_fallbacks(self) -> None:
-        if self._transceiver and self._fallbacks:
+        if self._transceiver:
             self._reports.fallbacks += self._fallbacks.take_new()
 
 
