@@ -1,14 +1,16 @@
 //! The stages of a request, each alone: planning, the host's copy engine, and compression.
 
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use criterion::{Criterion, Throughput};
 use disagg_core::Halt;
 use disagg_core::cache::Blocks;
 use disagg_core::planner::{Area, Plan, Routing, View, Wanted};
 use disagg_core::topology::RankId;
-use disagg_core::wire::compression::{COMPRESSED_GROUP_BYTES, compress, expand};
-use disagg_memory::{CopyEngine, CopyJob, End, EngineOptions};
+use disagg_core::wire::compression::{COMPRESSED_GROUP_BYTES, compress, compressed_len, expand};
+use disagg_memory::{CopyEngine, CopyJob, CudaStream, End, EngineOptions, Region};
+use disagg_testkit::oracle::read;
 use disagg_transceiver::{DType, Device, KvCacheManager, Layout, Model, Pages, Rank, Result};
 
 const TOKENS: u32 = 2048;
@@ -19,6 +21,8 @@ const WORKLOADS: [Workload; 4] = [
     Workload { name: "shard", tp: 4, layout: Layout::Layers, block_tokens: 16 },
     Workload { name: "token", tp: 4, layout: Layout::LayersNhd, block_tokens: 16 },
 ];
+
+type Convert = fn(&CudaStream, &[[Region; 2]], &Region) -> Result<()>;
 
 struct Workload {
     name: &'static str,
@@ -92,8 +96,7 @@ fn planning_and_copying(criterion: &mut Criterion) -> Result<()> {
 
 /// One thread, on a chunk that is in the processor's cache, as it is between its gather and its socket.
 fn compressing(criterion: &mut Criterion) {
-    let values = (0_u32..1 << 20).map(|at| (at.wrapping_mul(40_503) & 0x83FF | 0x3C00) as u16);
-    let mut chunk = Vec::from_iter(values.flat_map(u16::to_le_bytes));
+    let mut chunk = cache_like(2 << 20);
     let mut group = criterion.benchmark_group("compression");
     group.throughput(Throughput::BytesDecimal(chunk.len() as u64));
     let groups = chunk.as_chunks_mut().0;
@@ -106,10 +109,51 @@ fn compressing(criterion: &mut Criterion) {
     });
 }
 
+/// Back to back on one stream: a batch of chunks as a link has them, and so many bytes that no cache holds them.
+fn compressing_on_the_gpu(criterion: &mut Criterion) -> Result<()> {
+    let Some(device) = disagg_testkit::gpu() else { return Ok(()) };
+    let stream = CudaStream::new(0)?;
+    let refusal = Region::allocate(device, 1)?;
+    refusal.fill(0)?;
+    for (name, count, len) in [("9 chunks of 2 MiB", 9, 2 << 20), ("1 GiB", 32, 32 << 20)] {
+        let values = cache_like(len);
+        let mut chunks = Vec::new();
+        for _ in 0..count {
+            let plain = Region::allocate(device, len as u64)?;
+            plain.write(0, &values)?;
+            chunks.push([plain, Region::allocate(device, compressed_len(len as u64))?]);
+        }
+        let mut group = criterion.benchmark_group(format!("gpu compression/{name}"));
+        group.throughput(Throughput::BytesDecimal(count * len as u64));
+        for (name, convert) in [("compress", CudaStream::compress as Convert), ("expand", CudaStream::expand)]
+        {
+            let repeat = |times| {
+                let start = Instant::now();
+                (0..times).try_for_each(|_| convert(&stream, &chunks, &refusal))?;
+                device.wait_for_queued_work().map(|()| start.elapsed())
+            };
+            group
+                .bench_function(name, |bencher| bencher.iter_custom(|times| repeat(times).expect("it runs")));
+        }
+        let [is_refused, found] = read(&[refusal.clone(), chunks[0][0].clone()]).try_into().expect("two");
+        assert!(is_refused == [0] && found == values, "the values do not come back");
+    }
+    Ok(())
+}
+
+/// Values of either sign. Their exponents lie close together, but for a zero in each 500.
+fn cache_like(len: usize) -> Vec<u8> {
+    let value = |at: usize| {
+        if at.is_multiple_of(500) { 0 } else { (at.wrapping_mul(40_503) & 0x83FF | 0x3C00) as u16 }
+    };
+    (0..len / 2).flat_map(|at| value(at).to_le_bytes()).collect()
+}
+
 fn main() -> Result<()> {
     let mut criterion = Criterion::default().configure_from_args();
     planning_and_copying(&mut criterion)?;
     compressing(&mut criterion);
+    compressing_on_the_gpu(&mut criterion)?;
     criterion.final_summary();
     Ok(())
 }

@@ -11,7 +11,7 @@ import importlib.metadata
 import sys
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parent.parent / "crates/memory/src/cuda/kernels.cu"
+FOLDER = Path(__file__).resolve().parent.parent / "crates/memory/src/cuda"
 OPTIONS = [b"--gpu-architecture=compute_70", b"--std=c++17"]
 
 
@@ -40,12 +40,14 @@ def compile_to_ptx(source: Path) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="fail if the PTX is out of date, and write nothing")
-    check, target = parser.parse_args().check, SOURCE.with_suffix(".ptx")
-    ptx = compile_to_ptx(SOURCE)
-    if not check:
-        target.write_text(ptx)
-    elif target.read_text() != ptx:
-        sys.exit(f"{target.name} does not match {SOURCE.name}; run scripts/ptx.py")
+    check = parser.parse_args().check
+    for source in sorted(FOLDER.glob("*.cu")):
+        target = source.with_suffix(".ptx")
+        ptx = compile_to_ptx(source)
+        if not check:
+            target.write_text(ptx)
+        elif target.read_text() != ptx:
+            sys.exit(f"{target.name} does not match {source.name}; run scripts/ptx.py")
 
 
 if __name__ == "__main__":

@@ -208,18 +208,8 @@ impl Rank {
         } else {
             let transfer = write.transfer;
             let len = write.source.len() / 2;
-            let half = |offset| {
-                Message::Chunk(Chunk {
-                    transfer,
-                    area: write.area.clone(),
-                    offset,
-                    len,
-                    slot: 0,
-                    direct_bytes: 0,
-                    is_compressed: false,
-                    held_back_us: 0,
-                })
-            };
+            let half =
+                |offset| Message::Chunk(Chunk::new(transfer, write.area.clone(), offset..offset + len, 0));
             self.outbox.extend([0, len].map(half));
             Delivery::Staged
         };

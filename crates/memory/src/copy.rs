@@ -69,6 +69,9 @@ pub struct CopyJob {
     pub(crate) halt: Halt,
     pub(crate) ticket: Ticket,
     pub(crate) trigger: Option<Trigger>,
+    /// If there is one, a GPU is asked to [convert](crate::compression) the chunk, and sets this byte if it has not.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(crate) refusal: Option<Region>,
 }
 
 impl CopyJob {
@@ -85,11 +88,10 @@ impl CopyJob {
             _ => true,
         };
         ensure!(pair, Invalid, "the ends of a copy differ in shape");
-        Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0), trigger: None })
+        Ok(Self { from, to, range, halt, ticket: Ticket::numbered(0), trigger: None, refusal: None })
     }
 
     /// How many bytes it moves.
-    #[cfg(feature = "cuda")]
     pub(crate) fn bytes(&self) -> u64 {
         self.range.end - self.range.start
     }

@@ -7,6 +7,7 @@
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 #![allow(unsafe_code)]
 
+mod compression;
 mod copy;
 #[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
 mod cuda;
@@ -22,6 +23,7 @@ mod task;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+pub use compression::Gathered;
 pub use copy::{Copied, CopyEngine, CopyJob, End, EngineOptions};
 #[cfg(feature = "cuda")]
 pub use cuda::{CudaEvent, CudaStream};

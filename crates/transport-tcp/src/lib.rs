@@ -2,13 +2,14 @@
 //!
 //! A stream carries bare bytes, since the chunk notices say what they are. Long runs of host pages are read
 //! and written where they lie; short ones, and GPU memory, pass through a host ring, from which `sendfile` sends
-//! them without a copy. An encrypted stream instead passes all bytes through one small buffer.
+//! them without a copy. An encrypted stream has its own ways; see `sealed`.
 //!
 //! The sender never touches the receiver's pages, so stopping our own readers is the whole fence.
 //!
 //! This crate is internal to disagg. Depend on `disagg-transceiver`: only what that re-exports is stable.
 
 mod connect;
+#[allow(unsafe_code)]
 mod sealed;
 #[allow(unsafe_code)]
 mod sendfile;

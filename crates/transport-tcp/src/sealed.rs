@@ -1,7 +1,12 @@
 //! Encrypts a stream. A chunk crosses as records of one size and a shorter last one, each followed by its tag.
 //!
-//! A record has no header, since the chunk's notice has given the length. It is copied, sealed and sent while it is in
-//! the core's cache, so each end passes over memory once. Only a record that has opened is copied to its pages.
+//! A record has no header, since the chunk's notice has given the length. A chunk that is in its slot is sealed and
+//! opened there. One that is in its pages passes through a small buffer, and only a record that has opened reaches them.
+//!
+//! Records are written to the socket, and never lent to it by `sendfile`. TCP may send bytes again after the receiver
+//! has read them, and by then the slot could hold the next chunk, in the clear.
+
+use std::io::{self, IoSlice, IoSliceMut};
 
 use disagg_core::Result;
 use disagg_core::wire::channel::{Cipher, Key, TAG_BYTES};
@@ -18,7 +23,7 @@ const RECORD_BYTES: usize = 256 << 10;
 /// One end of one stream.
 pub(crate) struct Records {
     cipher: Cipher,
-    /// The record that is on its way.
+    /// The record that is on its way from or to pages.
     buffer: Box<[u8]>,
 }
 
@@ -29,38 +34,73 @@ pub(crate) fn sealed_len(len: u64) -> u64 {
 
 impl Records {
     pub fn new(key: &Key) -> Self {
-        Self { cipher: Cipher::new(key), buffer: vec![0; RECORD_BYTES + TAG_BYTES].into() }
+        Self { cipher: Cipher::new(key), buffer: vec![0; RECORD_BYTES].into() }
     }
 
     pub async fn send(&mut self, stream: &TcpStream, payload: &Payload) -> Result<()> {
-        for len in record_lengths(payload) {
-            let record = &mut self.buffer[..len + TAG_BYTES];
-            payload.copy_out(&mut record[..len]).map_err(broken)?;
-            self.cipher.seal(record)?;
-            let mut sent = 0;
-            while sent < record.len() {
-                let write = || stream.try_write(&record[sent..]);
-                sent += stream.async_io(Interest::WRITABLE, write).await.map_err(broken)?;
+        if payload.is_in_place() {
+            for len in record_lengths(payload) {
+                let text = &mut self.buffer[..len];
+                payload.copy_out(text).map_err(broken)?;
+                send_record(&mut self.cipher, stream, text).await?;
             }
+            return Ok(());
+        }
+        // SAFETY: the slot is this call's until it ends.
+        for text in unsafe { slot_bytes(payload) }.chunks_mut(RECORD_BYTES) {
+            send_record(&mut self.cipher, stream, text).await?;
+            payload.advance(|_| Ok(text.len())).map_err(broken)?;
         }
         Ok(())
     }
 
     pub async fn receive(&mut self, stream: &TcpStream, payload: &Payload) -> Result<()> {
-        for len in record_lengths(payload) {
-            let record = &mut self.buffer[..len + TAG_BYTES];
-            let mut received = 0;
-            while received < record.len() {
-                let read = || stream.try_read(&mut record[received..]);
-                match stream.async_io(Interest::READABLE, read).await.map_err(broken)? {
-                    0 => return Err(broken(std::io::ErrorKind::UnexpectedEof.into())),
-                    len => received += len,
-                }
+        if payload.is_in_place() {
+            for len in record_lengths(payload) {
+                let text = &mut self.buffer[..len];
+                receive_record(&mut self.cipher, stream, text).await?;
+                payload.copy_in(text).map_err(broken)?;
             }
-            payload.copy_in(self.cipher.open(record)?).map_err(broken)?;
+            return Ok(());
+        }
+        // SAFETY: the slot is this call's until it ends.
+        for text in unsafe { slot_bytes(payload) }.chunks_mut(RECORD_BYTES) {
+            receive_record(&mut self.cipher, stream, text).await?;
+            payload.advance(|_| Ok(text.len())).map_err(broken)?;
         }
         Ok(())
     }
+}
+
+/// # Safety
+/// The slot must be in the link's ring, which is host memory that no peer maps, and nothing else may use it meanwhile.
+#[expect(clippy::mut_from_ref, reason = "a region is a shared handle to memory, whoever has the use of it")]
+unsafe fn slot_bytes(payload: &Payload) -> &mut [u8] {
+    let slot = payload.slot();
+    // SAFETY: the caller's promise. The payload keeps the memory alive.
+    unsafe { std::slice::from_raw_parts_mut(slot.as_ptr(), slot.len() as usize) }
+}
+
+async fn send_record(cipher: &mut Cipher, stream: &TcpStream, text: &mut [u8]) -> Result<()> {
+    let tag = cipher.seal_text(text)?;
+    let mut rest = &mut [IoSlice::new(text), IoSlice::new(&tag)][..];
+    while !rest.is_empty() {
+        let sent = stream.async_io(Interest::WRITABLE, || stream.try_write_vectored(rest)).await;
+        IoSlice::advance_slices(&mut rest, sent.map_err(broken)?);
+    }
+    Ok(())
+}
+
+async fn receive_record(cipher: &mut Cipher, stream: &TcpStream, text: &mut [u8]) -> Result<()> {
+    let mut tag = [0; TAG_BYTES];
+    let mut rest = &mut [IoSliceMut::new(text), IoSliceMut::new(&mut tag)][..];
+    while !rest.is_empty() {
+        match stream.async_io(Interest::READABLE, || stream.try_read_vectored(rest)).await.map_err(broken)? {
+            0 => return Err(broken(io::ErrorKind::UnexpectedEof.into())),
+            received => IoSliceMut::advance_slices(&mut rest, received),
+        }
+    }
+    cipher.open_text(text, tag)
 }
 
 fn record_lengths(payload: &Payload) -> impl Iterator<Item = usize> + use<> {

@@ -8,6 +8,8 @@ use disagg_core::{Result, ensure};
 use disagg_memory::{End, Region, stores};
 use parking_lot::Mutex;
 
+use crate::Carriage;
+
 /// The most that one `readv` or `writev` takes.
 const MAX_EXTENTS: usize = 1024;
 
@@ -47,9 +49,15 @@ impl Payload {
         Self { cursor: Mutex::new(Cursor::in_slot(&slot, 0)), slot }
     }
 
-    /// A chunk that moves `range` of `pages` without a copy into the slot. Returns `None` unless the pages are on the
-    /// host, in runs that average at least `least` bytes.
-    pub(crate) fn in_place(slot: &Region, pages: &End, range: Range<u64>, least: u64) -> Option<Self> {
+    /// A chunk that moves `range` of `pages` without a copy into the slot. Returns `None` unless the link works
+    /// in place, and the pages are on the host, in runs that are long enough for it.
+    pub(crate) fn in_place(
+        carriage: Carriage,
+        slot: &Region,
+        pages: &End,
+        range: Range<u64>,
+    ) -> Option<Self> {
+        let Carriage::InPlace { from: least } = carriage else { return None };
         let regions = pages.regions();
         if regions.iter().any(|region| region.device().is_gpu()) || pages.check(&range).is_err() {
             return None;
@@ -161,7 +169,9 @@ impl Payload {
         self.cursor.lock().moved
     }
 
-    pub(crate) fn is_in_place(&self) -> bool {
+    /// Whether the chunk's bytes are in its pages, and not in its slot.
+    #[doc(hidden)]
+    pub fn is_in_place(&self) -> bool {
         self.cursor.lock().pages.is_some()
     }
 

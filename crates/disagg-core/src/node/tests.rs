@@ -134,20 +134,7 @@ fn open_slices_may_not_overlap() {
     let mut node = receiver(BLOCK);
     let mut place = |tokens| {
         let area = Area { tokens, ..Area::ALL };
-        node.place(
-            PeerId(1),
-            &Chunk {
-                transfer: TRANSFER,
-                area,
-                offset: 0,
-                len: 1,
-                slot: 0,
-                direct_bytes: 0,
-                is_compressed: false,
-                held_back_us: 0,
-            },
-        )
-        .is_some()
+        node.place(PeerId(1), &Chunk::new(TRANSFER, area, 0..1, 0)).is_some()
     };
     assert_eq!([0..8, 0..8, 8..16, 15..17].map(&mut place), [true, true, true, false]);
     assert!(failure(&mut node).contains("two slices that overlap"));

@@ -1,5 +1,7 @@
 //! The messages of an open connection.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{BlockList, Blocks, Description, check_block_count};
@@ -232,6 +234,21 @@ fn is_zero(number: &u32) -> bool {
 }
 
 impl Chunk {
+    /// `range` of a slice, which is neither compressed nor held back, and none of which was written directly.
+    pub fn new(transfer: TransferId, area: Area, range: Range<u64>, slot: u32) -> Self {
+        let len = range.end - range.start;
+        Self {
+            transfer,
+            area,
+            offset: range.start,
+            len,
+            slot,
+            direct_bytes: 0,
+            is_compressed: false,
+            held_back_us: 0,
+        }
+    }
+
     /// How many of its bytes cross the link.
     pub fn wire_len(&self) -> u64 {
         if self.is_compressed { super::compression::compressed_len(self.len) } else { self.len }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use disagg_core::planner::{Run, walk};
 use disagg_core::schedule::{Piece, Schedule};
+use disagg_core::wire::compression::compressed_len;
 use parking_lot::Mutex;
 
+use super::compression::{Conversions, Forms};
 use super::context::Gpu;
 use super::dma::{self, DmaCopies};
 use super::resident::Resident;
 use super::table::Table;
-use super::traffic::is_gather_for_host;
+use super::traffic::gains_by_kernel;
 use crate::copy::{FROM, TO};
 use crate::task::Task;
 use crate::{CopyJob, Region};
@@ -57,15 +59,17 @@ pub(super) struct DmaPiece {
 /// One launch, and the DMA around it, in the order in which they are queued.
 #[derive(Default)]
 pub(super) struct Batch {
-    /// Those that were stopped before their turn.
+    /// Those that were stopped before their turn, or whose conversion is refused.
     pub halted: Vec<Arc<Task>>,
     /// Chunks of long runs, which need no kernel and so never wait for the model's.
     pub by_dma: Vec<DmaPiece>,
     /// From the host to the bounce buffer.
     pub before_kernel: DmaCopies,
+    pub to_expand: Conversions,
     pub table: Table,
     pub max_sms: Option<u32>,
     pub by_kernel: Vec<Arc<Task>>,
+    pub to_compress: Conversions,
     /// From the bounce buffer to the host.
     pub after_kernel: Vec<DmaPiece>,
     bytes: u64,
@@ -122,27 +126,72 @@ impl Batch {
     /// Takes as much of `range` as it can, and gives how many bytes that is.
     fn add(&mut self, place: &mut Place, task: &Arc<Task>, range: Range<u64>) -> u64 {
         let job = &task.job;
-        let skipped = range.start - job.range.start;
         let Some(packed) = job.packed_on_host() else { return self.add_for_kernel(place, task, range) };
-        let Place { gpu, room, bounce, .. } = *place;
-        let prefers_kernel = place.is_gpu_vacant && is_gather_for_host(job);
-        let most_runs =
-            if prefers_kernel { dma::MAX_SINGLE_RUNS } else { dma::most_runs(gpu, range.end - range.start) };
-        if let Some(copies) = list_runs(task, &range, packed, most_runs) {
+        let len = range.end - range.start;
+        let prefers_kernel = place.is_gpu_vacant && gains_by_kernel(job);
+        let most_runs = match (prefers_kernel, &job.refusal) {
+            (true, Some(_)) => 0,
+            (true, None) => dma::MAX_SINGLE_RUNS,
+            (false, _) => dma::most_runs(place.gpu, len),
+        };
+        let copies = list_runs(task, &range, packed, most_runs);
+        if job.refusal.is_some() {
+            let fits_bounce = bounce_bytes_for_both_forms(len) <= place.room.bounce_bytes;
+            if copies.is_none() && range == job.range && fits_bounce {
+                return self.add_conversion(place, task, packed);
+            }
+            refuse(job);
+            self.halted.push(task.clone());
+            return len;
+        }
+        if let Some(copies) = copies {
             self.dma_runs += copies.len();
             self.by_dma.push(DmaPiece { copies, tasks: vec![task.clone()] });
-            return range.end - range.start;
+            return len;
         }
 
-        let host = task.bases[packed][0] + skipped;
+        let Place { room, bounce, .. } = *place;
+        let host = task.bases[packed][0] + range.start - job.range.start;
         let bounce = bounce + self.bounce_bytes;
         let end = range.end.min(range.start + room.bounce_bytes.saturating_sub(self.bounce_bytes));
         let len = self.add_to_table(place.resident, task, range.start..end, Some(bounce), room.max_sms);
-        if len == 0 {
+        if len > 0 {
+            self.bounce_bytes += len.next_multiple_of(BOUNCE_ALIGNMENT);
+            self.cross_bus(task, host, bounce, len);
+        }
+        len
+    }
+
+    /// Takes the whole of a chunk that is compressed on the host, or else none of it.
+    fn add_conversion(&mut self, place: &mut Place, task: &Arc<Task>, packed: usize) -> u64 {
+        let job = &task.job;
+        let len = job.bytes();
+        let is_full = self.to_expand.is_full() || self.to_compress.is_full();
+        if is_full || self.bounce_bytes + bounce_bytes_for_both_forms(len) > place.room.bounce_bytes {
             return 0;
         }
-        self.bounce_bytes += len.next_multiple_of(BOUNCE_ALIGNMENT);
-        if packed == FROM {
+        let host = task.bases[packed][0];
+        let plain = place.bounce + self.bounce_bytes;
+        let compressed = plain + len.next_multiple_of(BOUNCE_ALIGNMENT);
+        let listed =
+            self.add_to_table(place.resident, task, job.range.clone(), Some(plain), place.room.max_sms);
+        if listed == 0 {
+            return 0;
+        }
+        // What the table has taken cannot be withdrawn, so it runs, and the host then does the whole chunk again.
+        if listed < len {
+            refuse(job);
+        }
+        self.bounce_bytes += bounce_bytes_for_both_forms(len);
+        let conversions = if packed == FROM { &mut self.to_expand } else { &mut self.to_compress };
+        conversions.push(Forms { plain, compressed, is_refused: host + len - 1 }, len as u32);
+        self.cross_bus(task, host, compressed, compressed_len(len));
+        len
+    }
+
+    /// Adds the DMA between a chunk on the host and the bounce buffer, on the right side of the kernel.
+    fn cross_bus(&mut self, task: &Arc<Task>, host: u64, bounce: u64, len: u64) {
+        if task.job.packed_on_host() == Some(FROM) {
             self.before_kernel.push(host, bounce, len);
             self.by_kernel.push(task.clone());
         } else {
@@ -150,7 +199,6 @@ impl Batch {
             copies.push(bounce, host, len);
             self.after_kernel.push(DmaPiece { copies, tasks: vec![task.clone()] });
         }
-        len
     }
 
     /// The same, for a job that has no chunk on the host.
@@ -177,6 +225,17 @@ impl Batch {
         }
         self.max_sms = max_sms;
         self.table.add(resident, task, range.clone(), packed_start) - range.start
+    }
+}
+
+fn bounce_bytes_for_both_forms(len: u64) -> u64 {
+    len.next_multiple_of(BOUNCE_ALIGNMENT) + compressed_len(len).next_multiple_of(BOUNCE_ALIGNMENT)
+}
+
+fn refuse(job: &CopyJob) {
+    if let Some(refusal) = &job.refusal {
+        // Only a GPU's memory can fail to be filled.
+        let _ = refusal.fill(1);
     }
 }
 

@@ -15,6 +15,7 @@ use super::driver::{self, cu};
 use super::queued::Rounds;
 
 const PTX: &str = concat!(include_str!("kernels.ptx"), "\0");
+const COMPRESSION_PTX: &str = concat!(include_str!("compression.ptx"), "\0");
 const OLDEST_DRIVER: i32 = 12_000;
 const OLDEST_DRIVER_WITH_BATCHES: i32 = 13_000;
 
@@ -75,6 +76,8 @@ pub(super) struct Gpu {
     pub fetch_table: Kernel,
     pub copy_bands: Kernel,
     pub copy_few_bands: Kernel,
+    pub compress_chunks: Kernel,
+    pub expand_chunks: Kernel,
     pub pass_gate: Kernel,
     pub sum_cells: Kernel,
     pub bump: Kernel,
@@ -109,6 +112,7 @@ impl Gpu {
         let (uuid, device) = identify(ordinal)?;
         let mut context = null_mut();
         let mut module = null_mut();
+        let mut compression = null_mut();
         let mut service = null_mut();
         let mut version = 0;
         // SAFETY: every pointer is valid, the PTX ends with a zero, and nothing made here is ever destroyed.
@@ -117,11 +121,13 @@ impl Gpu {
             cu!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             let _current = Current::new(context)?;
             cu!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
+            cu!(cuModuleLoadData(&mut compression, COMPRESSION_PTX.as_ptr().cast()))?;
             cu!(cuStreamCreate(&mut service, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let kernel = |name: &CStr| {
+            let kernel_in = |module, name: &CStr| {
                 let mut function = null_mut();
                 cu!(cuModuleGetFunction(&mut function, module, name.as_ptr())).map(|()| Kernel(function))
             };
+            let kernel = |name| kernel_in(module, name);
             let keep_busy = kernel(c"keep_busy")?;
             // The thread that frees memory after queued work must stop before the driver's own exit handlers run.
             crate::process::precede_exit_handlers();
@@ -134,6 +140,8 @@ impl Gpu {
                 fetch_table: kernel(c"fetch_table")?,
                 copy_bands: kernel(c"copy_bands")?,
                 copy_few_bands: kernel(c"copy_few_bands")?,
+                compress_chunks: kernel_in(compression, c"compress_chunks")?,
+                expand_chunks: kernel_in(compression, c"expand_chunks")?,
                 pass_gate: kernel(c"pass_gate")?,
                 sum_cells: kernel(c"sum_cells")?,
                 bump: kernel(c"bump")?,

@@ -13,19 +13,15 @@ use super::context::Kernel;
 use super::dma::DmaCopies;
 use super::driver::cu;
 use super::gate::Gate;
+use super::grid::{Grid, THREADS};
 use super::resident::{ARENA_WORDS, Resident};
 use super::table::{INLINE_WORDS, Table, UPLOAD_WORDS};
-use super::traffic::{Traffic, is_gather_for_host};
+use super::traffic::{Traffic, gains_by_kernel};
 use super::{CudaEvent, CudaStream};
 use crate::task::Task;
 use crate::{Copied, Device, ProgressWord, Region};
 
 const WORD_BYTES: usize = size_of::<u32>();
-const WARP: u32 = 32;
-const THREADS: u32 = 256;
-/// Under a cap each block should fill its SM.
-const CAPPED_THREADS: u32 = 1024;
-const MAX_BLOCKS: u32 = 1 << 20;
 
 /// A piece that touches no memory any more.
 pub(super) struct EndedPiece {
@@ -117,8 +113,8 @@ impl Launcher {
         if self.free_host_tables.is_empty() || waiting.lock().is_empty() {
             return;
         }
-        let is_gather = waiting.lock().peek().is_some_and(|piece| is_gather_for_host(&piece.item.job));
-        let is_gpu_vacant = is_gather && is_gpu_vacant();
+        let is_worth_asking = waiting.lock().peek().is_some_and(|piece| gains_by_kernel(&piece.item.job));
+        let is_gpu_vacant = is_worth_asking && is_gpu_vacant();
         let mut place = Place { room, is_gpu_vacant, ..self.place() };
         let mut batch = Batch::take(waiting, &mut place);
         ended.extend(batch.halted.drain(..).map(|task| EndedPiece { task, result: Ok(Copied::Halted) }));
@@ -222,6 +218,9 @@ impl Launcher {
             flight.marks.push_back(self.mark(&mut piece.tasks)?);
         }
         self.queue_dma(&batch.before_kernel)?;
+        let gpu = self.stream.gpu;
+        // SAFETY: both forms of each chunk lie in the bounce buffer, and its refusal in a job's slot.
+        unsafe { batch.to_expand.queue_on(&self.stream, gpu.expand_chunks, batch.max_sms)? };
         let mut kernel_number = None;
         if !batch.table.is_empty() {
             self.last_number += 1;
@@ -231,6 +230,8 @@ impl Launcher {
         if !batch.by_kernel.is_empty() {
             flight.marks.push_back(Mark { kernel_number, ..self.mark(&mut batch.by_kernel)? });
         }
+        // SAFETY: as above.
+        unsafe { batch.to_compress.queue_on(&self.stream, gpu.compress_chunks, batch.max_sms)? };
         // Each gathered chunk has a mark of its own, so that it can be sent while the next crosses the bus.
         for piece in &mut batch.after_kernel {
             self.queue_dma(&piece.copies)?;
@@ -260,9 +261,7 @@ impl Launcher {
         host_table: &Region,
         arming: Option<Arming>,
     ) -> Result<()> {
-        let threads = if max_sms.is_some() { CAPPED_THREADS } else { THREADS };
-        let most_blocks = max_sms.unwrap_or(MAX_BLOCKS).max(1);
-        let blocks = table.items().div_ceil((threads / WARP).into()).clamp(1, most_blocks.into()) as u32;
+        let Grid { blocks, threads } = Grid::new(table.items(), max_sms);
         let mut shape = table.finish();
         let words = table.words();
         let table_at = (words.len() > INLINE_WORDS).then(|| self.resident.append(words.iter().copied()));

@@ -4,10 +4,12 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use disagg_core::wire::compression::compressed_len;
 use disagg_core::{Result, ensure};
 
 use super::CudaStream;
-use super::context::Gpu;
+use super::compression::{Conversions, Forms};
+use super::context::{Gpu, Kernel};
 use super::driver::{self, cu};
 use super::memory::{FILE_HANDLE, Handle, granularity, map_chunks};
 use crate::testing::Allocator;
@@ -88,6 +90,43 @@ impl CudaStream {
                 self.raw()
             ))
         }
+    }
+
+    /// Queues one launch that compresses each plain region into the compressed one beside it. The stream keeps all alive.
+    ///
+    /// # Errors
+    /// If they are too many or do not fit each other, or the device fails.
+    #[doc(hidden)]
+    pub fn compress(&self, chunks: &[[Region; 2]], refusal: &Region) -> Result<()> {
+        self.convert(self.gpu.compress_chunks, chunks, refusal)
+    }
+
+    /// Undoes [`compress`](Self::compress).
+    ///
+    /// # Errors
+    /// As for that.
+    #[doc(hidden)]
+    pub fn expand(&self, chunks: &[[Region; 2]], refusal: &Region) -> Result<()> {
+        self.convert(self.gpu.expand_chunks, chunks, refusal)
+    }
+
+    fn convert(&self, kernel: Kernel, chunks: &[[Region; 2]], refusal: &Region) -> Result<()> {
+        let address = |region: &Region| {
+            self.keep(region);
+            region.address_from(Device::Cuda(self.gpu.ordinal))
+        };
+        let mut conversions = Conversions::default();
+        let is_refused = address(&refusal.slice(0..1)?)?;
+        for [plain, compressed] in chunks {
+            let forms = Forms { plain: address(plain)?, compressed: address(compressed)?, is_refused };
+            let fits = plain.len() <= u32::MAX.into() && compressed.len() == compressed_len(plain.len());
+            let is_aligned = (forms.plain | forms.compressed).is_multiple_of(16);
+            ensure!(fits && is_aligned && !conversions.is_full(), Invalid, "these chunks make no launch");
+            conversions.push(forms, plain.len() as u32);
+        }
+        let _current = self.gpu.enter()?;
+        // SAFETY: the sizes were just checked, and the stream keeps the regions.
+        unsafe { conversions.queue_on(self, kernel, None) }
     }
 
     /// Captures what `work` queues, in the strictest mode: an unsafe call on any thread spoils the capture.

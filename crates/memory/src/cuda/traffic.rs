@@ -73,7 +73,7 @@ impl Traffic {
     }
 }
 
-/// Whether a job gathers a chunk for the host.
-pub(super) fn is_gather_for_host(job: &CopyJob) -> bool {
-    job.packed_on_host() == Some(TO)
+/// Whether a chunk that DMA alone could move is quicker through kernels, on a GPU that starts them at once.
+pub(super) fn gains_by_kernel(job: &CopyJob) -> bool {
+    job.packed_on_host() == Some(TO) || job.refusal.is_some()
 }

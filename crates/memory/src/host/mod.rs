@@ -1,6 +1,7 @@
 //! Host memory and the host's copy engine.
 
 mod checksums;
+pub(crate) mod compression;
 mod copier;
 mod mapping;
 mod procfs;

@@ -117,16 +117,7 @@ pub(super) fn bad_notices_and_credits_are_errors(rig: &Rig) {
         link.expect("the credits", |record| record.is_drained());
         rig.blank();
         let notice = |slot, len| {
-            let chunk = Chunk {
-                transfer: write.transfer,
-                area: Area::ALL,
-                offset: 0,
-                len,
-                slot,
-                direct_bytes: 0,
-                is_compressed: false,
-                held_back_us: 0,
-            };
+            let chunk = Chunk::new(write.transfer, Area::ALL, 0..len, slot);
             link.receiver().on_chunk(chunk).map_err(|error| error.kind())
         };
         let slots = SMALL_RING.slots();

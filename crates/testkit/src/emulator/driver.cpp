@@ -1,4 +1,4 @@
-// A libcuda whose two GPUs are the calling thread. It runs the real kernels.cu, a thread at a time.
+// A libcuda whose two GPUs are the calling thread. It runs the kernels' real source, a thread at a time.
 //
 // Queued work runs only once an event behind it has been asked after twice, so memory that is reused too early shows.
 // Work is refused unless its stream's context is the current one. Variables choose the rest:
@@ -24,10 +24,12 @@
 #include <utility>
 #include <vector>
 
+#include "warp.h"
+
 namespace kernels {
 struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
-struct alignas(8) uint2 { unsigned words[2]; };
-struct alignas(16) uint4 { unsigned words[4]; };
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 using std::max;
 using std::min;
 
@@ -45,6 +47,7 @@ void __syncthreads() {}
 void __threadfence() {}
 void __threadfence_system() {}
 unsigned long long __shfl_down_sync(unsigned, unsigned long long, unsigned) { return 0; }
+template <class Value> Value __shfl_sync(unsigned, Value value, unsigned lane) { return warp::shuffle(value, lane); }
 unsigned atomicInc(unsigned* count, unsigned last) { return std::exchange(*count, *count >= last ? 0 : *count + 1); }
 void atomicAdd(unsigned long long* sum, unsigned long long part) { *sum += part; }
 
@@ -57,7 +60,10 @@ void atomicAdd(unsigned long long* sum, unsigned long long part) { *sum += part;
 #define __launch_bounds__(threads)
 #define asm
 #define volatile(...)
-#include KERNELS
+#include "kernels.cu"
+namespace compression {
+#include "compression.cu"
+}
 #undef asm
 #undef volatile
 }  // namespace kernels
@@ -147,6 +153,10 @@ std::function<void()> find_kernel(const std::string& name, void** arguments) {
     const auto table = std::make_shared<kernels::InlineTable>(argument<kernels::InlineTable>(arguments, 2));
     return [=] { kernels::copy_few_bands(shape, end, *table); };
   }
+  if (name == "compress_chunks" || name == "expand_chunks") {
+    using namespace kernels::compression;
+    return std::bind(name == "compress_chunks" ? compress_chunks : expand_chunks, argument<Chunks>(arguments, 0));
+  }
   if (name == "fetch_table")
     return std::bind(kernels::fetch_table, (const u32*)number(0), (u32*)number(1), number(2));
   if (name == "sum_cells")
@@ -193,12 +203,15 @@ int cuLaunchKernel(std::string* name, unsigned blocks, unsigned, unsigned, unsig
   if (blocks == 0) return INVALID_VALUE;
   log(*name, blocks);
   if (*name == "sum_cells") threads = 1;
+  const bool shuffles = name->find("_chunks") != std::string::npos;
   return enqueue(stream, [=, kernel = find_kernel(*name, arguments)] {
     using namespace kernels;
     gridDim.x = blocks;
     blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-      for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel();
+    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+      if (shuffles) warp::run_block(kernel, threads, threadIdx.x);
+      else for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) kernel();
+    }
   });
 }
 

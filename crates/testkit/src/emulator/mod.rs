@@ -32,8 +32,8 @@ pub fn run_tests(folder: &str, filters: &[&str]) {
     std::fs::create_dir_all(folder).expect("a folder for the driver");
     let compiled = Command::new("c++")
         .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-I."])
-        .args(["-DKERNELS=\"../memory/src/cuda/kernels.cu\"", "src/emulator/driver.cpp", "-o"])
+        .args(["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC"])
+        .args(["-I../memory/src/cuda", "src/emulator/driver.cpp", "-o"])
         .arg(format!("{folder}/libcuda.so.1"))
         .status();
     assert!(compiled.expect("the compiler runs").success());

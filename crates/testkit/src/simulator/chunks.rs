@@ -126,16 +126,8 @@ impl World {
         }
         self.connections[index].ring.sending.announce(slot).expect("a slot that has credit");
         let Write { transfer, area, .. } = write.clone();
-        let mut message = Message::Chunk(Chunk {
-            transfer,
-            area,
-            offset: piece.range.start,
-            len: piece.bytes(),
-            slot,
-            direct_bytes: piece.item.direct_bytes,
-            is_compressed: false,
-            held_back_us: 0,
-        });
+        let chunk = Chunk::new(transfer, area, piece.range.clone(), slot);
+        let mut message = Message::Chunk(Chunk { direct_bytes: piece.item.direct_bytes, ..chunk });
         let times = self.arrivals(sender, &mut message);
         let Ok(Message::Chunk(chunk)) = wire::to_body(&message).and_then(|body| wire::decode(&body)) else {
             panic!("a chunk did not survive the wire");

@@ -25,12 +25,12 @@ pub struct Bench {
     source: Region,
     destination: Region,
     /// On the device and, for a GPU, in pinned host memory too.
-    packed: Vec<Region>,
+    pub packed: Vec<Region>,
 }
 
 /// The ranks of one side, side by side in an arena.
 pub struct Pools {
-    whole: Region,
+    pub whole: Region,
     ranks: Vec<Vec<Range<usize>>>,
 }
 

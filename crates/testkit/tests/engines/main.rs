@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 mod armed;
 mod bench;
+mod compressed;
 
 use std::sync::{LazyLock, mpsc};
 
@@ -16,6 +17,7 @@ use disagg_testkit::oracle::MARKER;
 use parking_lot::Mutex;
 
 use bench::{Bench, Pools, TIMEOUT};
+use compressed::*;
 
 static HOST: LazyLock<Mutex<Bench>> = LazyLock::new(|| Mutex::new(Bench::new(Device::Host)));
 static GPU: LazyLock<Mutex<Bench>> = LazyLock::new(|| Mutex::new(Bench::new(Device::Cuda(0))));
@@ -48,6 +50,10 @@ on_both!(
     each_layer_of_many_long_requests_arrives_intact,
     a_state_cell_of_several_megabytes_arrives_intact,
     large_jobs_of_long_and_short_runs_arrive_intact,
+    compressed_chunks_have_the_wires_format_and_arrive_intact,
+    a_chunk_that_does_not_fit_is_gathered_as_it_is,
+    a_chunk_with_too_many_escapes_is_refused,
+    a_halted_gather_compresses_nothing,
     a_job_halted_before_its_turn_touches_nothing,
     a_halted_job_reports_although_higher_priorities_never_give_it_a_turn,
 );

@@ -11,10 +11,10 @@ use disagg_memory::{Copied, CopyJob, End, Region};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
-use super::compression::{self, Passage};
+use super::compression::Passage;
 use super::operations::Operations;
 use super::{Control, Position, Resources, Stage, timed};
-use crate::{Carriage, Direct, Inlet, Payload};
+use crate::{Direct, Inlet, Payload};
 
 /// Receives chunks over one link. Dropping it stops its readers; chunks being placed still report.
 pub struct Receiver {
@@ -151,10 +151,8 @@ impl Shared {
     }
 
     fn reconsider_compression(&self) {
-        let staging = &self.inlet.profile().staging;
-        let can_compress = staging.as_ref().is_some_and(|(_, carriage)| carriage.can_compress());
         let mut told = self.wants_compression.lock();
-        let is_wanted = can_compress && self.resources.judge.wants_compression();
+        let is_wanted = self.resources.judge.wants_compression(self.inlet.profile());
         if *told != is_wanted {
             *told = is_wanted;
             self.control.ask_for_compression(is_wanted);
@@ -163,10 +161,9 @@ impl Shared {
 
     fn payload(&self, chunk: &Chunk, buffer: &Region, placing: Option<&Placing>) -> Result<Payload> {
         let range = chunk.offset..chunk.offset.saturating_add(chunk.len);
-        if let (Some((_, Carriage::InPlace { from })), Some(placing)) =
-            (&self.inlet.profile().staging, placing)
+        if let (Some((_, carriage)), Some(placing)) = (&self.inlet.profile().staging, placing)
             && !chunk.is_compressed
-            && let Some(in_place) = Payload::in_place(buffer, &self.pages(placing), range, *from)
+            && let Some(in_place) = Payload::in_place(*carriage, buffer, &self.pages(placing), range)
         {
             return Ok(in_place);
         }
@@ -202,19 +199,18 @@ impl Shared {
     }
 
     async fn scatter(self: Arc<Self>, chunk: Chunk, buffer: Region, placing: Placing) {
-        let readied = if chunk.is_compressed {
-            compression::slot::expand(&buffer)
-        } else {
-            buffer.device().flush_remote_writes()
+        let copying = async {
+            buffer.device().flush_remote_writes()?;
+            let range = chunk.offset..chunk.offset + chunk.len;
+            let job = CopyJob::new(End::Packed(buffer), self.pages(&placing), range, placing.halt)?;
+            let job = job.with_ticket(placing.ticket);
+            let engine = &self.resources.engine;
+            if chunk.is_compressed {
+                engine.scatter_compressed(job).await
+            } else {
+                engine.copy_chunk(job).await
+            }
         };
-        let job = CopyJob::new(
-            End::Packed(buffer),
-            self.pages(&placing),
-            chunk.offset..chunk.offset + chunk.len,
-            placing.halt,
-        );
-        let copying =
-            async { self.resources.engine.copy_chunk(readied.and(job)?.with_ticket(placing.ticket)).await };
         let copied = timed(&*self.control, Stage::Scatter, copying).await;
         self.finish(&chunk, true, copied.map(|copied| copied == Copied::All));
     }

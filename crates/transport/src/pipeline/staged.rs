@@ -7,15 +7,15 @@ use std::time::Instant;
 
 use disagg_core::planner::Area;
 use disagg_core::request::RequestId;
-use disagg_core::schedule::{Piece, Ticket};
+use disagg_core::schedule::Piece;
 use disagg_core::session::{Delivery, Serial, Write};
 use disagg_core::staging::SendingRing;
 use disagg_core::wire::{Chunk, Message, TransferId};
 use disagg_core::{Error, ErrorKind, Halt, Latch, Result};
-use disagg_memory::{Copied, CopyJob, End, Region};
+use disagg_memory::{Copied, CopyJob, End, Gathered};
 use parking_lot::Mutex;
 
-use super::compression::{self, Passage};
+use super::compression::{Misfits, Passage};
 use super::operations::Operations;
 use super::paths::bytes_in;
 use super::slice::{Done, Slice};
@@ -52,6 +52,7 @@ struct State {
     /// For each slot that waits for its credit.
     passages: Vec<Option<Passage>>,
     receiver_wants_compression: bool,
+    misfits: Misfits,
 }
 
 impl State {
@@ -85,6 +86,7 @@ impl Staged {
             starved: None,
             passages: (0..shape.slots()).map(|_| None).collect(),
             receiver_wants_compression: false,
+            misfits: Misfits::default(),
         };
         let streams = (0..shape.streams).map(|_| Default::default()).collect();
         Arc::new(Self {
@@ -135,7 +137,7 @@ impl Staged {
     }
 
     pub fn on_compression_wanted(&self, is_wanted: bool) {
-        self.state.lock().receiver_wants_compression = is_wanted && self.carriage.can_compress();
+        self.state.lock().receiver_wants_compression = is_wanted;
     }
 
     pub fn probe(self: &Arc<Self>) {
@@ -179,16 +181,7 @@ impl Staged {
     }
 
     async fn send_probe(&self, slot: u32) -> Result<()> {
-        let chunk = Chunk {
-            transfer: PROBE,
-            area: Area::ALL,
-            offset: 0,
-            len: 1,
-            slot,
-            direct_bytes: 0,
-            is_compressed: false,
-            held_back_us: 0,
-        };
+        let chunk = Chunk::new(PROBE, Area::ALL, 0..1, slot);
         self.send(chunk, &Payload::in_slot(self.ring.slot(slot, 1)?), &Halt::default()).await
     }
 
@@ -198,37 +191,28 @@ impl Staged {
             Delivery::Mixed { direct_bytes } => direct_bytes,
             _ => 0,
         };
-        let len = range.end - range.start;
-        let chunk = Chunk {
-            transfer,
-            area,
-            offset: range.start,
-            len,
-            slot,
-            direct_bytes,
-            is_compressed: false,
-            held_back_us: 0,
-        };
+        let chunk = Chunk { direct_bytes, ..Chunk::new(transfer, area, range.clone(), slot) };
+        let len = chunk.len;
         let buffer = self.ring.slot(slot, len)?;
         let pages = End::Pages(self.resources.pools.clone(), source);
-        let compresses =
-            self.state.lock().receiver_wants_compression && self.resources.judge.wants_compression();
-        let in_place = match self.carriage {
-            Carriage::InPlace { from } if !compresses => {
-                Payload::in_place(&buffer, &pages, range.clone(), from)
-            }
-            _ => None,
+        let job = |halt| {
+            let job = CopyJob::new(pages.clone(), End::Packed(buffer.clone()), range.clone(), halt)?;
+            Ok(job.with_ticket(ticket))
         };
+        let compresses = self.tries_compression();
+        let in_place =
+            if compresses { None } else { Payload::in_place(self.carriage, &buffer, &pages, range.clone()) };
         let Some(payload) = in_place else {
-            let gathered = self.gather(pages, &buffer, range, ticket, halt.clone()).await;
-            slice.note(gathered.clone().map(|copied| if copied == Copied::All { len } else { 0 }));
+            let gathered = self.gather(job(halt.clone()), compresses).await;
+            let is_halted = gathered == Ok(Gathered::Plain(Copied::Halted));
+            slice.note(gathered.clone().map(|_| if is_halted { 0 } else { len }));
             drop(slice);
-            if gathered? != Copied::All {
+            if is_halted {
                 return Ok(());
             }
-            let compressed = if compresses { compression::slot::compress(&buffer)? } else { None };
-            let chunk = Chunk { is_compressed: compressed.is_some(), ..chunk };
-            return self.send(chunk, &Payload::in_slot(compressed.unwrap_or(buffer)), &halt).await;
+            let chunk = Chunk { is_compressed: gathered? == Gathered::Compressed, ..chunk };
+            let payload = Payload::in_slot(buffer.slice(0..chunk.wire_len())?);
+            return self.send(chunk, &payload, &halt).await;
         };
         let mut sending = pin!(self.send(chunk, &payload, &halt));
         tokio::select! {
@@ -239,7 +223,7 @@ impl Staged {
             }
             () = halt.wait() => {
                 // The receiver may still want this chunk, so the rest must be the right bytes.
-                self.gather(pages, &buffer, range, ticket, Halt::default()).await?;
+                self.gather(job(Halt::default()), false).await?;
                 payload.withdraw();
                 drop(slice);
                 sending.await
@@ -247,16 +231,22 @@ impl Staged {
         }
     }
 
-    async fn gather(
-        &self,
-        pages: End,
-        buffer: &Region,
-        range: Range<u64>,
-        ticket: Ticket,
-        halt: Halt,
-    ) -> Result<Copied> {
-        let job = CopyJob::new(pages, End::Packed(buffer.clone()), range, halt)?.with_ticket(ticket);
-        timed(&*self.control, Stage::Gather, self.resources.engine.copy_chunk(job)).await
+    fn tries_compression(&self) -> bool {
+        let is_wanted_here = self.resources.judge.wants_compression(self.outlet.profile());
+        let mut state = self.state.lock();
+        is_wanted_here && state.receiver_wants_compression && state.misfits.allow_try()
+    }
+
+    async fn gather(&self, job: Result<CopyJob>, compresses: bool) -> Result<Gathered> {
+        let engine = &self.resources.engine;
+        if !compresses {
+            return timed(&*self.control, Stage::Gather, engine.copy_chunk(job?)).await.map(Gathered::Plain);
+        }
+        let gathered = timed(&*self.control, Stage::Gather, engine.gather_compressed(job?)).await?;
+        if gathered != Gathered::Plain(Copied::Halted) {
+            self.state.lock().misfits.note(gathered == Gathered::Compressed);
+        }
+        Ok(gathered)
     }
 
     async fn send(&self, chunk: Chunk, payload: &Payload, halt: &Halt) -> Result<()> {

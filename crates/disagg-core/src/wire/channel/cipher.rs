@@ -40,13 +40,21 @@ impl Cipher {
     /// # Errors
     /// If it has no such room, or is longer than AES-GCM allows.
     pub fn seal(&mut self, record: &mut [u8]) -> Result<()> {
-        let unsealable = || error!(Invalid, "a record cannot be encrypted");
-        let key = self.key.as_ref().ok_or_else(unsealable)?;
-        let (text, room) = record.split_last_chunk_mut::<TAG_BYTES>().ok_or_else(unsealable)?;
-        let tag = key.seal_in_place_separate_tag(nonce(self.next_record), Aad::empty(), text);
-        room.copy_from_slice(tag.map_err(|_| unsealable())?.as_ref());
-        self.count(record.len());
+        let (text, room) = record.split_last_chunk_mut().ok_or_else(unsealable)?;
+        *room = self.seal_text(text)?;
         Ok(())
+    }
+
+    /// The same, for a record whose tag is kept apart. It gives that.
+    ///
+    /// # Errors
+    /// If the text is longer than AES-GCM allows.
+    pub fn seal_text(&mut self, text: &mut [u8]) -> Result<[u8; TAG_BYTES]> {
+        let key = self.key.as_ref().ok_or_else(unsealable)?;
+        let tag = key.seal_in_place_separate_tag(nonce(self.next_record), Aad::empty(), text);
+        let tag = tag.ok().and_then(|tag| tag.as_ref().try_into().ok()).ok_or_else(unsealable)?;
+        self.count(text.len() + TAG_BYTES);
+        Ok(tag)
     }
 
     /// Checks and decrypts the next record in place, and gives its text.
@@ -54,12 +62,25 @@ impl Cipher {
     /// # Errors
     /// [`Corrupt`](crate::ErrorKind::Corrupt) unless it is exactly what was sealed next. All later calls then fail too.
     pub fn open<'a>(&mut self, record: &'a mut [u8]) -> Result<&'a [u8]> {
-        let len = record.len();
-        let key = self.key.take().ok_or_else(altered)?;
-        let text = key.open_in_place(nonce(self.next_record), Aad::empty(), record).map_err(|_| altered())?;
-        self.key = Some(key);
-        self.count(len);
+        let Some((text, tag)) = record.split_last_chunk_mut() else {
+            self.key = None;
+            return Err(altered());
+        };
+        self.open_text(text, *tag)?;
         Ok(text)
+    }
+
+    /// The same, for a record whose tag is kept apart.
+    ///
+    /// # Errors
+    /// As for [`open`](Self::open).
+    pub fn open_text(&mut self, text: &mut [u8], tag: [u8; TAG_BYTES]) -> Result<()> {
+        let key = self.key.take().ok_or_else(altered)?;
+        key.open_in_place_separate_tag(nonce(self.next_record), Aad::empty(), tag.into(), text, 0..)
+            .map_err(|_| altered())?;
+        self.key = Some(key);
+        self.count(text.len() + TAG_BYTES);
+        Ok(())
     }
 
     fn count(&mut self, record_len: usize) {
@@ -87,6 +108,10 @@ fn nonce(record: u64) -> Nonce {
     let mut bytes = [0; NONCE_LEN];
     bytes[4..].copy_from_slice(&record.to_be_bytes());
     Nonce::assume_unique_for_key(bytes)
+}
+
+fn unsealable() -> Error {
+    error!(Invalid, "a record cannot be encrypted")
 }
 
 fn altered() -> Error {

@@ -4,16 +4,18 @@
 //! its verdict changes, and the sender compresses while both are for it. A chunk that does not fit goes as it is.
 
 mod gauge;
-pub(super) mod slot;
+mod misfits;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use disagg_core::wire::Chunk;
+use disagg_memory::Device;
 use parking_lot::Mutex;
 
-use crate::Carriage;
+use crate::{Carriage, Profile};
 use gauge::Gauge;
+pub(super) use misfits::Misfits;
 
 /// In bytes a second, for each thread that has a chunk to work on. On an EPYC, one that also encrypts moves about 2 GB/s
 /// while it compresses, and on a slower host half of that.
@@ -37,6 +39,7 @@ pub enum Compression {
 /// Says whether a rank wants compression. All its links share one, since they share its threads.
 pub struct Judge {
     setting: Compression,
+    device: Device,
     gauge: Mutex<Gauge>,
 }
 
@@ -49,19 +52,23 @@ pub(super) struct Passage {
 }
 
 impl Judge {
-    /// For a rank that can work on this many chunks at once.
-    pub fn new(setting: Compression, threads: usize) -> Arc<Self> {
-        Arc::new(Self { setting, gauge: Mutex::new(Gauge::new(threads)) })
+    /// For a rank whose cache is on `device`, and that can work on `threads` chunks at once.
+    pub fn new(setting: Compression, device: Device, threads: usize) -> Arc<Self> {
+        Arc::new(Self { setting, device, gauge: Mutex::new(Gauge::new(threads)) })
     }
 
-    pub(super) fn wants_compression(&self) -> bool {
-        match self.setting {
-            Compression::Auto => {
-                self.gauge.lock().rate_of_a_thread().is_some_and(|rate| rate < SLOW_FOR_A_THREAD)
+    pub(super) fn wants_compression(&self, link: &Profile) -> bool {
+        let can_compress = link.staging.as_ref().is_some_and(|(_, carriage)| carriage.can_compress());
+        can_compress
+            && match self.setting {
+                Compression::Auto => link.is_encrypted && self.device.is_gpu() || self.are_links_slow(),
+                Compression::Always => true,
+                Compression::Off => false,
             }
-            Compression::Always => true,
-            Compression::Off => false,
-        }
+    }
+
+    fn are_links_slow(&self) -> bool {
+        self.gauge.lock().rate_of_a_thread().is_some_and(|rate| rate < SLOW_FOR_A_THREAD)
     }
 
     /// Starts to time a chunk, if that can tell anything.
@@ -111,8 +118,8 @@ mod tests {
             (1.4, 1, 0, false),
             (1.4, 1, 15_000, true),
         ] {
-            let judge = Judge::new(Compression::Auto, 8);
-            assert!(!judge.wants_compression());
+            let judge = Judge::new(Compression::Auto, Device::Host, 8);
+            assert!(!judge.are_links_slow());
             let mut now = Instant::now();
             let mut gauge = judge.gauge.lock();
             for _ in 0..32 {
@@ -121,7 +128,7 @@ mod tests {
                 (0..at_once).for_each(|_| gauge.end(now, 1 << 21, Duration::from_micros(held_back_us)));
             }
             drop(gauge);
-            assert_eq!(judge.wants_compression(), expected, "{at_once} at once at {rate} GB/s");
+            assert_eq!(judge.are_links_slow(), expected, "{at_once} at once at {rate} GB/s");
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Compresses and expands a chunk within its slot, a few groups at a time.
 
 use disagg_core::Result;
-use disagg_core::wire::compression::{self, COMPRESSED_GROUP_BYTES, GROUP_BYTES, compressed_len};
-use disagg_memory::Region;
+use disagg_core::wire::compression::{self, COMPRESSED_GROUP_BYTES, GROUP_BYTES};
+
+use crate::Region;
 
 /// Both forms of this many groups fit the processor's first cache.
 const STEP_GROUPS: usize = 8;
 
-/// Gives the start of `slot` that then holds the chunk. If it does not fit, gives `None` and leaves it as it was.
-pub fn compress(slot: &Region) -> Result<Option<Region>> {
+/// Gives whether the chunk fits. If not, it is left as it was.
+pub fn compress(slot: &Region) -> Result<bool> {
     let groups = slot.len() as usize / GROUP_BYTES;
     let mut plain = [[0; GROUP_BYTES]; STEP_GROUPS];
     let mut compressed = [[0; COMPRESSED_GROUP_BYTES]; STEP_GROUPS];
@@ -17,12 +18,12 @@ pub fn compress(slot: &Region) -> Result<Option<Region>> {
         slot.read(plain_at(first), plain[..count].as_flattened_mut())?;
         if !plain[..count].iter().zip(&mut compressed).all(|(from, to)| compression::compress(from, to)) {
             expand_groups(slot, first)?;
-            return Ok(None);
+            return Ok(false);
         }
         slot.write(compressed_at(first), compressed[..count].as_flattened())?;
     }
     move_tail(slot, plain_at(groups), compressed_at(groups))?;
-    slot.slice(0..compressed_len(slot.len())).map(Some)
+    Ok(true)
 }
 
 /// Fills `slot` from the compressed chunk at its start.
@@ -91,8 +92,10 @@ mod tests {
     fn a_chunk_of_any_length_comes_back_from_its_compressed_bytes_alone() {
         for len in [1, 2047, 2048, 2049, 8 * 2048, 9 * 2048 + 1001, 31 * 2048 + 2047] {
             let bytes = cache_like(len);
-            let mut sent = bytes_of(&compress(&slot_with(&bytes)).unwrap().unwrap());
-            assert_eq!(sent.len() as u64, compressed_len(len as u64));
+            let slot = slot_with(&bytes);
+            assert!(compress(&slot).unwrap());
+            let mut sent = bytes_of(&slot);
+            sent.truncate(compression::compressed_len(len as u64) as usize);
             sent.resize(len, 0xEE);
             let received = slot_with(&sent);
             expand(&received).unwrap();
@@ -106,7 +109,7 @@ mod tests {
             let mut bytes = cache_like(20 * GROUP_BYTES + 5);
             bytes[spoilt * GROUP_BYTES..][..64].fill(0);
             let slot = slot_with(&bytes);
-            assert!(compress(&slot).unwrap().is_none());
+            assert!(!compress(&slot).unwrap());
             assert!(bytes_of(&slot) == bytes, "{spoilt}");
         }
     }
