@@ -8,7 +8,7 @@ use crate::planner::{Plan, Routing};
 use crate::topology::RankId;
 use crate::wire::Greeting;
 use crate::wire::channel::Terms;
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// This rank's part on one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -173,4 +173,51 @@ impl Pairing {
 /// What errors call a rank that plays this part.
 pub fn rank_name(part: Direction, rank: RankId, endpoint: &str) -> String {
     format!("{} rank {rank} ({endpoint})", if part == Direction::Send { "context" } else { "generation" })
+}
+
+/// An error that the rank `peer` has sent.
+///
+/// A failure spreads from rank to rank. However far it has come, its message names only the rank where it began and the
+/// first that reported it.
+pub(crate) fn reported_by(peer: &str, error: Error) -> Error {
+    const REPORTED: &str = " (reported by ";
+    let message = error.to_string();
+    let place = message.split(": ").next().unwrap_or_default();
+    let has_origin = (place.starts_with("context rank ") || place.starts_with("generation rank "))
+        && place.len() < message.len()
+        && place.split(' ').count() == peer.split(' ').count();
+    if !has_origin {
+        error.context(peer)
+    } else if message.contains(REPORTED) {
+        error
+    } else {
+        Error::new(error.kind(), format_args!("{message}{REPORTED}{peer})"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RANKS: [&str; 3] = [
+        "context rank 0 (10.0.0.7:7400)",
+        "generation rank 1 ([fd00::8]:7400)",
+        "context rank 1 (node7:7401)",
+    ];
+
+    #[test]
+    fn an_error_names_its_origin_and_first_witness_however_far_it_travels() {
+        let relay = |error, peer: &&str| reported_by(peer, error);
+        let error = RANKS.iter().cycle().take(7).fold(error!(Cancelled, "request 7 was cancelled"), relay);
+        assert_eq!(
+            error,
+            error!(Cancelled, "{}: request 7 was cancelled (reported by {})", RANKS[0], RANKS[1])
+        );
+    }
+
+    #[test]
+    fn an_error_that_is_about_another_rank_still_says_who_found_it() {
+        let error = error!(Mismatch, "{} differs from this rank: fp16 and bf16", RANKS[0]);
+        assert_eq!(reported_by(RANKS[1], error.clone()), error.context(RANKS[1]));
+    }
 }

@@ -16,6 +16,7 @@ use pages::GrantedPages;
 pub use pages::HeldGrant;
 use probe::Probe;
 
+use super::pairing::reported_by;
 use super::status::News;
 use super::waiting::Waiting;
 use super::{
@@ -217,7 +218,7 @@ impl RxMachine {
             }
             ToReceiver::Failed(error) => {
                 leg.dismissed = true;
-                self.fail_leg(peer, &error.context(&pairing.name));
+                self.fail_leg(peer, &reported_by(&pairing.name, error));
             }
         }
         Ok(())

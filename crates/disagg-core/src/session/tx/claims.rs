@@ -8,6 +8,7 @@ use super::ending::already_transferred;
 use super::leg::{Attempt, TxLeg};
 use super::legs::LegId;
 use super::offer::ambiguous;
+use crate::session::pairing::reported_by;
 use crate::session::{AfterDelivery, Effects, Pairing, PeerId};
 use crate::topology::MAX_RANKS;
 use crate::wire::{Claim, ToSender, TransferId};
@@ -87,7 +88,7 @@ impl TxMachine {
             }
             ToSender::Abandon(error) => {
                 leg.stop(None, effects);
-                self.end_attempt(attempt, error.context(&pairing.name), effects);
+                self.end_attempt(attempt, reported_by(&pairing.name, error), effects);
             }
         }
         Ok(())

@@ -170,15 +170,17 @@ impl Source {
         ensure!(
             area.tokens.start <= area.tokens.end && area.tokens.end <= prompt_tokens,
             Invalid,
-            "a slice of tokens {:?} does not lie within the prompt, which has {prompt_tokens}",
-            slice.area.tokens
+            "a slice of tokens {} to {} does not lie within the prompt, which has {prompt_tokens}",
+            area.tokens.start,
+            area.tokens.end
         );
         let from_here_on = Area { tokens: area.tokens.start..u32::MAX, layers: area.layers.clone() };
         ensure!(
             area.is_empty() || !self.coverage.touches(&from_here_on),
             Invalid,
-            "a slice of tokens {:?} repeats or precedes an earlier one; send each layer's tokens once, in order",
-            area.tokens
+            "a slice of tokens {} to {} repeats or precedes an earlier one; send each layer's tokens once, in order",
+            area.tokens.start,
+            area.tokens.end
         );
         if !area.is_empty() {
             self.coverage.check_room()?;
