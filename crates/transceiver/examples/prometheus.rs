@@ -25,6 +25,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     tx.finish(Aux::first_token(42));
     generation.receive(tx.params(), decode.allocate(1000)?)?.wait()?;
     tx.wait()?;
+    // A series of failures appears only with its first one.
+    let unwanted = context.send(&context.params().with_id(2), &prefill.allocate(1)?)?;
+    unwanted.cancel();
 
     let page = |path: &str| match (path, context.health()) {
         ("/metrics", _) => ("200 OK", metrics.render()),

@@ -35,6 +35,8 @@ mod driver;
 mod files;
 mod group;
 mod interrupt;
+#[doc(hidden)]
+pub mod quantity;
 mod session;
 mod settings;
 mod snapshot;

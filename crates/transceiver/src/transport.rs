@@ -36,7 +36,7 @@ fn candidates(settings: &Settings, device: Device) -> Vec<Candidate> {
         {
             let efa = disagg_transport_efa::Efa::default()
                 .library(settings.efa_library.clone())
-                .provider(settings.efa_provider.clone());
+                .provider(settings.efa_provider.as_deref().map(str::to_ascii_lowercase));
             Candidate { worth_loading: efa.check_worth_loading(), transport: Arc::new(efa) }
         },
         #[cfg(feature = "ucx")]
@@ -80,15 +80,15 @@ pub(crate) fn choose(
         return Ok(all);
     }
     let find = |name: &String| {
-        let transport = all.iter().find(|transport| transport.name() == name).ok_or_else(|| {
-            let known: Vec<_> = all.iter().map(|transport| transport.name()).collect();
-            error!(Unavailable, "this build has no transport {name:?}, only {}", known.join(", "))
-        })?;
+        let transport =
+            all.iter().find(|transport| transport.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+                let known: Vec<_> = all.iter().map(|transport| transport.name()).collect();
+                error!(Unavailable, "this build has no transport {name:?}, only {}", known.join(", "))
+            })?;
         transport.probe(device).map(|_| transport.clone()).map_err(|error| error.context(name))
     };
-    for name in
-        own.iter().map(|own| own.name()).filter(|own| !settings.transports.iter().any(|name| name == own))
-    {
+    let is_named = |own: &str| settings.transports.iter().any(|name| name.eq_ignore_ascii_case(own));
+    for name in own.iter().map(|own| own.name()).filter(|own| !is_named(own)) {
         tracing::warn!("the transport {name:?} is not used, since the transports setting leaves it out");
     }
     settings.transports.iter().map(find).collect()

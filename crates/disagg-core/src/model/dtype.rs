@@ -47,6 +47,25 @@ impl DType {
         (Self::Fp8DsMla, "fp8_ds_mla"),
     ];
 
+    /// What PyTorch, NumPy, safetensors, vLLM and SGLang call them.
+    const ALIASES: [(Self, &str); 15] = [
+        (Self::Bf16, "bfloat16"),
+        (Self::Fp16, "float16"),
+        (Self::Fp16, "f16"),
+        (Self::Fp16, "half"),
+        (Self::Fp32, "float32"),
+        (Self::Fp32, "f32"),
+        (Self::Fp32, "float"),
+        (Self::Fp8, "fp8_e4m3"),
+        (Self::Fp8, "fp8_e4m3fn"),
+        (Self::Fp8, "float8_e4m3"),
+        (Self::Fp8, "float8_e4m3fn"),
+        (Self::Fp8, "f8_e4m3"),
+        (Self::Fp8E5m2, "float8_e5m2"),
+        (Self::Fp8E5m2, "f8_e5m2"),
+        (Self::Byte, "uint8"),
+    ];
+
     /// The width of one value.
     pub fn bits(self) -> u32 {
         match self {
@@ -72,14 +91,39 @@ impl fmt::Display for DType {
     }
 }
 
+/// Reads its own name, or another library's such as `bfloat16`, `fp8_e4m3` or `torch.float16`, in any case.
 impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found = Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
+        let spelt = text.trim().to_ascii_lowercase().replace('-', "_");
+        let spelt = spelt.strip_prefix("torch.").unwrap_or(&spelt);
+        let found = Self::NAMES.iter().chain(&Self::ALIASES).find(|(_, name)| *name == spelt);
         found.map(|(dtype, _)| *dtype).ok_or_else(|| {
             let names = Self::NAMES.map(|(_, name)| name).join(", ");
             error!(Invalid, "unknown element type {text:?}; use one of {names}")
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_libraries_names_are_read_but_not_those_of_other_formats() {
+        for (dtype, names) in [
+            (DType::Bf16, "bf16 BF16 bfloat16 torch.bfloat16"),
+            (DType::Fp16, "fp16 Float16 half"),
+            (DType::Fp8, "fp8 fp8_e4m3 FP8-E4M3 torch.float8_e4m3fn"),
+            (DType::Fp8E5m2, "fp8_e5m2 float8_e5m2"),
+        ] {
+            for name in names.split(' ') {
+                assert_eq!(name.parse(), Ok(dtype), "{name}");
+            }
+        }
+        for name in ["", "auto", "torch.", "float8_e4m3fnuz", "mxfp4", "float64", "int8"] {
+            assert!(name.parse::<DType>().is_err(), "{name}");
+        }
     }
 }

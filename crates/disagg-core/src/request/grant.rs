@@ -54,6 +54,18 @@ impl Grant {
         Self { ready: true, ..self }
     }
 
+    /// The pages that it offers.
+    #[doc(hidden)]
+    pub fn pages(&self) -> &Pages {
+        &self.pages
+    }
+
+    /// The tokens that it wants in them.
+    #[doc(hidden)]
+    pub fn wanted(&self) -> Wanted {
+        self.wanted
+    }
+
     /// Whether it has neither a signal nor the [`ready`](Self::ready) mark.
     #[doc(hidden)]
     pub fn needs_signal(&self) -> bool {

@@ -109,6 +109,12 @@ impl KvSlice {
         !self.ready && self.after.is_none() && !self.area.is_empty()
     }
 
+    /// Its layers and tokens. A range that is not limited ends at `u32::MAX`.
+    #[doc(hidden)]
+    pub fn area(&self) -> &Area {
+        &self.area
+    }
+
     /// Whether it brings pages of its own.
     #[doc(hidden)]
     pub fn has_pages(&self) -> bool {

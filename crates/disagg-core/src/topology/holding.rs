@@ -185,6 +185,11 @@ impl Holding {
         self.dp_rank
     }
 
+    /// The layers that it holds some of, in order.
+    pub fn held_layers(&self) -> impl Iterator<Item = u32> {
+        self.layers.iter().copied()
+    }
+
     pub(crate) fn last_layer(&self) -> Option<u32> {
         self.layers.last().copied()
     }

@@ -102,7 +102,7 @@ impl KvCacheTransceiver {
         }
         let state = request.state();
         let takes_slices = matches!(state, RequestState::ContextInit | RequestState::ContextWaitScheduler);
-        ensure!(takes_slices, Invalid, "request {} is in state {state:?}, and takes no slice", request.id());
+        ensure!(takes_slices, Invalid, "request {} is in state {state}, and takes no slice", request.id());
         if self.sends.entry(request).is_none() {
             self.fail_if_group_is_broken(request)?;
             self.open_send(request)?;

@@ -34,6 +34,13 @@ pub enum RequestState {
     Cancelled,
 }
 
+/// Its name as it is serialised, such as `context_init`.
+impl std::fmt::Display for RequestState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// One request on one rank. Clones share it, so the engine sees what the transceiver does to it.
 ///
 /// Unlike a session, it is not cancelled by being dropped: call `cancel_request`.

@@ -70,8 +70,8 @@ impl FromStr for Layout {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let found =
-            Self::NAMES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text)).map(|(layout, _)| *layout);
+        let spelt = text.trim().to_ascii_lowercase().replace('_', "-");
+        let found = Self::NAMES.iter().find(|(_, name)| *name == spelt).map(|(layout, _)| *layout);
         found.ok_or_else(|| {
             error!(
                 Invalid,

@@ -142,6 +142,18 @@ impl BufferTensor {
     }
 
     /// The dimensions of one letter.
+    /// Its layer, role, group and scale.
+    #[doc(hidden)]
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// The letter of each dimension.
+    #[doc(hidden)]
+    pub fn axes(&self) -> &str {
+        &self.axes
+    }
+
     fn along(&self, axis: char) -> impl DoubleEndedIterator<Item = Axis> {
         let named = Vec::from_iter(self.axes.chars().zip(&self.tensor.dimensions));
         let found = named.into_iter().filter(move |(letter, _)| *letter == axis);
@@ -316,11 +328,14 @@ impl KvCache {
 
 /// Buffers of unlike life cycles can share only a group that keeps everything.
 fn join(group: &mut LayerGroup, other: LayerGroup) -> Result<()> {
-    let [ours, theirs] = [other, *group].map(|group| (group.blocks, group.block_tokens));
     ensure!(
-        ours == theirs,
+        other.blocks == group.blocks && other.block_tokens == group.block_tokens,
         Invalid,
-        "its blocks and their tokens are {ours:?}, but {theirs:?} elsewhere in its group"
+        "it has {} blocks of {} tokens, but there are {} of {} elsewhere in its group",
+        other.blocks,
+        other.block_tokens,
+        group.blocks,
+        group.block_tokens
     );
     if group.life != other.life {
         group.life = LifeCycle::Full;

@@ -191,7 +191,10 @@ async fn pair(
 
 async fn within_deadline<T>(driver: &Driver, handshake: impl Future<Output = Result<T>>) -> Result<T> {
     let timeout = driver.settings.connect_timeout;
-    tokio::time::timeout(timeout, handshake)
-        .await
-        .map_err(|_| error!(PeerLost, "the handshake did not end within {timeout:?}"))?
+    tokio::time::timeout(timeout, handshake).await.map_err(|_| {
+        error!(
+            PeerLost,
+            "the handshake did not end within {timeout:?}; check that no firewall blocks the port"
+        )
+    })?
 }

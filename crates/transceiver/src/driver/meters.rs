@@ -1,4 +1,4 @@
-//! What a rank tells the `metrics` facade and the log. `docs/operations.md` lists the names.
+//! What a rank tells the `metrics` facade and the log. `docs/monitoring.md` lists the names.
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};

@@ -117,9 +117,9 @@ impl<'a> Negotiation<'a> {
         if candidates.is_empty() {
             return Ok(Err(self.refusal(error!(
                 Mismatch,
-                "the transports are {:?} on the context side and {:?} on the generation side",
-                self.sender().transports,
-                self.receiver().transports
+                "the transports are {} on the context side and {} on the generation side",
+                self.sender().transports.join(", "),
+                self.receiver().transports.join(", ")
             ))));
         }
         let start = Instant::now();

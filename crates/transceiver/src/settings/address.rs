@@ -84,9 +84,8 @@ fn check_address(bind: IpAddr, advertised: IpAddr) -> Result<()> {
 }
 
 fn check_name(bind: IpAddr, name: &str) -> Result<()> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     ensure!(
-        !name.is_empty() && name.bytes().all(is_plain),
+        is_plain_name(name),
         Invalid,
         "it must be a host's name or IP address, without a port or brackets"
     );
@@ -200,7 +199,11 @@ pub(crate) fn is_loopback(endpoint: &str) -> bool {
     }
 }
 
-fn is_localhost(name: &str) -> bool {
+pub(super) fn is_plain_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+pub(super) fn is_localhost(name: &str) -> bool {
     name.trim_end_matches('.').eq_ignore_ascii_case("localhost")
 }
 

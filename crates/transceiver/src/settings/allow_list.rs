@@ -18,6 +18,8 @@ pub struct AllowList(Vec<Rule>);
 /// Allows these ports of these hosts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Rule {
+    /// As the user wrote it.
+    entry: String,
     hosts: Hosts,
     ports: RangeInclusive<u16>,
 }
@@ -52,10 +54,14 @@ impl AllowList {
         Ok(Self(entries))
     }
 
+    pub(super) fn entries(&self) -> Vec<&str> {
+        self.0.iter().map(|rule| rule.entry.as_str()).collect()
+    }
+
     pub(crate) fn check(&self, endpoint: &str) -> Result<()> {
         let (host, port) = split(endpoint);
         let port = port.and_then(|port| port.parse().ok());
-        let allows = |Rule { hosts, ports }: &Rule| {
+        let allows = |Rule { hosts, ports, .. }: &Rule| {
             port.is_some_and(|port| ports.contains(&port)) && hosts.contain(host)
         };
         ensure!(
@@ -91,7 +97,7 @@ fn parse_entry(entry: &str) -> Option<Rule> {
         Some(text) => RangeInclusive::parse(text).ok()?,
         None => 0..=u16::MAX,
     };
-    if ports.is_empty() { None } else { Some(Rule { hosts, ports }) }
+    if ports.is_empty() { None } else { Some(Rule { entry: entry.into(), hosts, ports }) }
 }
 
 /// The host without its brackets, and what follows its colon.

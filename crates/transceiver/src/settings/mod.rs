@@ -2,7 +2,9 @@
 
 pub(crate) mod address;
 mod allow_list;
+mod bind;
 mod encryption;
+mod file;
 mod values;
 mod variables;
 
@@ -18,13 +20,13 @@ use disagg_core::{Result, ensure, error};
 use disagg_memory::Device;
 use disagg_transport::LinkSetup;
 use disagg_transport::pipeline::{Compression, Resources};
+use serde::{Serialize, Serializer};
 
 pub use allow_list::AllowList;
 pub use encryption::Encryption;
-use values::{Value, as_text};
+use values::{Bytes, MbitPerS, Value};
 use variables::Variable;
 
-const FILE_VERSION: &str = "1";
 const LONGEST_WAIT: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Covers a router's hop, or a slow layer of prefill. On an H200's host it saved 50 µs after a 30 ms layer.
 const GPU_SPIN: Duration = Duration::from_millis(100);
@@ -35,11 +37,13 @@ const MAX_THREADS: usize = 256;
 const CHUNKS_PER_STREAM: u32 = 2;
 
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])* $field:ident: $type:ty = $default:expr, $key:literal;)*) => {
+    ($($(#[doc = $doc:literal])* $field:ident: $type:ty = $default:expr, $key:literal $(as $unit:ty)?;)*) => {
         /// How a transceiver listens, waits and copies.
         ///
         /// Each setting has a method here, a key in a TOML file, and a variable: `DISAGG_` and the key in
         /// capitals. Variables are applied last, when a transceiver or a [`TcpGroup`](crate::TcpGroup) starts.
+        /// As text, a value may have a unit, such as `30s` or `2MiB`, and `bind` may name an interface or this host.
+        /// It serialises as a map of those keys, with the secrets hidden.
         ///
         /// ```
         /// # use std::time::Duration;
@@ -73,11 +77,17 @@ macro_rules! settings {
             )*
 
             fn set(&mut self, key: &str, text: &str) -> Result<()> {
-                match key {
-                    $($key => self.$field = Value::parse(text.trim())?,)*
+                match key.to_ascii_lowercase().as_str() {
+                    $($key => self.$field = <$type as Value<$($unit)?>>::parse(text.trim())?,)*
                     _ => return Err(error!(Invalid, "there is no such setting; the keys are {}", Self::KEYS.join(", "))),
                 }
                 Ok(())
+            }
+        }
+
+        impl Serialize for Settings {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_map([$(($key, <$type as Value<$($unit)?>>::show(&self.$field))),*])
             }
         }
     };
@@ -158,9 +168,9 @@ settings! {
     /// Beyond loopback, `tcp` then has 8 streams however few the cores are.
     streams: Option<u32> = None, "streams";
     /// The size of a staged chunk. The default is 2 MiB.
-    chunk_bytes: u64 = 2 << 20, "chunk_bytes";
+    chunk_bytes: u64 = 2 << 20, "chunk_bytes" as Bytes;
     /// The most Mbit/s of cache that the rank sends over the network, to all its peers together. By default there is no cap.
-    max_mbit_per_s: Option<u64> = None, "max_mbit_per_s";
+    max_mbit_per_s: Option<u64> = None, "max_mbit_per_s" as MbitPerS;
 }
 
 impl Settings {
@@ -169,8 +179,16 @@ impl Settings {
     /// # Errors
     /// Names the file, and the key that is unknown or wrong.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::default().with_file(path)
+    }
+
+    /// As [`from_file`](Self::from_file), but the keys that the file leaves out keep their values.
+    ///
+    /// # Errors
+    /// Names the file, and the key that is unknown or wrong.
+    pub fn with_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let read = crate::files::read(path.as_ref())
-            .and_then(|bytes| Self::from_toml(&encoding_rs::UTF_8.decode(&bytes).0));
+            .and_then(|bytes| self.with_toml(&encoding_rs::UTF_8.decode(&bytes).0));
         read.map_err(|error| error.context(path.as_ref().display()))
     }
 
@@ -179,17 +197,12 @@ impl Settings {
     /// # Errors
     /// Names the key that is unknown or wrong.
     pub fn from_toml(text: &str) -> Result<Self> {
-        let mut table: toml::Table = text.parse().map_err(|cause: toml::de::Error| {
-            let before = cause.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            error!(Invalid, "line {} is not TOML: {}", before.matches('\n').count() + 1, cause.message())
-        })?;
-        let version = table.remove("version").map_or(FILE_VERSION.into(), |version| as_text(&version));
-        ensure!(
-            version == FILE_VERSION,
-            Invalid,
-            "version is {version:?}, but this build reads version {FILE_VERSION} only"
-        );
-        table.iter().try_fold(Self::default(), |settings, (key, value)| settings.with(key, &as_text(value)))
+        Self::default().with_toml(text)
+    }
+
+    fn with_toml(self, text: &str) -> Result<Self> {
+        let values = file::parse(text)?;
+        values.iter().try_fold(self, |settings, (key, value)| settings.with(key, value))
     }
 
     /// Sets one key from text, spelt as its variable would be.
@@ -232,7 +245,11 @@ impl Settings {
                 Variable::Setting(key) => self.set(key, &value).map_err(|error| error.context(name))?,
                 Variable::Typo(key) => {
                     let meant = variables::name_of(key);
-                    let unit = if key.ends_with("_ms") { " (its value is in milliseconds)" } else { "" };
+                    let unit = if key.ends_with("_ms") {
+                        " (its value is in milliseconds, or has a unit as in 30s)"
+                    } else {
+                        ""
+                    };
                     return Err(error!(
                         Invalid,
                         "{name} is no setting; rename it to {meant}, or unset it{unit}"
@@ -363,6 +380,41 @@ mod tests {
     }
 
     #[test]
+    fn values_with_units_and_names_in_any_case_equal_their_plain_spellings() {
+        for (key, typed, plain) in [
+            ("lease_ms", "45s", "45000"),
+            ("idle_timeout_ms", "1.5 min", "90000"),
+            ("chunk_bytes", "4MiB", "4194304"),
+            ("aux_slots", "1K", "1024"),
+            ("max_mbit_per_s", "2.5Gbit/s", "2500"),
+            ("checksums", "Yes", "true"),
+            ("overlap", "OFF", "false"),
+            ("encryption", "Always", "always"),
+            ("streams", "AUTO", "auto"),
+            ("transports", "Auto", "auto"),
+            ("bind", "lo", "127.0.0.1"),
+        ] {
+            let expected = Settings::from_toml(&format!("{key} = '{plain}'")).unwrap();
+            let file = format!("{} = '{typed}'", key.to_uppercase());
+            assert_eq!(Settings::from_toml(&file).as_ref(), Ok(&expected), "{file}");
+            let variable = [variables::name_of(key), typed.into()];
+            assert_eq!(Settings::default().with_variables([variable]), Ok(expected), "{key}");
+        }
+    }
+
+    #[test]
+    fn settings_serialise_to_keys_that_read_back_the_same() {
+        let file = "ports = '7400-7499'\nspin_ms = '250us'\nlease_ms = '1min'\nmax_mbit_per_s = 800\n\
+                    allowed_endpoints = ['[fd00::/8]:7400', '*.svc']\ntransports = ['tcp']\nencryption = 'off'";
+        let settings = Settings::from_toml(file).unwrap();
+        let keys = serde_json::to_value(&settings).unwrap();
+        assert_eq!(keys["lease_ms"], 60_000);
+        let set = keys.as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
+        let file = String::from_iter(set.map(|(key, value)| format!("{key} = {value}\n")));
+        assert_eq!(Settings::from_toml(&file), Ok(settings));
+    }
+
+    #[test]
     fn a_secret_is_never_shown() {
         let good = Settings::from_toml("secrets = ['hunter2-hunter2-new', 'hunter2-hunter2-old']").unwrap();
         let bad = ["secrets = 'hunter2'", "secrets = hunter2", "secrets = 'hunter2", "secret = 'hunter2'"];
@@ -370,7 +422,7 @@ mod tests {
         let variable =
             good.clone().with_variables([["DISAGG_SECRETS".into(), "hunter2".into()]]).unwrap_err();
         let typo = good.clone().with_variables([["DISAGG_SECRET".into(), "hunter2".into()]]).unwrap_err();
-        let shown = format!("{good:?} {errors:?} {variable:?} {typo:?}");
+        let shown = format!("{good:?} {} {errors:?} {variable:?} {typo:?}", serde_json::json!(good));
         assert!(shown.contains("[2 hidden]") && !shown.contains("hunter2"), "{shown}");
     }
 
@@ -379,10 +431,15 @@ mod tests {
         for (file, expected) in [
             ("leas_ms = 5", "leas_ms: there is no such setting; the keys are bind,"),
             ("[disagg]\nlease_ms = 5", "disagg: there is no such setting"),
-            ("lease_ms = 1.5", r#"lease_ms: "1.5" is not a whole number of milliseconds"#),
+            (
+                "lease_ms = 1.5",
+                r#"lease_ms: "1.5" is not a whole number of milliseconds, or a time such as 30s"#,
+            ),
             ("lease_ms = -1", "is not a whole number"),
             ("ports = [7400, 7499]", "is not a port, or a range"),
             ("overlap = true\nbind = localhost", "line 2 is not TOML"),
+            ("lease_ms = 5\nLEASE_MS = 6", "lease_ms is set twice"),
+            ("max_mbit_per_s = '10G'", "is not a rate"),
             ("version = 2", "version 1 only"),
             ("bind = '0.0.0.0'", "needs a cluster secret"),
             ("bind = '0.0.0.0'\nsecrets = '0123456789abcdef'", "set advertise"),
@@ -402,6 +459,6 @@ mod tests {
         }
         let error =
             Settings::default().with_variables([["DISAGG_STREAMS".into(), "many".into()]]).unwrap_err();
-        assert_eq!(error.to_string(), r#"DISAGG_STREAMS: "many" is not a whole number"#);
+        assert_eq!(error.to_string(), r#"DISAGG_STREAMS: "many" is not a whole number, such as 4096 or 4K"#);
     }
 }

@@ -86,12 +86,10 @@ impl State {
 }
 
 fn stated_dtype(config: &Config, spellings: &[&str]) -> Result<Option<DType>> {
-    const NAMES: [(&str, DType); 3] =
-        [("bfloat16", DType::Bf16), ("float16", DType::Fp16), ("float32", DType::Fp32)];
     let key = config.spelling(spellings);
     let Some(name) = config.string(key)?.filter(|name| name != "auto") else { return Ok(None) };
-    let found = NAMES.iter().find(|(known, _)| *known == name);
-    Ok(Some(found.ok_or_else(|| config.wrong(key, "it must be bfloat16, float16 or float32"))?.1))
+    let found = name.parse().ok().filter(|dtype: &DType| dtype.bits() >= 16);
+    Ok(Some(found.ok_or_else(|| config.wrong(key, "it must be bfloat16, float16 or float32"))?))
 }
 
 /// `attention` is what each layer of that kind caches.

@@ -164,7 +164,8 @@ impl<'a> Section<'a> {
         self.wrong(
             key,
             format_args!(
-                "{why}; describe the model's cache with `Model::new`, or to the command with --layers"
+                "{why}; describe the model's cache by hand: with `Model::new`, with `Model` in Python, or to the \
+                 command with --layers"
             ),
         )
     }
