@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use disagg_transceiver::transport::{self, Transport};
 use disagg_transceiver::{Device, Result, Settings};
@@ -12,19 +13,25 @@ use crate::invalid;
 
 #[derive(Args, Clone, Serialize, Deserialize)]
 #[group(id = "links")]
+#[command(next_help_heading = "Links")]
 pub struct Flags {
-    /// auto, local, tcp, ucx, nccl or efa; a named one never falls back to another
-    #[arg(long, default_value = "auto", value_parser = ["auto", "local", "tcp", "ucx", "nccl", "efa"], hide_possible_values = true)]
+    /// What carries the cache; auto takes the best that works, and a named one never falls back to another
+    #[arg(long, default_value = "auto", ignore_case = true, value_parser = transport_name())]
     pub transport: String,
     /// For efa: another libfabric provider, such as tcp
     #[arg(long)]
     provider: Option<String>,
     /// Where the caches are; auto takes the GPU if there is one
-    #[arg(long, value_enum, default_value = "auto")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     pub memory: Memory,
-    /// A TOML file of transceiver settings
-    #[arg(long)]
+    /// A TOML file of settings; DISAGG_ variables override it, and these flags override both
+    #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
+}
+
+fn transport_name() -> impl TypedValueParser<Value = String> {
+    PossibleValuesParser::new(["auto", "local", "tcp", "ucx", "nccl", "efa"])
+        .map(|name| name.to_ascii_lowercase())
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -54,9 +61,14 @@ impl Flags {
 
     /// The file, then the environment, then the flags.
     pub fn settings(&self) -> Result<Settings> {
+        self.settings_over(Settings::default())
+    }
+
+    /// The same, with other `defaults`.
+    pub fn settings_over(&self, defaults: Settings) -> Result<Settings> {
         let from_file = match &self.settings {
-            Some(path) => Settings::from_file(path)?,
-            None => Settings::default(),
+            Some(path) => defaults.with_file(path)?,
+            None => defaults,
         };
         let mut settings = from_file.with_environment()?;
         if self.provider.is_some() && !matches!(self.transport.as_str(), "auto" | "efa") {
@@ -70,13 +82,6 @@ impl Flags {
             settings.transports = vec![self.transport.clone()];
         }
         Ok(settings)
-    }
-
-    /// Whether the user has set `bind`, even if only to its default.
-    pub fn gives_bind(&self) -> bool {
-        let file = self.settings.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
-        String::from_utf8_lossy(&file).parse::<toml::Table>().is_ok_and(|table| table.contains_key("bind"))
-            || std::env::var_os("DISAGG_BIND").is_some_and(|value| !value.is_empty())
     }
 
     pub fn transport(&self, name: &str) -> Result<Arc<dyn Transport>> {

@@ -15,19 +15,44 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
+/// To stderr. Unlike `eprintln!`, it does not panic on a closed pipe.
+pub fn print_aside(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&serde_json::to_string(value).map_err(crate::failed)?)
 }
 
 /// Right-aligned columns under their headings.
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = std::iter::once(headings.map(String::from)).chain(rows).collect();
+    let rows = Vec::from_iter(std::iter::once(headings.map(String::from)).chain(rows));
+    columns(&rows, |cell, width| format!("{cell:>width$}"))
+}
+
+/// Left-aligned columns without headings.
+pub fn list<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    columns(&Vec::from_iter(rows), |cell, width| format!("{cell:width$}"))
+}
+
+fn columns<const N: usize>(rows: &[[String; N]], pad: impl Fn(&str, usize) -> String) -> String {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let line = |row: &[String; N]| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:>width$}")).collect::<Vec<_>>().join("   ")
+        let cells = Vec::from_iter(row.iter().zip(widths).map(|(cell, width)| pad(cell, width)));
+        cells.join("   ").trim_end().to_owned()
     };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
+
+/// As in `1 request` and `2 requests`.
+pub fn counted(count: u32, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn percent(share: f64) -> String {
+    let percent = 100.0 * share;
+    if percent >= 10.0 { format!("{percent:.0}%") } else { format!("{}%", figure(percent)) }
 }
 
 pub fn size(bytes: u64) -> String {
@@ -47,7 +72,7 @@ pub fn time(milliseconds: f64) -> String {
 
 /// Three significant digits, or all before the point.
 pub fn figure(value: f64) -> String {
-    let decimals = [100.0, 10.0].iter().take_while(|&&limit| value < limit).count();
+    let decimals = if value.is_normal() { (2.0 - value.log10().floor()).max(0.0) as usize } else { 0 };
     format!("{value:.decimals$}")
 }
 
@@ -62,5 +87,14 @@ mod tests {
             ["0 B", "512 B", "1 GiB", "195 MiB", "1.46 KiB"]
         );
         assert_eq!([0.0184, 12.34, 2500.0].map(time), ["18.4 µs", "12.3 ms", "2.50 s"]);
+    }
+
+    #[test]
+    fn a_small_figure_keeps_its_digits() {
+        assert_eq!(
+            [1234.5, 26.24, 0.2, 0.001_234, 0.0].map(figure),
+            ["1234", "26.2", "0.200", "0.00123", "0"]
+        );
+        assert_eq!([1.32, 0.79, 0.000_42].map(percent), ["132%", "79%", "0.0420%"]);
     }
 }

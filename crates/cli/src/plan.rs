@@ -6,17 +6,17 @@ use clap::Args;
 use disagg_transceiver::Result;
 use serde::Serialize;
 
-use crate::{invalid, output, shape};
+use crate::{flags, output, shape};
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
     shape: shape::Flags,
-    /// The rate of each rank's link, in 10^9 bytes a second; 50 is 400 Gbit/s
-    #[arg(long, default_value_t = 50.0)]
+    /// The rate of each rank's link, in GB/s or with a unit, as in 400Gbit/s
+    #[arg(long, value_name = "RATE", default_value = "50", value_parser = flags::gb_per_s, help_heading = "Links")]
     link_gb_per_s: f64,
     /// Print one JSON object
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     json: bool,
 }
 
@@ -42,9 +42,6 @@ struct Pair {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let shape = arguments.shape.resolve()?;
     let rate = arguments.link_gb_per_s;
-    if !(rate.is_normal() && rate > 0.0) {
-        return Err(invalid(format!("--link-gb-per-s must be above 0, not {rate}")));
-    }
     let pairs = shape.traffic()?.into_iter();
     let pairs: Vec<_> = pairs
         .map(|pair| Pair {
@@ -80,9 +77,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         ]
     };
     output::print(&format!(
-        "{}\n\n{}\n\n{} in all; the model caches {} a token.\n{} if each rank has a link of {rate} GB/s.",
-        shape.heading(),
-        output::table(["ctx", "gen", "size", "fragments", "mean fragment"], report.pairs.iter().map(row)),
+        "{}\n\n{}\n\nA fragment is a run of bytes that is contiguous on both sides.\n\
+         One request moves {} in all; the model caches {} a token.\n\
+         That takes at least {} if each rank has a link of {rate} GB/s.",
+        output::list(shape.heading()),
+        output::table(
+            ["prefill rank", "decode rank", "size", "fragments", "mean fragment"],
+            report.pairs.iter().map(row)
+        ),
         output::size(report.bytes),
         output::size(report.bytes_per_token),
         output::time(report.time_ms),

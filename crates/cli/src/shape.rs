@@ -9,79 +9,95 @@ use disagg_transceiver::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::flags::{count, count_within};
 use crate::invalid;
+use crate::output::counted;
+
+const SIDES: &str = "The prefill and decode sides";
 
 #[derive(Args)]
 pub struct Flags {
     /// A built-in name (llama-3.1-8b, deepseek-v3, gpt-oss-20b, ...), a config.json, its folder, or a Hugging Face id
-    #[arg(long, default_value = "llama-3.1-8b")]
+    #[arg(long, default_value = "llama-3.1-8b", help_heading = "Model")]
     model: String,
+    /// The cache's element type: bf16, fp16, fp32, fp8, fp8_e5m2, nvfp4, fp8_ds_mla or byte
+    ///
+    /// Other libraries' names work too, such as bfloat16, float16 and fp8_e4m3.
+    #[arg(long, default_value = "bf16", help_heading = "Model")]
+    dtype: DType,
+    /// The element type of a recurrent state, such as Mamba's [default: the config's]
+    #[arg(long, value_name = "DTYPE", help_heading = "Model")]
+    state_dtype: Option<DType>,
+    /// A draft model for speculative decoding, whose cache moves too; named as --model is
+    #[arg(long, value_name = "MODEL", help_heading = "Model")]
+    draft: Option<String>,
+    /// Add a draft layer that caches what this layer does; may be repeated
+    #[arg(long, value_name = "LAYER", help_heading = "Model")]
+    draft_like: Vec<u32>,
+    /// The prompt's length, such as 2048 or 128K
+    #[arg(long, default_value = "2048", value_parser = count_within(1..=1 << 24), help_heading = "Prompt")]
+    tokens: u32,
+    /// How many of its first tokens the decode side has already, so that they do not move
+    #[arg(long, value_name = "TOKENS", default_value = "0", value_parser = count, help_heading = "Prompt")]
+    cached_tokens: u32,
+    /// How the prefill (context) side is divided into ranks [default: tp2pp2, or tp1 if --gen is given]
+    ///
+    /// Join any of tpN (tensor parallelism), ppN (pipeline), dpN (attention data) and cpN (context), as in tp2pp2.
+    #[arg(long, visible_alias = "prefill", value_name = "TOPOLOGY", help_heading = SIDES)]
+    ctx: Option<Topology>,
+    /// The same for the decode (generation) side [default: tp4, or tp1 if --ctx is given]
+    #[arg(long = "gen", visible_alias = "decode", value_name = "TOPOLOGY", help_heading = SIDES)]
+    generation: Option<Topology>,
+    /// How the cache lies in memory: v2, v2-nhd, layers, layers-nhd or paged-attention
+    ///
+    /// v2               A block's layers lie together, as in version 2 of
+    ///                  TensorRT-LLM's cache manager. It has the largest fragments.
+    /// layers           Each layer has one tensor of keys and one of values.
+    /// v2-nhd           As v2, but a block is ordered by token, then by head.
+    /// layers-nhd       As layers, in that order too.
+    /// paged-attention  The transposed tensors of mistral.rs and candle-vllm.
+    #[arg(long, default_value = "v2", help_heading = SIDES, verbatim_doc_comment)]
+    layout: Layout,
+    /// Another layout for the decode side [default: --layout]
+    #[arg(long, value_name = "LAYOUT", help_heading = SIDES)]
+    gen_layout: Option<Layout>,
+    /// The tokens in one block of the cache
+    #[arg(long, value_name = "TOKENS", default_value = "32", value_parser = count_within(1..=1 << 20), help_heading = SIDES)]
+    block_tokens: u32,
+    /// Another block size for the decode side [default: --block-tokens]
+    #[arg(long, value_name = "TOKENS", value_parser = count_within(1..=1 << 20), help_heading = SIDES)]
+    gen_block_tokens: Option<u32>,
     #[command(flatten)]
     by_hand: ByHand,
-    /// The cache's element type: bf16, fp16, fp32, fp8, nvfp4 or fp8_ds_mla
-    #[arg(long, default_value = "bf16")]
-    dtype: DType,
-    /// The element type of a recurrent state [default: the config's]
-    #[arg(long)]
-    state_dtype: Option<DType>,
-    /// A draft model whose cache moves too, named as --model is
-    #[arg(long, value_name = "MODEL")]
-    draft: Option<String>,
-    /// Adds a draft layer that caches what this layer does. It may be repeated.
-    #[arg(long, value_name = "LAYER")]
-    draft_like: Vec<u32>,
-    /// The prompt's length
-    #[arg(long, default_value_t = 2048, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
-    tokens: u32,
-    /// The prefix that the generation side already has
-    #[arg(long, default_value_t = 0)]
-    cached_tokens: u32,
-    /// The context side's topology, such as tp2pp2, dp4 or tp2cp2 [default: tp2pp2; tp1 if --gen is given]
-    #[arg(long)]
-    ctx: Option<Topology>,
-    /// The generation side's topology [default: tp4; tp1 if --ctx is given]
-    #[arg(long = "gen", value_name = "GEN")]
-    generation: Option<Topology>,
-    /// v2, v2-nhd, layers (a tensor per layer, K and V apart), layers-nhd or paged-attention
-    #[arg(long, default_value = "v2")]
-    layout: Layout,
-    /// The generation side's layout [default: --layout]
-    #[arg(long)]
-    gen_layout: Option<Layout>,
-    /// The tokens in a block
-    #[arg(long, default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    block_tokens: u32,
-    /// The tokens in a generation-side block [default: --block-tokens]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    gen_block_tokens: Option<u32>,
 }
 
 /// The cache of a model whose config cannot be read. All its layers are alike.
 #[derive(Args)]
+#[command(next_help_heading = "A cache described by hand, instead of --model")]
 struct ByHand {
-    /// Instead of --model: its layers, each with --kv-heads of --head-size, or with a --latent
-    #[arg(long, conflicts_with = "model", requires = "row")]
+    /// How many layers it has; also give --kv-heads and --head-size, or --latent
+    #[arg(long, value_name = "COUNT", value_parser = count, conflicts_with = "model", requires = "row")]
     layers: Option<u32>,
     /// The heads of a layer's keys, and of its values
-    #[arg(long, group = "row", requires_all = ["layers", "head_size"])]
+    #[arg(long, value_name = "COUNT", value_parser = count, group = "row", requires_all = ["layers", "head_size"])]
     kv_heads: Option<u32>,
-    /// The values in one of those heads
-    #[arg(long, requires = "kv_heads", conflicts_with = "latent")]
+    /// The elements in one of those heads
+    #[arg(long, value_name = "COUNT", value_parser = count, requires = "kv_heads", conflicts_with = "latent")]
     head_size: Option<u32>,
-    /// The values in a layer's latent vector, its rotary part included
-    #[arg(long, group = "row", requires = "layers")]
+    /// For MLA: the elements in a layer's latent vector, its rotary part included
+    #[arg(long, value_name = "COUNT", value_parser = count, group = "row", requires = "layers")]
     latent: Option<u32>,
-    /// The sliding window of those layers [default: none]
-    #[arg(long, requires = "layers")]
+    /// The layers keep only a sliding window of this many tokens
+    #[arg(long, value_name = "TOKENS", value_parser = count, requires = "layers")]
     window: Option<u32>,
-    /// Instead, they attend in chunks of this many tokens
-    #[arg(long, requires = "layers", conflicts_with = "window")]
+    /// The layers attend within chunks of this many tokens, and keep only the last
+    #[arg(long, value_name = "TOKENS", value_parser = count, requires = "layers", conflicts_with = "window")]
     chunk: Option<u32>,
-    /// Instead, they keep one entry for this many tokens
-    #[arg(long, requires = "layers", conflicts_with_all = ["window", "chunk"])]
+    /// The layers keep one entry for this many tokens
+    #[arg(long, value_name = "TOKENS", value_parser = count, requires = "layers", conflicts_with_all = ["window", "chunk"])]
     compress: Option<u32>,
-    /// The values of recurrent state that each of those layers keeps for a request, in --state-dtype or else fp32
-    #[arg(long, requires = "layers")]
+    /// Each layer also keeps a recurrent state of this many elements, in --state-dtype or else fp32
+    #[arg(long, value_name = "COUNT", value_parser = count, requires = "layers")]
     state: Option<u32>,
 }
 
@@ -131,7 +147,7 @@ impl Flags {
             (context, generation) => [context, generation].map(|side| side.clone().unwrap_or_default()),
         };
         let (name, model) = match self.by_hand.layers {
-            Some(layers) => (format!("{layers} layers"), self.by_hand.model(layers, self.dtype)?),
+            Some(layers) => (counted(layers, "layer"), self.by_hand.model(layers, self.dtype)?),
             None => (self.model.escape_debug().to_string(), find_model("--model", &self.model, self.dtype)?),
         };
         let mut model =
@@ -217,23 +233,22 @@ impl Shape {
         traffic(&context, &generation, self.tokens, self.cached_tokens)
     }
 
-    /// The lines above a table.
-    pub fn heading(&self) -> String {
-        let side = |side: &Side| {
-            format!("{}, layout {}, blocks of {}", side.topology, side.layout, side.block_tokens)
+    /// The rows above a table.
+    pub fn heading(&self) -> Vec<[String; 2]> {
+        let side = |Side { topology, layout, block_tokens }: &Side| {
+            let ranks = counted(topology.size(), "rank");
+            format!("{ranks} ({topology}), layout {layout}, blocks of {}", counted(*block_tokens, "token"))
         };
-        let cached = if self.cached_tokens > 0 {
-            format!(", {} of them cached", self.cached_tokens)
-        } else {
-            String::new()
-        };
-        let title = &self.title;
-        let tokens = self.tokens;
-        let context = side(&self.context);
-        let generation = side(&self.generation);
-        format!(
-            "model        {title}, {tokens} tokens{cached}\ncontext      {context}\ngeneration   {generation}"
-        )
+        let mut prompt = counted(self.tokens, "token");
+        if self.cached_tokens > 0 {
+            prompt += &format!(", of which the decode side has {}", self.cached_tokens);
+        }
+        vec![
+            ["model".into(), self.title.clone()],
+            ["prompt".into(), prompt],
+            ["prefill".into(), side(&self.context)],
+            ["decode".into(), side(&self.generation)],
+        ]
     }
 }
 

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use disagg_transceiver::{Device, LinkInfo, Path, RequestParams, Result};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::all_ranks::{AllRanks, Team};
 use super::fault_test::{self, Recovery};
 use super::job::{FaultTest, Job, Part, PlannedFault, Timing, Wave, WaveKind};
 use super::limit;
+use super::progress::Progress;
 use crate::failed;
 
 #[derive(Default)]
@@ -35,32 +35,6 @@ pub struct Measured {
     pub recovery: Recovery,
 }
 
-/// A bar on a terminal, and a line for each phase elsewhere.
-#[derive(Clone)]
-pub struct Progress(Option<ProgressBar>);
-
-impl Progress {
-    pub fn new(job: &Job) -> Self {
-        let requests = 1 + u64::from(job.requests) * if job.streaming.is_some() { 2 } else { 1 };
-        let style = ProgressStyle::with_template("{spinner} {bar:30} {pos}/{len} requests, {msg}");
-        let bar =
-            ProgressBar::new(requests).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        Self(Some(bar.with_finish(ProgressFinish::AndClear)))
-    }
-
-    pub fn silent() -> Self {
-        Self(None)
-    }
-
-    pub fn phase(&self, phase: &str) {
-        let Some(bar) = &self.0 else { return };
-        if bar.is_hidden() && bar.message() != phase {
-            eprintln!("{phase}");
-        }
-        bar.set_message(phase.to_owned());
-    }
-}
-
 pub fn conduct(job: &Job, mut all_ranks: AllRanks, progress: &Progress) -> Result<Measured> {
     // Each collective here matches one in `Rank::start` or `Rank::run`, in the same order.
     all_ranks.split(Team::Conductor)?;
@@ -79,9 +53,7 @@ pub fn conduct(job: &Job, mut all_ranks: AllRanks, progress: &Progress) -> Resul
         let timings = measured.follow(&mut all_ranks, &wave)?;
         links.extend(timings.iter().flat_map(|timing| timing.links.clone()));
         first_link = first_link.or(timings[1 + job.first_ranks().receiver as usize].links.first().cloned());
-        if let Some(bar) = &progress.0 {
-            bar.inc(wave.requests.end - wave.requests.start);
-        }
+        progress.count(wave.requests.end - wave.requests.start);
     }
     match job.fault_test {
         Some(PlannedFault { test: FaultTest::Cancel, .. }) => {

@@ -73,8 +73,11 @@ impl Pair {
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Workflow {
+    /// Prefill has ended when the decode side asks for the cache
     ContextFirst,
+    /// Both are called at once, and prefill waits for the decode side's pages
     GenerationFirst,
+    /// As context-first, but the decode side blocks until each request has arrived
     Sync,
 }
 

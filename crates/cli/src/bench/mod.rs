@@ -13,11 +13,13 @@ mod group;
 mod growth;
 mod job;
 mod launcher;
+mod library_log;
 mod limit;
 mod listen_address;
 mod model;
 mod prefill;
 mod processes;
+mod progress;
 mod rank;
 mod rank_placement;
 mod report;
@@ -26,21 +28,24 @@ mod sweep;
 mod token_listener;
 mod values;
 
-use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, value_parser};
+use clap::Args;
 use disagg_transceiver::{Device, LinkInfo, Result};
 
 pub use rank::{RankArguments, run_rank};
 
+use crate::flags::{self, count_within};
 use crate::links::{self, Memory};
 use crate::{conclude, failed, invalid, output, shape};
-use conductor::Progress;
 use job::{Job, Streaming, Workflow};
+use progress::Progress;
 use report::Report;
 use supervisors::Supervisors;
 use values::Content;
+
+const RUN: &str = "The run";
+const BESIDE: &str = "Beside a running model";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -48,51 +53,53 @@ pub struct Arguments {
     shape: shape::Flags,
     #[command(flatten)]
     links: links::Flags,
-    /// Which side is called first, and whether the generation side blocks
-    #[arg(long, value_enum, default_value = "context-first")]
-    workflow: Workflow,
-    /// What the cache holds
-    #[arg(long, value_enum, default_value_t)]
-    content: Content,
-    /// Timed requests, after one warm-up
-    #[arg(long, default_value_t = 10, value_parser = value_parser!(u32).range(1..=10_000_000))]
+    /// How many requests are timed, after one that warms up
+    #[arg(long, value_name = "COUNT", default_value = "10", value_parser = count_within(1..=10_000_000), help_heading = RUN)]
     requests: u32,
     /// How many requests run at once
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=8192))]
+    #[arg(long, value_name = "COUNT", default_value = "1", value_parser = count_within(1..=8192), help_heading = RUN)]
     concurrency: u32,
-    /// Then stream as many requests layer by layer, each layer computing for this many microseconds, and
-    /// report the time left after the last layer
-    #[arg(long, value_parser = value_parser!(u64).range(1..=1_000_000))]
-    layer_us: Option<u64>,
-    /// Replay the streamed layers as one CUDA graph, instead of recording an event after each
-    #[arg(long, requires = "layer_us")]
-    cuda_graph: bool,
-    /// Keep each context rank's GPU full of a model's kernels, of 1.4 ms each, while the requests move
-    #[arg(long, conflicts_with = "layer_us")]
-    busy: bool,
-    /// Be one of the ranks that torchrun, mpirun or srun has started, context ranks first. They meet at this
-    /// address of rank 0's
-    #[arg(long, value_name = "HOST:PORT")]
-    rendezvous: Option<String>,
-    /// Compare all transports in one table, with a cancel and a killed rank on each
-    #[arg(long, conflicts_with = "layer_us")]
+    /// The order in which the two sides are called
+    #[arg(long, value_enum, ignore_case = true, default_value = "context-first", help_heading = RUN)]
+    workflow: Workflow,
+    /// What the cache holds
+    #[arg(long, value_enum, ignore_case = true, default_value_t, help_heading = RUN)]
+    content: Content,
+    /// Compare all transports in one table, and on each also cancel a request and kill a rank
+    #[arg(long, conflicts_with = "layer_us", help_heading = RUN)]
     sweep: bool,
+    /// Run across hosts, as one of the ranks that torchrun, mpirun or srun has started
+    ///
+    /// The prefill ranks come first. All meet at this address, which is a free port on rank 0's host.
+    #[arg(long, value_name = "HOST:PORT", help_heading = RUN)]
+    rendezvous: Option<String>,
+    /// Also send each request layer by layer while prefill runs, each layer taking this long
+    ///
+    /// It is in microseconds, or has a unit as in 2ms. The report says how much time remains after the last layer.
+    #[arg(long, value_name = "TIME", value_parser = flags::layer_time, help_heading = BESIDE)]
+    layer_us: Option<Duration>,
+    /// Replay those layers as one CUDA graph, instead of recording an event after each
+    #[arg(long, requires = "layer_us", help_heading = BESIDE)]
+    cuda_graph: bool,
+    /// Keep each prefill rank's GPU full of a model's kernels, of 1.4 ms each, while the requests move
+    #[arg(long, conflicts_with = "layer_us", help_heading = BESIDE)]
+    busy: bool,
     /// Print one JSON object
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     json: bool,
 }
 
-pub fn run(arguments: &Arguments, verbose: bool) -> ExitCode {
+pub fn run(arguments: &Arguments) -> u8 {
     let supervisors = match &arguments.rendezvous {
-        Some(address) => Supervisors::meet(address, &arguments.links, verbose),
-        None => Ok(Supervisors::alone(verbose)),
+        Some(address) => Supervisors::meet(address, &arguments.links),
+        None => Ok(Supervisors::alone()),
     };
     match supervisors {
         Ok(mut supervisors) => {
             let result = run_with(&mut supervisors, arguments);
             supervisors.finish(result)
         }
-        Err(error) => conclude(Err(error)).into(),
+        Err(error) => conclude(Err(error)),
     }
 }
 
@@ -103,7 +110,7 @@ fn run_with(supervisors: &mut Supervisors, arguments: &Arguments) -> Result<()> 
     if arguments.sweep {
         return sweep::run(supervisors, &placements, &job, arguments.json);
     }
-    let progress = if supervisors.leads() { Progress::new(&job) } else { Progress::silent() };
+    let progress = if supervisors.leads() { Progress::new(&job, "requests") } else { Progress::silent() };
     let measured = processes::supervise(supervisors, &placements, &job, &progress)?;
     drop(progress);
     if supervisors.leads() {
@@ -139,7 +146,7 @@ fn check_same(supervisors: &mut Supervisors, job: &Job, sweep: bool) -> Result<(
 }
 
 /// Moves one small request between two processes, quietly, and gives the link that it took. They get `variables`.
-pub fn trial(links: &links::Flags, variables: Vec<(String, String)>, verbose: bool) -> Result<LinkInfo> {
+pub fn trial(links: &links::Flags, variables: Vec<(String, String)>) -> Result<LinkInfo> {
     let job = Job {
         shape: shape::Shape::small()?,
         links: links.clone(),
@@ -153,7 +160,7 @@ pub fn trial(links: &links::Flags, variables: Vec<(String, String)>, verbose: bo
         fault_test: None,
         variables,
     };
-    let mut supervisors = Supervisors::alone(verbose);
+    let mut supervisors = Supervisors::alone();
     let placements = rank_placement::assign(&mut supervisors, &job)?;
     let measured = processes::supervise(&mut supervisors, &placements, &job, &Progress::silent())?;
     measured.verdict()?;
@@ -188,10 +195,7 @@ impl Arguments {
             content: self.content,
             requests: self.requests,
             concurrency: self.concurrency.min(self.requests),
-            streaming: self.layer_us.map(|micros| Streaming {
-                layer_time: Duration::from_micros(micros),
-                graph: self.cuda_graph,
-            }),
+            streaming: self.layer_us.map(|layer_time| Streaming { layer_time, graph: self.cuda_graph }),
             is_busy: self.busy,
             fault_test: None,
             variables: Vec::new(),

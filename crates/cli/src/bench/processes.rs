@@ -2,8 +2,8 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::sync::mpsc;
+use std::process::{Child, ChildStdout, Stdio};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use disagg_transceiver::{Error, ErrorKind, GroupListener, Result};
@@ -11,13 +11,16 @@ use disagg_transport::native::rdma_cards;
 use rustix::process::Signal;
 
 use super::all_ranks::AllRanks;
-use super::conductor::{Measured, Progress, conduct};
+use super::conductor::{Measured, conduct};
 use super::job::{FaultTest, Job, PlannedFault};
+use super::library_log::LibraryLog;
 use super::listen_address::Endpoint;
+use super::progress::Progress;
 use super::rank::Orders;
 use super::rank_placement::RankPlacement;
 use super::supervisors::Supervisors;
-use crate::failed;
+use crate::output::counted;
+use crate::{failed, log, this_program};
 
 /// How often the supervisors tell one another what has happened.
 const ROUND: Duration = Duration::from_millis(100);
@@ -61,12 +64,16 @@ pub fn supervise(
     let conductor = supervisors.group.share(conductor)?;
     let mut ranks = Ranks(Vec::new());
     let (events, inbox) = mpsc::channel();
+    let library_log = Arc::new(LibraryLog::new());
     let started = placements.iter().enumerate().try_for_each(|(index, placement)| {
         let mut child = start(supervisors, *placement, job, &conductor)?;
         let output = child.stdout.take();
         let events = events.clone();
+        let library_log = library_log.clone();
         ranks.0.push(child);
-        std::thread::spawn(move || listen(output, |said| _ = events.send(Event::Ended(index, said))));
+        std::thread::spawn(move || {
+            listen(output, &library_log, |said| _ = events.send(Event::Ended(index, said)))
+        });
         Ok(())
     });
     supervisors.agree(started)?;
@@ -102,7 +109,10 @@ pub fn supervise(
         if running > 0 && measured_at.is_some_and(|end: Instant| end.elapsed() > EXIT_TIMEOUT) {
             // Report it only once.
             measured_at = None;
-            news.push(failed(format!("{running} ranks had not exited {EXIT_TIMEOUT:?} after the run")));
+            news.push(failed(format!(
+                "{} had not exited {EXIT_TIMEOUT:?} after the run",
+                counted(running as u32, "rank")
+            )));
         }
         let (all_running, all_news): (Vec<_>, Vec<_>) =
             supervisors.group.gather(&(running, news))?.into_iter().unzip();
@@ -118,7 +128,10 @@ pub fn supervise(
         matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Shutdown | ErrorKind::Cancelled)
     });
     match cause {
-        Some(error) => Err(error),
+        Some(error) => {
+            library_log.show();
+            Err(error)
+        }
         None => Ok(measured),
     }
 }
@@ -136,12 +149,15 @@ fn start(
         conductor: conductor.clone(),
     };
     let orders = serde_json::to_vec(&orders).map_err(failed)?;
-    let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+    let mut command = this_program()?;
     command
         .args(["bench-rank", &std::process::id().to_string()])
-        .args(supervisors.verbose.then_some("--verbose"));
+        .args(log::is_verbose().then_some("--verbose"));
     if supervisors.launch.is_some() {
         command.env("DISAGG_BIND", supervisors.listen_address.bind.to_string());
+    } else {
+        // No firewall lies between ranks on one host, and a server that runs here may hold all of its `ports`.
+        command.env("DISAGG_PORTS", "0");
     }
     if supervisors.listen_address.bind.is_loopback() {
         command.envs(keeping_to_this_host().into_iter().filter(|(name, _)| std::env::var_os(name).is_none()));
@@ -196,18 +212,18 @@ fn start_conductor(
 }
 
 /// Reads a rank's output to its end. Calls `ended` with the first error there, or with `None` at the end.
-fn listen(output: Option<ChildStdout>, ended: impl FnOnce(Option<Error>)) {
+fn listen(output: Option<ChildStdout>, library_log: &LibraryLog, ended: impl FnOnce(Option<Error>)) {
     let lines = output.into_iter().flat_map(|output| BufReader::new(output).split(b'\n'));
-    // The libraries log to this output too, and that belongs with our own log.
+    // The libraries log to this output too.
     let mut errors = lines.map_while(Result::ok).filter_map(|line| {
         let error = serde_json::from_slice(&line).ok();
         if error.is_none() {
-            eprintln!("{}", String::from_utf8_lossy(&line));
+            library_log.add(String::from_utf8_lossy(&line).into_owned());
         }
         error
     });
     ended(errors.next());
-    // Go on forwarding the log.
+    // Go on reading the log.
     errors.for_each(drop);
 }
 

@@ -1,7 +1,6 @@
 //! One rank's process. It uses the library as an engine would.
 
 use std::ops::Range;
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
@@ -41,16 +40,16 @@ pub struct Orders {
     pub conductor: Endpoint,
 }
 
-pub fn run_rank(arguments: &RankArguments) -> ExitCode {
+pub fn run_rank(arguments: &RankArguments) -> u8 {
     let _ = rustix::process::set_parent_process_death_signal(Some(Signal::KILL));
     // The parent may have died before that.
     if Pid::as_raw(rustix::process::getppid()) != arguments.parent {
-        return ExitCode::FAILURE;
+        return 1;
     }
     let orders = serde_json::from_reader(std::io::stdin().lock()).map_err(failed);
     let fail = |error| {
         let _ = output::print_json(&error);
-        ExitCode::FAILURE
+        1
     };
     let mut rank = match orders.and_then(Rank::start) {
         Ok(rank) => rank,
@@ -61,7 +60,7 @@ pub fn run_rank(arguments: &RankArguments) -> ExitCode {
         return fail(error);
     }
     match rank.finish() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(()) => 0,
         Err(error) => fail(error),
     }
 }

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use clap::ValueEnum;
 use disagg_transceiver::Path;
 use serde::Serialize;
 
 use super::conductor::Measured;
 use super::job::{Job, Workflow};
-use crate::output::{figure, size, table, time};
+use crate::output::{counted, figure, list, percent, size, time};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -78,36 +77,81 @@ impl Report {
         [
             figure(self.gb_per_s),
             figure(self.limit_gb_per_s),
-            format!("{:.0}%", 100.0 * self.share()),
+            percent(self.share()),
             self.path.to_string(),
             if self.verified { "yes" } else { "NO" }.into(),
         ]
     }
 
+    /// What was run, and then each figure with its meaning.
     pub fn to_text(&self, job: &Job) -> String {
-        let Self { transport, lanes, memory, requests, concurrency, .. } = self;
+        let Self { transport, lanes, memory, .. } = self;
         let lanes = if lanes.is_empty() { String::new() } else { format!(" on {lanes}") };
         let encrypted = if self.encrypted { ", encrypted" } else { "" };
-        let workflow =
-            self.workflow.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default();
-        let run = format!(
-            "run          {transport}{lanes}{encrypted}, {memory} memory, {workflow}, {requests} requests, {concurrency} at a time"
-        );
+        let mut heading = job.shape.heading();
+        heading.push([
+            "transport".into(),
+            format!("{transport}{lanes}{encrypted}, with the caches in {memory} memory"),
+        ]);
+        heading.push(run_row(job));
+        format!("{}\n\n{}", list(heading), list(self.figures()))
+    }
+
+    fn figures(&self) -> Vec<[String; 3]> {
+        let row = |name: &str, value: String, meaning: &str| [name.into(), value, meaning.into()];
         let [rate, limit, share, path, verified] = self.cells();
-        let row =
-            [size(self.bytes), time(self.p50_ms), time(self.p99_ms), rate, limit, share, path, verified];
-        let results = table(["size", "p50", "p99", "GB/s", "limit", "share", "path", "verified"], [row]);
-        let streamed = self.stream_tail_ms.map_or(String::new(), |tail| {
-            format!(
-                "\n\nStreamed, {} remains after the last layer: {:.1}% of the p50 above.",
-                time(tail),
-                100.0 * tail / self.p50_ms
-            )
-        });
-        let clocks = self
-            .clock_error_ms
-            .map_or(String::new(), |error| format!("\nclocks       matched to within {}", time(error)));
-        format!("{}\n{run}{clocks}\n\n{results}{streamed}", job.shape.heading())
+        let rate_means = if self.concurrency == 1 {
+            "the size over the median time"
+        } else {
+            "all requests' bytes over their time"
+        };
+        let share_means = if self.share() > 1.0 {
+            "the rate as a share of the limit, which is no hard bound"
+        } else {
+            "the rate as a share of the limit"
+        };
+        let mut rows = vec![
+            row("size", size(self.bytes), "the KV cache that one request moves"),
+            row("median", time(self.p50_ms), "from the decode side's call until all has arrived"),
+            row("p99", time(self.p99_ms), "99% of the requests took no longer"),
+            row("rate", format!("{rate} GB/s"), rate_means),
+            row("limit", format!("{limit} GB/s"), "as many bytes in one plain, contiguous copy on this link"),
+            row("share", share, share_means),
+            row("path", path, explain(self.path)),
+            row("verified", verified, "whether every byte that arrived was right"),
+        ];
+        if let Some(tail) = self.stream_tail_ms {
+            let meaning =
+                format!("what remains after the last layer: {} of the median", percent(tail / self.p50_ms));
+            rows.push(row("streamed", time(tail), &meaning));
+        }
+        if let Some(error) = self.clock_error_ms {
+            rows.push(row(
+                "clocks",
+                time(error),
+                "how far the hosts' clocks, and so these times, may be off",
+            ));
+        }
+        rows
+    }
+}
+
+pub fn run_row(job: &Job) -> [String; 2] {
+    let order = match job.workflow {
+        Workflow::ContextFirst => "prefill is called first",
+        Workflow::GenerationFirst => "both sides are called at once",
+        Workflow::Sync => "prefill is called first, and decode blocks",
+    };
+    ["run".into(), format!("{}, {} at a time; {order}", counted(job.requests, "request"), job.concurrency)]
+}
+
+fn explain(path: Path) -> &'static str {
+    match path {
+        Path::Mapped => "prefill copies straight into decode's pages",
+        Path::Direct => "the transport writes from page to page",
+        Path::Staged => "packed into chunks, sent, and unpacked",
+        Path::HostStaged => "packed into chunks, which pass through host memory",
+        _ => "the pairs of ranks took different paths",
     }
 }
 

@@ -4,9 +4,8 @@
 //! first, the leader, also conducts and prints.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::process::ExitCode;
 
-use disagg_transceiver::{Result, TcpGroup};
+use disagg_transceiver::{Result, Settings, TcpGroup};
 
 use super::group::Group;
 use super::launcher::Launch;
@@ -19,20 +18,19 @@ pub struct Supervisors {
     pub listen_address: ListenAddress,
     /// `None` if this supervisor starts all the ranks.
     pub launch: Option<Launch>,
-    pub verbose: bool,
 }
 
 impl Supervisors {
-    pub fn alone(verbose: bool) -> Self {
-        Self { group: Group::alone(), listen_address: ListenAddress::loopback(), launch: None, verbose }
+    pub fn alone() -> Self {
+        Self { group: Group::alone(), listen_address: ListenAddress::loopback(), launch: None }
     }
 
-    pub fn meet(rendezvous: &str, links: &links::Flags, verbose: bool) -> Result<Self> {
+    pub fn meet(rendezvous: &str, links: &links::Flags) -> Result<Self> {
         let launch = Launch::from_environment()?;
         let address = resolve(rendezvous)?;
-        let settings = links.settings()?;
         let route = route_to(address)?;
-        let bind = if links.gives_bind() { settings.bind } else { route };
+        let settings = links.settings_over(Settings::default().bind(route))?;
+        let bind = settings.bind;
         // Try the address and the secret on a group of one first. If the leader would refuse to listen, every
         // supervisor then fails here, instead of waiting for it.
         for ip in [route, bind] {
@@ -47,7 +45,6 @@ impl Supervisors {
                 host: settings.advertise.unwrap_or_else(|| bind.to_string()),
             },
             launch: Some(launch),
-            verbose,
         })
     }
 
@@ -67,14 +64,13 @@ impl Supervisors {
 
     /// Gives every supervisor the leader's exit status. None returns before the leader has printed its error, since
     /// a launcher kills all processes as soon as one fails.
-    pub fn finish(mut self, result: Result<()>) -> ExitCode {
+    pub fn finish(mut self, result: Result<()>) -> u8 {
         let leaders_status = self.leads().then(|| conclude(result.clone()));
-        let status = match self.group.share(leaders_status) {
+        match self.group.share(leaders_status) {
             Ok(status) => status,
             // The group is broken, so each of the others prints an error of its own.
             Err(lost) => leaders_status.unwrap_or_else(|| conclude(result.and(Err(lost)))),
-        };
-        status.into()
+        }
     }
 }
 

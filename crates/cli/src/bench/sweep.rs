@@ -5,15 +5,25 @@
 use disagg_transceiver::{ErrorKind, Result, transport};
 use serde::Serialize;
 
-use super::conductor::Progress;
 use super::fault_test::Recovery;
 use super::job::{FaultTest, Job, Pair, PlannedFault};
 use super::processes::supervise;
+use super::progress::Progress;
 use super::rank_placement::RankPlacement;
-use super::report::Report;
+use super::report::{self, Report};
 use super::supervisors::Supervisors;
-use crate::output::{self, size, table, time};
+use crate::output::{self, list, size, table, time};
 use crate::{failed, invalid};
+
+const LEGEND: [[&str; 2]; 7] = [
+    ["lanes", "the devices and protocols that the transport's library chose"],
+    ["path", "mapped and direct go from page to page; staged goes through buffers"],
+    ["limit", "GB/s for as many bytes in one plain, contiguous copy on that link"],
+    ["share", "GB/s as a share of that limit"],
+    ["verified", "whether every byte that arrived was right"],
+    ["cancel", "how soon the pages of a request that was cancelled midway came back"],
+    ["killed rank", "how soon the death of a prefill rank was noticed, and if the pages came back"],
+];
 
 /// Scripts depend on the JSON keys.
 #[derive(Serialize)]
@@ -90,14 +100,10 @@ fn examine(
 ) -> Result<Row> {
     let transport = job.links.transport.clone();
     let leads = supervisors.leads();
-    let announce = |step: &str| {
-        if leads {
-            eprintln!("{transport}: {step}");
-        }
+    let progress = |job: &Job, title: &str| {
+        if leads { Progress::new(job, &format!("{transport}, {title}")) } else { Progress::silent() }
     };
-    announce("measuring");
-    let measured =
-        supervise(supervisors, placements, job, &if leads { Progress::new(job) } else { Progress::silent() });
+    let measured = supervise(supervisors, placements, job, &progress(job, "speed"));
     let measured = match measured {
         Ok(measured) => measured,
         Err(error) if error.kind() == ErrorKind::Invalid => return Err(error),
@@ -106,16 +112,15 @@ fn examine(
             return Ok(Row { transport, available, problem: Some(error.to_string()), ..Row::default() });
         }
     };
-    let mut run_fault_test = |test, step| -> Result<Recovery> {
-        announce(step);
+    let mut run_fault_test = |test, title| -> Result<Recovery> {
         let job =
             Job { requests: 0, concurrency: 1, fault_test: Some(PlannedFault { test, pair }), ..job.clone() };
-        let measured = supervise(supervisors, placements, &job, &Progress::silent())?;
+        let measured = supervise(supervisors, placements, &job, &progress(&job, title))?;
         measured.verdict()?;
         Ok(measured.recovery)
     };
-    let cancel = run_fault_test(FaultTest::Cancel, "cancelling a request");
-    let kill = Kill::new(&run_fault_test(FaultTest::Kill, "killing a context rank"));
+    let cancel = run_fault_test(FaultTest::Cancel, "a cancel");
+    let kill = Kill::new(&run_fault_test(FaultTest::Kill, "a killed rank"));
     let bench = Report::new(job, job.shape.bytes()?, &measured);
     Ok(Row {
         transport,
@@ -151,19 +156,16 @@ impl Sweep {
     }
 
     fn to_text(&self, job: &Job) -> String {
-        let run = format!(
-            "run          {} a request, {} memory, {} requests, {} at a time",
-            size(self.bytes),
-            self.memory,
-            job.requests,
-            job.concurrency
-        );
+        let mut heading = job.shape.heading();
+        heading.push(["size".into(), format!("{} a request, in {} memory", size(self.bytes), self.memory)]);
+        heading.push(report::run_row(job));
         let results = table(
             ["transport", "lanes", "path", "GB/s", "limit", "share", "verified", "cancel", "killed rank"],
             self.transports.iter().map(Row::cells),
         );
         let notes: String = self.transports.iter().flat_map(Row::notes).collect();
-        format!("{}\n{run}\n\n{results}\n{notes}", job.shape.heading()).trim_end().into()
+        let legend = list(LEGEND.map(|row| row.map(String::from)));
+        format!("{}\n\n{results}\n\n{legend}\n{notes}", list(heading)).trim_end().into()
     }
 }
 

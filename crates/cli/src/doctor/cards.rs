@@ -25,13 +25,13 @@ struct Trial {
 }
 
 /// Tries each card whose transport is one of `transports`.
-pub fn examine(flags: &links::Flags, transports: &[&str], verbose: bool) -> Vec<Finding> {
+pub fn examine(flags: &links::Flags, transports: &[&str]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for Trial { name, transport, variables } in rdma_cards().iter().flat_map(trials) {
         if !transports.contains(&transport) {
             continue;
         }
-        let link = bench::trial(&flags.only(transport), variables, verbose);
+        let link = bench::trial(&flags.only(transport), variables);
         let problem = match &link {
             Ok(link) => link.fallback.clone(),
             Err(error) => Some(error.to_string()),

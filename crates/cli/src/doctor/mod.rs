@@ -16,11 +16,11 @@ use crate::{bench, failed, invalid, links, output};
 pub struct Arguments {
     #[command(flatten)]
     links: links::Flags,
-    /// Instead, link to the context instance that runs at this address, and say what each of its ranks is reached by
-    #[arg(long, value_name = "HOST:PORT")]
+    /// Instead of this host, check the links to each rank of a prefill instance that runs at this address
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Links")]
     peer: Option<String>,
     /// Print one JSON object
-    #[arg(long)]
+    #[arg(long, help_heading = "Output")]
     json: bool,
 }
 
@@ -53,7 +53,7 @@ struct Finding {
     problem: Option<String>,
 }
 
-pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
+pub fn run(arguments: &Arguments) -> Result<()> {
     if let Some(endpoint) = &arguments.peer {
         return peer::examine(endpoint, &arguments.links, arguments.json);
     }
@@ -67,9 +67,8 @@ pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
     let names = Vec::from_iter(transports.iter().map(|transport| transport.name()));
     let examine = |transport: &Arc<dyn Transport>| {
         let found = transport.probe(if on_gpu { Device::Cuda(0) } else { Device::Host });
-        let link = found
-            .clone()
-            .and_then(|_| bench::trial(&arguments.links.only(transport.name()), Vec::new(), verbose));
+        let link =
+            found.clone().and_then(|_| bench::trial(&arguments.links.only(transport.name()), Vec::new()));
         Finding {
             name: transport.name().into(),
             works: link.is_ok(),
@@ -83,7 +82,7 @@ pub fn run(arguments: &Arguments, verbose: bool) -> Result<()> {
         gpus: gpus.unwrap_or_default(),
         memory: if on_gpu { "gpu" } else { "host" },
         transports: transports.iter().map(examine).collect(),
-        cards: cards::examine(&arguments.links, &names, verbose),
+        cards: cards::examine(&arguments.links, &names),
         locked_memory_problem: cards::locked_memory_problem(),
     };
     if arguments.json { output::print_json(&report) } else { output::print(&report.to_text()) }?;
@@ -103,7 +102,7 @@ fn asked_for(settings: &Settings) -> Result<Vec<Arc<dyn Transport>>> {
     }
     let names = Vec::from_iter(built_in.iter().map(|transport| transport.name()));
     let find = |name: &String| {
-        let found = built_in.iter().find(|transport| transport.name() == name).cloned();
+        let found = built_in.iter().find(|transport| transport.name().eq_ignore_ascii_case(name)).cloned();
         found.ok_or_else(|| invalid(format!("there is no transport {name:?}, only {}", names.join(", "))))
     };
     settings.transports.iter().map(find).collect()

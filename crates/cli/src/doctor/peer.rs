@@ -40,7 +40,8 @@ pub fn examine(endpoint: &str, flags: &links::Flags, json: bool) -> Result<()> {
 
 fn start(model: &Model, device: Device, settings: &Settings) -> Result<Transceiver> {
     let cache = KvCacheManager::builder(model).device(device).capacity_tokens(1).build()?;
-    // It only dials, so it needs no address that a peer could reach.
-    let settings = settings.clone().bind(Settings::default().bind).advertise(None);
+    // It only dials, so it needs no address that a peer could reach, and none of a running server's ports.
+    let Settings { bind, ports, .. } = Settings::default();
+    let settings = settings.clone().bind(bind).ports(ports).advertise(None);
     Transceiver::builder(&cache).settings(settings).start_blocking()
 }

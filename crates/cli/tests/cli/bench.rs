@@ -4,7 +4,7 @@ use std::process::{Child, ChildStderr, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::processes::{assert_all_end, children};
-use crate::{ENDLESS, SMALL, command, json};
+use crate::{ENDLESS, MOVING, SMALL, command, json};
 
 #[test]
 fn eight_processes_verify_in_every_workflow_over_both_transports() {
@@ -146,9 +146,9 @@ fn requests_move_while_a_model_keeps_the_gpu_busy() {
 
 /// A benchmark that is moving requests and would go on for long, with its two ranks.
 fn running() -> (Child, BufReader<ChildStderr>, Vec<Pid>) {
-    let mut bench = command(ENDLESS).stderr(Stdio::piped()).spawn().unwrap();
+    let mut bench = command(ENDLESS).env("DISAGG_LOG", "info").stderr(Stdio::piped()).spawn().unwrap();
     let mut log = BufReader::new(bench.stderr.take().unwrap());
-    assert!(log.by_ref().lines().any(|line| line.unwrap().starts_with("moving")));
+    assert!(log.by_ref().lines().any(|line| line.unwrap().contains(MOVING)));
     let ranks = children(bench.id());
     assert_eq!(ranks.len(), 2);
     (bench, log, ranks)

@@ -49,6 +49,18 @@ fn a_settings_file_chooses_the_transports_and_an_unknown_one_is_an_error() {
 }
 
 #[test]
+fn it_works_beside_a_server_that_holds_the_ports_of_its_settings() {
+    let ranks = engines(&Spec::new(&models::attention(2), "tp1"), None);
+    let endpoint = ranks[0].transceiver().params().ctx_info_endpoint.unwrap();
+    let (_, port) = endpoint.rsplit_once(':').unwrap();
+    let doctor = |flags: &str| {
+        json(command(&format!("doctor --memory host --transport tcp {flags}")).env("DISAGG_PORTS", port))
+    };
+    assert_eq!(doctor("")["transports"][0]["works"], true);
+    assert_eq!(doctor(&format!("--peer {endpoint}"))["peers"][0]["link"]["transport"], "tcp");
+}
+
+#[test]
 fn a_running_instance_of_any_model_is_reached_and_a_wrong_secret_or_address_is_named() {
     let spec = Spec::new(&models::mamba(), "tp2").set("secrets", "a secret of the test's own");
     let ranks = engines(&spec, None);

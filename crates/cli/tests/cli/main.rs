@@ -4,6 +4,8 @@ mod bench;
 mod doctor;
 mod hosts;
 mod launched;
+mod manners;
+mod manual;
 mod plan;
 mod processes;
 mod ranks;
@@ -16,6 +18,9 @@ use serde_json::Value;
 const SMALL: &str = "bench --memory host --model smollm2-135m --tokens 75 --requests 2";
 /// Two ranks that would go on for long.
 const ENDLESS: &str = "bench --memory host --tokens 64 --ctx tp1 --requests 1000000";
+/// What the log says once the timed requests have begun.
+const MOVING: &str = "moving and checking requests";
+
 /// These tests are also carried to GPU hosts, where the binary lies elsewhere than when they were built.
 fn binary() -> String {
     std::env::var("CARGO_BIN_EXE_disagg").unwrap_or_else(|_| env!("CARGO_BIN_EXE_disagg").into())

@@ -26,6 +26,7 @@ impl Ranks {
         let start = |rank| {
             let mut command = command(rank);
             command.envs(variables.into_iter().zip([rank, size, rank].map(|number| number.to_string())));
+            command.env("DISAGG_LOG", "info");
             let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
             let log = BufReader::new(child.stderr.take().unwrap());
             (child, log)
@@ -35,7 +36,7 @@ impl Ranks {
 
     /// Waits until requests are moving, and gives the process that each supervisor has started.
     pub fn moving(&mut self) -> Vec<Pid> {
-        assert!(self.0[0].1.by_ref().lines().any(|line| line.unwrap().starts_with("moving")));
+        assert!(self.0[0].1.by_ref().lines().any(|line| line.unwrap().contains(crate::MOVING)));
         let ranks = Vec::from_iter(self.0.iter().flat_map(|(supervisor, _)| children(supervisor.id())));
         assert_eq!(ranks.len(), self.0.len());
         ranks

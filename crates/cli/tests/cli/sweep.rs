@@ -5,7 +5,7 @@ use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 
 use crate::processes::children;
-use crate::{ENDLESS, SMALL, command, json, without_libraries};
+use crate::{ENDLESS, MOVING, SMALL, command, json, without_libraries};
 
 /// The transports that are available, given that each has passed every check and each other has its reason.
 #[track_caller]
@@ -52,11 +52,12 @@ fn ranks_that_the_mishap_passes_by_still_come_through() {
 #[test]
 fn a_transport_that_fails_fails_the_sweep_but_the_others_are_still_tried() {
     let mut sweep = without_libraries(command(&format!("{ENDLESS} --sweep --json")));
+    sweep.env("DISAGG_LOG", "info");
     let mut sweep = sweep.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut last = String::new();
     for line in BufReader::new(sweep.stderr.take().unwrap()).lines() {
         last = line.unwrap();
-        if last.starts_with("moving") {
+        if last.contains(MOVING) {
             kill_process(children(sweep.id())[0], Signal::KILL).unwrap();
         }
     }
