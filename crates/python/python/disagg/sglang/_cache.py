@@ -12,7 +12,7 @@ from disagg import BufferTensor, Holding, KvCache, KvSlice, Model, Pages, RankGr
 from disagg._plugins.errors import refuse
 from disagg._plugins.parts import Life, Part
 
-from ._pools import Held, held_pages
+from ._pools import Held, Place, held_pages
 from ._state import held_state
 
 _GATHER_SECONDS = 600
@@ -36,11 +36,9 @@ class Source:
 
 @dataclass(frozen=True)
 class _Entry:
-    """A buffer, in terms that are the same on every rank."""
+    """What a rank tells the others of a buffer."""
 
-    is_draft: bool
-    layer: int
-    life: Life
+    place: Place
     part: Part
 
 
@@ -61,18 +59,18 @@ class Cache:
         held = _find(source)
         entries = _gather(held, ranks)
         # Drafts come last, so that the others have the same numbers on a server that has none.
-        first_draft = 1 + max(entry.layer for entry in entries if not entry.is_draft)
+        first_draft = 1 + max(entry.place.layer for entry in entries if not entry.place.is_draft)
 
-        def number(of: Held | _Entry) -> int:
-            return of.layer + first_draft * of.is_draft
+        def number(place: Place) -> int:
+            return place.layer + first_draft * place.is_draft
 
-        buffers = [entry.part.buffer(number(entry), entry.life, entry.is_draft) for entry in entries]
-        model = Model(1 + max(map(number, entries)), buffers)
+        buffers = [entry.part.buffer(number(entry.place), entry.place.life, entry.place.is_draft) for entry in entries]
+        model = Model(1 + max(number(entry.place) for entry in entries), buffers)
         model = model.with_identity(identity) if identity else model.with_fingerprints(fingerprints)
         self._groups = list(dict.fromkeys(map(_group_of, held)))
         tensors = [
             BufferTensor(
-                number(one),
+                number(one.place),
                 one.view.part.role,
                 one.view.tensor,
                 one.view.axes,
@@ -81,9 +79,9 @@ class Cache:
             )
             for one in held
         ]
-        holding = Holding({number(one) for one in held}, heads=source.tensor, dp_rank=source.dp_rank)
+        holding = Holding({number(one.place) for one in held}, heads=source.tensor, dp_rank=source.dp_rank)
         self.registered = KvCache(model, tensors, holding)
-        windowed = {number(one) for one in held if one.life.window}
+        windowed = {number(one.place) for one in held if one.place.life.window}
         self._window_layers = _runs([layer for layer in model.layers if layer in windowed])
         self._other_layers = _runs([layer for layer in model.layers if layer not in windowed])
 
@@ -117,7 +115,8 @@ def _find(source: Source) -> list[Held]:
     if source.draft_runner:
         has_other_pages = source.draft_runner.token_to_kv_pool.page_size != source.kv_args.page_size
         refuse({"a draft with another page size": has_other_pages})
-        held += [replace(one, is_draft=True) for one in held_pages(source.draft_runner, None)]
+        for one in held_pages(source.draft_runner, None):
+            held.append(replace(one, place=replace(one.place, is_draft=True)))
     lists = [source.kv_args.kv_data_ptrs, *source.kv_args.state_data_ptrs]
     # An empty tensor has the address 0.
     moved = {address for addresses in lists for address in addresses if address}
@@ -129,14 +128,14 @@ def _find(source: Source) -> list[Held]:
 
 def _gather(held: list[Held], ranks: RankGroup) -> list[_Entry]:
     """Those of all pipeline stages."""
-    ours = [_Entry(one.is_draft, one.layer, one.life, one.view.part) for one in held]
+    ours = [_Entry(one.place, one.view.part) for one in held]
     gathered = ranks.all_gather(msgspec.json.encode(ours), _GATHER_SECONDS)
     entries = {entry for of_rank in gathered for entry in msgspec.json.decode(of_rank, type=list[_Entry])}
-    return sorted(entries, key=lambda entry: (entry.is_draft, entry.layer, entry.part.role))
+    return sorted(entries, key=lambda entry: (entry.place.is_draft, entry.place.layer, entry.part.role))
 
 
 def _group_of(held: Held) -> _Group:
-    return _Group(held.life, len(held.view.tensor))
+    return _Group(held.place.life, len(held.view.tensor))
 
 
 def _table(blocks: int, first: int, ids: Any) -> Any:

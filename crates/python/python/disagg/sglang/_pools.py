@@ -25,16 +25,23 @@ _SCALES = {"key": "k_scale_float", "value": "v_scale_float", "latent": "k_scale_
 
 
 @dataclass(frozen=True)
-class Held:
-    """One buffer of one layer on this rank."""
+class Place:
+    """Which layer a buffer belongs to and how long it lives, in terms that are the same on every rank."""
 
     layer: int
     life: Life
+    is_draft: bool = False
+
+
+@dataclass(frozen=True)
+class Held:
+    """One buffer of one layer on this rank."""
+
+    place: Place
     view: View
     address: int
     """Where the tensor of SGLang's begins that it is a part of."""
     scale: float | None = None
-    is_draft: bool = False
 
 
 def held_pages(runner: Any, window_tail: int | None) -> Iterator[Held]:
@@ -43,7 +50,7 @@ def held_pages(runner: Any, window_tail: int | None) -> Iterator[Held]:
     for held in _of_any_pool(runner.token_to_kv_pool, runner.model_config, window_tail):
         part = held.view.part
         if part.dtype.startswith("fp8") and part.role in _SCALES:
-            yield replace(held, scale=getattr(attention.get(held.layer), _SCALES[part.role], None))
+            yield replace(held, scale=getattr(attention.get(held.place.layer), _SCALES[part.role], None))
         else:
             yield held
 
@@ -63,12 +70,14 @@ def _of_any_pool(pool: Any, config: Any, window_tail: int | None) -> Iterator[He
     elif type(pool) is HybridLinearKVPool:
         yield from _of_plain_pool(pool.full_kv_pool, list(pool.full_attention_layer_id_mapping), heads, Life())
     else:
-        _check(pool)
-        yield from _of_plain_pool(pool, range(pool.start_layer, pool.start_layer + pool.layer_num), heads, Life())
+        yield from _of_plain_pool(pool, None, heads, Life())
 
 
-def _of_plain_pool(pool: Any, layers: Sequence[int], heads: int, life: Life) -> Iterator[Held]:
+def _of_plain_pool(pool: Any, layers: Sequence[int] | None, heads: int, life: Life) -> Iterator[Held]:
+    """`layers` are given for a pool within another, which numbers its own from 0."""
     _check(pool)
+    if layers is None:
+        layers = range(pool.start_layer, pool.start_layer + pool.layer_num)
     if type(pool) is MHATokenToKVPool:
         roles = {"key": pool.k_buffer, "value": pool.v_buffer}
     else:
@@ -76,10 +85,11 @@ def _of_plain_pool(pool: Any, layers: Sequence[int], heads: int, life: Life) -> 
         roles = {_latent_role(pool): pool.kv_buffer}
     for role, tensors in roles.items():
         for layer, tensor in _present(layers, tensors):
-            yield Held(layer, life, _view_of_pages(pool, tensor, role, heads), tensor.data_ptr())
+            yield Held(Place(layer, life), _view_of_pages(pool, tensor, role, heads), tensor.data_ptr())
     if type(pool) is DSATokenToKVPool:
         for layer, tensor in _present(layers, pool.index_k_with_scale_buffer):
-            yield from (Held(layer, life, view, tensor.data_ptr()) for view in _views_of_index(pool, tensor))
+            for view in _views_of_index(pool, tensor):
+                yield Held(Place(layer, life), view, tensor.data_ptr())
 
 
 def _check(pool: Any) -> None:

@@ -11,7 +11,7 @@ from disagg._plugins.errors import refuse
 from disagg._plugins.parts import Life, View
 from disagg._plugins.recurrent import Section, has_one_group, sections_of, view_of_state, views_of_convolution
 
-from ._pools import Held
+from ._pools import Held, Place
 
 
 def held_state(runner: Any, ranks: int) -> Iterator[Held]:
@@ -25,7 +25,7 @@ def held_state(runner: Any, ranks: int) -> Iterator[Held]:
         name = f"{field} {seen[layer, field]}"
         seen[layer, field] += 1
         for view in _views(field, name, slots, split_axis, sections, ranks):
-            yield Held(layer, Life(per_request=True), view, slots.data_ptr())
+            yield Held(Place(layer, Life(per_request=True)), view, slots.data_ptr())
 
 
 def _views(
