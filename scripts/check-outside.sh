@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Uses the last commit as a stranger would, outside the checkout: builds, runs and tests examples/outside against a git
-# URL and then against the packaged crates, and installs the command from those.
+# URL and then against the packaged crates, and installs the command from each.
 set -euo pipefail
 root=$(realpath "$(dirname "$0")/..")
 CARGO_TARGET_DIR=$(cd "$root" && realpath -m "${CARGO_TARGET_DIR:-target}")/outside
@@ -24,6 +24,9 @@ check() (
 
 echo "-- git (at ${SECONDS}s)"
 check from-git "git = \"file://$root\", rev = \"$commit\""
+
+cargo install --quiet --debug --locked --root installed-from-git --git "file://$root" --rev "$commit" disagg-cli
+installed-from-git/bin/disagg bench --tokens 128
 
 echo "-- packages (at ${SECONDS}s)"
 # Cargo would also pack the members that are not for publishing. The builds below verify the rest.

@@ -1,11 +1,12 @@
 //! Caches, the engine's own or ours, and a request's pages in them.
 
-use disagg_transceiver::{self as rust, BlockList, DType, Device, Rank, Role};
+use disagg_transceiver::{self as rust, BlockList, DType, Rank, Role};
 use pyo3::prelude::*;
 
 use crate::convert::{self, List, Result};
 use crate::dlpack::{self, Tensor};
 use crate::model::{Holding, Model};
+use crate::{arguments, repr};
 
 /// One buffer of this rank: any view of PyTorch's, CuPy's or NumPy's, taken through DLPack with no copy.
 ///
@@ -45,6 +46,34 @@ impl BufferTensor {
     fn with_packed_scales(&self) -> Result<(Self, Self)> {
         Ok(self.0.clone().with_packed_scales()?.map(Self).into())
     }
+
+    /// Its layer's number in the whole model.
+    #[getter]
+    fn layer(&self) -> u32 {
+        self.0.placement().layer
+    }
+
+    /// What it holds.
+    #[getter]
+    fn role(&self) -> &str {
+        self.0.placement().role.as_str()
+    }
+
+    /// The letter of each dimension.
+    #[getter]
+    fn axes(&self) -> &str {
+        self.0.axes()
+    }
+
+    /// Which of a request's block lists it follows.
+    #[getter]
+    fn group(&self) -> usize {
+        self.0.placement().group
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["layer", "role", "axes", "group"])
+    }
 }
 
 /// One rank's cache in the engine's own `tensors`, which it keeps alive for as long as a transfer can reach them.
@@ -68,10 +97,22 @@ impl KvCache {
         Model(self.0.description().model().clone())
     }
 
+    /// The part of the model that this rank holds.
+    #[getter]
+    fn holding(&self) -> Holding {
+        Holding(self.0.description().holding().clone())
+    }
+
+    /// The tokens in a block, for each group.
+    #[getter]
+    fn block_tokens(&self) -> Vec<u32> {
+        self.0.description().table().groups.iter().map(|group| group.block_tokens).collect()
+    }
+
     /// "cpu", or "cuda:0" and so on.
     #[getter]
     fn device(&self) -> String {
-        if let Device::Cuda(ordinal) = self.0.device() { format!("cuda:{ordinal}") } else { "cpu".into() }
+        convert::device_name(self.0.device())
     }
 
     /// Which of a request's block lists is this buffer's.
@@ -93,6 +134,10 @@ impl KvCache {
         let whole =
             |pool: &rust::Region| Tensor(rust::Tensor::new(pool.clone(), DType::Byte, [(pool.len(), 1)]));
         self.0.regions().iter().map(whole).collect()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["device", "block_tokens", "holding"])
     }
 }
 
@@ -119,11 +164,11 @@ impl KvCacheManager {
         py: Python<'_>,
         model: &Model,
         holding: Option<&Holding>,
-        capacity_tokens: u32,
+        #[pyo3(from_py_with = arguments::count)] capacity_tokens: u32,
         device: Option<&Bound<'_, PyAny>>,
         layout: &str,
-        block_tokens: u32,
-        max_requests: u32,
+        #[pyo3(from_py_with = arguments::count)] block_tokens: u32,
+        #[pyo3(from_py_with = arguments::count)] max_requests: u32,
     ) -> Result<PyClassInitializer<Self>> {
         let builder = rust::KvCacheManager::builder(&model.0)
             .holding(held(model, holding)?)
@@ -166,6 +211,10 @@ impl KvCacheManager {
     #[getter]
     fn total_pages(&self) -> usize {
         self.0.total_pages()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["device", "block_tokens", "free_pages", "total_pages"])
     }
 }
 
@@ -213,7 +262,7 @@ impl Pages {
         self.0.blocks().to_vec()
     }
 
-    fn __repr__(&self) -> String {
-        format!("<disagg.{:?}>", self.0)
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["tokens", "blocks"])
     }
 }

@@ -131,3 +131,7 @@ pub fn device(device: Option<&Bound<'_, PyAny>>) -> PyResult<Device> {
     let Some(device) = device else { return Ok(Device::Host) };
     Ok(foreign("gpu_of", device)?.extract::<Option<u32>>()?.map_or(Device::Host, Device::Cuda))
 }
+
+pub fn device_name(device: Device) -> String {
+    if let Device::Cuda(ordinal) = device { format!("cuda:{ordinal}") } else { "cpu".into() }
+}

@@ -9,8 +9,10 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
+use crate::arguments;
 use crate::convert::{List, Result, error_of, invalid};
-use crate::transceiver::Settings;
+use crate::repr;
+use crate::settings::Settings;
 use crate::waiting::{blocking, interrupt_with, seconds};
 
 pub struct PythonGroup {
@@ -80,10 +82,19 @@ impl TcpGroup {
     }
 
     /// Gives every rank each rank's `value`, in order, within `timeout` seconds.
-    fn all_gather(&self, py: Python<'_>, value: &[u8], timeout: f64) -> Result<Vec<Vec<u8>>> {
+    fn all_gather(
+        &self,
+        py: Python<'_>,
+        value: &[u8],
+        #[pyo3(from_py_with = arguments::seconds)] timeout: f64,
+    ) -> Result<Vec<Vec<u8>>> {
         let mut group = self.group.try_lock().ok_or_else(|| invalid("the group is in another collective"))?;
         let group = &mut *group;
         let timeout = seconds(timeout)?;
         blocking(py, None, || group.all_gather(value, timeout))
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["rank", "size"])
     }
 }

@@ -5,6 +5,7 @@ use parking_lot::{Mutex, MutexGuard};
 use pyo3::prelude::*;
 
 use crate::convert::{List, Result, exception, invalid, name};
+use crate::repr;
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Transceiver;
 use crate::unforked::Unforked;
@@ -136,6 +137,10 @@ impl KvCacheTransceiver {
     fn shutdown(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         self.transceiver.get().shutdown(py)
     }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["transceiver"])
+    }
 }
 
 /// One request on one rank, which a `KvCacheTransceiver` moves from state to state.
@@ -238,7 +243,7 @@ impl TransferStatus {
         numbers(&self.0.released)
     }
 
-    fn __repr__(&self) -> String {
-        format!("<disagg.{:?}>", self.0)
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["completed", "failed", "cancelled", "released"])
     }
 }

@@ -4,7 +4,9 @@
 //! they drop, PyO3 releases on the next call from Python.
 #![allow(unsafe_code)]
 
+mod arguments;
 mod cache;
+mod command;
 mod convert;
 mod dlpack;
 mod doorbell;
@@ -12,8 +14,10 @@ mod group;
 mod kv_cache_transceiver;
 mod log;
 mod model;
+mod repr;
 mod request;
 mod session;
+mod settings;
 mod signal;
 mod transceiver;
 mod unforked;
@@ -27,6 +31,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         cache::{BufferTensor, KvCache, KvCacheManager, Pages},
+        command::run_command,
         convert::remedy,
         dlpack::Tensor,
         doorbell::Doorbell,
@@ -36,8 +41,9 @@ mod native {
         model::{Buffer, Holding, Model},
         request::{Aux, Grant, KvSlice, RequestParams},
         session::{Received, Receiver, RxSession, Session, Status, TxSession},
+        settings::Settings,
         signal::{ProgressWord, Signal},
-        transceiver::{Settings, Transceiver, shut_all_down},
+        transceiver::{Transceiver, shut_all_down},
         waiting::Pending,
     };
 

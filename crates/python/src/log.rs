@@ -12,9 +12,7 @@ use pyo3::prelude::*;
 static TO_PYTHON: OnceLock<UnixDatagram> = OnceLock::new();
 
 pub fn start() {
-    let level = std::env::var("DISAGG_LOG").ok().and_then(|level| level.parse().ok());
-    let log = tracing_subscriber::fmt().with_writer(|| Line).log_internal_errors(false);
-    let _ = log.with_max_level(level.unwrap_or(tracing::Level::WARN)).try_init();
+    disagg_cli::log::start(|| Line);
 }
 
 /// The descriptor of a socket that gets each later line as a datagram; `None` if an earlier call has taken it.

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use disagg_transceiver::{self as rust, LifeCycle, Role, Split, Topology};
+use disagg_transceiver::{self as rust, DType, LifeCycle, Role, Split, Topology};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
 use crate::convert::{self, List, Result, invalid, to_range};
+use crate::{arguments, repr};
 
 /// One cached buffer of one layer: `values` elements for each token and head.
 ///
@@ -27,12 +28,12 @@ impl Buffer {
     fn new(
         layer: u32,
         role: &str,
-        dtype: &str,
+        #[pyo3(from_py_with = arguments::dtype)] dtype: DType,
         values: u32,
         heads: u32,
-        window: Option<u32>,
+        #[pyo3(from_py_with = arguments::optional_count)] window: Option<u32>,
         sinks: u32,
-        chunk: Option<u32>,
+        #[pyo3(from_py_with = arguments::optional_count)] chunk: Option<u32>,
         compress: Option<u32>,
         per_request: bool,
         one_sided: bool,
@@ -50,8 +51,7 @@ impl Buffer {
                 ));
             }
         };
-        let mut buffer =
-            rust::Buffer::new(layer, Role::new(role), dtype.parse()?, values).by_head(heads).life(life);
+        let mut buffer = rust::Buffer::new(layer, Role::new(role), dtype, values).by_head(heads).life(life);
         buffer.one_sided = one_sided;
         buffer.optional = optional;
         Ok(Self(buffer))
@@ -87,6 +87,48 @@ impl Buffer {
         self.0.heads
     }
 
+    /// The tokens in its sliding window, if it has one.
+    #[getter]
+    fn window(&self) -> Option<u32> {
+        if let LifeCycle::Window { tokens, .. } = self.0.life { Some(tokens) } else { None }
+    }
+
+    /// The first tokens that it keeps besides a window.
+    #[getter]
+    fn sinks(&self) -> u32 {
+        if let LifeCycle::Window { sinks, .. } = self.0.life { sinks } else { 0 }
+    }
+
+    /// The tokens in a chunk, if it keeps only the current one.
+    #[getter]
+    fn chunk(&self) -> Option<u32> {
+        if let LifeCycle::Chunked { tokens } = self.0.life { Some(tokens) } else { None }
+    }
+
+    /// The tokens for which it keeps one entry, if it is compressed.
+    #[getter]
+    fn compress(&self) -> Option<u32> {
+        if let LifeCycle::Compressed { tokens } = self.0.life { Some(tokens) } else { None }
+    }
+
+    /// Whether it is one slot for each request, as a recurrent state is.
+    #[getter]
+    fn per_request(&self) -> bool {
+        self.0.life == LifeCycle::PerRequest
+    }
+
+    /// Whether it never moves.
+    #[getter]
+    fn one_sided(&self) -> bool {
+        self.0.one_sided
+    }
+
+    /// Whether it moves only if the peer has its layer too.
+    #[getter]
+    fn optional(&self) -> bool {
+        self.0.optional
+    }
+
     fn __repr__(&self) -> String {
         let rust::Buffer { heads, values, dtype, life, .. } = &self.0;
         format!("<disagg.Buffer {}: {heads} x {values} {dtype}, {life}>", self.0)
@@ -107,20 +149,25 @@ impl Model {
 
     /// A plain transformer, with a "key" and a "value" buffer in every layer.
     #[staticmethod]
-    fn attention(layers: u32, kv_heads: u32, head_size: u32, dtype: &str) -> Result<Self> {
-        Ok(Self(rust::Model::attention(layers, kv_heads, head_size, dtype.parse()?)?))
+    fn attention(
+        layers: u32,
+        kv_heads: u32,
+        head_size: u32,
+        #[pyo3(from_py_with = arguments::dtype)] dtype: DType,
+    ) -> Result<Self> {
+        Ok(Self(rust::Model::attention(layers, kv_heads, head_size, dtype)?))
     }
 
     /// A built-in shape, such as "llama-3.1-8b".
     #[staticmethod]
-    fn named(name: &str, dtype: &str) -> Result<Self> {
-        Ok(Self(rust::Model::named(name, dtype.parse()?)?))
+    fn named(name: &str, #[pyo3(from_py_with = arguments::dtype)] dtype: DType) -> Result<Self> {
+        Ok(Self(rust::Model::named(name, dtype)?))
     }
 
     /// The model that a Hugging Face `config.json`, or its folder, describes.
     #[staticmethod]
-    fn from_config(path: PathBuf, dtype: &str) -> Result<Self> {
-        Ok(Self(rust::load_model(path, dtype.parse()?)?))
+    fn from_config(path: PathBuf, #[pyo3(from_py_with = arguments::dtype)] dtype: DType) -> Result<Self> {
+        Ok(Self(rust::load_model(path, dtype)?))
     }
 
     /// A copy with the layers of a draft model, such as an EAGLE head, as its draft layers.
@@ -134,8 +181,8 @@ impl Model {
     }
 
     /// A copy whose recurrent states have this element type. Convolution states keep theirs.
-    fn with_state_dtype(&self, dtype: &str) -> Result<Self> {
-        Ok(Self(self.0.clone().with_state_dtype(dtype.parse()?)?))
+    fn with_state_dtype(&self, #[pyo3(from_py_with = arguments::dtype)] dtype: DType) -> Result<Self> {
+        Ok(Self(self.0.clone().with_state_dtype(dtype)?))
     }
 
     /// A copy with a name that replaces its fingerprints. Only a peer of the same `identity` is accepted.
@@ -172,6 +219,10 @@ impl Model {
     #[getter]
     fn bytes_per_token(&self) -> u64 {
         self.0.bytes_per_token()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["layers", "bytes_per_token", "identity"])
     }
 }
 
@@ -224,5 +275,28 @@ impl Holding {
     /// The heads of `buffer` that it holds; none if it lacks the layer.
     fn heads<'py>(&self, py: Python<'py>, buffer: &Buffer) -> PyResult<Bound<'py, PyRange>> {
         to_range(py, self.0.heads(&buffer.0))
+    }
+
+    /// The layers that it holds some of, in order.
+    #[getter]
+    fn layers(&self) -> Vec<u32> {
+        self.0.held_layers().collect()
+    }
+
+    /// Its part of the blocks under context parallelism, and the number of parts.
+    #[getter]
+    fn blocks(&self) -> (u32, u32) {
+        let Split { index, of } = self.0.blocks(LifeCycle::Full);
+        (index, of)
+    }
+
+    /// Its attention-DP group.
+    #[getter]
+    fn dp_rank(&self) -> u32 {
+        self.0.dp_rank()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["layers", "blocks", "dp_rank"])
     }
 }

@@ -1,11 +1,14 @@
 //! What describes one request: its parameters, slices, grant and aux.
 
+use std::ops::Range;
+
 use disagg_transceiver as rust;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyMapping};
+use pyo3::types::{PyDict, PyMapping, PyRange};
 
 use crate::cache::Pages;
-use crate::convert::{List, Result, from_range, invalid, plain};
+use crate::convert::{List, Result, from_range, invalid, plain, to_range};
+use crate::repr;
 use crate::signal::signal_of;
 
 pub const MAX_PROMPT_TOKENS: usize = 1 << 24;
@@ -121,6 +124,60 @@ impl RequestParams {
         Ok(self.0.id()?.0)
     }
 
+    /// The "host:port" of the context instance, if they name one.
+    #[getter]
+    fn ctx_info_endpoint(&self) -> Option<&str> {
+        self.0.ctx_info_endpoint.as_deref()
+    }
+
+    /// The context side's attention-DP group, if that is known.
+    #[getter]
+    fn ctx_dp_rank(&self) -> Option<u32> {
+        self.0.ctx_dp_rank
+    }
+
+    /// Whether both sides are called at once.
+    #[getter]
+    fn is_generation_first(&self) -> bool {
+        self.0.schedule_style == rust::ScheduleStyle::GenerationFirst
+    }
+
+    /// Counts the tries at receiving the request, from 0.
+    #[getter]
+    fn attempt(&self) -> u32 {
+        self.0.attempt
+    }
+
+    /// What `with_tag` has set.
+    #[getter]
+    fn tag(&self) -> Option<&str> {
+        self.0.tag.as_deref()
+    }
+
+    /// The nonce, as it is written in JSON.
+    #[getter]
+    fn nonce(&self) -> Option<String> {
+        self.0.nonce.map(|nonce| nonce.to_string())
+    }
+
+    /// What `with_prompt` has made of the prompt.
+    #[getter]
+    fn prompt_hash(&self) -> Option<&str> {
+        self.0.prompt_hash.as_deref()
+    }
+
+    /// What `with_priority` has set.
+    #[getter]
+    fn priority(&self) -> i32 {
+        self.0.priority
+    }
+
+    /// What `for_receivers` has set.
+    #[getter]
+    fn receivers(&self) -> Option<u32> {
+        self.0.receivers
+    }
+
     fn __getnewargs__<'py>(&self, py: Python<'py>) -> Result<(Bound<'py, PyAny>,)> {
         Ok((self.to_dict(py)?,))
     }
@@ -144,7 +201,7 @@ impl KvSlice {
     #[new]
     #[pyo3(signature = (*, tokens=None, layers=None, pages=None, after=None, ready=false, last=false))]
     fn new(
-        tokens: Option<&Bound<'_, pyo3::types::PyRange>>,
+        tokens: Option<&Bound<'_, PyRange>>,
         layers: Option<&Bound<'_, PyAny>>,
         pages: Option<Pages>,
         after: Option<&Bound<'_, PyAny>>,
@@ -175,6 +232,32 @@ impl KvSlice {
         }
         Ok(Self(slice))
     }
+
+    /// Its tokens, or None for all.
+    #[getter]
+    fn tokens<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyRange>>> {
+        unless_all(py, &self.0.area().tokens)
+    }
+
+    /// Its layers, or None for all.
+    #[getter]
+    fn layers<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyRange>>> {
+        unless_all(py, &self.0.area().layers)
+    }
+
+    /// Whether no slice follows.
+    #[getter]
+    fn last(&self) -> bool {
+        self.0.is_last()
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["tokens", "layers", "last"])
+    }
+}
+
+fn unless_all<'py>(py: Python<'py>, range: &Range<u32>) -> PyResult<Option<Bound<'py, PyRange>>> {
+    (*range != (0..u32::MAX)).then(|| to_range(py, range.clone())).transpose()
 }
 
 /// `pages` to receive into.
@@ -208,6 +291,28 @@ impl Grant {
             grant = grant.after(signal_of(after)?);
         }
         Ok(Self(grant))
+    }
+
+    /// The pages to receive into.
+    #[getter]
+    fn pages(&self) -> Pages {
+        Pages(self.0.pages().clone())
+    }
+
+    /// The prompt's length.
+    #[getter]
+    fn prompt_tokens(&self) -> u32 {
+        self.0.wanted().prompt_tokens
+    }
+
+    /// The prefix that this side has already.
+    #[getter]
+    fn cached_tokens(&self) -> u32 {
+        self.0.wanted().cached_tokens
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["pages", "prompt_tokens", "cached_tokens"])
     }
 }
 
@@ -287,7 +392,7 @@ impl Aux {
         &self.0.user
     }
 
-    fn __repr__(&self) -> String {
-        format!("<disagg.{:?}>", self.0)
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["first_tokens", "draft_tokens", "prompt_tokens", "cached_tokens", "user"])
     }
 }

@@ -7,8 +7,10 @@ use std::time::Duration;
 use disagg_transceiver::{self as rust, ErrorKind};
 use pyo3::prelude::*;
 
+use crate::arguments;
 use crate::cache::Pages;
 use crate::convert::{Result, error_of, exception, invalid, name};
+use crate::repr;
 use crate::request::{Aux, Grant, KvSlice, OrPages, RequestParams};
 use crate::transceiver::Running;
 use crate::unforked::Unforked;
@@ -82,8 +84,9 @@ impl Session {
         Pending::new(async move { open.session()?.released().await })
     }
 
-    fn __repr__(&self) -> Result<String> {
-        Ok(format!("<disagg.Session {}: {}>", self.id()?, self.status()?.state()))
+    fn __repr__(this: &Bound<'_, Self>) -> Result<String> {
+        let session = this.get();
+        Ok(format!("<disagg.{} {}: {}>", this.get_type().name()?, session.id()?, session.status()?.state()))
     }
 }
 
@@ -120,7 +123,7 @@ impl TxSession {
     }
 
     /// Has the request wait for its receivers for at least this many `seconds` from now, in place of the usual lease.
-    fn keep_for(&self, seconds: f64) -> Result<()> {
+    fn keep_for(&self, #[pyo3(from_py_with = arguments::seconds)] seconds: f64) -> Result<()> {
         let time = Duration::try_from_secs_f64(seconds)
             .map_err(|_| invalid(format_args!("{seconds} is no time")))?;
         self.0.session.get()?.keep_for(time);
@@ -129,7 +132,11 @@ impl TxSession {
 
     /// Blocks for the outcome. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
+    fn wait(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = arguments::timeout)] timeout: Option<f64>,
+    ) -> Result<()> {
         blocking(py, timeout, || self.0.session.get()?.wait())
     }
 
@@ -164,7 +171,11 @@ impl RxSession {
 
     /// Blocks for `received`. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Received> {
+    fn wait(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = arguments::timeout)] timeout: Option<f64>,
+    ) -> Result<Received> {
         blocking(py, timeout, || self.0.session.get()?.wait().map(Received))
     }
 
@@ -189,6 +200,10 @@ impl Received {
     #[getter]
     fn aux(&self) -> Aux {
         Aux(self.0.aux.clone())
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["pages", "aux"])
     }
 }
 
@@ -247,14 +262,13 @@ impl Status {
         self.0.receivers().iter().map(convert).collect()
     }
 
-    fn __repr__(&self) -> String {
-        format!("<disagg.{:?}>", self.0)
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["state", "released", "bytes", "path", "error"])
     }
 }
 
 /// One generation instance, or one attention-DP group of it, as a context rank sees it.
 #[pyclass(module = "disagg", frozen, get_all)]
-#[derive(Debug)]
 pub struct Receiver {
     /// The address that its instance advertises.
     endpoint: String,
@@ -270,7 +284,7 @@ pub struct Receiver {
 
 #[pymethods]
 impl Receiver {
-    fn __repr__(&self) -> String {
-        format!("<disagg.{self:?}>")
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["endpoint", "dp_rank", "state", "prompt_tokens", "cached_tokens"])
     }
 }

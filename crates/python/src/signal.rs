@@ -7,10 +7,24 @@ use disagg_transceiver::{self as rust, CudaEvent, CudaStream, Device};
 use pyo3::prelude::*;
 
 use crate::convert::{self, Result, foreign, invalid};
+use crate::repr;
 
 /// Holds a slice or a grant back until a `ProgressWord` has come far enough.
 #[pyclass(module = "disagg", frozen)]
 pub struct Signal(Arc<dyn rust::Signal>);
+
+#[pymethods]
+impl Signal {
+    /// Whether the word has come that far.
+    #[getter]
+    fn fired(&self) -> Result<bool> {
+        Ok(self.0.fired()?)
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["fired"])
+    }
+}
 
 pub fn signal_of(after: &Bound<'_, PyAny>) -> Result<Arc<dyn rust::Signal>> {
     if let Ok(signal) = after.cast::<Signal>() {
@@ -68,5 +82,15 @@ impl ProgressWord {
     #[getter]
     fn value(&self) -> u64 {
         self.word.value()
+    }
+
+    /// "cpu", or "cuda:0" and so on.
+    #[getter]
+    fn device(&self) -> String {
+        convert::device_name(self.device)
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["value", "device"])
     }
 }

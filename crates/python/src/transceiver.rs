@@ -1,58 +1,24 @@
 //! One rank's transceiver, its settings, and its end.
 
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use disagg_transceiver::{self as rust, Census};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::PyTuple;
 
 use crate::cache::{KvCache, Pages};
 use crate::convert::{List, Result, plain};
 use crate::group::PythonGroup;
 use crate::request::{Grant, MAX_PROMPT_TOKENS, OrPages, RequestParams};
 use crate::session::{RxSession, TxSession};
+use crate::settings::Settings;
 use crate::unforked::Unforked;
 use crate::waiting::{Pending, blocking};
 
 /// Every transceiver of this process, so that they can be stopped when Python exits.
 static ALL: Mutex<Vec<Weak<Running>>> = Mutex::new(Vec::new());
-
-/// The defaults, then a TOML `file`, then `keys`, which are that file's: `Settings(transports=["tcp"], lease_ms=5000)`.
-///
-/// The `DISAGG_*` variables are applied last, when a transceiver starts.
-#[pyclass(module = "disagg", frozen, from_py_object)]
-#[derive(Clone, Default)]
-pub struct Settings(pub rust::Settings);
-
-#[pymethods]
-impl Settings {
-    #[new]
-    #[pyo3(signature = (file=None, /, **keys))]
-    fn new(file: Option<PathBuf>, keys: Option<&Bound<'_, PyDict>>) -> Result<Self> {
-        let mut settings = file.map(rust::Settings::from_file).transpose()?.unwrap_or_default();
-        for (key, value) in keys.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
-            let is_list = value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>();
-            let items: Vec<Bound<'_, PyAny>> = if is_list { value.extract()? } else { vec![value] };
-            settings = settings
-                .with(&key.to_string(), &Vec::from_iter(items.iter().map(Bound::to_string)).join(","))?;
-        }
-        Ok(Self(settings))
-    }
-
-    /// Whether these settings or the `DISAGG_*` variables give a cluster secret.
-    #[getter]
-    fn has_secret(&self) -> Result<bool> {
-        Ok(self.0.clone().with_environment()?.has_secret())
-    }
-
-    /// Raises what a start would raise of these settings and the `DISAGG_*` variables.
-    fn check(&self) -> Result<()> {
-        Ok(self.0.clone().with_environment()?.check()?)
-    }
-}
 
 /// A transceiver that stops without holding the GIL.
 pub struct Running {
@@ -205,6 +171,12 @@ impl Transceiver {
         Ok(plain(py, &self.0.get()?.census())?.unbind())
     }
 
+    /// The settings in force, with the `DISAGG_*` variables applied.
+    #[getter]
+    fn settings(&self) -> Result<Settings> {
+        Ok(Settings(self.0.get()?.settings().clone()))
+    }
+
     /// The names of the transports that this rank's links may use.
     fn transports(&self) -> Result<Vec<String>> {
         Ok(self.0.get()?.transports())
@@ -224,6 +196,13 @@ impl Transceiver {
     /// left. Pages still in quarantine are leaked with their tensors. Calling it again does no harm.
     pub fn shutdown(&self, py: Python<'_>) -> Result<Py<PyAny>> {
         Ok(plain(py, &self.0.shut_down(py)?)?.unbind())
+    }
+
+    fn __repr__(&self) -> String {
+        match self.0.get().ok().and_then(|transceiver| transceiver.params().ctx_info_endpoint) {
+            Some(endpoint) => format!("<disagg.Transceiver of the instance at {endpoint}>"),
+            None => "<disagg.Transceiver of the parent process>".into(),
+        }
     }
 
     fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {

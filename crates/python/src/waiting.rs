@@ -10,6 +10,7 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::{PyGenericAlias, PyType};
 
+use crate::arguments;
 use crate::convert::{Result, invalid};
 use crate::session::Received;
 use crate::unforked::Unforked;
@@ -82,7 +83,11 @@ impl Pending {
 impl Pending {
     /// Blocks for it. Raises its error, or Python's `TimeoutError` after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Option<Received>> {
+    fn wait(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = arguments::timeout)] timeout: Option<f64>,
+    ) -> Result<Option<Received>> {
         let future = self.0.get()?;
         let received = match future.clone().now_or_never() {
             Some(done) => done?,
@@ -93,6 +98,15 @@ impl Pending {
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         this.py().import("disagg._awaiting")?.call_method1("result", (this,))?.call_method0("__await__")
+    }
+
+    fn __repr__(&self) -> String {
+        let state = match self.0.get().map(|future| future.clone().now_or_never()) {
+            Ok(None) => "waiting".into(),
+            Ok(Some(Ok(_))) => "done".into(),
+            Ok(Some(Err(error))) | Err(error) => format!("failed: {error}"),
+        };
+        format!("<disagg.Pending {state}>")
     }
 
     #[classmethod]

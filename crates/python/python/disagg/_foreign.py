@@ -20,12 +20,13 @@ def gpu_of(device: Any) -> int | None:
     """The CUDA ordinal, or None for the host."""
     if _is(device, "cupy.cuda", "Device"):
         return int(device.id)
-    if str(device) == "cpu":
+    name = str(device).strip().lower()
+    if name == "cpu":
         return None
-    if str(device) == "cuda":
+    if name == "cuda":
         torch = sys.modules.get("torch")
         return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
-    if named := re.fullmatch(r"cuda:([0-9]{1,4})", str(device)):
+    if named := re.fullmatch(r"cuda:([0-9]{1,4})", name):
         return int(named[1])
     raise InvalidError(f"{device!r} is no device; use 'cpu' or 'cuda:N'")
 

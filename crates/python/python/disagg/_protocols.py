@@ -4,6 +4,17 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 DType: TypeAlias = Literal["bf16", "fp16", "fp32", "fp8", "fp8_e5m2", "nvfp4", "fp8_ds_mla", "byte"]
 
+
+class ForeignDType(Protocol):
+    """A dtype of PyTorch's or NumPy's."""
+
+    @property
+    def itemsize(self) -> int: ...
+
+
+DTypeLike: TypeAlias = DType | str | ForeignDType
+"""One of our names, another library's such as "bfloat16" or "fp8_e4m3", or a dtype such as `torch.bfloat16`."""
+
 After: TypeAlias = object
 """A CUDA event or stream of PyTorch's or CuPy's, or a `Signal`."""
 

@@ -13,6 +13,7 @@ use super::{
     CPU, CUDA, DTYPES, DlTensor, MAX_DIMENSIONS, UNVERSIONED, Unversioned, VERSION, VERSIONED, Versioned,
 };
 use crate::convert::{self, List, Result, invalid};
+use crate::{arguments, repr};
 
 /// Some of a cache's memory, for `torch.from_dlpack` and its like. It and the tensors made of it keep that alive.
 #[pyclass(module = "disagg", frozen)]
@@ -29,7 +30,7 @@ impl Tensor {
     fn from_address(
         address: usize,
         shape: List<u64, MAX_DIMENSIONS>,
-        dtype: &str,
+        #[pyo3(from_py_with = arguments::dtype)] dtype: DType,
         owner: Bound<'_, PyAny>,
         strides: Option<List<u64, MAX_DIMENSIONS>>,
         device: Option<&Bound<'_, PyAny>>,
@@ -48,12 +49,39 @@ impl Tensor {
             )));
         }
         let dimensions = Vec::from_iter(shape.into_iter().zip(strides));
-        let dtype: DType = dtype.parse()?;
         let bytes = extent(&dimensions, dtype.bits().div_ceil(8).into())?;
         let start = std::ptr::with_exposed_provenance_mut(address);
         // SAFETY: the caller vouches for the memory, as with ctypes. On a GPU the driver checks it too.
         let memory = unsafe { Region::from_raw(convert::device(device)?, start, bytes, Owner::new(owner))? };
         Ok(Self(rust::Tensor::new(memory, dtype, dimensions)))
+    }
+
+    /// The length of each dimension.
+    #[getter]
+    fn shape(&self) -> Vec<u64> {
+        self.0.dimensions.iter().map(|&(len, _)| len).collect()
+    }
+
+    /// The distance between neighbours in each dimension, in elements.
+    #[getter]
+    fn strides(&self) -> Vec<u64> {
+        self.0.dimensions.iter().map(|&(_, stride)| stride).collect()
+    }
+
+    /// Its element type.
+    #[getter]
+    fn dtype(&self) -> String {
+        self.0.dtype.to_string()
+    }
+
+    /// "cpu", or "cuda:0" and so on.
+    #[getter]
+    fn device(&self) -> String {
+        convert::device_name(self.0.memory.device())
+    }
+
+    fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
+        repr::of(this, &["shape", "dtype", "device"])
     }
 
     /// The cache has no stream of its own, so there is nothing for `stream` to wait for.

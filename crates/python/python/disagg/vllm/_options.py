@@ -39,7 +39,7 @@ class Options:
     @classmethod
     def read(cls, extra_config: dict[str, Any]) -> "Options":
         """Raises for any setting that a start would refuse."""
-        keys = {key: value for key, value in extra_config.items() if key not in NIXL_KEYS}
+        keys = {key.lower(): value for key, value in extra_config.items() if key not in NIXL_KEYS}
         identity = _take(keys, IDENTITY_KEY, "", "a string")
         keeps_history = _take(keys, "bidirectional_kv_xfer", False, "true or false")
         history_seconds = _take_number(keys, "decoder_kv_blocks_ttl", 480)
