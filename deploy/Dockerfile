@@ -20,4 +20,4 @@ COPY --from=ucx /opt/ucx /opt/ucx
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
     uv pip install --system --no-cache /wheels/*.whl vllm-router==0.1.17
 # The connector refuses a release of vLLM that it does not support, so such a build ends here.
-RUN python3 -c "import disagg.vllm._releases"
+RUN python3 -c "import disagg.vllm._releases" && disagg --version

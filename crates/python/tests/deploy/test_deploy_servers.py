@@ -105,6 +105,8 @@ def test_a_fleet_serves_is_scraped_and_drains(node_with, control_plane):
 
     # The router lives while it has no servers, and is ready once it has found them.
     wait_for_probe(router, processes[router], "livenessProbe")
+    with pytest.raises(OSError, match="503"):
+        page(url_of(router) + router.container["readinessProbe"]["httpGet"]["path"])
     for server in prefill, decode:
         for probe in "startupProbe", "readinessProbe", "livenessProbe":
             wait_for_probe(server, processes[server], probe)
@@ -125,7 +127,7 @@ def test_a_fleet_serves_is_scraped_and_drains(node_with, control_plane):
     rules = [rule for group in prometheus("rules")["groups"] for rule in group["rules"]]
     assert [rule["state"] for rule in rules] == ["inactive"] * len(ALERTS)
 
-    # A pod that is deleted gets no new request, and finishes the one that it has.
+    # A server that is deleted gets no new request. It finishes the one that it has, and so does a router.
     with complete(router, stream=True, max_tokens=400, ignore_eos=True) as stream:
         stream.readline()
         control_plane.kubectl("-n", decode.namespace, "delete", "pod", decode.name, "--wait=false")
@@ -133,8 +135,8 @@ def test_a_fleet_serves_is_scraped_and_drains(node_with, control_plane):
         wait_for(lambda: decode.ip not in page(url_of(router) + "/workers"), "the router to drop the pod", sleep)
         assert prefill.ip in page(url_of(router) + "/workers")
         terminate(processes[decode])
+        terminate(processes[router])
         assert '"finish_reason":"length"' in stream.read().decode()
     assert "draining in-flight requests count=1" in decode.log.read_text()
     terminate(processes[prefill])
-    for server in prefill, decode:
-        assert processes[server].wait(60) == 0
+    assert [process.wait(60) for process in processes.values()] == [0, 0, 0]
