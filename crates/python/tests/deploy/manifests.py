@@ -38,9 +38,13 @@ def rendered(*components):
         return output_of("kubectl", "kustomize", folder)
 
 
+def objects_in(text):
+    return list(yaml.safe_load_all(text))
+
+
 class Manifests:
     def __init__(self, *components):
-        self.objects = list(yaml.safe_load_all(rendered(*components)))
+        self.objects = objects_in(rendered(*components))
         self.namespace = self.objects[0]["metadata"]["namespace"]
 
     def of_kind(self, kind):

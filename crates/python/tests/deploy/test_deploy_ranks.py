@@ -5,8 +5,7 @@ import os
 import sys
 
 import pytest
-import yaml
-from manifests import COMPONENTS, DEPLOY
+from manifests import COMPONENTS, DEPLOY, objects_in
 from pod_ranks import Ranks
 
 DISAGG = os.environ["DISAGG_BIN"]
@@ -115,7 +114,7 @@ def test_doctor_and_bench_run_in_pods_that_are_serving(node_with):
     peers = json.loads(decode.run(DISAGG, "doctor", "--peer", f"{prefill.ip}:7400", "--json"))["peers"]
     assert [peer["link"]["transport"] for peer in peers] == ["tcp", "tcp"]
 
-    node.policies.append(yaml.safe_load((DEPLOY / "kubernetes/bench-policy.yaml").read_text()))
+    node.policies += objects_in((DEPLOY / "kubernetes/bench-policy.yaml").read_text())
     node.enforce_policies()
     bench = f"{DISAGG} bench --ctx tp1 --gen tp1 --tokens 64 --requests 2 --rendezvous {prefill.ip}:7399 --json".split()
     first = prefill.start(*bench, RANK=0, WORLD_SIZE=2)
