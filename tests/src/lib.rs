@@ -41,7 +41,15 @@ pub use tap::{Damage, Flow, Harm, Tap};
 pub use wait::{PATIENCE, assert_error, concurrently, eventually, for_case, within};
 pub use worker::{Hosting, Worker, connections_of, serve_parent};
 
-/// Runs the README's example.
+/// Runs the Rust in the manual.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../../docs/integrating.md")]
+    struct Integrating;
+
+    #[doc = include_str!("../../docs/engine/blocks.md")]
+    struct Blocks;
+
+    #[doc = include_str!("../../docs/engine/identity.md")]
+    struct Identity;
+}

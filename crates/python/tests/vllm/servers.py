@@ -13,7 +13,7 @@ BLOCK_TOKENS = 32
 
 def serve(folder, role, *flags, model=MODEL, transfer=None, **keys):
     """Without a role the server has no connector."""
-    _install_platform(folder)
+    install_platform(folder)
     usual = f"""--enforce-eager --dtype float32 --block-size {BLOCK_TOKENS} --max-model-len 1024
         --kv-cache-memory-bytes {256 << 20}""".split()
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
@@ -50,7 +50,7 @@ def copy_of_model(parent, file="model.safetensors", tuned=None):
     return folder
 
 
-def _install_platform(folder):
+def install_platform(folder):
     """vLLM finds plugins by their entry points. The entry is a module of its own, as it loads before any platform."""
     shutil.copy(Path(__file__).with_name("cpu_platform.py"), folder)
     (folder / "cpu_entry.py").write_text("def name(): return 'cpu_platform.Platform'")

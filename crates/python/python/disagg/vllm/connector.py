@@ -39,7 +39,7 @@ _workers_by_engine: WeakValueDictionary[str | None, WorkerSide] = WeakValueDicti
 
 
 class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
-    """Hands prompts' caches from a `kv_producer` to a `kv_consumer`. `docs/vllm.md` has its options."""
+    """Hands prompts' caches from a `kv_producer` to a `kv_consumer`. `docs/vllm/options.md` has its options."""
 
     _cache_hit_source = _releases.cache_hit_source()
 
