@@ -44,6 +44,15 @@ scaling() {
     ./sessions --bench --warm-up-time 0.3 --measurement-time 1 gpu || status=1
 }
 
+wire() {
+    for encryption in off always; do
+        for content in random normal; do
+            DISAGG_ENCRYPTION=$encryption ./disagg bench "${page[@]}" --gen tp1 --transport tcp --content $content || status=1
+        done
+    done
+    ./stages --bench --warm-up-time 0.3 --measurement-time 1 "gpu compression" || status=1
+}
+
 model() {
     python3 benches/python/bindings.py ./disagg --memory gpu || status=1
     python3 benches/python/matmul.py || status=1
@@ -51,7 +60,7 @@ model() {
     python3 benches/python/queued.py || status=1
 }
 
-all=(tests python soak sanitizer compare streaming scaling model)
+all=(tests python soak sanitizer compare streaming scaling wire model)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -70,7 +70,15 @@ wheel() { scripts/check-wheel.sh; }
 vllm() { scripts/check-vllm.sh; }
 sglang() { scripts/check-sglang.sh; }
 
-all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm sglang)
+deploy() { scripts/check-deploy.sh servers; }
+
+# It runs in the environments that the parts vllm and sglang have made.
+docs() {
+    scripts/check-docs.py run --environment vllm="$target/vllm-0.35.0" --environment torch="$target/vllm-0.35.0" \
+        --environment sglang="$target/sglang"
+}
+
+all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm sglang deploy docs)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -19,8 +19,10 @@ for program in $programs; do
     fi
 done
 
-program=$(cargo bench --locked --no-run -p disagg-benches --bench sessions 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
-strip -o "$pack/sessions" "$program"
+for bench in sessions stages; do
+    program=$(cargo bench --locked --no-run -p disagg-benches --bench $bench 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
+    strip -o "$pack/$bench" "$program"
+done
 maturin build --release --locked --strip --quiet --out "$pack"
 
 git ls-files benches/python crates/python/tests examples/transformers pyproject.toml scripts/serving scripts/workloads.sh | xargs cp --parents -t "$pack"

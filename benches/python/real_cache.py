@@ -20,7 +20,7 @@ import transformers
 import disagg
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = Path(__file__).parents[2] / "docs/architecture.md"
+MANUAL = Path(__file__).parents[2] / "docs"
 TOKENS, BLOCK_TOKENS, REQUESTS = 4096, 16, 5
 GROUP_PORT, SOCKET_PORT = 7398, 7399
 PATIENCE = 600
@@ -28,7 +28,8 @@ PATIENCE = 600
 
 def prefill(pools: torch.Tensor) -> None:
     library: Any = transformers
-    tokens = library.AutoTokenizer.from_pretrained(MODEL)(TEXT.read_text(), return_tensors="pt").input_ids
+    text = "".join(page.read_text() for page in sorted(MANUAL.glob("*.md")))
+    tokens = library.AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids
     model = library.AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16)
     with torch.inference_mode():
         layers = model(tokens[:, :TOKENS], use_cache=True).past_key_values.layers

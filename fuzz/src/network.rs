@@ -2,8 +2,8 @@
 //!
 //! A step is a byte that holds a [`Step`] and the end whose bytes it takes, and then a count.
 
-use disagg_core::Result;
-use disagg_core::wire::channel::{Channel, Handshake, Party, Randomness, Role, Secrets, Terms};
+use disagg_core::wire::channel::{Party, Randomness, Role, Secrets, Terms};
+use disagg_testkit::channel_end::End;
 
 /// What each end says once its channel is open.
 const TEXTS: [&str; 3] = ["first", "second", "third"];
@@ -28,15 +28,6 @@ pub enum Step {
 const STEPS: [Step; 7] =
     [Step::Deliver, Step::Repeat, Step::Reflect, Step::Postpone, Step::Drop, Step::Flip, Step::Forge];
 
-struct End {
-    handshake: Handshake,
-    channel: Option<Channel>,
-    /// What it has sent, and the network still holds.
-    in_flight: Vec<u8>,
-    heard: Vec<String>,
-    has_failed: bool,
-}
-
 /// The bytes of one step.
 pub fn step(step: Step, sender: u8, count: u8) -> [u8; 2] {
     [(step as u8) << 1 | sender, count]
@@ -50,21 +41,22 @@ pub fn play(input: &[u8]) -> usize {
     let dialler_secrets: &[u8] = if is_rotating { b"ba" } else { b"a" };
     let listener_secrets = if secrets_differ { b"c" } else { b"a" };
     let mut ends = [
-        End::new(Role::Dialler, dialler_secrets, dialler_encrypts),
-        End::new(Role::Listener, listener_secrets, listener_encrypts),
+        end(Role::Dialler, dialler_secrets, dialler_encrypts),
+        end(Role::Listener, listener_secrets, listener_encrypts),
     ];
+    // Each end's `sent` is what the network still holds of its bytes.
     while let Some((&[kind, count], rest)) = steps.split_first_chunk() {
         steps = rest;
         let [dialler, listener] = &mut ends;
         let (sender, receiver) = if kind & 1 == 0 { (dialler, listener) } else { (listener, dialler) };
-        let len = sender.in_flight.len().min(count.into());
+        let len = sender.sent.len().min(count.into());
         match STEPS[usize::from(kind >> 1) % STEPS.len()] {
-            Step::Deliver => receiver.hear(sender.in_flight.drain(..len).as_slice()),
-            Step::Repeat => receiver.hear(&sender.in_flight[..len]),
-            Step::Reflect => sender.hear(&sender.in_flight.clone()[..len]),
-            Step::Postpone => sender.in_flight.rotate_left(len),
-            Step::Drop => _ = sender.in_flight.drain(..len),
-            Step::Flip => sender.in_flight.iter_mut().take(1).for_each(|byte| *byte ^= count),
+            Step::Deliver => receiver.hear(sender.sent.drain(..len).as_slice()),
+            Step::Repeat => receiver.hear(&sender.sent[..len]),
+            Step::Reflect => sender.hear(&sender.sent.clone()[..len]),
+            Step::Postpone => sender.sent.rotate_left(len),
+            Step::Drop => _ = sender.sent.drain(..len),
+            Step::Flip => sender.sent.iter_mut().take(1).for_each(|byte| *byte ^= count),
             Step::Forge => {
                 let (forged, rest) = steps.split_at(steps.len().min(count.into()));
                 steps = rest;
@@ -76,45 +68,18 @@ pub fn play(input: &[u8]) -> usize {
     for end in &ends {
         let Some(channel) = &end.channel else { continue };
         assert!(!secrets_differ && channel.terms == expected);
-        assert!(!expected.is_encrypted || TEXTS.map(String::from).starts_with(&end.heard));
+        assert!(!expected.is_encrypted || end.texts.starts_with(&end.heard));
     }
     ends.iter().map(|end| end.heard.len()).sum()
 }
 
-impl End {
-    fn new(role: Role, letters: &[u8], wants_encryption: bool) -> Self {
-        let secrets = Secrets::new(letters.iter().map(|&letter| [letter; 16])).unwrap();
-        let bytes = |number: u8| [4 * role as u8 + number; 32];
-        let randomness = Randomness { challenge: bytes(1), ephemeral_keys: [bytes(2), bytes(3)] };
-        let handshake = Handshake::new(Party::new(role, "peer:1", secrets, wants_encryption), randomness);
-        let mut end =
-            Self { handshake, channel: None, in_flight: Vec::new(), heard: Vec::new(), has_failed: false };
-        end.hear(&[]);
-        end
-    }
-
-    fn hear(&mut self, bytes: &[u8]) {
-        self.has_failed = self.has_failed || self.try_hear(bytes).is_err();
-    }
-
-    fn try_hear(&mut self, bytes: &[u8]) -> Result<()> {
-        let channel = match &mut self.channel {
-            Some(channel) => {
-                channel.reader.tail().extend(bytes);
-                channel
-            }
-            None => {
-                self.handshake.tail().extend(bytes);
-                let Some(mut channel) = self.handshake.advance(&mut self.in_flight)? else { return Ok(()) };
-                for text in TEXTS {
-                    channel.writer.write(&text, &mut self.in_flight)?;
-                }
-                self.channel.insert(channel)
-            }
-        };
-        while let Some(text) = channel.reader.next_frame()? {
-            self.heard.push(text);
-        }
-        Ok(())
-    }
+fn end(role: Role, letters: &[u8], wants_encryption: bool) -> End {
+    let secrets = Secrets::new(letters.iter().map(|&letter| [letter; 16])).unwrap();
+    let bytes = |number: u8| [4 * role as u8 + number; 32];
+    let randomness = Randomness { challenge: bytes(1), ephemeral_keys: [bytes(2), bytes(3)] };
+    End::new(
+        Party::new(role, "peer:1", secrets, wants_encryption),
+        randomness,
+        TEXTS.map(String::from).into(),
+    )
 }

@@ -1,5 +1,6 @@
 //! Small models with each kind of cache.
 
+use disagg_testkit::oracle::COMPRESSIBLE;
 use disagg_transceiver::{Buffer, DType, LifeCycle, Model, Role};
 
 /// TensorRT-LLM's tests have 128, which only gives the oracle more to hash.
@@ -58,4 +59,15 @@ pub fn windowed(model: &Model, windows: &[u32], sinks: u32) -> Model {
         _ => buffer.clone(),
     };
     Model::new(model.layers().end, model.buffers().iter().map(window)).expect("a valid model")
+}
+
+/// `model`, which is in fp32, as the same number of bytes in bf16 values that can be compressed.
+pub(crate) fn compressible(model: &Model) -> Model {
+    let convert = |buffer: &Buffer| {
+        let role = Role::new(format!("{COMPRESSIBLE}{}", buffer.role));
+        Buffer::new(buffer.layer, role, DType::Bf16, 2 * buffer.values)
+            .by_head(buffer.heads)
+            .life(buffer.life)
+    };
+    Model::new(model.layers().end, model.buffers().iter().map(convert)).expect("a valid model")
 }

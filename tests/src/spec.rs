@@ -108,6 +108,11 @@ impl Spec {
         self.set("transports", transport)
     }
 
+    /// Gives the model values that can be compressed, and asks for compression at any speed.
+    pub fn compressed(self) -> Self {
+        Self { model: crate::models::compressible(&self.model), ..self }.set("compression", "always")
+    }
+
     /// Takes all settings from a file instead.
     pub fn settings_file(self, file: PathBuf) -> Self {
         Self { file: Some(file), ..self }

@@ -14,6 +14,8 @@ use disagg_memory::Region;
 pub const MARKER: u8 = 0xff;
 /// What a sender's memory starts as, so that even copied padding shows. No content has this byte.
 pub const STALE: u8 = 0xfe;
+/// A buffer whose role starts with this holds bf16 values with close exponents, as a real cache does.
+pub const COMPRESSIBLE: &str = "compressible_";
 
 /// One request on one rank.
 #[derive(Clone, Debug)]
@@ -91,7 +93,12 @@ fn content_from(
     let row = [role, buffer.layer.into(), head.into(), token.into()]
         .into_iter()
         .fold(mix(request), |hash, part| mix(hash ^ part));
-    (first..).map(move |byte| (mix(row ^ byte) % u64::from(STALE)) as u8)
+    let is_compressible = buffer.role.as_str().starts_with(COMPRESSIBLE);
+    (first..).map(move |at| {
+        let byte = (mix(row ^ at) % u64::from(STALE)) as u8;
+        // A value's second byte has its sign and the seven high bits of its exponent.
+        if is_compressible && at % 2 == 1 { byte & 0x83 } else { byte }
+    })
 }
 
 /// Whether a receiver with blocks of `block_tokens` wants `token` of a buffer with this life cycle.

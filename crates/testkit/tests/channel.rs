@@ -1,67 +1,17 @@
 //! The channel's two ends in one thread, with bytes that arrive in random pieces and may be damaged on their way.
 
-use disagg_core::wire::channel::{
-    Capabilities, Channel, Handshake, Party, Preamble, Randomness, Role, Secrets, Terms,
-};
-use disagg_core::{Error, ErrorKind, Result};
+use disagg_core::ErrorKind;
+use disagg_core::wire::channel::{Capabilities, Party, Preamble, Randomness, Role, Secrets, Terms};
 use disagg_testkit::cases::for_each_seed;
+use disagg_testkit::channel_end::End;
 use fastrand::Rng;
 
 const ADDRESS: &str = "10.0.0.7:7400";
 
-/// One end, which sends its `texts` once its channel is open.
-struct End {
-    handshake: Handshake,
-    channel: Option<Channel>,
-    texts: Vec<String>,
-    /// All that it has put on the wire.
-    sent: Vec<u8>,
-    heard: Vec<String>,
-    error: Option<Error>,
-}
-
-impl End {
-    fn new(party: Party, texts: Vec<String>, seed: u64) -> Self {
-        let mut random = Rng::with_seed(seed);
-        let mut draw = || std::array::from_fn(|_| random.u8(..));
-        let randomness = Randomness { challenge: draw(), ephemeral_keys: [draw(), draw()] };
-        let handshake = Handshake::new(party, randomness);
-        let mut end =
-            Self { handshake, channel: None, texts, sent: Vec::new(), heard: Vec::new(), error: None };
-        end.hear(&[]);
-        end
-    }
-
-    fn hear(&mut self, bytes: &[u8]) {
-        if self.error.is_none() {
-            self.error = self.try_hear(bytes).err();
-        }
-    }
-
-    fn try_hear(&mut self, bytes: &[u8]) -> Result<()> {
-        let channel = match &mut self.channel {
-            Some(channel) => {
-                channel.reader.tail().extend(bytes);
-                channel
-            }
-            None => {
-                self.handshake.tail().extend(bytes);
-                let Some(mut channel) = self.handshake.advance(&mut self.sent)? else { return Ok(()) };
-                for text in &self.texts {
-                    channel.writer.write(text, &mut self.sent)?;
-                }
-                self.channel.insert(channel)
-            }
-        };
-        while let Some(text) = channel.reader.next_frame()? {
-            self.heard.push(text);
-        }
-        Ok(())
-    }
-
-    fn terms(&self) -> Option<Terms> {
-        self.channel.as_ref().map(|channel| channel.terms)
-    }
+fn seeded_end(party: Party, texts: Vec<String>, seed: u64) -> End {
+    let mut random = Rng::with_seed(seed);
+    let mut draw = || std::array::from_fn(|_| random.u8(..));
+    End::new(party, Randomness { challenge: draw(), ephemeral_keys: [draw(), draw()] }, texts)
 }
 
 /// Lets the two talk until neither has more to say. `path` turns all that an end has sent into all that arrives of it.
@@ -88,7 +38,8 @@ fn party(role: Role, letters: &str) -> Party {
 
 /// Each says one thing.
 fn meet(dialler: Party, listener: Party) -> [End; 2] {
-    let mut ends = [End::new(dialler, vec!["ping".into()], 1), End::new(listener, vec!["pong".into()], 2)];
+    let mut ends =
+        [seeded_end(dialler, vec!["ping".into()], 1), seeded_end(listener, vec!["pong".into()], 2)];
     converse(&mut ends, &mut Rng::with_seed(0), unharmed);
     ends
 }
@@ -113,7 +64,7 @@ fn random_ends(seed: u64, is_encrypted: bool) -> ([Party; 2], [End; 2]) {
     let ends = parties.clone().map(|party| {
         let count = random.usize(1..6);
         let texts = (0..count).map(|number| format!("text {number} {}", "x".repeat(random.usize(..200))));
-        End::new(party, texts.collect(), random.u64(..))
+        seeded_end(party, texts.collect(), random.u64(..))
     });
     (parties, ends)
 }
@@ -181,7 +132,7 @@ fn no_flipped_bit_of_a_handshake_lets_both_ends_through() {
     let parties = || {
         [Role::Dialler, Role::Listener].map(|role| Party { versions: Preamble(2..=3), ..party(role, "a") })
     };
-    let ends = || parties().map(|party| End::new(party.clone(), Vec::new(), party.role as u64));
+    let ends = || parties().map(|party| seeded_end(party.clone(), Vec::new(), party.role as u64));
     let mut whole = ends();
     converse(&mut whole, &mut Rng::with_seed(0), unharmed);
     assert!(whole.iter().all(|end| end.channel.is_some()));
@@ -243,14 +194,14 @@ fn ends_meet_exactly_if_they_share_a_secret_or_neither_has_one() {
 #[test]
 fn a_proof_cannot_be_replayed_reflected_or_passed_on() {
     let [dialler, listener] = meet(party(Role::Dialler, "a"), party(Role::Listener, "a"));
-    let mut later_listener = End::new(party(Role::Listener, "a"), Vec::new(), 3);
+    let mut later_listener = seeded_end(party(Role::Listener, "a"), Vec::new(), 3);
     later_listener.hear(&dialler.sent);
     assert_refused(&later_listener, ErrorKind::Untrusted, "secrets differ");
-    let mut later_dialler = End::new(party(Role::Dialler, "a"), Vec::new(), 4);
+    let mut later_dialler = seeded_end(party(Role::Dialler, "a"), Vec::new(), 4);
     later_dialler.hear(&listener.sent);
     assert_refused(&later_dialler, ErrorKind::Untrusted, "secrets differ");
 
-    let mut mirrored = End::new(party(Role::Dialler, "a"), Vec::new(), 1);
+    let mut mirrored = seeded_end(party(Role::Dialler, "a"), Vec::new(), 1);
     mirrored.hear(&dialler.sent);
     assert!(mirrored.error.is_some() && mirrored.channel.is_none());
 
@@ -269,7 +220,7 @@ fn a_stranger_who_dials_hears_the_same_whatever_the_secret_is() {
 #[test]
 fn a_peer_of_the_first_version_is_sent_our_preamble_and_nothing_else() {
     for role in [Role::Dialler, Role::Listener] {
-        let mut end = End::new(party(role, "a"), Vec::new(), 1);
+        let mut end = seeded_end(party(role, "a"), Vec::new(), 1);
         end.hear(&Preamble(1..=1).to_bytes());
         assert_refused(&end, ErrorKind::Mismatch, "upgrade disagg on the peer");
         assert_eq!(end.sent, Preamble::OURS.to_bytes());

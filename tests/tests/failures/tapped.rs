@@ -188,6 +188,20 @@ fn compression_is_asked_for_only_if_both_ends_have_that_capability() {
 }
 
 #[test]
+fn compressed_chunks_put_a_fifth_less_on_the_link() {
+    let crossed = |spec: &Spec| {
+        let scene = Scene::alike(spec, None);
+        let ending = scene.transfer();
+        assert!(ending.outcome.is_ok() && !ending.has_wrong_byte, "{:?}", ending.outcome);
+        let (_, bytes) = scene.tap.recorded().into_iter().find(|(flow, _)| *flow == DATA).unwrap();
+        bytes.len() as f64
+    };
+    let spec = spec("always").compressed();
+    let share = crossed(&spec) / crossed(&spec.set("compression", "off"));
+    assert!((0.76..0.8).contains(&share), "{share}");
+}
+
+#[test]
 fn a_rank_counts_the_bytes_that_really_cross() {
     let scene = Scene::alike(&spec("always").set("chunk_bytes", 1000), None);
     scene.transfer().outcome.unwrap();
@@ -208,10 +222,12 @@ fn a_damaged_data_connection_is_replaced_and_its_request_arrives_whole() {
     let damage = |harm| Some(Damage { flow: DATA, offset: 100_000, harm });
     for harm in Harm::ALL {
         for_case(harm, || {
-            let scene = Scene::alike(&spec("always"), damage(harm));
-            let ending = scene.transfer();
-            assert!(ending.outcome.is_ok() && !ending.has_wrong_byte, "{:?}", ending.outcome);
-            assert!(scene.tap.recorded().iter().any(|(flow, _)| flow.connection > DATA.connection));
+            for spec in [spec("always"), spec("always").compressed()] {
+                let scene = Scene::alike(&spec, damage(harm));
+                let ending = scene.transfer();
+                assert!(ending.outcome.is_ok() && !ending.has_wrong_byte, "{:?}", ending.outcome);
+                assert!(scene.tap.recorded().iter().any(|(flow, _)| flow.connection > DATA.connection));
+            }
         });
     }
     // In the clear, the same damage goes unnoticed.
@@ -240,8 +256,9 @@ fn damage_anywhere_ends_in_an_error_or_the_right_bytes() {
     // A lost byte can leave both ends waiting for each other, until one of these ends it.
     let deadlines = ["connect_timeout_ms", "peer_timeout_ms", "transfer_timeout_ms", "shutdown_timeout_ms"];
     let spec = deadlines.iter().fold(spec("always").set("streams", 2), |spec, key| spec.set(key, 2000));
+    let specs = [spec.clone(), spec.compressed()];
     let mut seeds = Vec::new();
-    for_each_seed(64, |seed| seeds.push(seed));
+    for_each_seed(96, |seed| seeds.push(seed));
     for batch in seeds.chunks(16) {
         concurrently(batch, |&seed| {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -250,7 +267,7 @@ fn damage_anywhere_ends_in_an_error_or_the_right_bytes() {
             let damage =
                 Damage { flow, offset: random.usize(..bytes.len()), harm: Harm::ALL[random.usize(..4)] };
             for_case((seed, damage), || {
-                assert!(!Scene::alike(&spec, Some(damage)).transfer().has_wrong_byte)
+                assert!(!Scene::alike(&specs[seed as usize % 2], Some(damage)).transfer().has_wrong_byte)
             });
         });
     }

@@ -38,6 +38,28 @@ fn encrypted_tcp_keeps_every_promise() {
     Link { configure, transport: "tcp", lanes: "", path: Path::Staged, fence: Fence::CutsOff }.check();
 }
 
+/// As between hosts on a slow link.
+fn on_compressed_tcp(memory: Memory, path: Path, test: impl Fn(&Link)) {
+    let configure = &|spec: Spec| spec.over("tcp").memory(memory).compressed().set("encryption", "always");
+    test(&Link { configure, transport: "tcp", lanes: "", path, fence: Fence::CutsOff });
+}
+
+#[test]
+fn compressed_tcp_keeps_every_promise() {
+    on_compressed_tcp(Memory::Host, Path::Staged, |link| link.check());
+}
+
+#[test]
+fn compressed_tcp_replaces_a_link_whose_data_connections_fail() {
+    on_compressed_tcp(Memory::Host, Path::Staged, |link| link.check_data_paths());
+}
+
+#[test]
+fn compressed_tcp_keeps_every_promise_for_gpu_memory() {
+    let Some(_) = gpu() else { return };
+    on_compressed_tcp(Memory::Gpu, Path::HostStaged, |link| link.check());
+}
+
 #[test]
 fn tcp_replaces_a_link_whose_data_connections_fail() {
     on("tcp", Memory::Host, Path::Staged, Fence::CutsOff, |link| link.check_data_paths());

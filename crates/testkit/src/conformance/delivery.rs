@@ -9,7 +9,7 @@ use disagg_core::planner::Area;
 use disagg_core::session::Delivery;
 use disagg_core::staging::RingShape;
 use disagg_core::wire::Chunk;
-use disagg_transport::Direct;
+use disagg_transport::{Carriage, Direct};
 
 use super::rig::{Rig, SMALL_RING, Workload, parts};
 use crate::cases::{self, Case, Move};
@@ -124,6 +124,13 @@ pub(super) fn bad_notices_and_credits_are_errors(rig: &Rig) {
         let size = SMALL_RING.slot_bytes;
         for (slot, len) in [(slots, 1), (u32::MAX, 1), (0, 0), (0, size + 1), (0, u64::MAX)] {
             assert_eq!(notice(slot, len), Err(ErrorKind::Protocol), "{len} bytes in slot {slot}");
+        }
+        if !matches!(link.staging, Some((_, Carriage::InPlace { .. }))) {
+            let chunk = Chunk { is_compressed: true, ..Chunk::new(write.transfer, Area::ALL, 0..size, 0) };
+            assert_eq!(
+                link.receiver().on_chunk(chunk).map_err(|error| error.kind()),
+                Err(ErrorKind::Protocol)
+            );
         }
         for slot in [0, slots, u32::MAX] {
             let credit = link.sender().on_credit(slot).map_err(|error| error.kind());
