@@ -159,7 +159,7 @@ impl TransceiverBuilder {
         let has_bf16 = introduction.model.buffers().iter().any(|buffer| buffer.dtype == DType::Bf16);
         let compression = if has_bf16 { settings.compression } else { Compression::Off };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let judge = Judge::new(compression, engine.device(), cores.min(settings.ring().streams as usize));
+        let judge = Judge::new(compression, cores.min(settings.ring().streams as usize));
         let cap = Arc::new(Cap::new(settings.max_mbit_per_s));
         let resources = Resources { pools: self.cache.regions.clone(), engine, runtime, judge, cap };
         let setup = settings.link_setup(&resources);

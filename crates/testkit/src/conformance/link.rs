@@ -77,7 +77,7 @@ impl<'a> Link<'a> {
             pools: setup.pools,
             engine: rig.engine.clone(),
             runtime: rig.runtime.handle().clone(),
-            judge: Judge::new(Compression::Off, Default::default(), 1),
+            judge: Judge::new(Compression::Off, 1),
             cap: Arc::new(Cap::new(None)),
         };
         let outlet = Box::new(Gated { outlet, gate: operations.clone() });

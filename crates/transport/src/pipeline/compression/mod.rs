@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use disagg_core::wire::Chunk;
-use disagg_memory::Device;
 use parking_lot::Mutex;
 
 use crate::{Carriage, Profile};
@@ -18,7 +17,8 @@ use gauge::Gauge;
 pub(super) use misfits::Misfits;
 
 /// In bytes a second, for each thread that has a chunk to work on. On an EPYC, one that also encrypts moves about 2 GB/s
-/// while it compresses, and on a slower host half of that.
+/// while it compresses, and on a slower host half of that. A GPU's rank has the same threshold, since its threads compress
+/// whenever the model keeps the GPU busy.
 const SLOW_FOR_A_THREAD: f64 = 0.4e9;
 /// A shorter chunk's time is mostly the link's delay, and says nothing of its rate.
 const LEAST_TIMED_BYTES: u64 = 64 << 10;
@@ -39,7 +39,6 @@ pub enum Compression {
 /// Says whether a rank wants compression. All its links share one, since they share its threads.
 pub struct Judge {
     setting: Compression,
-    device: Device,
     gauge: Mutex<Gauge>,
 }
 
@@ -52,16 +51,16 @@ pub(super) struct Passage {
 }
 
 impl Judge {
-    /// For a rank whose cache is on `device`, and that can work on `threads` chunks at once.
-    pub fn new(setting: Compression, device: Device, threads: usize) -> Arc<Self> {
-        Arc::new(Self { setting, device, gauge: Mutex::new(Gauge::new(threads)) })
+    /// For a rank that can work on `threads` chunks at once.
+    pub fn new(setting: Compression, threads: usize) -> Arc<Self> {
+        Arc::new(Self { setting, gauge: Mutex::new(Gauge::new(threads)) })
     }
 
     pub(super) fn wants_compression(&self, link: &Profile) -> bool {
         let can_compress = link.staging.as_ref().is_some_and(|(_, carriage)| carriage.can_compress());
         can_compress
             && match self.setting {
-                Compression::Auto => link.is_encrypted && self.device.is_gpu() || self.are_links_slow(),
+                Compression::Auto => self.are_links_slow(),
                 Compression::Always => true,
                 Compression::Off => false,
             }
@@ -118,7 +117,7 @@ mod tests {
             (1.4, 1, 0, false),
             (1.4, 1, 15_000, true),
         ] {
-            let judge = Judge::new(Compression::Auto, Device::Host, 8);
+            let judge = Judge::new(Compression::Auto, 8);
             assert!(!judge.are_links_slow());
             let mut now = Instant::now();
             let mut gauge = judge.gauge.lock();
