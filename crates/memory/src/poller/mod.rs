@@ -2,7 +2,7 @@
 //! while they wait.
 //!
 //! Waking a thread in a virtual machine takes 50 to 100 µs. So after any news the thread spins for a while, and then
-//! sleeps until a descriptor is readable or it is [woken](Poller::wake).
+//! sleeps until a descriptor is readable or it is [woken](Poller::wake). It does not spin while the cores are crowded.
 
 pub(crate) mod sleep;
 
@@ -25,6 +25,10 @@ const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// Further descriptors stay readable, and are seen in the next turn.
 const EVENTS_IN_A_TURN: usize = 64;
 const DOORBELL: u64 = 0;
+/// A yield that takes this long has lost the core to a thread with real work.
+const SLOW_YIELD: Duration = Duration::from_micros(300);
+/// How long the cores then count as crowded. Five ranks on 16 cores move a fifth more over `tcp` for it.
+const CROWDED_FOR: Duration = Duration::from_millis(20);
 
 thread_local!(static CURRENT: RefCell<Option<Poller>> = const { RefCell::new(None) });
 
@@ -74,8 +78,9 @@ struct Shared {
     sleeps: AtomicU64,
     is_closed: AtomicBool,
     epoch: Instant,
-    /// In nanoseconds after the epoch.
+    /// Both are in nanoseconds after the epoch.
     spins_until: AtomicU64,
+    crowded_until: AtomicU64,
     thread: OnceLock<ThreadId>,
     process: OwningProcess,
 }
@@ -106,6 +111,7 @@ impl Poller {
             is_closed: AtomicBool::new(false),
             epoch: Instant::now(),
             spins_until: AtomicU64::new(0),
+            crowded_until: AtomicU64::new(0),
             thread: OnceLock::new(),
             process: OwningProcess::current(),
         });
@@ -160,7 +166,7 @@ impl Poller {
         }
     }
 
-    /// Keeps the thread awake for `time` from now on, and no longer.
+    /// Keeps the thread awake for `time` from now on, and no longer, unless other threads need its core.
     pub fn spin_for(&self, time: Duration) {
         self.0.spins_until.store(self.0.now().saturating_add(nanoseconds(time)), Ordering::Relaxed);
         if !time.is_zero() {
@@ -180,7 +186,7 @@ impl Poller {
         while self.0.is_spinning() && !done() {
             self.help();
             if !done() {
-                std::thread::yield_now();
+                self.0.yield_core();
             }
         }
     }
@@ -215,7 +221,8 @@ impl Shared {
             match polled {
                 Polled::Worked => {}
                 Polled::Ended | Polled::Idle if self.is_closed.load(Ordering::Relaxed) => break,
-                _ if polled == Polled::Running || self.is_spinning() => std::thread::yield_now(),
+                Polled::Running if !self.is_crowded() => self.yield_core(),
+                _ if self.is_spinning() => self.yield_core(),
                 _ => {
                     readable = self.sleep(polled);
                     continue;
@@ -258,7 +265,7 @@ impl Shared {
         };
         let mut readable = Vec::new();
         sleep::unless_work(set_sleeping, finds_work, || {
-            if polled == Polled::Waiting {
+            if polled >= Polled::Waiting {
                 // epoll's own timeout is in milliseconds. A signal only cuts the nap short.
                 let _ = rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&NAP));
                 readable = self.readable(Some(&NO_WAIT));
@@ -283,7 +290,21 @@ impl Shared {
     }
 
     fn is_spinning(&self) -> bool {
-        self.now() < self.spins_until.load(Ordering::Relaxed)
+        self.now() < self.spins_until.load(Ordering::Relaxed) && !self.is_crowded()
+    }
+
+    /// On a crowded core a thread that yields waits out the other's whole turn, while one that wakes runs at once.
+    fn is_crowded(&self) -> bool {
+        self.now() < self.crowded_until.load(Ordering::Relaxed)
+    }
+
+    fn yield_core(&self) {
+        let before = self.now();
+        std::thread::yield_now();
+        let after = self.now();
+        if after - before > nanoseconds(SLOW_YIELD) {
+            self.crowded_until.store(after.saturating_add(nanoseconds(CROWDED_FOR)), Ordering::Relaxed);
+        }
     }
 
     fn now(&self) -> u64 {
@@ -316,6 +337,25 @@ mod tests {
         fn poll(&self, turn: Turn) -> Polled {
             self.0(turn)
         }
+    }
+
+    #[test]
+    fn on_crowded_cores_nobody_spins_and_running_work_is_still_polled() {
+        let poller = Poller::start().unwrap();
+        poller.0.crowded_until.store(u64::MAX, Ordering::Relaxed);
+        poller.spin_for(PATIENCE);
+        poller.help_until(|| panic!("a waiter spins"));
+
+        let (polled, turns) = mpsc::channel();
+        let shared = poller.0.clone();
+        poller.add(Arc::new(Call(move |_| match polled.send(shared.sleeps.load(Ordering::Relaxed) != 0) {
+            Ok(()) => Polled::Running,
+            Err(_) => Polled::Ended,
+        })));
+        // The thread polls once more as it falls asleep, so every second turn finds its flag set.
+        let turns_before_a_nap = (0..100).filter(|_| turns.recv_timeout(PATIENCE).unwrap()).count();
+        assert!(turns_before_a_nap >= 40, "{turns_before_a_nap}");
+        poller.close();
     }
 
     #[test]
