@@ -34,3 +34,12 @@ pub fn gb_per_s(text: &str) -> Result<f64> {
     let rate = quantity::bits_per_second(text, BITS_IN_A_GB)? / BITS_IN_A_GB;
     if rate.is_normal() { Ok(rate) } else { Err(invalid("it must be above 0")) }
 }
+
+pub fn endpoint(text: &str) -> Result<String> {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && !host.contains('/') && port.parse::<u16>().is_ok() => {
+            Ok(text.into())
+        }
+        _ => Err(invalid("it must be a host and a port, as in 10.0.0.7:7400")),
+    }
+}

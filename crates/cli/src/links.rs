@@ -1,5 +1,6 @@
 //! The flags that `bench` and `doctor` share: where the caches are, and what carries them.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,13 +10,13 @@ use disagg_transceiver::transport::{self, Transport};
 use disagg_transceiver::{Device, Result, Settings};
 use serde::{Deserialize, Serialize};
 
-use crate::invalid;
+use crate::{invalid, log};
 
 #[derive(Args, Clone, Serialize, Deserialize)]
 #[group(id = "links")]
 #[command(next_help_heading = "Links")]
 pub struct Flags {
-    /// What carries the cache; auto takes the best that works, and a named one never falls back to another
+    /// What carries the cache; auto takes the best that works and the settings allow, and a named one never falls back to another
     #[arg(long, default_value = "auto", ignore_case = true, value_parser = transport_name())]
     pub transport: String,
     /// For efa: another libfabric provider, such as tcp
@@ -59,13 +60,27 @@ impl Flags {
         })
     }
 
+    /// Refuses bad settings, and warns of unknown variables. A command calls it once, before any rank starts.
+    ///
+    /// Under a launcher, the ranks listen on `launched_bind`.
+    pub fn check(&self, launched_bind: Option<IpAddr>) -> Result<()> {
+        let mut settings = self.read_settings(Settings::default())?;
+        settings.bind = launched_bind.unwrap_or(settings.bind);
+        settings.check()?;
+        self.transports().map(drop)
+    }
+
     /// The file, then the environment, then the flags.
     pub fn settings(&self) -> Result<Settings> {
         self.settings_over(Settings::default())
     }
 
-    /// The same, with other `defaults`.
+    /// The same, with other `defaults`. It is silent, or every rank would repeat the warnings of [`check`](Self::check).
     pub fn settings_over(&self, defaults: Settings) -> Result<Settings> {
+        log::silently(|| self.read_settings(defaults))
+    }
+
+    fn read_settings(&self, defaults: Settings) -> Result<Settings> {
         let from_file = match &self.settings {
             Some(path) => defaults.with_file(path)?,
             None => defaults,
@@ -84,9 +99,19 @@ impl Flags {
         Ok(settings)
     }
 
+    /// The transports that a rank would try.
+    pub fn transports(&self) -> Result<Vec<Arc<dyn Transport>>> {
+        let settings = self.settings()?;
+        if settings.transports.is_empty() {
+            return Ok(transport::built_in(&settings));
+        }
+        settings.transports.iter().map(|name| self.transport(name)).collect()
+    }
+
     pub fn transport(&self, name: &str) -> Result<Arc<dyn Transport>> {
-        let found =
-            transport::built_in(&self.settings()?).into_iter().find(|transport| transport.name() == name);
-        found.ok_or_else(|| invalid(format!("there is no transport {name:?}")))
+        let built_in = transport::built_in(&self.settings()?);
+        let names = Vec::from_iter(built_in.iter().map(|transport| transport.name()));
+        let found = built_in.iter().find(|transport| transport.name().eq_ignore_ascii_case(name)).cloned();
+        found.ok_or_else(|| invalid(format!("there is no transport {name:?}, only {}", names.join(", "))))
     }
 }

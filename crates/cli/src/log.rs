@@ -35,6 +35,11 @@ pub(crate) fn is_verbose() -> bool {
     LevelFilter::current() >= LevelFilter::DEBUG
 }
 
+/// Drops what `work` logs on this thread.
+pub(crate) fn silently<T>(work: impl FnOnce() -> T) -> T {
+    tracing::subscriber::with_default(Registry::default().with(LevelFilter::OFF), work)
+}
+
 fn parse_level(text: &str) -> Option<LevelFilter> {
     match text.trim().to_ascii_lowercase().as_str() {
         "" | "warning" => Some(LevelFilter::WARN),

@@ -1,13 +1,29 @@
 //! Prints results: JSON for scripts, and tables for people.
 
+use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsFd;
+use std::sync::OnceLock;
 
 use disagg_transceiver::Result;
 use serde::Serialize;
 
+static RESERVED_STDOUT: OnceLock<File> = OnceLock::new();
+
+/// Keeps stdout for [`print()`]. Whatever else this process writes there goes to stderr from now on.
+pub fn reserve_stdout() -> Result<()> {
+    let stdout = std::io::stdout().as_fd().try_clone_to_owned().map_err(crate::failed)?;
+    RESERVED_STDOUT.get_or_init(|| stdout.into());
+    rustix::stdio::dup2_stdout(std::io::stderr()).map_err(crate::failed)
+}
+
 /// A reader that has seen enough and closed the pipe is no failure.
 pub fn print(text: &str) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
+    let written = match RESERVED_STDOUT.get() {
+        Some(mut reserved) => writeln!(reserved, "{text}"),
+        None => writeln!(std::io::stdout(), "{text}"),
+    };
+    match written {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(crate::failed(format!("cannot write the result: {cause}")))
         }

@@ -79,7 +79,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     output::print(&format!(
         "{}\n\n{}\n\nA fragment is a run of bytes that is contiguous on both sides.\n\
          One request moves {} in all; the model caches {} a token.\n\
-         That takes at least {} if each rank has a link of {rate} GB/s.",
+         That takes at least {} if each rank has a link of {} GB/s.",
         output::list(shape.heading()),
         output::table(
             ["prefill rank", "decode rank", "size", "fragments", "mean fragment"],
@@ -88,5 +88,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         output::size(report.bytes),
         output::size(report.bytes_per_token),
         output::time(report.time_ms),
+        output::figure(rate),
     ))
 }

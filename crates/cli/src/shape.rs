@@ -73,10 +73,11 @@ pub struct Flags {
 
 /// The cache of a model whose config cannot be read. All its layers are alike.
 #[derive(Args)]
+#[group(conflicts_with = "model")]
 #[command(next_help_heading = "A cache described by hand, instead of --model")]
 struct ByHand {
     /// How many layers it has; also give --kv-heads and --head-size, or --latent
-    #[arg(long, value_name = "COUNT", value_parser = count, conflicts_with = "model", requires = "row")]
+    #[arg(long, value_name = "COUNT", value_parser = count, requires = "row")]
     layers: Option<u32>,
     /// The heads of a layer's keys, and of its values
     #[arg(long, value_name = "COUNT", value_parser = count, group = "row", requires_all = ["layers", "head_size"])]
@@ -165,8 +166,9 @@ impl Flags {
                 self.cached_tokens, self.tokens
             )));
         }
+        let has_draft = self.draft.is_some() || !self.draft_like.is_empty();
         Ok(Shape {
-            title: format!("{name}, {}", self.dtype),
+            title: format!("{name}{}, {}", if has_draft { " with a draft" } else { "" }, self.dtype),
             model,
             tokens: self.tokens,
             cached_tokens: self.cached_tokens,

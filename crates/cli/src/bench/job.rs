@@ -74,8 +74,10 @@ impl Pair {
 #[serde(rename_all = "kebab-case")]
 pub enum Workflow {
     /// Prefill has ended when the decode side asks for the cache
+    #[value(alias = "context_first")]
     ContextFirst,
     /// Both are called at once, and prefill waits for the decode side's pages
+    #[value(alias = "generation_first")]
     GenerationFirst,
     /// As context-first, but the decode side blocks until each request has arrived
     Sync,

@@ -201,7 +201,7 @@ impl Arguments {
             variables: Vec::new(),
         };
         // Refuse bad settings and impossible shapes before any rank starts.
-        job.links.settings()?;
+        job.links.check(supervisors.launch.is_some().then_some(supervisors.listen_address.bind))?;
         job.shape.bytes()?;
         Ok(job)
     }

@@ -2,7 +2,7 @@
 //!
 //! Each of the three is a run with processes of its own, so that one's failure spoils no other.
 
-use disagg_transceiver::{ErrorKind, Result, transport};
+use disagg_transceiver::{ErrorKind, Result};
 use serde::Serialize;
 
 use super::fault_test::Recovery;
@@ -77,13 +77,11 @@ pub fn run(supervisors: &mut Supervisors, placements: &[RankPlacement], job: &Jo
     let pair = *job.pairs()?.first().ok_or_else(nothing_moves)?;
     let memory = if job.on_gpu { "gpu" } else { "host" };
     let mut sweep = Sweep { bytes: job.shape.bytes()?, memory, transports: Vec::new() };
-    for transport in transport::built_in(&job.links.settings()?) {
-        if ["auto", transport.name()].contains(&job.links.transport.as_str()) {
-            let job = Job { links: job.links.only(transport.name()), ..job.clone() };
-            sweep.transports.push(examine(supervisors, placements, &job, pair)?);
-            // A lost supervisor is no fault of the transport's, and ends the sweep.
-            supervisors.group.barrier()?;
-        }
+    for transport in job.links.transports()? {
+        let job = Job { links: job.links.only(transport.name()), ..job.clone() };
+        sweep.transports.push(examine(supervisors, placements, &job, pair)?);
+        // A lost supervisor is no fault of the transport's, and ends the sweep.
+        supervisors.group.barrier()?;
     }
     if !supervisors.leads() {
         return Ok(());

@@ -6,18 +6,18 @@ mod peer;
 use std::sync::Arc;
 
 use clap::Args;
-use disagg_transceiver::transport::{self, Transport};
-use disagg_transceiver::{Device, LinkInfo, Result, Settings};
+use disagg_transceiver::transport::Transport;
+use disagg_transceiver::{Device, LinkInfo, Result};
 use serde::Serialize;
 
-use crate::{bench, failed, invalid, links, output};
+use crate::{bench, failed, flags, links, output};
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
     links: links::Flags,
     /// Instead of this host, check the links to each rank of a prefill instance that runs at this address
-    #[arg(long, value_name = "HOST:PORT", help_heading = "Links")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = flags::endpoint, help_heading = "Links")]
     peer: Option<String>,
     /// Print one JSON object
     #[arg(long, help_heading = "Output")]
@@ -54,6 +54,9 @@ struct Finding {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    // The libraries are loaded into this very process, and they log to its stdout.
+    output::reserve_stdout()?;
+    arguments.links.check(None)?;
     if let Some(endpoint) = &arguments.peer {
         return peer::examine(endpoint, &arguments.links, arguments.json);
     }
@@ -63,7 +66,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         |device: Device| Ok(Gpu { pci_address: device.pci_address()?, free_bytes: device.free_bytes()? });
     let gpus =
         Device::gpu_count().and_then(|count| (0..count).map(Device::Cuda).map(gpu).collect::<Result<_>>());
-    let transports = asked_for(&settings)?;
+    let transports = arguments.links.transports()?;
     let names = Vec::from_iter(transports.iter().map(|transport| transport.name()));
     let examine = |transport: &Arc<dyn Transport>| {
         let found = transport.probe(if on_gpu { Device::Cuda(0) } else { Device::Host });
@@ -92,20 +95,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         return Err(failed("a transport that was asked for does not work"));
     }
     if report.transports.iter().any(works) { Ok(()) } else { Err(failed("no transport works")) }
-}
-
-/// The transports that a rank with these settings would try.
-fn asked_for(settings: &Settings) -> Result<Vec<Arc<dyn Transport>>> {
-    let built_in = transport::built_in(settings);
-    if settings.transports.is_empty() {
-        return Ok(built_in);
-    }
-    let names = Vec::from_iter(built_in.iter().map(|transport| transport.name()));
-    let find = |name: &String| {
-        let found = built_in.iter().find(|transport| transport.name().eq_ignore_ascii_case(name)).cloned();
-        found.ok_or_else(|| invalid(format!("there is no transport {name:?}, only {}", names.join(", "))))
-    };
-    settings.transports.iter().map(find).collect()
 }
 
 /// As in `direct, on rc_mlx5/mlx5_0:1`.

@@ -87,6 +87,9 @@ fn a_librarys_warnings_are_shown_only_on_request_or_after_a_failure() {
     };
     assert_eq!(succeed(&mut bench("tcp")).log, "");
     assert!(succeed(bench("tcp").env("UCX_LOG_LEVEL", "warn")).log.contains("UCX  WARN"));
+    let mut doctor = command("doctor --memory host --transport ucx");
+    let report = crate::json(doctor.env("UCX_NET_DEVICES", "lo,nonesuch").env("UCX_LOG_LEVEL", "info"));
+    assert_eq!(report["transports"][0]["works"], true);
     let failed = bench("nonesuch").output().unwrap();
     assert!(
         !failed.status.success() && String::from_utf8_lossy(&failed.stderr).contains("UCX  WARN"),
@@ -110,4 +113,31 @@ fn each_figure_of_a_benchmark_has_its_meaning_beside_it() {
         Vec::from_iter(rows.iter().map(|row| row[0])),
         ["size", "median", "p99", "rate", "limit", "share", "path", "verified"]
     );
+}
+
+#[test]
+fn bad_input_is_named_before_any_rank_starts() {
+    let bench: &str = &format!("{SMALL} --ctx tp1");
+    let sweep: &str = &format!("{bench} --sweep");
+    for (line, variable, value, words) in [
+        ("doctor", "DISAGG_LEASE_MS", "0", "error: lease_ms cannot be 0"),
+        ("doctor", "DISAGG_PORTS", "9-1", "ports"),
+        (bench, "DISAGG_SECRETS_FILE", "/nonesuch", "error: secrets_file: /nonesuch"),
+        (bench, "DISAGG_TRANSPORTS", "rdma", r#"error: there is no transport "rdma""#),
+        (sweep, "DISAGG_TRANSPORTS", "rdma", r#"error: there is no transport "rdma""#),
+        ("doctor --peer 127.0.0.1", "DISAGG_LOG", "", "a host and a port"),
+        ("doctor --peer tcp://127.0.0.1:1", "DISAGG_LOG", "", "a host and a port"),
+        ("plan --model smollm2-135m --latent 64", "DISAGG_LOG", "", "cannot be used with"),
+        ("plan --model smollm2-135m --window 32", "DISAGG_LOG", "", "cannot be used with"),
+    ] {
+        let output = command(line).env(variable, value).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && said.contains(words), "{line}: {output:?}");
+    }
+}
+
+#[test]
+fn an_unknown_variable_is_mentioned_once_however_many_ranks_start() {
+    let log = succeed(command(&format!("{SMALL} --ctx tp2")).env("DISAGG_NONESUCH", "1")).log;
+    assert_eq!(log.matches("DISAGG_NONESUCH").count(), 1, "{log}");
 }

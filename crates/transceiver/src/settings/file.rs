@@ -57,6 +57,9 @@ fn advice_on(line: &str) -> Option<&'static str> {
         return Some("use straight quotes");
     }
     let value = line.split_once('=')?.1.trim();
+    if ["True", "False", "TRUE", "FALSE"].contains(&value) {
+        return Some("write true and false in lower case");
+    }
     let is_plain = value.contains(['"', '\'']) || value.parse::<toml::Value>().is_ok();
     (!is_plain).then_some("put a value with a unit or a name in quotes, as in lease_ms = \"30s\"")
 }
@@ -72,6 +75,7 @@ mod tests {
             ("bind = 10.0.0.7 # the pod's", r#"in quotes, as in lease_ms = "30s""#),
             ("bind\u{a0}= 'eth0'", "type its spaces again"),
             ("bind = “eth0”", "use straight quotes"),
+            ("overlap = False", "in lower case"),
             ("```toml", "remove Markdown's fences"),
             ("strict = false", "duplicate key"),
         ] {

@@ -158,7 +158,8 @@ settings! {
     aux_slots: usize = 16_384, "aux_slots";
     /// Threads that copy host memory. The default is one for each core, up to 8.
     copy_threads: Option<usize> = None, "copy_threads";
-    /// The most SMs that copies may occupy on a GPU. By default there is no cap.
+    /// The most SMs that copies may occupy on a GPU. The default is no cap within one GPU, 32 to another GPU, and
+    /// 16 to host memory.
     max_sms: Option<u32> = None, "max_sms";
     /// How long threads poll instead of sleeping, after any news of an open request. Waking a thread takes
     /// longer than a GPU needs for a short request. The default is 100 ms beside a GPU, and 0 on the host,
@@ -291,21 +292,33 @@ impl Settings {
             Invalid,
             "max_mbit_per_s must be at least {LEAST_MBIT_PER_S}"
         );
-        let Self { lease, transfer_timeout, peer_timeout, connect_timeout, group_timeout, .. } = *self;
-        let deadlines = [
-            lease,
-            transfer_timeout,
-            peer_timeout,
-            connect_timeout,
-            group_timeout,
-            self.idle_timeout,
-            self.stuck_after,
-        ];
-        ensure!(!deadlines.contains(&Duration::ZERO), Invalid, "the lease and the timeouts cannot be 0");
-        let waits = deadlines.into_iter().chain([self.status_wait, self.shutdown_timeout]).chain(self.spin);
-        ensure!(waits.max() <= Some(LONGEST_WAIT), Invalid, "no wait may be longer than 30 days");
+        self.check_times()?;
         // Meeting a peer with the same settings checks the ring's limits.
-        self.ring().meet(self.ring())?;
+        self.ring().meet(self.ring()).map_err(|error| error.context("streams or chunk_bytes"))?;
+        Ok(())
+    }
+
+    fn check_times(&self) -> Result<()> {
+        let deadlines = [
+            ("lease_ms", self.lease),
+            ("transfer_timeout_ms", self.transfer_timeout),
+            ("peer_timeout_ms", self.peer_timeout),
+            ("connect_timeout_ms", self.connect_timeout),
+            ("group_timeout_ms", self.group_timeout),
+            ("idle_timeout_ms", self.idle_timeout),
+            ("stuck_after_ms", self.stuck_after),
+        ];
+        let waits = [
+            ("status_wait_ms", self.status_wait),
+            ("shutdown_timeout_ms", self.shutdown_timeout),
+            ("spin_ms", self.spin.unwrap_or_default()),
+        ];
+        for (key, time) in deadlines {
+            ensure!(!time.is_zero(), Invalid, "{key} cannot be 0");
+        }
+        for (key, time) in deadlines.into_iter().chain(waits) {
+            ensure!(time <= LONGEST_WAIT, Invalid, "{key} cannot be longer than 30 days");
+        }
         Ok(())
     }
 
@@ -328,7 +341,7 @@ impl Settings {
     pub(crate) fn read_secrets(&self) -> Result<Secrets> {
         let Some(path) = &self.secrets_file else { return Ok(self.secrets.clone()) };
         ensure!(self.secrets.is_empty(), Invalid, "set secrets or secrets_file, not both");
-        crate::files::read_secrets(path)
+        crate::files::read_secrets(path).map_err(|error| error.context("secrets_file"))
     }
 
     pub(crate) fn limits(&self) -> Limits {
@@ -443,14 +456,15 @@ mod tests {
             ("version = 2", "version 1 only"),
             ("bind = '0.0.0.0'", "needs a cluster secret"),
             ("bind = '0.0.0.0'\nsecrets = '0123456789abcdef'", "set advertise"),
-            ("secrets_file = '/nonesuch'", "/nonesuch"),
+            ("secrets_file = '/nonesuch'", "secrets_file: /nonesuch"),
             ("secrets_file = '/dev/null'", "/dev/null"),
             ("allowed_endpoints = ['10.0.0.0/40']", "is no address, network"),
             ("bind = '0.0.0.0'\nallow_unauthenticated = true", "set advertise"),
             ("shared_directory = '/nonesuch'", "shared_directory: cannot make a socket in /nonesuch"),
             ("encryption = false", "is not auto, always or off"),
-            ("peer_timeout_ms = 0", "cannot be 0"),
-            ("lease_ms = 9223372036854775807", "30 days"),
+            ("peer_timeout_ms = 0", "peer_timeout_ms cannot be 0"),
+            ("lease_ms = 9223372036854775807", "lease_ms cannot be longer than 30 days"),
+            ("chunk_bytes = '1G'", "chunk_bytes: a chunk has 64 bytes to 256 MiB"),
             ("max_mbit_per_s = 0", "at least 100"),
             ("streams = 0", "1 to 64 streams"),
         ] {
