@@ -16,7 +16,7 @@ pub fn start(writer: impl for<'a> MakeWriter<'a> + Send + Sync + 'static) {
     let level = parse_level(&asked);
     let (filter, handle) = reload::Layer::new(level.unwrap_or(LevelFilter::WARN));
     // Reporting a failed write would panic on a closed pipe.
-    let lines = fmt::layer().with_writer(writer).log_internal_errors(false);
+    let lines = fmt::layer().with_writer(writer).with_ansi(false).log_internal_errors(false);
     if Registry::default().with(filter).with(lines).try_init().is_ok() {
         LEVEL.get_or_init(|| handle);
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::conductor::Measured;
 use super::job::{Job, Workflow};
+use super::values::Content;
 use crate::output::{counted, figure, list, percent, size, time};
 
 #[derive(Serialize)]
@@ -93,11 +94,14 @@ impl Report {
             "transport".into(),
             format!("{transport}{lanes}{encrypted}, with the caches in {memory} memory"),
         ]);
+        if let Some(cap) = job.links.settings().ok().and_then(|settings| settings.max_mbit_per_s) {
+            heading.push(["cap".into(), format!("{cap} Mbit/s for each prefill rank, by max_mbit_per_s")]);
+        }
         heading.push(run_row(job));
-        format!("{}\n\n{}", list(heading), list(self.figures()))
+        format!("{}\n\n{}", list(heading), list(self.figures(job.content)))
     }
 
-    fn figures(&self) -> Vec<[String; 3]> {
+    fn figures(&self, content: Content) -> Vec<[String; 3]> {
         let row = |name: &str, value: String, meaning: &str| [name.into(), value, meaning.into()];
         let [rate, limit, share, path, verified] = self.cells();
         let rate_means = if self.concurrency == 1 {
@@ -106,7 +110,7 @@ impl Report {
             "all requests' bytes over their time"
         };
         let share_means = if self.share() > 1.0 {
-            "the rate as a share of the limit, which is no hard bound"
+            "the rate as a share of the limit, which compression or chance can pass"
         } else {
             "the rate as a share of the limit"
         };
@@ -120,6 +124,13 @@ impl Report {
             row("path", path, explain(self.path)),
             row("verified", verified, "whether every byte that arrived was right"),
         ];
+        if self.transport == "tcp" {
+            let meaning = match content {
+                Content::Random => "what crossed the link; to see compression, pass --content normal",
+                Content::Normal => "what crossed the link, after any compression",
+            };
+            rows.push(row("sent", size(self.wire_bytes), meaning));
+        }
         if let Some(tail) = self.stream_tail_ms {
             let meaning =
                 format!("what remains after the last layer: {} of the median", percent(tail / self.p50_ms));

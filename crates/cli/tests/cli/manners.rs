@@ -116,6 +116,18 @@ fn each_figure_of_a_benchmark_has_its_meaning_beside_it() {
 }
 
 #[test]
+fn a_benchmark_over_tcp_shows_its_cap_and_what_compression_has_left() {
+    let mut bench =
+        command("bench --memory host --ctx tp1 --tokens 64 --requests 1 --transport tcp --content normal");
+    let text =
+        succeed(bench.envs([("DISAGG_MAX_MBIT_PER_S", "10Gbit/s"), ("DISAGG_COMPRESSION", "always")])).output;
+    let words = Vec::from_iter(text.split_whitespace()).join(" ");
+    for row in ["cap 10000 Mbit/s", "size 8 MiB", "sent 6.13 MiB"] {
+        assert!(words.contains(row), "{text}");
+    }
+}
+
+#[test]
 fn bad_input_is_named_before_any_rank_starts() {
     let bench: &str = &format!("{SMALL} --ctx tp1");
     let sweep: &str = &format!("{bench} --sweep");

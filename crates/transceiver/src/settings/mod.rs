@@ -290,7 +290,7 @@ impl Settings {
         ensure!(
             self.max_mbit_per_s.is_none_or(|cap| cap >= LEAST_MBIT_PER_S),
             Invalid,
-            "max_mbit_per_s must be at least {LEAST_MBIT_PER_S}"
+            "max_mbit_per_s must be at least {LEAST_MBIT_PER_S}; leave it unset for no cap"
         );
         self.check_times()?;
         // Meeting a peer with the same settings checks the ring's limits.
