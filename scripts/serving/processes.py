@@ -17,7 +17,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-SECONDS = float(os.environ.get("DISAGG_TEST_SERVER_SECONDS", "600"))
+SECONDS = 600.0
 
 _ENVIRONMENT = {
     **dict.fromkeys(["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "lo"),

@@ -55,7 +55,6 @@ pub struct LinkInfo {
     /// Its fastest path.
     pub path: Path,
     /// Whether the cache's bytes cross it encrypted.
-    #[serde(default)]
     pub encrypted: bool,
     /// Why it is slower than it should be.
     pub fallback: Option<String>,

@@ -105,11 +105,7 @@ impl Transport for Local {
 
 /// Where to try the ring, best first. Both ends list equally many.
 fn ring_devices(setup: &LinkSetup, peer_access: &Result<()>) -> Vec<Device> {
-    if setup.device.is_gpu() && setup.peer_on_gpu && peer_access.is_ok() {
-        vec![setup.device, Device::Host]
-    } else {
-        vec![Device::Host]
-    }
+    if peer_access.is_ok() { setup.ring_devices() } else { vec![Device::Host] }
 }
 
 /// Staging is a fallback unless it was asked for, or a copy over PCIe is due anyway.

@@ -2,7 +2,7 @@
 //!
 //! 1. The receiver says whether it can watch the sender's process, which shows that they share a host.
 //! 2. It sends a worker's [`Address`], and the sender answers with its endpoint's [`Lanes`].
-//! 3. It offers a ring on each of the [`ring_devices`], until the sender names the lanes that reach one.
+//! 3. It offers a ring on each of the [`LinkSetup::ring_devices`], until the sender names the lanes that reach one.
 //! 4. If writes [may be direct](may_write_pools), it offers its pools, and the sender says whether they will be.
 //! 5. It sends the addresses of any further workers.
 //!
@@ -10,22 +10,12 @@
 //! with the control connection, before any fence, so it can carry no proof of that link's own.
 
 use disagg_core::{Result, ensure};
-use disagg_memory::Device;
 use disagg_transport::native::WorkerShare;
 use disagg_transport::{Carriage, LinkSetup, Profile, Ring};
 
 use crate::lanes::{Lane, Lanes};
 
 pub type Address = serde_bytes::ByteBuf;
-
-/// Where to try the ring, best first.
-pub fn ring_devices(setup: &LinkSetup) -> Vec<Device> {
-    if setup.device.is_gpu() && setup.peer_on_gpu {
-        vec![setup.device, Device::Host]
-    } else {
-        vec![Device::Host]
-    }
-}
 
 /// The link's setup, once the `lanes` of its endpoint are known.
 pub fn setup_on(setup: &LinkSetup, lanes: &Lanes) -> LinkSetup {

@@ -79,7 +79,7 @@ impl UcxInlet {
         let setup = &handshake::setup_on(setup, &lanes);
 
         let mut off_gpu = None;
-        let mut devices = handshake::ring_devices(setup).into_iter();
+        let mut devices = setup.ring_devices().into_iter();
         let (ring, registration, data) = loop {
             let device = devices.next().unwrap_or(Device::Host);
             let made = async {

@@ -59,7 +59,7 @@ impl UcxOutlet {
         let setup = &handshake::setup_on(setup, &lanes);
 
         let mut off_gpu = None;
-        let mut devices = handshake::ring_devices(setup).into_iter();
+        let mut devices = setup.ring_devices().into_iter();
         let TriedRing { ring, rings, data } = loop {
             let device = devices.next().unwrap_or(Device::Host);
             let tried = first.try_ring(&domain, setup, device, relay.receive().await?).await;

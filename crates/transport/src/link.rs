@@ -215,6 +215,16 @@ impl LinkSetup {
         Self { ring: self.card_ring.unwrap_or(self.ring), ..self.clone() }
     }
 
+    /// Where to try the ring, best first.
+    #[doc(hidden)]
+    pub fn ring_devices(&self) -> Vec<Device> {
+        if self.device.is_gpu() && self.peer_on_gpu {
+            vec![self.device, Device::Host]
+        } else {
+            vec![Device::Host]
+        }
+    }
+
     /// The ring that suits sockets. A GPU's gather or scatter holds a slot for as long as the socket does, so a link with
     /// one has twice the slots. On an H200's host that makes 1 GiB 14 to 28% faster.
     #[doc(hidden)]

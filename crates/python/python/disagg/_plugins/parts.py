@@ -41,3 +41,12 @@ class View:
     tensor: torch.Tensor
     axes: str
     opaque: bool = False
+
+
+def runs_of(numbers: list[int]) -> list[range]:
+    """Joins consecutive numbers, such as those of layers, into ranges."""
+    runs: list[range] = []
+    for number in numbers:
+        start = runs.pop().start if runs and runs[-1].stop == number else number
+        runs.append(range(start, number + 1))
+    return runs

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ import numpy as np
 
 from disagg import BufferTensor, Holding, KvCache, KvSlice, Model, Pages, RankGroup
 from disagg._plugins.errors import refuse
-from disagg._plugins.parts import Life, Part
+from disagg._plugins.parts import Life, Part, runs_of
 
 from ._pools import Held, Place, held_pages
 from ._state import held_state
@@ -82,8 +81,8 @@ class Cache:
         holding = Holding({number(one.place) for one in held}, heads=source.tensor, dp_rank=source.dp_rank)
         self.registered = KvCache(model, tensors, holding)
         windowed = {number(one.place) for one in held if one.place.life.window}
-        self._window_layers = _runs([layer for layer in model.layers if layer in windowed])
-        self._other_layers = _runs([layer for layer in model.layers if layer not in windowed])
+        self._window_layers = runs_of([layer for layer in model.layers if layer in windowed])
+        self._other_layers = runs_of([layer for layer in model.layers if layer not in windowed])
 
     def pages(self, prompt_tokens: int, first_token: int, ids: Any, state_ids: Sequence[Any] | None) -> Pages:
         """SGLang names only the pages that move, from `first_token` on. It names the states' with a prompt's end."""
@@ -143,8 +142,3 @@ def _table(blocks: int, first: int, ids: Any) -> Any:
     table = np.full(blocks, -1, np.int64)
     table[first : first + len(ids)] = ids
     return table
-
-
-def _runs(numbers: list[int]) -> list[range]:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return [range(run[0], run[-1] + 1) for run in runs]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from disagg import Error, KvSlice, Pages, TxSession
+from disagg._plugins.parts import runs_of
 
 from ._layout import Layout
 
@@ -80,7 +81,7 @@ class Streaming:
 
     def _send(self, names: set[str]) -> None:
         written = queued_work(self._layout.device)
-        runs = _runs(sorted(self._layout.numbers[name] for name in names))
+        runs = runs_of(sorted(self._layout.numbers[name] for name in names))
         for chunk, layers in itertools.product(self._chunks, runs):
             try:
                 chunk.session.send(KvSlice(tokens=chunk.tokens, layers=layers, pages=chunk.pages, after=written))
@@ -94,11 +95,3 @@ class Streaming:
 def queued_work(device: torch.device) -> torch.cuda.Event | None:
     """Fires once the kernels so far have ended. On the host they have."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-
-
-def _runs(numbers: list[int]) -> list[range]:
-    runs: list[range] = []
-    for number in numbers:
-        start = runs.pop().start if runs and runs[-1].stop == number else number
-        runs.append(range(start, number + 1))
-    return runs
