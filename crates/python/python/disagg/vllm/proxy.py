@@ -103,6 +103,8 @@ class _Proxy:
             async with await self._post(self._prefill, request, body) as answer:
                 if answer.status != 200:
                     return await _relay(request, answer)
+                # Leaving an answer unread would hang up on the server while it still writes.
+                await answer.read()
         url = self._decode + request.rel_url.raw_path_qs
         call = self._client.request(request.method, url, data=data, headers=_headers(request), allow_redirects=False)
         async with call as answer:
