@@ -63,6 +63,10 @@ models() {
 
 verbs() { scripts/check-verbs.sh; }
 
+api() { scripts/semver.py; }
+
+arm() { scripts/check-arm.sh; }
+
 outside() { scripts/check-outside.sh; }
 
 wheel() { scripts/check-wheel.sh; }
@@ -78,7 +82,7 @@ docs() {
         --environment sglang="$target/sglang"
 }
 
-all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads outside wheel vllm sglang deploy docs)
+all=(random bugs fuzz deadlines soak versions memcheck models verbs workloads api arm outside wheel vllm sglang deploy docs)
 [ $# -gt 0 ] || set -- "${all[@]}"
 for part in "$@"; do
     [[ " ${all[*]} " == *" $part "* ]] || { echo "the parts are: ${all[*]}" >&2 && exit 2; }

@@ -37,8 +37,6 @@ def install_tool() -> None:
     if not TOOL.exists():
         install = ["cargo", "install", "--quiet", "--locked", "--debug", "--root", str(TOOL_ROOT)]
         environment = os.environ | {"CARGO_PROFILE_DEV_DEBUG": "0", "CARGO_INCREMENTAL": "0"}
-        # In the workspace's own folder it would hold the lock that other builds wait for.
-        environment.pop("CARGO_TARGET_DIR", None)
         subprocess.run([*install, f"cargo-semver-checks@{TOOL_VERSION}"], env=environment, check=True)
 
 
