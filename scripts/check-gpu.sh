@@ -18,7 +18,9 @@ tests() {
 }
 
 soak() {
-    DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-2000} tests/end_to_end-* --nocapture gpu_memory_keeps promise_for_gpu || status=1
+    # A test fills its caches by thousands of small copies. Beside other tests, each would wait for its turn on the GPU.
+    DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-2000} tests/end_to_end-* --nocapture --test-threads 1 gpu_memory_keeps promise_for_gpu ||
+        status=1
 }
 
 sanitizer() {
@@ -47,7 +49,8 @@ scaling() {
 wire() {
     for encryption in off always; do
         for content in random normal; do
-            DISAGG_ENCRYPTION=$encryption ./disagg bench "${page[@]}" --gen tp1 --transport tcp --content $content || status=1
+            DISAGG_ENCRYPTION=$encryption ./disagg bench "${page[@]}" --gen tp1 --tokens 8192 --transport tcp \
+                --content $content || status=1
         done
     done
     ./stages --bench --warm-up-time 0.3 --measurement-time 1 "gpu compression" || status=1

@@ -25,7 +25,7 @@ for bench in sessions stages; do
 done
 maturin build --release --locked --strip --quiet --out "$pack"
 
-git ls-files benches/python crates/python/tests examples/transformers pyproject.toml scripts/serving scripts/workloads.sh | xargs cp --parents -t "$pack"
+git ls-files README.md benches/python crates/python/tests examples/transformers pyproject.toml scripts/serving scripts/workloads.sh | xargs cp --parents -t "$pack"
 cp scripts/check-gpu.sh "$pack"
 tar -C dist -czf "$pack.tar.gz" disagg-gpu
 rm -r "$pack"

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use disagg_core::Result;
 use disagg_core::session::Path;
 use disagg_testkit::conformance::{self, Allocator};
-use disagg_testkit::gpu;
+use disagg_testkit::{emulator, gpu};
 use disagg_transport::{Inlet, LinkSetup, Outlet, Relay, Transport, async_trait};
 use disagg_transport_tcp::Tcp;
 
@@ -65,4 +65,10 @@ fn gpu_memory_in_shareable_vmm_chunks_passes_through_the_host() {
 #[test]
 fn gpu_memory_without_a_shareable_handle_passes_through_the_host() {
     conforms(Allocator::VmmPrivate, Path::HostStaged);
+}
+
+#[test]
+fn an_emulated_device_passes_through_the_host() {
+    let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-tcp");
+    emulator::run_tests(folder, &["gpu_memory_from_cuda_malloc"]);
 }

@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import replace
 
-import made_up
 import pytest
 from engines import DONE, FAILED, MAX_TOKENS, attention, call_at_once, hand_over, outcome, prompt, run, settle
 
 # isort: split
+import made_up
 import torch
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum as Recurrence
 from vllm.v1.core.single_type_kv_cache_manager import (

@@ -93,14 +93,15 @@ pub(super) fn many_writes_run_at_once(rig: &Rig) {
     }
 }
 
-/// With one slot the order of the chunks does not depend on timing.
+/// With so few slots the order of the chunks does not depend on timing. The large write fills the ring, and then the two
+/// take turns.
 pub(super) fn a_large_write_does_not_starve_a_small_one(rig: &Rig) {
     let link = rig.connect(ONE_SLOT, false);
     let workload = Workload::rows(ONE_SLOT.slot_bytes as u32, &[10, 1]);
     rig.load(&workload);
     link.notices.hold_after(0);
     let [large, small] = [0, 1].map(|index| link.start(&workload.moves[index]));
-    link.notices.hold_after(3);
+    link.notices.hold_after(2 * link.ring().slots() as usize + 1);
     link.arrival_of(&small);
     assert!(!link.read(|record| record.slices[large.index].has_arrived()));
     link.notices.open();
@@ -120,8 +121,8 @@ pub(super) fn bad_notices_and_credits_are_errors(rig: &Rig) {
             let chunk = Chunk::new(write.transfer, Area::ALL, 0..len, slot);
             link.receiver().on_chunk(chunk).map_err(|error| error.kind())
         };
-        let slots = SMALL_RING.slots();
-        let size = SMALL_RING.slot_bytes;
+        let slots = link.ring().slots();
+        let size = link.ring().slot_bytes;
         for (slot, len) in [(slots, 1), (u32::MAX, 1), (0, 0), (0, size + 1), (0, u64::MAX)] {
             assert_eq!(notice(slot, len), Err(ErrorKind::Protocol), "{len} bytes in slot {slot}");
         }

@@ -24,6 +24,7 @@ pub(super) struct Link<'a> {
     pub direct: Direct,
     /// The ring that the link really has.
     pub staging: Option<(RingShape, Carriage)>,
+    asked_ring: RingShape,
     /// `None` once a check has dropped it.
     pub sender: Option<Arc<Sender>>,
     pub receiver: Option<Arc<Receiver>>,
@@ -83,7 +84,18 @@ impl<'a> Link<'a> {
         let outlet = Box::new(Gated { outlet, gate: operations.clone() });
         let sender = Some(Arc::new(Sender::new(outlet, resources(from), wire.clone())));
         let receiver = Some(Arc::new(Receiver::new(inlet, resources(to), wire.clone())));
-        let link = Self { rig, facts, direct, staging, sender, receiver, operations, notices, wire };
+        let link = Self {
+            rig,
+            facts,
+            direct,
+            staging,
+            asked_ring: ring,
+            sender,
+            receiver,
+            operations,
+            notices,
+            wire,
+        };
         link.deliver(chunks, slots);
         link
     }
@@ -113,6 +125,11 @@ impl<'a> Link<'a> {
                 wire.record.send_modify(|record| record.credits += 1);
             }
         });
+    }
+
+    /// A transport may give a link another ring than was asked for. One that has none goes by what was asked.
+    pub fn ring(&self) -> RingShape {
+        self.staging.map_or(self.asked_ring, |(ring, _)| ring)
     }
 
     pub fn sender(&self) -> &Arc<Sender> {
