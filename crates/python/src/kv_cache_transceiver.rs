@@ -13,8 +13,8 @@ use crate::waiting::blocking;
 
 /// A `Transceiver` behind the calls of TensorRT-LLM's, for one thread at a time.
 ///
-/// **Only a status's `released`, or `cancel_request` returning true, lets an engine reuse a request's pages.**
-/// Only one of the two happens, and only once.
+/// **Reuse a request's pages only once `has_inflight_transfer` is false.** To be told instead, wait until a status lists
+/// the request under `released`, or `cancel_request` returns true. Only one of the two happens, and only once.
 /// Every rank of the group must make the *collective* calls in the same order.
 #[pyclass(module = "disagg", frozen)]
 pub struct KvCacheTransceiver {

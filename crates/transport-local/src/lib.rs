@@ -120,7 +120,8 @@ fn staged(ring: Region, setup: &LinkSetup, unmapped: &Error) -> Result<Profile> 
             "local stages through the host, since the GPUs cannot share memory: {unmapped}"
         ))
     } else if setup.allow_direct {
-        profile.fallback(format_args!("local stages, since the cache cannot be mapped: {unmapped}"))
+        profile
+            .fallback(format_args!("local stages, since the receiver's cache cannot be mapped: {unmapped}"))
     } else {
         profile
     })

@@ -74,7 +74,12 @@ impl Blocks {
     pub fn check(&self, table: &PageTable) -> Result<()> {
         let given = self.len();
         let groups = table.groups.len();
-        ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups");
+        let hint = if given == 0 {
+            "; if the request has no pages of its own, give each slice its pages"
+        } else {
+            ""
+        };
+        ensure!(given == groups, Invalid, "{given} block lists were given for {groups} layer groups{hint}");
         check_block_count(self.iter().map(Vec::len).sum())?;
         for (index, group) in table.groups.iter().enumerate() {
             self.check_ids(index, group.blocks)?;

@@ -214,7 +214,11 @@ impl BufferTensor {
             ['B', 'S', 'H', 'N'].map(|axis| self.along(axis).next().unwrap_or(Axis { len: 1, stride: row }));
         let given = heads.len;
         let held = holding.heads(buffer).len() as u64;
-        ensure!(given == held, Invalid, "the tensor has {given} heads, but this rank holds {held}");
+        ensure!(
+            given == held,
+            Invalid,
+            "the tensor has {given} heads, but this rank holds {held}; a rank of several must give its holding"
+        );
         let narrow =
             |len: u64| u32::try_from(len).map_err(|_| error!(Invalid, "a dimension of {len} is too long"));
         let mut strides = Strides::new(blocks.stride, heads.stride, tokens.stride);
