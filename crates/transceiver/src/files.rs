@@ -21,7 +21,7 @@ pub fn load_model(path: impl AsRef<Path>, dtype: DType) -> Result<Model> {
         .map_err(|error| error.context(file.display()))
 }
 
-/// One secret on a line. Lines that start with `#` are comments.
+/// One secret per line. Lines that start with `#` are comments.
 pub(crate) fn read_secrets(path: &Path) -> Result<Secrets> {
     let parse = |bytes: Vec<u8>| {
         let text = encoding_rs::UTF_8.decode(&bytes).0;

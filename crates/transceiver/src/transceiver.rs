@@ -160,13 +160,20 @@ impl Transceiver {
         }
     }
 
-    /// The model of the context instance at `endpoint`. It makes no link.
+    /// The caches of the context instance at `endpoint`, one for each rank of its first attention-DP group. It makes no link.
     ///
     /// # Errors
     /// If the instance is unreachable or untrusted.
     #[doc(hidden)]
-    pub async fn model_at(&self, endpoint: &str) -> Result<disagg_core::model::Model> {
-        Ok(self.driver.greeting_at(endpoint).await?.cache.model().clone())
+    pub async fn caches_at(&self, endpoint: &str) -> Result<Vec<Arc<crate::Description>>> {
+        let first = self.driver.greeting_at(endpoint).await?;
+        let mut caches = vec![first.cache.clone()];
+        for (rank, member) in first.roster.group(first.cache.holding().dp_rank()) {
+            if rank != first.rank {
+                caches.push(self.driver.greeting_at(&member.endpoint).await?.cache);
+            }
+        }
+        Ok(caches)
     }
 
     /// Closes the connections to the rank that advertises `endpoint`, fails its requests, and takes back the

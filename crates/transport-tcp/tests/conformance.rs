@@ -70,5 +70,5 @@ fn gpu_memory_without_a_shareable_handle_passes_through_the_host() {
 #[test]
 fn an_emulated_device_passes_through_the_host() {
     let folder = concat!(env!("CARGO_TARGET_TMPDIR"), "/emulated-tcp");
-    emulator::run_tests(folder, &["gpu_memory_from_cuda_malloc"]);
+    emulator::run_tests(folder, &["gpu_memory_in_shareable_vmm_chunks"]);
 }

@@ -1,4 +1,5 @@
 use disagg_tests::{ClosedPort, Spec, engines, models};
+use disagg_transceiver::{DType, KvCache, KvCacheManager, Model, Transceiver};
 
 use crate::{command, json, without_libraries};
 
@@ -58,6 +59,23 @@ fn it_works_beside_a_server_that_holds_the_ports_of_its_settings() {
     };
     assert_eq!(doctor("")["transports"][0]["works"], true);
     assert_eq!(doctor(&format!("--peer {endpoint}"))["peers"][0]["link"]["transport"], "tcp");
+}
+
+#[test]
+fn an_instance_with_scales_and_opaque_blocks_is_reached() {
+    let model = Model::attention(2, 2, 16, DType::Fp8).unwrap();
+    let plain = KvCacheManager::builder(&model).block_tokens(48).capacity_tokens(96).build().unwrap();
+    let mut table = plain.description().table().clone();
+    for placement in &mut table.placements {
+        placement.opaque = true;
+        placement.scale = Some(0.5 + placement.layer as f32);
+    }
+    let cache =
+        KvCache::new(&model, plain.description().holding().clone(), table, plain.regions().to_vec()).unwrap();
+    let rank = Transceiver::builder(&cache).start_blocking().unwrap();
+    let endpoint = rank.params().ctx_info_endpoint.unwrap();
+    let report = json(&mut command(&format!("doctor --memory host --transport tcp --peer {endpoint}")));
+    assert_eq!(report["peers"][0]["link"]["transport"], "tcp");
 }
 
 #[test]

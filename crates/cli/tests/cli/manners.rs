@@ -74,6 +74,17 @@ fn off_a_terminal_only_the_result_is_printed_unless_a_log_is_asked_for() {
 }
 
 #[test]
+fn the_log_says_whether_each_link_is_encrypted() {
+    for (encryption, words) in
+        [("always", "is over tcp, and encrypted"), ("off", "is over tcp, and not encrypted")]
+    {
+        let mut bench = command(&format!("{SMALL} --transport tcp"));
+        let log = succeed(bench.env("DISAGG_LOG", "info").env("DISAGG_ENCRYPTION", encryption)).log;
+        assert!(log.contains(words), "{log}");
+    }
+}
+
+#[test]
 fn a_librarys_warnings_are_shown_only_on_request_or_after_a_failure() {
     let doctor = command("doctor --memory host --transport ucx").stdout(Stdio::null()).status().unwrap();
     let Some(()) = present("UCX", if doctor.success() { Ok(()) } else { Err("it does not work here") })

@@ -47,7 +47,7 @@ def test_with_a_secret_the_address_is_the_one_that_vllm_gives_its_peers(start, l
     log.set_level(logging.INFO, "vllm.disagg")
     engine = start("kv_both", tp=2, transports=["local", "tcp"], **keys)
     assert engine.endpoint.startswith(f"{host}:")
-    line = f"is at {engine.endpoint}, with the links local, tcp,"
+    line = f"is at {engine.endpoint}, with the transports local, tcp,"
     assert len({record for record in log.records if line in record.message}) == 1
     assert "Only servers on this host" in log.text
 

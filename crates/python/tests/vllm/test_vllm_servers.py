@@ -238,7 +238,8 @@ def test_the_series_and_the_lines_are_in_vllms_own_metrics_and_log(fleet, salt):
     assert fleet.prefill.metric("disagg_bytes_total", "send") >= size
     assert fleet.prefill.metric("disagg_expired_leases_total") == 0
     wait_for(lambda: re.search("KV Transfer metrics: .*receive MiB", fleet.decode.log.read_text()), "the line", 60)
-    assert re.search(r"INFO .* The transceiver is at 127.0.0.1:\d+, with the links local", fleet.decode.log.read_text())
+    start_line = r"INFO .* The transceiver is at 127.0.0.1:\d+, with the transports local"
+    assert re.search(start_line, fleet.decode.log.read_text())
     assert fleet.proxy.call("/health")[0] == 200
 
 

@@ -162,6 +162,8 @@ async fn pair(
         match negotiation.run(&mut connection).await? {
             Ok(chosen) => {
                 let facts = &chosen.made.verdict.facts;
+                let secrecy = if facts.is_encrypted { "encrypted" } else { "not encrypted" };
+                tracing::info!("the link to {} is over {}, and {secrecy}", pairing.name, facts.transport);
                 if let Some(reason) = &facts.fallback {
                     driver.meters.fallback(&pairing.name, &facts.transport, reason);
                 }

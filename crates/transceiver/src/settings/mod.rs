@@ -102,7 +102,7 @@ settings! {
     ports: RangeInclusive<u16> = 0..=0, "ports";
     /// The cluster secret, or two while it is being rotated, with a comma between. Listening beyond loopback needs one.
     secrets: Secrets = Secrets::default(), "secrets";
-    /// A file with one secret on a line. Lines that start with `#` are comments. It is read again for each new connection.
+    /// A file with one secret per line. Lines that start with `#` are comments. It is read again for each new connection.
     secrets_file: Option<PathBuf> = None, "secrets_file";
     /// Allows listening beyond loopback without a secret. Whoever can reach the port can then read requests.
     allow_unauthenticated: bool = false, "allow_unauthenticated";

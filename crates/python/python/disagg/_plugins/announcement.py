@@ -7,8 +7,8 @@ from disagg import Transceiver
 
 def announce(log: Logger, transceiver: Transceiver, identity: str, how_to_leave_loopback: str) -> None:
     endpoint = endpoint_of(transceiver)
-    links = ", ".join(transceiver.transports())
-    log.info("The transceiver is at %s, with the links %s, and model identity %s", endpoint, links, identity)
+    transports = ", ".join(transceiver.transports())
+    log.info("The transceiver is at %s, with the transports %s, and model identity %s", endpoint, transports, identity)
     if endpoint.startswith(("127.", "[::1]", "localhost:")):
         reach = "Only servers on this host can exchange caches with this one."
         log.warning("%s Between hosts or pods, %s.", reach, how_to_leave_loopback)

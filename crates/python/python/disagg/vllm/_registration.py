@@ -66,9 +66,7 @@ class Registration:
             self._weights.check()
 
     def _announce(self, transceiver: Transceiver, identity: str) -> None:
-        advice = (
-            "set `secrets_file` in its kv_connector_extra_config, and leave out `bind` or set it to its own address"
-        )
+        advice = "it needs both a secret, in DISAGG_SECRETS_FILE, and a reachable address, in VLLM_HOST_IP or `bind`"
         announce(_log, transceiver, identity, advice)
         if self._options.unused_keys:
             _log.info("These keys tune NixlConnector, and do nothing here: %s", ", ".join(self._options.unused_keys))
