@@ -40,7 +40,9 @@ fn start_stalled(rig: &Rig, link: &Link, workload: &Workload, stalled: Stalled) 
         return write;
     }
     let gate = if stalled == Stalled::Sender { &link.operations } else { &link.notices };
-    gate.hold_after(if ring.slots() > 1 { 2 } else { 0 });
+    // What has not passed must be more than the ring holds, or the write would end.
+    let two_may_pass = workload.moves[0].source.len() > u64::from(ring.slots() + 2) * ring.slot_bytes;
+    gate.hold_after(if two_may_pass { 2 } else { 0 });
     let write = link.start(&workload.moves[0]);
     rig.wait("the link to stall", gate.holding());
     if stalled == Stalled::Sender && carriage != Carriage::OneSided {
@@ -68,7 +70,10 @@ fn for_each_stall(rig: &Rig, mut check: impl FnMut(&Link, &Workload, Stalled)) {
             }
         }
     }
-    check(&rig.connect(DEEP_RING, false), &rig.long_and_short[0], Stalled::Receiver);
+    // A link that adds slots must share the same bytes among them, so that the write still does not fit.
+    let slots = rig.connect(DEEP_RING, false).ring().slots();
+    let deep = RingShape::new(1, 1, DEEP_RING.slot_bytes / u64::from(slots));
+    check(&rig.connect(deep, false), &rig.long_and_short[0], Stalled::Receiver);
 }
 
 /// Sends the small request to a receiver that was blanked, and finds nothing else there.
