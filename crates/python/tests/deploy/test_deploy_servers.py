@@ -14,7 +14,7 @@ from manifests import DEPLOY, rendered
 from processes import wait_for
 from prompts import STORY
 from queries import ALERTS, TARGETS, expanded
-from servers import _install_platform
+from servers import install_platform
 
 if not os.environ.get("DISAGG_TEST_VLLM_KERNELS"):
     pytest.skip("these take minutes; run scripts/check-deploy.sh servers", allow_module_level=True)
@@ -30,7 +30,7 @@ def start(pod, *flags, **variables):
 def start_server(pod):
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    _install_platform(pod.folder)
+    install_platform(pod.folder)
     return start(
         pod,
         *ON_THE_CPU,
