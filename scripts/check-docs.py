@@ -160,6 +160,8 @@ class Runner:
             ["UCX_NET_DEVICES", "FI_TCP_IFACE", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"], "lo"
         )
         self.variables = os.environ | interfaces
+        # In a shared folder, cargo would take the clone's builds for the checkout's, and miss uncommitted changes.
+        self.variables.pop("CARGO_TARGET_DIR", None)
         if not is_offline:
             subprocess.run([sys.executable, "-m", "venv", work / "venv"], check=True)
             subprocess.run([work / "venv/bin/pip", "install", "--quiet", "numpy"], check=True)
