@@ -32,7 +32,8 @@ pub fn examine(endpoint: &str, flags: &links::Flags, json: bool) -> Result<()> {
     let mut lines = Vec::new();
     for peer in peers {
         let Some(link) = &peer.link else { continue };
-        lines.push(format!("{} works: {}, {}", peer.name, link.transport, super::way(link)));
+        let encryption = if link.encrypted { "encrypted" } else { "not encrypted" };
+        lines.push(format!("{} works: {}, {}, {encryption}", peer.name, link.transport, super::way(link)));
         lines.extend(link.fallback.as_ref().map(|reason| format!("    fallback: {reason}")));
     }
     output::print(&lines.join("\n"))

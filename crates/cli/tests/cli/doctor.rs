@@ -90,6 +90,13 @@ fn a_running_instance_of_any_model_is_reached_and_a_wrong_secret_or_address_is_n
     };
     let peers = json(&mut doctor(&endpoint, "a secret of the test's own"))["peers"].clone();
     assert_eq!([&peers[0]["link"]["transport"], &peers[1]["link"]["transport"]], ["tcp", "tcp"]);
+    for (encryption, ending) in [("auto", "tcp, staged, not encrypted"), ("always", "tcp, staged, encrypted")]
+    {
+        let mut doctor = doctor(&endpoint, "a secret of the test's own");
+        let said =
+            String::from_utf8(doctor.env("DISAGG_ENCRYPTION", encryption).output().unwrap().stdout).unwrap();
+        assert_eq!(said.lines().filter(|line| line.ends_with(ending)).count(), 2, "{said}");
+    }
 
     let closed = ClosedPort::reserve();
     for (endpoint, words) in [(endpoint, "secret"), (closed.address.to_string(), "cannot connect")] {

@@ -339,6 +339,7 @@ def test_bad_parameters_fail_only_their_own_request(start, log):
             good = hand_over(context, generation, tokens)
             assert (bad.status, good.status) == (FAILED, DONE)
             assert complaint in log.text
+            assert "bad kv_transfer_params" in log.text or "was not loaded" in log.text
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,11 @@ async fn connect(endpoint: &str) -> Result<TcpStream> {
 
 async fn connect_to(address: SocketAddr) -> Result<TcpStream> {
     address::check_destination(address)?;
-    let hint = if address.ip().is_loopback() { "; a rank on another host must set bind" } else { "" };
+    let hint = if address.ip().is_loopback() {
+        "; a rank on another host needs a cluster secret, and must set bind"
+    } else {
+        ""
+    };
     sockets::connect(address)
         .await
         .map_err(|cause| error!(PeerLost, "cannot connect to {address}: {cause}{hint}"))

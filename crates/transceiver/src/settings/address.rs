@@ -47,8 +47,8 @@ impl Hosts {
         ensure!(
             *theirs == own.0 || !is_loopback(endpoint),
             Invalid,
-            "the context instance advertises {endpoint}, but is on another host or in another network namespace; set \
-             its bind to its host's address"
+            "the context instance advertises {endpoint}, but is on another host or in another network namespace; give \
+             both sides a cluster secret, and have that one bind its host's address"
         );
         Ok(())
     }

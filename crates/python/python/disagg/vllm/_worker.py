@@ -159,7 +159,7 @@ class WorkerSide:
             else:
                 offer.session = self.transceiver.send_history(params, pages, order.history)
         except Error as error:
-            _log.error("Request %s cannot be offered: %s", order.request, error)
+            _log_failure(order.request, "sent", error)
 
     def _send(self, order: Send) -> None:
         offer = self._offers[order.request]
@@ -200,7 +200,7 @@ class WorkerSide:
         try:
             self._claims[order.request] = self.transceiver.claim(RequestParams.from_json(order.params))
         except Error as error:
-            _log.error("Request %s cannot be claimed: %s", order.request, error)
+            _log_failure(order.request, "loaded", error)
 
     def _load(self, order: Load) -> None:
         session = self._claims.pop(order.request, None)
