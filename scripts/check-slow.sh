@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks that are too slow for CI: about two hours on two cores. Name some parts to run only those. They need what
+# The checks that are too slow for CI: about three hours on two cores. Name some parts to run only those. They need what
 # .ci/run installs, and valgrind. The GPU's are in pack-gpu.sh.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -20,18 +20,25 @@ fuzz() { scripts/fuzz.sh; }
 # On a quiet machine, a kill must be reported within a second and a stall within the heartbeat deadline.
 deadlines() { DISAGG_TEST_DEADLINES=1 cargo test --locked --test end_to_end -- --test-threads 1 promise partition; }
 
+with_newest_libfabric() {
+    [ -d "$target/libfabric" ] || micromamba create -qy -p "$target/libfabric" -c conda-forge 'libfabric=2'
+    LD_LIBRARY_PATH=$target/libfabric/lib "$@"
+}
+
 soak() {
-    DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-100000} cargo test --locked --test end_to_end -- --nocapture promise
+    local run=(env "DISAGG_TEST_SOAK=${DISAGG_TEST_SOAK:-100000}" cargo test --locked --test end_to_end -- --nocapture)
+    "${run[@]}" promise --skip cards_that_reorder
+    # Those cards are made of libfabric's TCP provider. That of 1.17 leaks with each endpoint, which would count as ours.
+    with_newest_libfabric "${run[@]}" cards_that_reorder
 }
 
 # The oldest UCX that we accept, and the newest libfabric. CI has the other end of each range.
 versions() {
     [ -d "$target/oldest-ucx" ] || micromamba create -qy -p "$target/oldest-ucx" -c conda-forge 'ucx=1.14'
-    [ -d "$target/libfabric" ] || micromamba create -qy -p "$target/libfabric" -c conda-forge 'libfabric=2'
     LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test ucx
     LD_LIBRARY_PATH=$target/oldest-ucx/lib cargo test --locked --test end_to_end links::ucx
-    LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test efa
-    LD_LIBRARY_PATH=$target/libfabric/lib cargo test --locked --test end_to_end links::efa
+    with_newest_libfabric cargo test --locked --test efa
+    with_newest_libfabric cargo test --locked --test end_to_end links::efa
 }
 
 # The code that is unsafe on the host. The C libraries send padding that they never set, which is theirs to do.
