@@ -1,7 +1,7 @@
 use disagg_tests::{ClosedPort, Spec, engines, models};
 use disagg_transceiver::{DType, KvCache, KvCacheManager, Model, Transceiver};
 
-use crate::{command, json, without_libraries};
+use crate::{command, json, succeed, without_libraries};
 
 #[test]
 fn a_host_without_the_libraries_is_told_what_works_and_what_to_install() {
@@ -93,8 +93,7 @@ fn a_running_instance_of_any_model_is_reached_and_a_wrong_secret_or_address_is_n
     for (encryption, ending) in [("auto", "tcp, staged, not encrypted"), ("always", "tcp, staged, encrypted")]
     {
         let mut doctor = doctor(&endpoint, "a secret of the test's own");
-        let said =
-            String::from_utf8(doctor.env("DISAGG_ENCRYPTION", encryption).output().unwrap().stdout).unwrap();
+        let said = succeed(doctor.env("DISAGG_ENCRYPTION", encryption)).output;
         assert_eq!(said.lines().filter(|line| line.ends_with(ending)).count(), 2, "{said}");
     }
 

@@ -52,7 +52,16 @@ fn runs(line: &str) -> Result<(), String> {
 }
 
 fn json(command: &mut Command) -> Value {
-    let Output { status, stdout, stderr } = command.arg("--json").output().unwrap();
+    serde_json::from_str(&succeed(command.arg("--json")).output).unwrap()
+}
+
+struct Said {
+    output: String,
+    log: String,
+}
+
+fn succeed(command: &mut Command) -> Said {
+    let Output { status, stdout, stderr } = command.output().unwrap();
     assert!(status.success(), "{command:?}: {}", String::from_utf8_lossy(&stderr));
-    serde_json::from_slice(&stdout).unwrap()
+    Said { output: String::from_utf8(stdout).unwrap(), log: String::from_utf8(stderr).unwrap() }
 }

@@ -1,21 +1,10 @@
 //! How the command takes what people type, and what it prints for them.
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use disagg_testkit::present;
 
-use crate::{MOVING, SMALL, command, json, without_libraries};
-
-struct Said {
-    output: String,
-    log: String,
-}
-
-fn succeed(command: &mut Command) -> Said {
-    let ended = command.output().unwrap();
-    assert!(ended.status.success(), "{ended:?}");
-    Said { output: String::from_utf8(ended.stdout).unwrap(), log: String::from_utf8(ended.stderr).unwrap() }
-}
+use crate::{MOVING, SMALL, command, json, succeed, without_libraries};
 
 #[test]
 fn flags_with_units_and_names_in_any_case_equal_their_plain_spellings() {
