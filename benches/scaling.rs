@@ -1,5 +1,5 @@
-//! How the CPU time of a request grows with its blocks, its layers and its receivers. It times a context rank's node
-//! alone, which is what runs under the rank's lock. No byte moves.
+//! How the CPU time of a request grows with its blocks, its layers and its receivers. It times a context rank's node,
+//! and the holding of its pages, which a real rank does outside its lock. No byte moves.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
