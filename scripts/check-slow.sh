@@ -9,7 +9,8 @@ export DISAGG_REQUIRE_{UCX,LIBFABRIC}=1 UCX_NET_DEVICES=lo FI_TCP_IFACE=lo
 export CPATH=$target/conda-ucx/include LD_LIBRARY_PATH=$target/conda-ucx/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 random() {
-    DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked --test engines
+    # The emulated GPU would need hours for as many cases.
+    DISAGG_TEST_CASES=${DISAGG_TEST_CASES:-5000} cargo test --locked --test engines -- --skip an_emulated_device
     DISAGG_TEST_SCHEDULES=${DISAGG_TEST_SCHEDULES:-30000} cargo test --locked --test schedules -- --nocapture
 }
 
@@ -43,7 +44,7 @@ versions() {
 
 # The code that is unsafe on the host. The C libraries send padding that they never set, which is theirs to do.
 memcheck() {
-    local valgrind=(valgrind -q --error-exitcode=1 --fair-sched=yes) program
+    local valgrind=(valgrind -q --error-exitcode=1 --fair-sched=yes --suppressions=scripts/memcheck.supp) program
     for program in $(cargo test --locked --no-run 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p'); do
         case $(basename "$program") in
             disagg_memory-* | disagg_transport-* | loading-* | conformance-*) "${valgrind[@]}" "$program" ;;
