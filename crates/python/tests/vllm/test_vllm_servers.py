@@ -101,6 +101,8 @@ once = pytest.mark.parametrize("fleet", ["tp1"], indirect=True)
 @pytest.fixture(scope="module", params=PREFILLS)
 def fleet(request, tmp_path_factory, decode):
     """The prefill has the decoder's weights under another path and name."""
+    if request.param == "pp2" and IS_0_31:
+        pytest.skip("on the CPU and uncompiled, vLLM 0.31 never allocates the input of its second pipeline stage")
     folder = tmp_path_factory.mktemp(request.param)
     with (
         serve(folder, "kv_producer", *PREFILLS[request.param], model=copy_of_model(folder)) as prefill,
