@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 import vllm_fleet as fleet
-from processes import wait_for
+from processes import free_port, wait_for
 from vllm_fleet import wait_until_free
 
 if not os.environ.get("DISAGG_TEST_VLLM_MODELS"):
@@ -238,7 +238,7 @@ def test_tp2_and_pp2_to_tp1_under_preemption_and_aborts(serve):
     def two_ranks(name, flag):
         """As two nodes, since NCCL refuses two ranks on one GPU of one host."""
         flags = f"{FP32} {flag} 2 --disable-custom-all-reduce --nnodes 2 --master-addr 127.0.0.1"
-        flags += f" --master-port {fleet.free_port()}"
+        flags += f" --master-port {free_port()}"
         environment = {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "NCCL_IB_DISABLE": "1"}
         serve(f"{name}-rank1", "dense", f"{flags} --node-rank 1 --headless", NCCL_HOSTID=f"{name}1", **environment)
         return serve(name, "dense", f"{flags} --node-rank 0", NCCL_HOSTID=f"{name}0", **environment)
